@@ -1,0 +1,1 @@
+"""Hames: a durable runtime for AI agents and LLM workflows."""
