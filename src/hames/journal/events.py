@@ -1,0 +1,88 @@
+"""The events of a journal. Kinds and their fields are part of the stored format."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from hames.errors import HamesError, ModelError, StepError, ToolError, WaitTimeout
+from hames.journal.values import JsonObject, to_json
+
+FORMAT = 1
+MAX_MESSAGE_CHARS = 4000
+
+ENDED = ("succeeded", "failed", "cancelled")
+PARKED = ("waiting", "blocked")
+BLOCKING_WAITS = ("in_doubt", "diverged", "crashing")
+
+
+class Kind(StrEnum):
+    RUN_STARTED = "run.started"  # request, tasks, by, roles, permissions
+    RUN_RESUMED = "run.resumed"  # worker
+    RUN_PARKED = "run.parked"  # status
+    RUN_ENDED = "run.ended"  # status, output, error, stop_reason
+    SCOPE_STARTED = "scope.started"  # type
+    SCOPE_DONE = "scope.done"  # status, output
+    SCOPE_FAILED = "scope.failed"  # error
+    SCOPE_RETRIED = "scope.retried"  # error; at the empty path, the whole run is retried
+    INTENT = "step.intent"  # type, request, effect, key, shared, until
+    WITHDRAWN = "step.withdrawn"  # reason; the intent led to nothing
+    STEP_DONE = "step.done"  # type, request unless an intent or a wait has it, output, took, detail, usage, mail
+    STEP_FAILED = "step.failed"  # the same, with error for output
+    WAIT_OPENED = "wait.opened"  # id, kind, request, until, hidden
+    WAIT_CLOSED = "wait.closed"  # nobody waits for it any more
+    SIGNAL = "mail.signal"  # name, data, by, sent_at
+    ANSWER = "mail.answer"  # wait, data, by, sent_at
+    CANCEL = "mail.cancel"  # by, sent_at
+    RETRY = "mail.retry"  # by, sent_at
+    MAIL_REFUSED = "mail.refused"  # mail, reason
+    NOTE = "note"  # type and free fields, for whoever reads the record
+
+
+@dataclass(slots=True)
+class Event:
+    seq: int
+    kind: str
+    path: str
+    at: float
+    data: JsonObject
+
+
+_ERROR_CLASSES: dict[str, type[StepError]] = {"tool": ToolError, "model": ModelError, "wait": WaitTimeout}
+
+
+def error_to_json(error: BaseException, path: str) -> JsonObject:
+    """Describe a failure. Its path is that of the first failed step among its causes, or else `path`."""
+    known = error if isinstance(error, HamesError) else as_step_error(error)
+    described = {"code": known.code, "message": known.message[:MAX_MESSAGE_CHARS], "path": _origin(error) or path}
+    extras = {
+        "details": to_json(known.details, "details", lambda value, _: repr(value)),
+        "class": next((name for name, cls in _ERROR_CLASSES.items() if isinstance(known, cls)), None),
+        "happened": isinstance(known, StepError) and known.happened,
+    }
+    return described | {name: value for name, value in extras.items() if value}
+
+
+def as_step_error(error: BaseException, cls: type[StepError] = StepError) -> StepError:
+    if isinstance(error, cls):
+        return error
+    if isinstance(error, HamesError):
+        return cls(error.message, code=error.code, details=error.details)
+    name = type(error).__name__
+    return cls(f"{name}: {error}".removesuffix(": "), code="exception", details={"exception": name})
+
+
+def error_from_json(described: JsonObject) -> StepError:
+    cls = _ERROR_CLASSES.get(described.get("class", ""), StepError)
+    error = cls(described["message"], code=described["code"], details=described.get("details"))
+    error.path = described["path"]
+    error.happened = described.get("happened", False)
+    return error
+
+
+def _origin(error: BaseException | None) -> str | None:
+    seen = set()
+    while error and id(error) not in seen:
+        if isinstance(error, StepError) and error.path is not None:
+            return error.path
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None

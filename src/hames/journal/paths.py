@@ -1,0 +1,40 @@
+"""A step's path, such as `review[3]/turn#2/tool#1:approval`.
+
+`/` enters a scope, `[n]` is an item of one, `#n` counts a name used again, and `:part` is one of the steps that
+together make what a user thinks of as a single task or call.
+"""
+
+import re
+from collections.abc import Iterator
+
+_BOUNDARY = re.compile(r"[/\[:]")
+_RESERVED = re.compile(r"[/\[\]:#%\x00-\x1f\ud800-\udfff]")
+_TRAILING_PARTS = re.compile(r"(:[^/\[:]*)+$")
+
+
+def escape(name: str) -> str:
+    """Make a user's text safe as one name in a path."""
+    return _RESERVED.sub(lambda found: f"%{ord(found[0]):02X}", name)
+
+
+def join(path: str, name: str) -> str:
+    return path + name if not path or name[0] in "[:" else f"{path}/{name}"
+
+
+def is_inside(path: str, scope: str) -> bool:
+    return not scope or (path.startswith(scope) and _BOUNDARY.match(path, len(scope)) is not None)
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The enclosing scopes, outermost first."""
+    return (path[: found.start()] for found in _BOUNDARY.finditer(path))
+
+
+def top(path: str) -> str:
+    found = _BOUNDARY.search(path)
+    return path[: found.start()] if found else path
+
+
+def shown(path: str) -> str:
+    """The task or call that a step is a part of."""
+    return _TRAILING_PARTS.sub("", path)

@@ -1,0 +1,47 @@
+"""Secrets are journaled as their `${NAME}`."""
+
+from collections.abc import Iterable, Mapping
+from urllib.parse import quote, quote_plus
+
+from hames.journal.values import Json, encode
+
+# Masking a shorter value would garble ordinary text that happens to contain it.
+MIN_SECRET_CHARS = 6
+
+
+class Secrets:
+    def __init__(self, values: Mapping[str, str] | None = None) -> None:
+        self._values = {name: value for name, value in (values or {}).items() if len(value) >= MIN_SECRET_CHARS}
+        spellings = {
+            spelling: name
+            for name, value in self._values.items()
+            for spelling in (value, quote(value, errors="replace"), quote_plus(value, errors="replace"))
+        }
+        # Longest first, since one secret may contain another.
+        self._masks = [(text, f"${{{spellings[text]}}}") for text in sorted(spellings, key=len, reverse=True)]
+        self._needles = {encode(text)[1:-1]: name for text, name in spellings.items()}
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def found_in(self, value: Json) -> list[str]:
+        """The names of the secrets that `value` holds."""
+        body = encode(value) if self._needles else b""
+        return sorted({name for needle, name in self._needles.items() if needle in body})
+
+    def mask(self, value: Json) -> Json:
+        return _replace(value, self._masks) if self.found_in(value) else value
+
+    def unmask(self, value: Json, names: Iterable[str]) -> Json:
+        """Put back the named secrets only: text that merely looks like `${NAME}` must not become one."""
+        return _replace(value, [(f"${{{name}}}", self._values[name]) for name in names if name in self._values])
+
+
+def _replace(value: Json, pairs: list[tuple[str, str]]) -> Json:
+    if isinstance(value, str):
+        for old, new in pairs:
+            value = value.replace(old, new)
+        return value
+    if isinstance(value, dict):
+        return {_replace(key, pairs): _replace(item, pairs) for key, item in value.items()}
+    return [_replace(item, pairs) for item in value] if isinstance(value, list) else value

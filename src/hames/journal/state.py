@@ -1,0 +1,171 @@
+"""The state of a run, as a pure fold over its events.
+
+- A path has at most one outcome. An outcome closes the path's intent and its wait.
+- Mail stays until an event names it as used.
+- An ended run keeps only its `in_doubt` waits.
+- A retry forgets the failure that ended the scope and all later ones. Earlier ones were handled, so they stay.
+"""
+
+from collections.abc import Iterable
+
+from hames.journal import paths
+from hames.journal.events import Event, Kind
+from hames.journal.usage import NO_USAGE, Usage
+from hames.journal.values import JsonObject
+
+
+class RunState:
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.status = "queued"
+        self.started: Event
+        self.ended: Event | None = None
+        self.outcomes: dict[str, Event] = {}
+        self.requests: dict[str, Event] = {}  # the event that holds what each step asked
+        self.intents: dict[str, Event] = {}  # open ones
+        self.effects: dict[str, int] = {}  # effects that the program must reach again, by their intent's seq
+        self.scopes: dict[str, Event] = {}  # every scope that started
+        self.waits: dict[str, Event] = {}  # open ones
+        self.mail: dict[int, Event] = {}  # unused, in order of arrival
+        self.retries: dict[str, list[Event]] = {}
+        self.charges: list[tuple[str, Usage]] = []
+        self.usage = NO_USAGE
+        self.tasks: dict[str, str] = {}
+        self.declares_tasks = False
+        for event in events:
+            self.apply(event)
+
+    def apply(self, event: Event) -> None:
+        if "mail" in event.data:
+            self.mail.pop(event.data["mail"], None)
+        if handler := _HANDLERS.get(event.kind):
+            handler(self, event)
+
+    def _start(self, event: Event) -> None:
+        self.started, self.status = event, "running"
+        self.tasks = dict.fromkeys(event.data.get("tasks", ()), "pending")
+        self.declares_tasks = bool(self.tasks)
+
+    def _resume(self, event: Event) -> None:
+        self.status = "running"
+
+    def _park(self, event: Event) -> None:
+        self.status = event.data["status"]
+
+    def _end(self, event: Event) -> None:
+        self.ended, self.status = event, event.data["status"]
+        self.waits = {path: wait for path, wait in self.waits.items() if wait.data["kind"] == "in_doubt"}
+
+    def _start_scope(self, event: Event) -> None:
+        self.scopes[event.path] = event
+        self._show(event, "running")
+
+    def _finish_scope(self, event: Event) -> None:
+        self.outcomes[event.path] = event
+        self._show(event, event.data.get("status", "failed"))
+
+    def _intend(self, event: Event) -> None:
+        self.intents[event.path] = self.requests[event.path] = event
+        self.effects.setdefault(event.path, event.seq)
+        self._show(event, "running")
+
+    def _withdraw(self, event: Event) -> None:
+        for table in (self.intents, self.requests, self.waits):
+            table.pop(event.path, None)
+        self.effects.pop(event.path, None)
+
+    def _finish_step(self, event: Event) -> None:
+        path, data = event.path, event.data
+        self.outcomes[path] = event
+        self.requests.setdefault(path, event)
+        self.intents.pop(path, None)
+        self.waits.pop(path, None)
+        if "usage" in data:
+            charge = Usage(**data["usage"])
+            self.charges.append((path, charge))
+            self.usage += charge
+        if "error" in data and not data["error"].get("happened"):
+            self.effects.pop(path, None)
+        self._show(event, "failed" if "error" in data else "succeeded")
+
+    def _open_wait(self, event: Event) -> None:
+        self.waits[event.path] = event
+        if "type" in event.data:
+            self.requests[event.path] = event
+            self._show(event, "running")
+
+    def _close_wait(self, event: Event) -> None:
+        if self.requests.get(event.path) is self.waits.pop(event.path, None):
+            self.requests.pop(event.path, None)
+
+    def _receive(self, event: Event) -> None:
+        self.mail[event.seq] = event
+
+    def _retry(self, event: Event) -> None:
+        self.retries.setdefault(event.path, []).append(event)
+        if not event.path:
+            self.ended, self.status = None, "running"
+            # A cancel that came too late to stop the run must not stop its retry.
+            self.mail = {
+                seq: mail
+                for seq, mail in self.mail.items()
+                if seq > event.data["mail"] or mail.kind not in (Kind.CANCEL, Kind.RETRY)
+            }
+            self.requests = {path: asked for path, asked in self.requests.items() if self._is_live(path)}
+        if cause := self._cause(event.data["error"]):
+            self._forget_failures(event.path, cause.seq)
+
+    def _is_live(self, path: str) -> bool:
+        return path in self.outcomes or path in self.intents
+
+    def _cause(self, error: JsonObject) -> Event | None:
+        return self.outcomes.get(error["path"])
+
+    def _forget_failures(self, scope: str, since_seq: int) -> None:
+        failures = [
+            event
+            for path, event in self.outcomes.items()
+            if event.seq >= since_seq and "error" in event.data and paths.is_inside(path, scope)
+        ]
+        causes = [cause for event in failures if (cause := self._cause(event.data["error"]))]
+        for event in failures + causes:
+            if event.kind == Kind.SCOPE_FAILED or not event.data["error"].get("happened"):
+                self.outcomes.pop(event.path, None)
+                self.requests.pop(event.path, None)
+                self._show(event, "pending")
+        # What a handler did about the failure, such as a notice, is not expected to happen again.
+        self.effects = {
+            path: seq for path, seq in self.effects.items() if seq < since_seq or not paths.is_inside(path, scope)
+        }
+
+    def _show(self, event: Event, status: str) -> None:
+        """Track the tasks that a workflow file declares, or else the outermost steps."""
+        if self.declares_tasks:
+            if event.path in self.tasks:
+                self.tasks[event.path] = status
+        elif (name := paths.top(event.path)) and (name == event.path or name not in self.scopes):
+            self.tasks[name] = status
+
+
+_HANDLERS = {
+    str(kind): handler
+    for kind, handler in {
+        Kind.RUN_STARTED: RunState._start,
+        Kind.RUN_RESUMED: RunState._resume,
+        Kind.RUN_PARKED: RunState._park,
+        Kind.RUN_ENDED: RunState._end,
+        Kind.SCOPE_STARTED: RunState._start_scope,
+        Kind.SCOPE_DONE: RunState._finish_scope,
+        Kind.SCOPE_FAILED: RunState._finish_scope,
+        Kind.SCOPE_RETRIED: RunState._retry,
+        Kind.INTENT: RunState._intend,
+        Kind.WITHDRAWN: RunState._withdraw,
+        Kind.STEP_DONE: RunState._finish_step,
+        Kind.STEP_FAILED: RunState._finish_step,
+        Kind.WAIT_OPENED: RunState._open_wait,
+        Kind.WAIT_CLOSED: RunState._close_wait,
+        Kind.SIGNAL: RunState._receive,
+        Kind.ANSWER: RunState._receive,
+        Kind.CANCEL: RunState._receive,
+        Kind.RETRY: RunState._receive,
+    }.items()
+}

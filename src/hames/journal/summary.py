@@ -1,0 +1,49 @@
+"""What people see of a run's state: the part of a run's JSON that its journal decides."""
+
+from hames.clock import iso_time
+from hames.journal import blobs, paths
+from hames.journal.events import ENDED, Event
+from hames.journal.state import RunState
+from hames.journal.values import JsonObject
+
+# A Python workflow may take thousands of steps; its summary names the latest.
+MAX_UNDECLARED_TASKS = 100
+
+
+def summarize(state: RunState) -> JsonObject:
+    """A large output stays a blob reference."""
+    ended = state.ended.data if state.ended else {}
+    waits = [wait for wait in state.waits.values() if not wait.data.get("hidden")]
+    return {
+        "output": None,
+        "error": _describe_error(ended["error"]) if "error" in ended else None,
+        "stop_reason": ended.get("stop_reason"),
+        "tasks": _describe_tasks(state, waits),
+        "waits": [describe_wait(wait) for wait in waits],
+        "usage": state.usage.to_json(),
+    } | blobs.only(ended, "output")
+
+
+def describe_wait(wait: Event) -> JsonObject:
+    described = {"id": wait.data["id"], "kind": wait.data["kind"], "path": paths.shown(wait.path)}
+    described |= {name: value for name, value in wait.data["shown"].items() if name not in described}
+    described["since"] = iso_time(wait.at)
+    if wait.data.get("until") is not None:
+        described["until"] = iso_time(wait.data["until"])
+    return described
+
+
+def _describe_error(error: JsonObject) -> JsonObject:
+    return {"code": error["code"], "message": error["message"], "path": paths.shown(error["path"]) or None}
+
+
+def _describe_tasks(state: RunState, waits: list[Event]) -> dict[str, str]:
+    tasks = dict(state.tasks if state.declares_tasks else list(state.tasks.items())[-MAX_UNDECLARED_TASKS:])
+    if state.status in ENDED:
+        tasks |= {name: "cancelled" for name, status in tasks.items() if status == "running"}
+    for wait in waits:
+        name = paths.top(wait.path)
+        if name in tasks or (name and not state.declares_tasks):
+            blocked = wait.data["kind"] == "in_doubt" or tasks.get(name) == "blocked"
+            tasks[name] = "blocked" if blocked else "waiting"
+    return tasks

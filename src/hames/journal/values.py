@@ -1,0 +1,104 @@
+"""Values are JSON. This module turns Python objects into it, and says which field it cannot."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any, TypeAlias
+from uuid import UUID
+
+from hames.errors import StepError
+
+Json: TypeAlias = Any
+JsonObject: TypeAlias = dict[str, Any]
+
+MAX_VALUE_BYTES = 32 * 1024 * 1024
+MAX_DEPTH = 100
+
+_to_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")).encode
+_from_text = json.JSONDecoder().raw_decode
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class File:
+    """Bytes with a name and a type. A step that returns one yields the value `{file, name, content_type, size}`."""
+
+    data: bytes = dataclasses.field(repr=False)
+    name: str = "file"
+    content_type: str = "application/octet-stream"
+
+
+class BadValue(StepError):
+    code = "bad_value"
+
+
+def is_file(value: Json) -> bool:
+    return isinstance(value, dict) and value.keys() == {"file", "name", "content_type", "size"}
+
+
+def encode(value: Json) -> bytes:
+    # Models do produce lone surrogates, which plain UTF-8 refuses.
+    return _to_text(value).encode("utf-8", "surrogatepass")
+
+
+def decode(body: bytes) -> Json:
+    return _from_text(body.decode("utf-8", "surrogatepass"))[0]
+
+
+def refuse(value: object, field: str) -> Json:
+    raise BadValue(f"{field} is a {type(value).__name__}, which cannot be stored as JSON")
+
+
+def to_json(value: object, field: str = "value", otherwise: Callable[[object, str], Json] = refuse) -> Json:
+    """A copy of `value` as it reads back from a journal. `otherwise` gets each part that has no encoding."""
+    if value is None or type(value) in (bool, int):
+        return value
+    try:
+        body = encode(value)
+    except (TypeError, ValueError, RecursionError):
+        body = encode(_convert(value, field, otherwise, MAX_DEPTH))
+    if len(body) > MAX_VALUE_BYTES:
+        raise BadValue(f"{field} is {len(body):,} bytes of JSON; the limit is {MAX_VALUE_BYTES:,}")
+    return decode(body)
+
+
+def _convert(value: Any, field: str, otherwise: Callable[[object, str], Json], depth: int) -> Json:
+    if depth == 0:
+        raise BadValue(f"{field[:80]}... contains itself, or is nested more than {MAX_DEPTH} deep")
+    value = _simplify(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise BadValue(f"{field} is {value}, which JSON cannot hold")
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {_key(key, field): _convert(item, f"{field}.{key}", otherwise, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [_convert(item, f"{field}[{index}]", otherwise, depth - 1) for index, item in enumerate(value)]
+        # A set's order differs between processes, and a resumed run must make the same request.
+        return items if isinstance(value, list | tuple) else sorted(items, key=encode)
+    return otherwise(value, field)
+
+
+def _simplify(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return _simplify(value.value)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, Decimal | PurePath | UUID):
+        return str(value)
+    if isinstance(value, File | type):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.model_dump(by_alias=True) if hasattr(value, "model_dump") else value
+
+
+def _key(key: object, field: str) -> Json:
+    simple = _simplify(key)
+    return simple if simple is None or isinstance(simple, str | int | float) else refuse(key, f"a key of {field}")
