@@ -1,0 +1,1 @@
+"""Durable storage. The SQL is written once, and a `Database` runs it on SQLite or PostgreSQL."""

@@ -1,0 +1,99 @@
+"""Group commit: whatever arrives while one commit waits for the disk shares the next one."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from hames.store.database import Database, StoreUnavailable, T, Transaction
+
+Item = TypeVar("Item")
+Work: TypeAlias = Callable[[Transaction], Awaitable[T]]
+BulkWork: TypeAlias = Callable[[Transaction, list[Item]], Awaitable[Sequence[T]]]
+
+MAX_WRITES_PER_COMMIT = 1000
+FIRST_RETRY_S = 0.02
+LONGEST_RETRY_S = 1.0
+
+log = logging.getLogger("hames.store")
+
+
+class _Write(NamedTuple):
+    bulk: BulkWork[Any, Any]
+    item: Any
+    done: asyncio.Future[Any]
+
+
+class GroupCommit:
+    """Every write must be safe to repeat, since a commit may succeed and lose its reply."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._pending: list[_Write] = []
+        self._draining: asyncio.Task[None] | None = None
+
+    def write(self, work: Work[T]) -> asyncio.Future[T]:
+        """If `work` raises, its changes are undone and its caller alone gets the error."""
+        return self.write_in_bulk(_one_by_one, work)
+
+    def write_in_bulk(self, bulk: BulkWork[Item, T], item: Item) -> asyncio.Future[T]:
+        """`bulk` gets all the items that share a commit, and returns a result for each."""
+        loop = asyncio.get_running_loop()
+        write = _Write(bulk, item, loop.create_future())
+        self._pending.append(write)
+        if self._draining is None:
+            self._draining = loop.create_task(self._drain())
+        return write.done
+
+    async def close(self, grace_s: float) -> None:
+        if draining := self._draining:
+            await asyncio.wait([draining], timeout=grace_s)
+            draining.cancel()
+            await asyncio.wait([draining])
+
+    async def _drain(self) -> None:
+        try:
+            while self._pending:
+                writes, self._pending = self._pending[:MAX_WRITES_PER_COMMIT], self._pending[MAX_WRITES_PER_COMMIT:]
+                await self._commit(writes)
+        finally:
+            self._draining = None
+
+    async def _commit(self, writes: list[_Write]) -> None:
+        delay_s = FIRST_RETRY_S
+        while writes := [write for write in writes if not write.done.done()]:
+            try:
+                results = await self._database.transact(lambda transaction: _apply(transaction, writes))
+            except StoreUnavailable as error:
+                if delay_s == FIRST_RETRY_S:
+                    log.warning("holding %d writes until the store is back: %s", len(writes), error)
+                await asyncio.sleep(delay_s)
+                delay_s = min(delay_s * 2, LONGEST_RETRY_S)
+            except Exception as error:
+                await self._isolate(writes, error)
+            else:
+                for write, result in results:
+                    if not write.done.done():
+                        write.done.set_result(result)
+
+    async def _isolate(self, writes: list[_Write], error: Exception) -> None:
+        """Halve the group until the bad write stands alone."""
+        if len(writes) > 1:
+            await self._commit(writes[: len(writes) // 2])
+            await self._commit(writes[len(writes) // 2 :])
+        elif not writes[0].done.done():
+            writes[0].done.set_exception(error)
+
+
+async def _apply(transaction: Transaction, writes: list[_Write]) -> list[tuple[_Write, Any]]:
+    groups: dict[BulkWork[Any, Any], list[_Write]] = {}
+    for write in writes:
+        groups.setdefault(write.bulk, []).append(write)
+    results: list[tuple[_Write, Any]] = []
+    for bulk, group in groups.items():
+        results += zip(group, await bulk(transaction, [write.item for write in group]), strict=True)
+    return results
+
+
+async def _one_by_one(transaction: Transaction, works: list[Work[T]]) -> list[T]:
+    return [await work(transaction) for work in works]

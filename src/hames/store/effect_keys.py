@@ -1,0 +1,60 @@
+"""Effect keys that span runs: one step at a time may hold a key, and a finished key keeps its outcome."""
+
+from typing import Literal, NamedTuple
+
+from hames.journal.events import ENDED
+from hames.journal.values import JsonObject, decode
+from hames.store.commits import GroupCommit
+from hames.store.database import Transaction
+from hames.store.records import RunRecord
+
+
+class KeyChange(NamedTuple):
+    """Written in the same transaction as the event that causes it."""
+
+    key: str
+    change: Literal["sent", "released", "finished"]
+    outcome: bytes | None = None
+
+
+class KeyHolder(NamedTuple):
+    run_id: str | None
+    outcome: JsonObject | None
+
+
+class EffectKeys:
+    def __init__(self, commits: GroupCommit) -> None:
+        self._commits = commits
+
+    async def claim(self, run: RunRecord, path: str, key: str) -> KeyHolder | None:
+        """Take the key for this step and return None, or say who has it."""
+
+        async def work(transaction: Transaction) -> KeyHolder | None:
+            # The empty update locks a row that is there, and returns it.
+            [(holder, holder_path, sent, outcome)] = await transaction.execute(
+                "INSERT INTO effect_keys VALUES ($1, $2, $3, $4, FALSE, NULL) ON CONFLICT (tenant, key) "
+                "DO UPDATE SET sent = effect_keys.sent RETURNING run, path, sent, outcome",
+                *(run.tenant, key, run.uid, path),
+            )
+            if (holder, holder_path) == (run.uid, path) and outcome is None:
+                return None
+            rows = await transaction.execute("SELECT id, status FROM runs WHERE uid = $1", holder)
+            if sent or (rows and rows[0][1] not in ENDED):
+                return KeyHolder(rows[0][0] if rows else None, outcome and decode(outcome))
+            await transaction.execute(
+                "UPDATE effect_keys SET run = $3, path = $4 WHERE tenant = $1 AND key = $2",
+                *(run.tenant, key, run.uid, path),
+            )
+            return None
+
+        return await self._commits.write(work)
+
+
+async def change_key(transaction: Transaction, run: RunRecord, change: KeyChange) -> None:
+    held = "WHERE tenant = $1 AND key = $2 AND run = $3"
+    if change.change == "released":
+        await transaction.execute(f"DELETE FROM effect_keys {held}", run.tenant, change.key, run.uid)
+    else:
+        await transaction.execute(
+            f"UPDATE effect_keys SET sent = TRUE, outcome = $4 {held}", run.tenant, change.key, run.uid, change.outcome
+        )

@@ -1,0 +1,45 @@
+"""A run's row: who owns it, when it is due, and a summary for lists. The journal stays the truth."""
+
+from dataclasses import dataclass, fields
+from operator import attrgetter
+
+from hames.journal.events import FORMAT
+
+
+@dataclass(slots=True)
+class RunRecord:
+    uid: str
+    tenant: str
+    id: str
+    name: str
+    kind: str
+    version: str | None
+    username: str
+    snapshot: str
+    request_digest: str
+    created_at: float
+    thread: str | None = None
+    turn: int | None = None
+    held: bool = False
+    format: int = FORMAT
+    status: str = "queued"
+    owner: str | None = None
+    epoch: int = 0
+    next_seq: int = 0
+    wake_at: float | None = None
+    crashes: int = 0
+    mail_posted: int = 0
+    mail_read: int = 0
+    ended_at: float | None = None
+    summary: bytes | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        """Nothing is advancing it, and nothing that was sent to it is unread."""
+        return self.status not in ("queued", "running") and self.mail_read == self.mail_posted
+
+
+_NAMES = [field.name for field in fields(RunRecord)]
+COLUMNS = ", ".join(_NAMES)
+INSERT = f"INSERT INTO runs ({COLUMNS}) VALUES ({', '.join(f'${n + 1}' for n in range(len(_NAMES)))})"
+to_row = attrgetter(*_NAMES)

@@ -1,0 +1,117 @@
+"""Finding runs, and moving their ownership."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hames.journal.events import FORMAT
+from hames.store.commits import GroupCommit
+from hames.store.database import Database, Transaction
+from hames.store.records import COLUMNS, RunRecord
+
+
+@dataclass(frozen=True, slots=True)
+class RunFilter:
+    tenant: str
+    statuses: Sequence[str] = ()
+    name: str | None = None
+    user: str | None = None
+    thread: str | None = None
+    since: float | None = None
+    until: float | None = None
+    before_uid: str | None = None  # the last run of the previous page
+
+
+class RunTable:
+    def __init__(self, database: Database, commits: GroupCommit) -> None:
+        self._database = database
+        self._commits = commits
+
+    async def find(self, tenant: str, id: str) -> RunRecord | None:
+        return next(iter(await self._select("id = $1 AND tenant = $2", id, tenant)), None)
+
+    async def by_uids(self, uids: list[str]) -> list[RunRecord]:
+        return await self._select("uid = ANY($1)", uids)
+
+    async def newest(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
+        terms: dict[str, Any] = {
+            "tenant = ?": wanted.tenant,
+            "status = ANY(?)": list(wanted.statuses) or None,
+            "name = ?": wanted.name,
+            "username = ?": wanted.user,
+            "thread = ?": wanted.thread,
+            "created_at >= ?": wanted.since,
+            "created_at < ?": wanted.until,
+            "uid < ?": wanted.before_uid,
+        }
+        given = {term: value for term, value in terms.items() if value is not None}
+        where = " AND ".join(term.replace("?", f"${number}") for number, term in enumerate(given, 1))
+        sql = f"SELECT {COLUMNS} FROM runs WHERE {where} ORDER BY uid DESC LIMIT {limit:d}"
+        return [RunRecord(*row) for row in await self._database.scan(sql, *given.values())]
+
+    async def earlier_turns(self, run: RunRecord, limit: int) -> list[RunRecord]:
+        """The turns before this run on its thread, latest first."""
+        return await self._select(
+            "tenant = $1 AND thread = $2 AND turn < $3 ORDER BY turn DESC LIMIT $4",
+            *(run.tenant, run.thread, run.turn, limit),
+        )
+
+    async def current_turn(self, run: RunRecord) -> RunRecord | None:
+        """The run that a held one waits behind."""
+        unfinished = "tenant = $1 AND thread = $2 AND ended_at IS NULL ORDER BY turn LIMIT 1"
+        return next(iter(await self._select(unfinished, run.tenant, run.thread)), None)
+
+    async def due(self, now: float, *, python_names: list[str], limit: int) -> list[RunRecord]:
+        """Runs with no owner whose time has come, and that a worker with these Python workflows can advance."""
+        return await self._select(
+            "wake_at <= $1 AND owner IS NULL AND format <= $2 AND (kind != 'python' OR name = ANY($3)) "
+            "ORDER BY wake_at LIMIT $4",
+            *(now, FORMAT, python_names, limit),
+        )
+
+    async def with_mail(self, owner: str) -> list[str]:
+        rows = await self._database.read("SELECT uid FROM runs WHERE owner = $1 AND mail_posted > mail_read", owner)
+        return [row[0] for row in rows]
+
+    async def next_wake_at(self, after: float) -> float | None:
+        [(wake_at,)] = await self._database.read("SELECT MIN(wake_at) FROM runs WHERE wake_at > $1", after)
+        return None if wake_at is None else float(wake_at)
+
+    async def owners(self) -> list[str]:
+        return [row[0] for row in await self._database.read("SELECT DISTINCT owner FROM runs WHERE owner IS NOT NULL")]
+
+    async def claim(self, run: RunRecord, worker: str) -> RunRecord | None:
+        """Take a run that nobody has taken since `run` was read."""
+
+        async def work(transaction: Transaction) -> RunRecord | None:
+            await transaction.execute(
+                "UPDATE runs SET owner = $3, epoch = epoch + 1, wake_at = NULL, "
+                "status = CASE WHEN ended_at IS NULL THEN 'running' ELSE status END "
+                "WHERE uid = $1 AND epoch = $2 AND owner IS NULL",
+                *(run.uid, run.epoch, worker),
+            )
+            rows = await transaction.execute(
+                f"SELECT {COLUMNS} FROM runs WHERE uid = $1 AND epoch = $2 AND owner = $3",
+                *(run.uid, run.epoch + 1, worker),
+            )
+            return RunRecord(*rows[0]) if rows else None
+
+        return await self._commits.write(work)
+
+    async def take_from(self, worker: str, now: float, *, uid: str | None = None) -> None:
+        """Fence a dead worker off from its runs, or from one of them, and make them due."""
+
+        async def work(transaction: Transaction) -> None:
+            await transaction.execute(
+                "UPDATE runs SET owner = NULL, epoch = epoch + 1, crashes = crashes + 1, wake_at = $2, "
+                "status = CASE WHEN ended_at IS NULL THEN 'queued' ELSE status END "
+                "WHERE owner = $1 AND uid = COALESCE($3, uid)",
+                *(worker, now, uid),
+            )
+
+        await self._commits.write(work)
+
+    async def _select(self, where: str, *args: Any) -> list[RunRecord]:
+        return [
+            RunRecord(*row) for row in await self._database.read(f"SELECT {COLUMNS} FROM runs WHERE {where}", *args)
+        ]

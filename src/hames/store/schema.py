@@ -1,0 +1,51 @@
+"""The schema is the files in migrations/, applied in order. A released one never changes.
+
+`0002_name.sql` runs on every database; `0002_name.sqlite.sql` or `0002_name.postgres.sql` on that one alone.
+"""
+
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+
+from hames.errors import UsageError
+from hames.store.commits import GroupCommit
+from hames.store.database import Database, Transaction
+
+_IS_SET_UP = {
+    "sqlite": "SELECT 1 FROM sqlite_master WHERE name = 'schema_versions'",
+    "postgres": "SELECT 1 WHERE to_regclass('schema_versions') IS NOT NULL",
+}
+_MIGRATION_LOCK = "SELECT pg_advisory_xact_lock(7285)"
+
+
+async def migrate(database: Database, commits: GroupCommit, folder: Traversable | None = None) -> None:
+    scripts = _scripts(folder or files("hames.store") / "migrations", database.dialect)
+
+    async def apply_missing(transaction: Transaction) -> None:
+        if database.dialect == "postgres":
+            await transaction.execute(_MIGRATION_LOCK)
+        await transaction.execute_script("CREATE TABLE IF NOT EXISTS schema_versions (version BIGINT PRIMARY KEY)")
+        applied = {row[0] for row in await transaction.execute("SELECT version FROM schema_versions")}
+        if unknown := applied - scripts.keys():
+            raise UsageError(
+                f"this store has schema version {max(unknown)}, and this Hames knows up to {max(scripts)}: upgrade it",
+                code="newer_store",
+            )
+        for version in sorted(scripts.keys() - applied):
+            for script in scripts[version]:
+                await transaction.execute_script(script.read_text("utf-8"))
+            await transaction.execute("INSERT INTO schema_versions VALUES ($1)", version)
+
+    # An up-to-date store opens without the write lock.
+    set_up = await database.read(_IS_SET_UP[database.dialect])
+    if not set_up or {row[0] for row in await database.read("SELECT version FROM schema_versions")} != scripts.keys():
+        await commits.write(apply_missing)
+
+
+def _scripts(folder: Traversable, dialect: str) -> dict[int, list[Traversable]]:
+    scripts: dict[int, list[Traversable]] = {}
+    for script in sorted(folder.iterdir(), key=lambda script: script.name.count(".")):
+        stem, *suffixes = script.name.split(".")
+        for_version = scripts.setdefault(int(stem.partition("_")[0]), [])
+        if suffixes in (["sql"], [dialect, "sql"]):
+            for_version.append(script)
+    return scripts

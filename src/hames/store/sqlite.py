@@ -1,0 +1,142 @@
+"""The embedded database.
+
+Statements run on the event loop, where they take microseconds; on another thread each would queue for the GIL.
+Only the commit, which waits for the disk, leaves the loop. The write lock is thus never held across a turn of the
+loop, and a stuck loop cannot lock other processes out.
+"""
+
+import asyncio
+import functools
+import json
+import re
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from hames.errors import UsageError
+from hames.store.database import Row, StoreUnavailable, T, Transaction
+
+BUSY_TIMEOUT_MS = 10_000
+LOCK_RETRY_S = 0.001
+LOCK_RETRIES = 1000
+# A short log is soon overwritten in place, and syncing an overwrite takes half as long as syncing growth.
+CHECKPOINT_PAGES = 250
+
+_UNAVAILABLE = (apsw.BusyError, apsw.LockedError, apsw.FullError, apsw.IOError, apsw.ProtocolError)
+
+
+class SqliteDatabase:
+    dialect = "sqlite"
+
+    def __init__(self, path: Path | None) -> None:
+        """With no path, the database lives in memory."""
+        self.path = path
+        self._writer = _connect(path)
+        self._writer.set_busy_timeout(0)
+        self._reader = _connect(path) if path else self._writer
+        self._scanner = _connect(path) if path else self._writer
+        self._commit_thread = ThreadPoolExecutor(1, "hames-commit")
+        self._scan_thread = ThreadPoolExecutor(1, "hames-scan")
+
+    async def read(self, sql: str, *args: Any) -> Sequence[Row]:
+        return _query(self._reader, sql, args)
+
+    async def scan(self, sql: str, *args: Any) -> Sequence[Row]:
+        if not self.path:
+            return await self.read(sql, *args)
+        return await asyncio.get_running_loop().run_in_executor(self._scan_thread, _query, self._scanner, sql, args)
+
+    async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
+        try:
+            await self._begin()
+            try:
+                result = await work(_Transaction(self._writer))
+            except BaseException:
+                self._roll_back()
+                raise
+            if self.path:
+                await asyncio.get_running_loop().run_in_executor(self._commit_thread, self._commit)
+            else:
+                self._commit()
+        except _UNAVAILABLE as error:
+            raise StoreUnavailable(f"{self.path}: {error}") from error
+        return result
+
+    async def close(self) -> None:
+        self._commit_thread.shutdown()
+        self._scan_thread.shutdown()
+        for connection in (self._scanner, self._reader, self._writer):
+            connection.close()
+
+    async def _begin(self) -> None:
+        for _ in range(LOCK_RETRIES):
+            try:
+                self._writer.execute("BEGIN IMMEDIATE")
+            except apsw.BusyError:
+                await asyncio.sleep(LOCK_RETRY_S)
+            else:
+                return
+        raise StoreUnavailable(f"{self.path}: another process holds the write lock")
+
+    def _commit(self) -> None:
+        try:
+            self._writer.execute("COMMIT")
+        finally:
+            self._roll_back()
+
+    def _roll_back(self) -> None:
+        if self._writer.in_transaction:
+            self._writer.execute("ROLLBACK")
+
+
+class _Transaction:
+    def __init__(self, connection: apsw.Connection) -> None:
+        self._connection = connection
+
+    async def execute(self, sql: str, *args: Any) -> Sequence[Row]:
+        return _query(self._connection, sql, args)
+
+    async def execute_many(self, sql: str, rows: Iterable[Row]) -> None:
+        self._connection.executemany(_translate(sql), rows)
+
+    async def execute_script(self, sql: str) -> None:
+        self._connection.execute(sql).fetchall()
+
+
+def _connect(path: Path | None) -> apsw.Connection:
+    try:
+        connection = apsw.Connection(str(path or ":memory:"))
+        connection.set_busy_timeout(BUSY_TIMEOUT_MS)
+        _use_write_ahead_log(connection)
+        connection.pragma("synchronous", "full")
+        connection.pragma("fullfsync", True)  # on macOS, a plain fsync stops at the drive's cache
+        connection.pragma("wal_autocheckpoint", CHECKPOINT_PAGES)
+    except apsw.Error as error:
+        raise UsageError(f"cannot open the store {path}: {error}", code="bad_store") from error
+    return connection
+
+
+def _use_write_ahead_log(connection: apsw.Connection) -> None:
+    # Two processes that switch a new file at once are refused with no busy wait.
+    for _ in range(LOCK_RETRIES):
+        try:
+            connection.pragma("journal_mode", "wal")
+        except apsw.BusyError:
+            apsw.sleep(1)
+        else:
+            return
+    connection.pragma("journal_mode", "wal")
+
+
+def _query(connection: apsw.Connection, sql: str, args: Sequence[Any]) -> Sequence[Row]:
+    bound = [json.dumps(arg) if type(arg) is list else arg for arg in args]
+    return connection.execute(_translate(sql), bound).fetchall()
+
+
+@functools.lru_cache(maxsize=512)
+def _translate(sql: str) -> str:
+    sql = re.sub(r"= ANY\((\$\d+)\)", r"IN (SELECT value FROM json_each(\1))", sql)
+    return sql.replace(" FOR UPDATE", "").replace("$", "?")

@@ -1,0 +1,42 @@
+"""A thread is a chain of runs, one a turn. A turn is held until all earlier ones have ended."""
+
+from hames.errors import Conflict
+from hames.store.database import Row, Transaction
+from hames.store.records import RunRecord
+
+
+async def join_thread(transaction: Transaction, run: RunRecord) -> None:
+    """Give a new run its turn."""
+    [(run.turn,)] = await transaction.execute(
+        "INSERT INTO threads VALUES ($1, $2, $3, 1) ON CONFLICT (tenant, id) "
+        "DO UPDATE SET turns = threads.turns + 1 RETURNING turns",
+        *(run.tenant, run.thread, run.username),
+    )
+    if await _first_unfinished(transaction, run):
+        run.held, run.status, run.owner, run.wake_at = True, "queued", None, None
+
+
+async def release_next_turn(transaction: Transaction, run: RunRecord, now: float) -> None:
+    await _lock_thread(transaction, run)
+    if first := await _first_unfinished(transaction, run):
+        await transaction.execute("UPDATE runs SET held = FALSE, wake_at = $2 WHERE uid = $1 AND held", first[0], now)
+
+
+async def require_last_turn(transaction: Transaction, run: RunRecord) -> None:
+    if await _lock_thread(transaction, run) != run.turn:
+        raise Conflict(f"run {run.id} cannot go on: its thread has a later turn")
+
+
+async def _lock_thread(transaction: Transaction, run: RunRecord) -> int:
+    [(turns,)] = await transaction.execute(
+        "SELECT turns FROM threads WHERE tenant = $1 AND id = $2 FOR UPDATE", run.tenant, run.thread
+    )
+    return int(turns)
+
+
+async def _first_unfinished(transaction: Transaction, run: RunRecord) -> Row | None:
+    rows = await transaction.execute(
+        "SELECT uid FROM runs WHERE tenant = $1 AND thread = $2 AND ended_at IS NULL ORDER BY turn LIMIT 1",
+        *(run.tenant, run.thread),
+    )
+    return rows[0] if rows else None
