@@ -1,0 +1,49 @@
+"""What the dispatcher needs to know about programs. The runtime supplies it."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from hames.journal.secrets import Secrets
+from hames.journal.values import Json, JsonObject
+from hames.kernel.scope import Body
+from hames.store.records import RunRecord
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Who asks. The default is the person at this machine, who may do everything."""
+
+    user: str = "local"
+    tenant: str = "default"
+    roles: tuple[str, ...] = ()
+    permissions: tuple[str, ...] = ("*",)
+
+
+@dataclass(slots=True)
+class NewRun:
+    """A checked request to start a run."""
+
+    name: str
+    kind: str  # workflow, agent, python or tool
+    snapshot: str
+    request: JsonObject  # params and message
+    caller: Caller = field(default_factory=Caller)
+    id: str | None = None
+    thread: str | None = None
+    version: str | None = None
+    tasks: list[str] = field(default_factory=list)  # those that a workflow file declares
+    context: JsonObject = field(default_factory=dict)  # recorded with the start, but no part of the request
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    body: Body[Json]
+    secrets: Secrets = field(default_factory=Secrets)
+
+
+class Programs(Protocol):
+    async def load(self, run: RunRecord) -> Program:
+        """The program of a run, on the definitions that it started with. A `UsageError` blocks the run."""
+
+    def python_names(self) -> list[str]:
+        """The Python workflows that this process has."""

@@ -1,0 +1,244 @@
+"""The local dispatcher: a worker claims due runs from the store and advances each on a task of its own."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from hames.dispatch.heartbeat import Heartbeat
+from hames.dispatch.programs import Program, Programs
+from hames.errors import HamesError, StepError, UsageError
+from hames.journal.events import FORMAT, Event
+from hames.journal.state import RunState
+from hames.kernel.execution import advance
+from hames.kernel.host import Host
+from hames.kernel.run import ActiveRun, Finish, HandOver, Lost
+from hames.kernel.scope import Scope
+from hames.store.hints import DUE
+from hames.store.records import RunRecord
+
+# When a worker dies, all its runs are suspects. The more often one was there, the fewer suspects run beside it,
+# until the culprit dies alone. A suspect is cleared as soon as it finishes a step.
+_SUSPECTS_AT_ONCE = {2: 32}
+_FIRST_SUSPICION = 2
+
+log = logging.getLogger("hames.worker")
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSettings:
+    max_runs: int = 2000
+    poll_s: float = 0.25
+    lease_s: float = 6.0
+    hung_after_s: float = 120.0
+
+
+class Worker:
+    """Takes every run that it can advance if `takes_all` is set, and otherwise only those that it follows."""
+
+    def __init__(self, host: Host, programs: Programs, settings: WorkerSettings | None = None) -> None:
+        self.id = host.token()
+        self.takes_all = False
+        self.settings = settings or WorkerSettings()
+        self.active: dict[str, ActiveRun] = {}
+        self._host = host
+        self._store = host.store
+        self._programs = programs
+        self._tasks: dict[str, asyncio.Task[ActiveRun | None]] = {}
+        self._suspects: dict[str, int] = {}
+        self._followed: Counter[str] = Counter()
+        self._reserved = 0
+        self._draining = False
+        self._backlog = False
+        self._nudged = asyncio.Event()
+        self._heartbeat = Heartbeat(self._store.presence, self.id, self.settings.lease_s, self.settings.hung_after_s)
+        self._polling: asyncio.Task[None]
+
+    async def start(self) -> None:
+        await self._heartbeat.start()
+        self._polling = asyncio.create_task(self._poll())
+
+    async def stop(self, grace_s: float) -> None:
+        """Start no more steps, let those in flight finish within `grace_s`, and hand every run back."""
+        self._draining = True
+        self.nudge()
+        await self._polling
+        for run in self.active.values():
+            run.draining = True
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=grace_s)
+        for run in self.active.values():
+            run.halt(HandOver())
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=self.settings.lease_s)
+        for task in self._tasks.values():
+            task.cancel()
+        await self._heartbeat.stop()
+
+    def nudge(self, _: object = None) -> None:
+        self._nudged.set()
+
+    @contextlib.contextmanager
+    def following(self, uid: str) -> Iterator[None]:
+        """Advance this run whenever it is due, and take it over if its worker dies."""
+        self._followed[uid] += 1
+        if uid not in self._tasks:
+            self.nudge()
+        try:
+            yield
+        finally:
+            self._followed[uid] -= 1
+            if not self._followed[uid]:
+                del self._followed[uid]
+
+    def advancing(self, uid: str) -> asyncio.Task[ActiveRun | None] | None:
+        return self._tasks.get(uid)
+
+    def reserve(self) -> bool:
+        """Set room aside for a run that is being created, so that it can start with no claim. Then `unreserve`."""
+        if self._room() <= 0 or self._backlog:
+            return False
+        self._reserved += 1
+        return True
+
+    def unreserve(self) -> None:
+        self._reserved -= 1
+
+    def adopt(self, record: RunRecord, events: list[Event] | None = None) -> None:
+        """Advance a run that this worker owns."""
+        earlier = self._tasks.get(record.uid)
+        self._tasks[record.uid] = asyncio.create_task(self._advance(record, events, earlier))
+
+    def _room(self) -> int:
+        return 0 if self._draining else self.settings.max_runs - len(self._tasks) - self._reserved
+
+    async def _poll(self) -> None:
+        clock = self._host.clock
+        with self._store.hints.listen(DUE, self.nudge):
+            while not self._draining:
+                self._nudged.clear()
+                self._heartbeat.tick()
+                now = clock.now()
+                try:
+                    wake_at = await self._look(now)
+                except Exception:
+                    log.exception("could not look for work")
+                    wake_at = None
+                timer = clock.call_later(wake_at - clock.now(), self.nudge) if wake_at else None
+                poll = asyncio.get_running_loop().call_later(self.settings.poll_s, self.nudge)
+                await self._nudged.wait()
+                poll.cancel()
+                if timer:
+                    timer.cancel()
+
+    async def _look(self, now: float) -> float | None:
+        """Start what is due, and return when more will be."""
+        runs = self._store.runs
+        for uid in await runs.with_mail(self.id) if self.active else ():
+            if run := self.active.get(uid):
+                run.notice_mail()
+        if not (self.takes_all or self._followed.keys() - self._tasks.keys()):
+            return None
+        for owner in await runs.owners():
+            if owner != self.id and not await self._store.presence.is_alive(owner, self.settings.lease_s):
+                await runs.take_from(owner, now)
+        due = await self._due(now)
+        chosen = [record for record in due if self._admits(record)][: max(self._room(), 0)]
+        self._backlog = len(due) > self._room()
+        for record, claimed in zip(
+            chosen, await asyncio.gather(*(runs.claim(record, self.id) for record in chosen)), strict=True
+        ):
+            if claimed:
+                self.adopt(claimed)
+            else:
+                self._suspects.pop(record.uid, None)
+        self._suspects = {uid: crashes for uid, crashes in self._suspects.items() if uid in self._tasks}
+        return await runs.next_wake_at(now)
+
+    async def _due(self, now: float) -> list[RunRecord]:
+        runs, names = self._store.runs, self._programs.python_names()
+        if self.takes_all:
+            return await runs.due(now, python_names=names, limit=max(self._room(), 0) + 1)
+        followed = await runs.by_uids(list(self._followed.keys() - self._tasks.keys()))
+        followed += [turn for record in followed if record.held and (turn := await runs.current_turn(record))]
+        return [
+            record
+            for record in {record.uid: record for record in followed}.values()
+            if record.owner is None and record.wake_at is not None and record.wake_at <= now
+            if record.format <= FORMAT and (record.kind != "python" or record.name in names)
+        ]
+
+    def _admits(self, record: RunRecord) -> bool:
+        if record.crashes < _FIRST_SUSPICION:
+            return True
+        worst = max(record.crashes, *self._suspects.values(), 0)
+        if len(self._suspects) >= _SUSPECTS_AT_ONCE.get(worst, 1):
+            return False
+        self._suspects[record.uid] = record.crashes
+        return True
+
+    async def _advance(
+        self, record: RunRecord, events: list[Event] | None, earlier: asyncio.Task[ActiveRun | None] | None
+    ) -> ActiveRun | None:
+        try:
+            if earlier:  # it was released or fenced off, and has yet to unwind
+                if stale := self.active.get(record.uid):
+                    stale.halt(Lost())
+                await asyncio.wait([earlier])
+            run = await self._run_program(record, events, await self._load(record))
+            if isinstance(run.halted, Lost) and run.halted.error:
+                return await self._fail(record, run.halted.error)
+            return run
+        except Exception:
+            log.exception("could not advance run %s; it will be tried again", record.id)
+            await self._store.runs.take_from(self.id, self._host.clock.now() + self.settings.poll_s, uid=record.uid)
+            return None
+        finally:
+            if self._tasks.get(record.uid) is asyncio.current_task():
+                del self._tasks[record.uid]
+            if self._suspects.pop(record.uid, None) or self._backlog or record.thread:
+                self.nudge()
+
+    async def _load(self, record: RunRecord) -> Program:
+        try:
+            return await self._programs.load(record)
+        except UsageError as error:
+            message = f"its program cannot be loaded: {error}"
+
+        async def blocked(scope: Scope) -> None:
+            scope.run.diverge("", message)
+
+        return Program(blocked)
+
+    async def _run_program(self, record: RunRecord, events: list[Event] | None, program: Program) -> ActiveRun:
+        events = events or await self._store.journals.read(record.uid, limit=record.next_seq)
+        run = self.active[record.uid] = ActiveRun(self._host, record, RunState(events), program.secrets)
+        run.draining = self._draining
+        if record.uid in self._suspects:
+            run.recorder.on_progress = lambda: self._clear(record.uid)
+        try:
+            await advance(run, program.body)
+        finally:
+            del self.active[record.uid]
+        if not run.state.ended or run.has_mail:
+            self.nudge()
+        return run
+
+    def _clear(self, uid: str) -> None:
+        if self._suspects.pop(uid, None):
+            self.nudge()
+
+    async def _fail(self, record: RunRecord, error: BaseException) -> ActiveRun:
+        """The store refused one of the run's events, so end it on what the store does hold."""
+        [stored] = await self._store.runs.by_uids([record.uid])
+        reason = error.message if isinstance(error, HamesError) else repr(error)
+
+        async def failing(scope: Scope) -> Finish:
+            return Finish(error=StepError(f"the store refused an event: {reason}", code="store_refused"))
+
+        run = await self._run_program(replace(stored, epoch=record.epoch), None, Program(failing))
+        if isinstance(run.halted, Lost) and run.halted.error:
+            raise run.halted.error
+        return run

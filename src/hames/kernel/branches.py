@@ -1,0 +1,150 @@
+"""Branches are the tasks that a program runs on. Counting which are awake tells when a run has gone quiet."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, Self, TypeVar
+
+from hames.errors import StepError
+
+T = TypeVar("T")
+
+
+class Activity:
+    """All branches of one run."""
+
+    def __init__(self, on_quiet: Callable[[], None]) -> None:
+        self.branches: dict[Branch[Any], None] = {}  # a set that keeps its order
+        self.awake = 0
+        self._on_quiet = on_quiet
+
+    def one_less_awake(self) -> None:
+        self.awake -= 1
+        if self.awake == 0 and self.branches:
+            self._on_quiet()
+
+
+class Branch(Generic[T]):
+    def __init__(
+        self, activity: Activity, body: Callable[["Branch[T]"], Awaitable[T]], on_end: Callable[["Branch[T]"], None]
+    ) -> None:
+        self.in_step = False
+        self.stopping_gently = False
+        self._activity = activity
+        self._on_end = on_end
+        self._alarm: asyncio.Future[None] | None = None
+        self._shielded = False
+        activity.branches[self] = None
+        activity.awake += 1
+        self.task = asyncio.get_running_loop().create_task(self._run(body))
+        self.task.add_done_callback(self._end)
+
+    async def rest(self) -> None:
+        """Do nothing until `wake`. Callers check their condition in a loop."""
+        alarm = self._alarm = asyncio.get_running_loop().create_future()
+        try:
+            self._activity.one_less_awake()
+            await alarm
+        finally:
+            self._count_awake()
+
+    def wake(self) -> None:
+        if self._alarm and not self._alarm.done():
+            self._alarm.set_result(None)
+        self._count_awake()
+
+    def cancel(self) -> None:
+        self.stopping_gently = False
+        self._count_awake()
+        self.task.cancel()
+
+    def stop_gently(self) -> None:
+        """Cancel, but let an effect in flight finish first, so that it is not left in doubt."""
+        self.stopping_gently = True
+        if not self._shielded:
+            self._count_awake()
+            self.task.cancel()
+
+    def shield(self) -> None:
+        self._shielded = True
+
+    def unshield(self) -> None:
+        self._shielded = False
+        if self.stopping_gently:
+            self.task.cancel()  # lands at the next await, by when the effect's outcome is recorded
+
+    def result(self) -> T:
+        if self.task.cancelled():
+            raise StepError("the workflow's own code raised CancelledError", code="exception")
+        return self.task.result()
+
+    async def _run(self, body: Callable[["Branch[T]"], Awaitable[T]]) -> T:
+        try:
+            return await body(self)
+        except SystemExit as error:  # asyncio would let it end the whole worker
+            raise StepError(f"the workflow called exit({error.code!r})", code="exception") from error
+
+    def _count_awake(self) -> None:
+        # Counted here and not when the task next runs, or the run would look quiet in between.
+        if self._alarm:
+            self._alarm = None
+            self._activity.awake += 1
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # a stopped branch's failure concerns nobody; keep asyncio from logging it
+        del self._activity.branches[self]
+        self._on_end(self)
+        self._activity.one_less_awake()
+
+
+class BranchGroup(Generic[T]):
+    """Branches under one parent. Leaving the block stops those that still run, and waits for them."""
+
+    def __init__(self, activity: Activity, parent: Branch[Any]) -> None:
+        self._activity = activity
+        self._parent = parent
+        self._running: dict[Branch[T], None] = {}
+        self._ended: deque[Branch[T]] = deque()
+
+    def __len__(self) -> int:
+        """How many results `next` has still to give."""
+        return len(self._running) + len(self._ended)
+
+    def _start(self, body: Callable[[Branch[T]], Awaitable[T]]) -> None:
+        self._running[Branch(self._activity, body, self._on_end)] = None
+
+    async def next(self) -> T:
+        """The result of the next branch to end. If that branch failed, its error is raised."""
+        while not self._ended:
+            await self._parent.rest()
+        return self._ended.popleft().result()
+
+    def cancel(self) -> None:
+        for branch in self._running:
+            branch.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is asyncio.CancelledError and not self._parent.stopping_gently:
+            self.cancel()
+        else:
+            for branch in self._running:
+                branch.stop_gently()
+        interruption = None
+        while self._running:
+            try:
+                await self._parent.rest()
+            except asyncio.CancelledError as error:
+                interruption = error
+                if not self._parent.stopping_gently:
+                    self.cancel()
+        if interruption:
+            raise interruption
+
+    def _on_end(self, branch: Branch[T]) -> None:
+        del self._running[branch]
+        self._ended.append(branch)
+        self._parent.wake()

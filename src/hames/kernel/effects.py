@@ -1,0 +1,198 @@
+"""Performing a side effect.
+
+- An intent is on disk before anything is sent. While it is open, the effect is in doubt.
+- Only a `StepError` or a refused connection says that nothing happened, and it never clears earlier doubt.
+- In doubt, an `idempotent` effect is sent again with its key. A `once` effect asks `reconcile`. When neither is
+  possible, a person decides. Doubt never becomes an error.
+"""
+
+import asyncio
+import hashlib
+import math
+
+from hames.errors import StepError
+from hames.journal import paths
+from hames.journal.events import as_step_error
+from hames.journal.values import JsonObject
+from hames.kernel.intents import finish_effect, intend, withdraw
+from hames.kernel.steps import Attempt, Step, accept, admitted, back_off, execute, is_retryable, working
+
+# An intent's timeout allows this long for its own commit. A slower one is recorded anew before sending.
+COMMIT_ALLOWANCE_S = 2.0
+SHORTEST_KEY_POLL_S = 0.05
+LONGEST_KEY_POLL_S = 600.0
+
+
+class EffectInProgress:
+    def __init__(self, attempt: Attempt, step: Step, request: JsonObject) -> None:
+        self._attempt = attempt
+        self._step = step
+        self._request = request
+        self._path = attempt.path
+        self._branch = attempt.scope.branch
+        self._run = attempt.scope.run
+        self._recorder = self._run.recorder
+        self._state = self._run.state
+        self._error: Exception | None = None  # of the latest attempt
+        intent = self._state.intents.get(self._path)
+        source = f"key:{self._run.record.tenant}:{step.key}" if step.key else f"{self._run.record.uid}:{self._path}"
+        self._key = intent.data["key"] if intent else _digest(source)
+        attempt.key = self._key
+
+    async def perform(self) -> Exception | None:
+        """Go on until there is an outcome. Returns the exception behind a failure."""
+        while self._path not in self._state.outcomes:
+            if self._path not in self._state.intents:
+                await self._start()
+            elif self._step.effect == "idempotent" and self._may_retry() and self._path not in self._state.waits:
+                await self._send()
+            elif not (self._step.reconcile and await self._reconcile()):
+                await self._ask_a_person()
+        return self._error
+
+    def _may_retry(self) -> bool:
+        return self._error is None or (is_retryable(self._error) and self._attempt.number <= self._step.retries)
+
+    async def _start(self) -> None:
+        if bypassed := self._run.order.bypassed_effects():
+            self._run.diverge(
+                self._path,
+                f"the code would start the new effect {paths.shown(self._path)} without having reached the recorded "
+                f"effect {paths.shown(bypassed[0])}; if a step was renamed, restore its name or use ctx.patched",
+            )
+        if self._error and not self._may_retry():
+            self._finish(request=self._request, error=self._attempt.describe(self._step, self._error))
+        elif self._step.key is None or await self._claim_key():
+            await self._send()
+
+    async def _claim_key(self) -> bool:
+        """False if another step has done this effect, whose outcome is then this one's too."""
+        run = self._run
+        while holder := await run.store.effect_keys.claim(run.record, self._path, self._key):
+            if holder.outcome is not None:
+                self._attempt.detail["done_by_run"] = holder.run_id
+                if "error" in holder.outcome:
+                    holder.outcome["error"]["path"] = self._path
+                self._finish(request=self._request, **holder.outcome)
+                return False
+            wait = run.waits.open(self._path, "timer", {"message": f"run {holder.run_id} is doing the same effect"})
+            pause_s = min(max((run.clock.now() - wait.at) / 4, SHORTEST_KEY_POLL_S), LONGEST_KEY_POLL_S)
+            await run.waits.rest(self._branch, self._path, run.clock.now() + pause_s)
+        run.waits.close(self._path)
+        return True
+
+    async def _send(self) -> None:
+        if self._error:
+            await back_off(self._attempt, self._error)
+        try:
+            await admitted(self._attempt, self._step, self._intend_and_send)
+        except StepError as error:  # refused a slot, so this attempt sent nothing
+            self._attempt.number += 1
+            self._error = error
+        if self._branch.stopping_gently:
+            raise asyncio.CancelledError
+
+    async def _intend_and_send(self) -> None:
+        was_in_doubt = self._path in self._state.intents
+        await self._record_intent(was_in_doubt)
+        self._branch.shield()
+        try:
+            returned = await execute(self._attempt, self._step)
+        except (StepError, ConnectionRefusedError) as error:
+            self._error = error
+            if not was_in_doubt:
+                self._nothing_happened(error)
+        except Exception as error:
+            self._error = error
+        else:
+            self._happened(returned)
+        finally:
+            self._branch.unshield()
+
+    async def _record_intent(self, was_in_doubt: bool) -> None:
+        run, step = self._run, self._step
+        intent: JsonObject = {"type": step.type, "request": self._request, "effect": step.effect, "key": self._key}
+        if step.key is not None:
+            intent["shared"] = True
+        try:
+            while True:
+                run.ensure_open()
+                send_by = run.clock.now() + COMMIT_ALLOWANCE_S
+                until = {} if step.timeout_s is None else {"until": send_by + step.timeout_s}
+                intend(self._recorder, self._path, intent | until)
+                await self._recorder.commit()
+                await run.read_mail_if_any()
+                run.ensure_open()
+                if step.reconcile is None or run.clock.now() <= send_by:
+                    return
+        except BaseException:
+            if not was_in_doubt and self._path in self._state.intents:
+                withdraw(self._recorder, self._path, "stopped before it was sent")
+            raise
+
+    def _nothing_happened(self, error: Exception) -> None:
+        if self._may_retry():
+            withdraw(self._recorder, self._path, as_step_error(error).message)
+        else:
+            self._finish(error=self._attempt.describe(self._step, error))
+
+    def _happened(self, returned: object) -> None:
+        try:
+            output = accept(self._attempt, self._step, returned)
+        except Exception as error:
+            self._error = error
+            self._finish(error=self._attempt.describe(self._step, error) | {"happened": True})
+        else:
+            self._error = None
+            self._finish(output=output)
+
+    def _finish(self, **fields: object) -> None:
+        finish_effect(self._recorder, self._path, self._attempt.outcome(self._step, **fields))
+
+    async def _reconcile(self) -> bool:
+        """Ask the target. False if that settles nothing."""
+        run, intent = self._run, self._state.intents[self._path]
+        until: float = intent.data.get("until", math.inf)
+        while True:
+            asked_at = run.clock.now()
+            verdict = await self._ask_target()
+            if self._state.intents.get(self._path) is not intent:
+                return True  # a person answered meanwhile
+            if verdict is None or (until == math.inf and not verdict["happened"]):
+                return False
+            self._attempt.detail["reconciled"] = verdict["happened"]
+            if verdict["happened"]:
+                self._happened(verdict.get("output"))
+                return True
+            if asked_at >= until:
+                withdraw(self._recorder, self._path, "its target says that it did not happen")
+                return True
+            # A stalled sender may still land, so "not happened" counts only after the intent's timeout.
+            run.waits.open(self._path, "timer", {"message": "will ask again whether the effect happened"}, until=until)
+            while run.clock.now() < until:
+                await run.waits.rest(self._branch, self._path, until)
+
+    async def _ask_target(self) -> JsonObject | None:
+        assert self._step.reconcile
+        asking = Attempt(self._attempt.scope, self._path)
+        asking.key = self._key
+        while True:
+            asking.number += 1
+            try:
+                return await working(asking, self._step.reconcile(asking))
+            except Exception as error:
+                if not is_retryable(error) or asking.number > self._step.retries:
+                    self._attempt.detail["reconcile_error"] = as_step_error(error).message
+                    return None
+                await back_off(asking, error)
+
+    async def _ask_a_person(self) -> None:
+        reason = as_step_error(self._error).message if self._error else "it was interrupted"
+        if failure := self._attempt.detail.get("reconcile_error"):
+            reason += f", and reconcile failed: {failure}"
+        await self._run.await_resolution(self._branch, self._path, reason)
+        self._error, self._attempt.number = None, 0
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:32]

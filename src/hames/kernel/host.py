@@ -1,0 +1,38 @@
+"""What a process lends to the runs that it advances."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+from hames.clock import Clock
+from hames.journal.events import Event
+from hames.store.records import RunRecord
+from hames.store.store import Store
+
+IO_THREADS = 256
+
+
+class Host:
+    def __init__(self, store: Store, clock: Clock, random: Random) -> None:
+        self.store = store
+        self.clock = clock
+        self.random = random
+        self.observers: list[Callable[[RunRecord, list[Event]], None]] = []  # told of events once they are on disk
+        cores = os.cpu_count() or 1
+        self.cpu_slots = asyncio.Semaphore(cores)
+        self.threads = {"io": ThreadPoolExecutor(IO_THREADS, "hames-io"), "cpu": ThreadPoolExecutor(cores, "hames-cpu")}
+        self._last_uid_us = 0
+
+    def token(self) -> str:
+        return f"{self.random.getrandbits(64):016x}"
+
+    def new_uid(self) -> str:
+        """Random, after a prefix of time that keeps new rows together and lists in order."""
+        self._last_uid_us = max(int(self.clock.now() * 1e6), self._last_uid_us + 1)
+        return f"{self._last_uid_us:013x}{self.random.getrandbits(76):019x}"
+
+    def close(self) -> None:
+        for pool in self.threads.values():
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,73 @@
+"""On resume, branches take their recorded turns in journal order, so that a race is won as it was before.
+
+New work starts only after the last turn. A turn that no branch comes for is passed over once all are at rest.
+"""
+
+from collections import deque
+from typing import Any
+
+from hames.journal import paths
+from hames.journal.state import RunState
+from hames.kernel.branches import Branch
+
+
+class JournalOrder:
+    def __init__(self, state: RunState) -> None:
+        self._turns: dict[str, list[int]] = {}
+        recorded = [
+            *state.effects.items(),
+            *((path, event.seq) for path, event in state.intents.items() if path not in state.effects),
+            *((path, event.seq) for path, event in state.waits.items() if "type" in event.data),
+            *((path, event.seq) for path, event in state.outcomes.items() if "instant" not in event.data),
+        ]
+        for path, seq in recorded:
+            if not any(scope in state.scopes and scope in state.outcomes for scope in paths.ancestors(path)):
+                self._turns.setdefault(path, []).append(seq)
+        self._effects = {path for path in state.effects if path in self._turns}
+        self._upcoming = deque(sorted(seq for turns in self._turns.values() for seq in turns))
+        self._queued: dict[int, Branch[Any]] = {}
+        self._after_last: dict[Branch[Any], None] = {}
+
+    def has_history_in(self, scope: str) -> bool:
+        """Did an earlier execution get further in this scope than this one has?"""
+        return any(paths.is_inside(path, scope) for path in self._turns)
+
+    def bypassed_effects(self) -> list[str]:
+        return sorted(self._effects)
+
+    async def take_turns(self, branch: Branch[Any], path: str) -> None:
+        self._effects.discard(path)
+        for seq in self._turns.pop(path, ()):
+            try:
+                while self._upcoming and self._upcoming[0] < seq:
+                    self._queued[seq] = branch
+                    await branch.rest()
+            finally:
+                self._queued.pop(seq, None)
+            if self._upcoming and self._upcoming[0] == seq:
+                self._upcoming.popleft()
+                self._call_next()
+
+    async def catch_up(self, branch: Branch[Any]) -> None:
+        try:
+            while self._upcoming:
+                self._after_last[branch] = None
+                await branch.rest()
+        finally:
+            self._after_last.pop(branch, None)
+
+    def pass_over_unclaimed(self) -> bool:
+        """Called when every branch is at rest. True if that woke one."""
+        if not self._queued and not self._after_last:
+            return False
+        while self._upcoming and self._upcoming[0] not in self._queued:
+            self._upcoming.popleft()
+        self._call_next()
+        return True
+
+    def _call_next(self) -> None:
+        if not self._upcoming:
+            for branch in self._after_last:
+                branch.wake()
+        elif queued := self._queued.get(self._upcoming[0]):
+            queued.wake()

@@ -1,0 +1,168 @@
+"""Writes one run's journal: in order, one append at a time, with the folded state kept in step."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+
+from hames.journal import blobs
+from hames.journal.blobs import Blob
+from hames.journal.events import Event, Kind
+from hames.journal.secrets import Secrets
+from hames.journal.state import RunState
+from hames.journal.summary import summarize
+from hames.journal.values import File, Json, JsonObject, encode, refuse, to_json
+from hames.kernel.host import Host
+from hames.store.journals import Append, Appended, Release
+from hames.store.records import RunRecord
+
+log = logging.getLogger("hames.kernel")
+
+
+class Recorder:
+    """`record` returns at once, and the event is written soon. `commit` waits until all so far is on disk.
+
+    Only what is about to be acted on needs a commit. Whatever else a crash loses, nothing later was stored either.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        run: RunRecord,
+        state: RunState,
+        secrets: Secrets,
+        on_appended: Callable[[Appended | BaseException], None],
+    ) -> None:
+        self.state = state
+        self.secrets = secrets
+        self.next_seq = run.next_seq
+        self.pending = Append(run)
+        self.on_progress: Callable[[], None] | None = None  # called when a finished step is on disk
+        self._host = host
+        self._run = run
+        self._on_appended = on_appended
+        self._events: list[Event] = []
+        self._waiting: list[asyncio.Future[None]] = []
+        self._waiting_on_sent: list[asyncio.Future[None]] | None = None  # None: no append is under way
+        self._send_scheduled = False
+        self._waits_changed = False
+        self._broken = False
+
+    def record(
+        self, kind: Kind, path: str, data: JsonObject, *, itemized: Sequence[str] = (), inline: bool = False
+    ) -> Event:
+        if self.secrets:
+            data = self._mask(data)
+        body = encode(data)
+        if not inline and (itemized or len(body) > blobs.INLINE_BYTES):
+            data, spilled = blobs.spill(data, itemized)
+            self.pending.blobs += spilled
+            body = encode(data)
+        event = Event(self.next_seq, kind, path, self._host.clock.now(), data)
+        self.next_seq += 1
+        self.pending.add(event, body)
+        self._events.append(event)
+        self._waits_changed |= kind is Kind.WAIT_OPENED or path in self.state.waits
+        self.state.apply(event)
+        if self._waiting_on_sent is None and not self._send_scheduled:
+            self._send_scheduled = True
+            asyncio.get_running_loop().call_soon(self._send)
+        return event
+
+    def commit(self) -> asyncio.Future[None]:
+        """Cancelled, so that its caller goes no further, if the events cannot be stored."""
+        stored = asyncio.get_running_loop().create_future()
+        if self._broken:
+            stored.cancel()
+        elif self._events:
+            self._waiting.append(stored)
+        elif self._waiting_on_sent is not None:
+            self._waiting_on_sent.append(stored)
+        else:
+            stored.set_result(None)
+        return stored
+
+    def release(self, release: Release) -> asyncio.Future[None]:
+        """Give up the run with the events just recorded."""
+        self.pending.release = release
+        return self.commit()
+
+    def abandon(self) -> None:
+        """Write nothing more."""
+        self._broken = True
+        for stored in self._waiting + (self._waiting_on_sent or []):
+            stored.cancel()
+
+    def to_json(self, value: object, field: str) -> Json:
+        """A value as it will read back. Its files are stored with the next event."""
+        return to_json(value, field, self._store_file)
+
+    async def load(self, event: Event, *names: str) -> JsonObject:
+        """The named fields of an event, large ones included."""
+        if blobs.REFERENCES not in event.data:
+            return event.data
+        await self.commit()
+        return await self._host.store.blobs.restore(self._run.tenant, blobs.only(event.data, *names))
+
+    async def output_of(self, event: Event) -> Json:
+        output = to_json((await self.load(event, "output"))["output"])  # a copy, since programs change what they get
+        return self.secrets.unmask(output, event.data["masked"]) if "masked" in event.data else output
+
+    def staged(self, digest: str) -> Blob | None:
+        return next((blob for blob in self.pending.blobs if blob.digest == digest), None)
+
+    def _store_file(self, value: object, field: str) -> Json:
+        if not isinstance(value, File | bytes):
+            return refuse(value, field)
+        described, blob = blobs.file_to_blob(value if isinstance(value, File) else File(value))
+        self.pending.blobs.append(blob)
+        return described
+
+    def _mask(self, data: JsonObject) -> JsonObject:
+        if not self.secrets.found_in(data):
+            return data
+        masked = {name: self.secrets.mask(value) for name, value in data.items()}
+        in_output = self.secrets.found_in(data.get("output"))
+        return masked | {"masked": in_output} if in_output else masked
+
+    def _send(self) -> None:
+        self._send_scheduled = False
+        if self._broken or self._waiting_on_sent is not None or not self._events:
+            return
+        append, events = self.pending, self._events
+        if append.release or self._waits_changed:
+            append.summary = self._summary()
+        self._waiting_on_sent = self._waiting
+        self.pending, self._events, self._waiting, self._waits_changed = Append(self._run), [], [], False
+        self._host.store.journals.append(append).add_done_callback(lambda sent: self._finish(sent, append, events))
+
+    def _summary(self) -> bytes:
+        summary = summarize(self.state)
+        if len(body := encode(summary)) <= blobs.INLINE_BYTES:
+            return body
+        summary, spilled = blobs.spill(summary)
+        self.pending.blobs += spilled
+        return encode(summary)
+
+    def _finish(self, sent: asyncio.Future[Appended], append: Append, events: list[Event]) -> None:
+        result = Appended.FENCED if sent.cancelled() else sent.exception() or sent.result()
+        self._on_appended(result)
+        if result not in (Appended.OK, Appended.MAIL):
+            self.abandon()
+            return
+        for stored in self._waiting_on_sent or ():
+            if not stored.done():
+                stored.set_result(None)
+        self._waiting_on_sent = None
+        if self.on_progress and append.finished_a_step:
+            self.on_progress()
+        announce(self._host, self._run, events)
+        self._send()
+
+
+def announce(host: Host, run: RunRecord, events: list[Event]) -> None:
+    host.store.hints.publish(run.uid)
+    for observer in host.observers:
+        try:
+            observer(run, events)
+        except Exception:
+            log.exception("an observer failed")

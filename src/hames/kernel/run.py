@@ -1,0 +1,217 @@
+"""A run while a worker advances it: what all of its scopes share."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+from hames.clock import iso_time
+from hames.journal import blobs, paths
+from hames.journal.events import Event, Kind
+from hames.journal.secrets import Secrets
+from hames.journal.state import RunState
+from hames.journal.values import Json, JsonObject
+from hames.kernel.branches import Activity, Branch
+from hames.kernel.host import Host
+from hames.kernel.order import JournalOrder
+from hames.kernel.recorder import Recorder
+from hames.kernel.waits import Waits
+from hames.permissions import allows
+from hames.store.journals import Appended
+from hames.store.records import RunRecord
+
+# A wait this short costs less in memory than parking and resuming would.
+SHORT_WAIT_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """The program's end. A program returns one in place of its output to say why it stopped."""
+
+    output: Json = None
+    error: BaseException | None = None
+    stop_reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Park:
+    wake_at: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class HandOver:
+    """This worker is shutting down; another goes on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    mail: Event
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    kind: str
+    path: str
+    shown: JsonObject
+
+
+@dataclass(frozen=True, slots=True)
+class Lost:
+    """Nothing more can be recorded: another worker has the run, or the store refused an event."""
+
+    error: BaseException | None = None
+
+
+Halt: TypeAlias = Finish | Park | HandOver | Cancel | Block | Lost
+
+
+class ActiveRun:
+    def __init__(self, host: Host, record: RunRecord, state: RunState, secrets: Secrets) -> None:
+        self.host = host
+        self.store = host.store
+        self.clock = host.clock
+        self.record = record
+        self.state = state
+        self.request: JsonObject = {}  # params, message and, for a scheduled run, previous
+        self.grants: list[Sequence[str]] = [state.started.data["permissions"]]  # a permission needs all of them
+        self.recorder = Recorder(host, record, state, secrets, self._on_appended)
+        self.waits = Waits(self.recorder, host.clock, record.uid)
+        self.activity = Activity(self._on_quiet)
+        self.order: JournalOrder
+        self.halted: Halt | None = None
+        self.on_halt = asyncio.get_running_loop().create_future()
+        self.draining = False
+        self.held_back = False  # a step did not start because the worker is draining
+        self.unstopped: list[str] = []  # steps whose thread went on after they were cancelled
+        self.has_mail = record.mail_posted > record.mail_read
+        self._mail_read = record.mail_read
+        self._mail_reader: asyncio.Task[None] | None = None
+
+    def may(self, permission: str) -> bool:
+        return all(allows(granted, permission) for granted in self.grants)
+
+    def facts(self) -> JsonObject:
+        """What every template sees as `run`."""
+        record = self.record
+        return {
+            "id": record.id,
+            "user": record.username,
+            "tenant": record.tenant,
+            "started_at": iso_time(record.created_at),
+            "previous": self.request.get("previous"),
+        }
+
+    def halt(self, halt: Halt) -> None:
+        """Close every scope, then unwind the program: a `finally` on the way can take no step."""
+        if self.halted is None:
+            self.halted = halt
+            self.on_halt.set_result(None)
+            for branch in self.activity.branches:
+                branch.cancel()
+        elif isinstance(halt, Lost):
+            self.halted = halt
+
+    def ensure_open(self) -> None:
+        if self.halted:
+            raise asyncio.CancelledError
+
+    def abort(self, halt: Halt) -> NoReturn:
+        """Halt from inside the program, in a way that no `except Exception` can catch."""
+        self.halt(halt)
+        raise asyncio.CancelledError
+
+    def diverge(self, path: str, message: str, **shown: Json) -> NoReturn:
+        self.abort(Block("diverged", path, {"message": message, **shown}))
+
+    async def see_through(self, branch: Branch[Any], wait: Event) -> None:
+        """Rest until an open wait has its outcome."""
+        until = wait.data["until"]
+        if wait.data["kind"] == "signal":
+            self.waits.deliver_mail()
+        while wait.path not in self.state.outcomes:
+            if until is None or self.clock.now() < until:
+                await self.waits.rest(branch, wait.path, until)
+                continue
+            if wait.data["kind"] != "timer":
+                await self.read_mail()  # an answer that was acknowledged in time must win
+            if wait.path not in self.state.outcomes:
+                self.waits.expire(wait)
+
+    async def await_resolution(self, branch: Branch[Any], path: str, reason: str) -> None:
+        """Rest until a person has said what became of an effect."""
+        await self.waits.open_doubt(path, reason)
+        while path in self.state.intents:
+            await self.waits.rest(branch, path)
+
+    async def await_resolutions(self, branch: Branch[Any], scope: str) -> None:
+        """Hold back a scope's end while an effect that it interrupted is in doubt, so no handler acts on a guess."""
+        for path in [path for path in self.state.intents if paths.is_inside(path, scope)]:
+            await self.await_resolution(branch, path, "it was interrupted")
+
+    def notice_mail(self) -> None:
+        self.has_mail = True
+        if self._mail_reader is None and not self.halted:
+            self._mail_reader = asyncio.get_running_loop().create_task(self._read_mail_in_background())
+
+    async def read_mail(self) -> None:
+        """Copy new mail from the inbox to the journal, and act on it."""
+        self.has_mail = False
+        already_read = self._mail_read
+        letters = await self.store.inbox.read(self.record.uid, already_read)
+        if self.halted:
+            return
+        for letter in letters[self._mail_read - already_read :]:
+            self.recorder.record(Kind(letter.kind), "", letter.data).data = letter.data
+            self._mail_read += 1
+            self.recorder.pending.mail_read = self._mail_read
+        if self.activity.branches:
+            self.act_on_mail()
+
+    async def read_mail_if_any(self) -> None:
+        if self.has_mail or self._mail_reader:
+            await self.read_mail()
+
+    def act_on_mail(self) -> None:
+        self.waits.deliver_mail()
+        if not self.state.ended and (cancel := self.unused_mail(Kind.CANCEL)):
+            self.halt(Cancel(cancel))
+
+    def unused_mail(self, kind: Kind) -> Event | None:
+        return next((mail for mail in self.state.mail.values() if mail.kind == kind), None)
+
+    async def read_file(self, digest: str) -> bytes:
+        if staged := self.recorder.staged(digest):
+            return staged.data
+        await self.recorder.commit()
+        return await self.store.blobs.get(self.record.tenant, digest)
+
+    async def load_request_and_mail(self) -> None:
+        self.request = (await self.recorder.load(self.state.started, "request"))["request"]
+        for mail in self.state.mail.values():
+            if blobs.REFERENCES in mail.data:
+                mail.data = await self.store.blobs.restore(self.record.tenant, mail.data)
+
+    async def _read_mail_in_background(self) -> None:
+        try:
+            while self.has_mail and not self.halted:
+                await self.read_mail()
+        except Exception:
+            self.has_mail = True  # it is still in the inbox, and the worker's next poll asks again
+        finally:
+            self._mail_reader = None
+
+    def _on_appended(self, result: Appended | BaseException) -> None:
+        if result is Appended.MAIL:
+            self.notice_mail()
+        elif result is not Appended.OK:
+            self.halt(Lost(result if isinstance(result, BaseException) else None))
+
+    def _on_quiet(self) -> None:
+        if self.halted or self.order.pass_over_unclaimed():
+            return
+        wake_at = self.waits.next_wake_at()
+        if self.held_back:
+            self.halt(HandOver())
+        elif wake_at is None or wake_at - self.clock.now() > SHORT_WAIT_S:
+            self.waits.close_unattended()
+            self.halt(Park(wake_at))

@@ -1,0 +1,127 @@
+"""Open waits, and the mail and timers that end them. Mail is matched whether or not the program is running."""
+
+import hashlib
+from typing import Any
+
+from hames.clock import Clock
+from hames.definitions.schemas import explain, violations
+from hames.errors import StepError, WaitTimeout
+from hames.journal import paths
+from hames.journal.events import Event, Kind, error_to_json
+from hames.journal.values import Json, JsonObject
+from hames.kernel.branches import Branch
+from hames.kernel.intents import finish_effect, withdraw
+from hames.kernel.recorder import Recorder
+
+
+class Waits:
+    def __init__(self, recorder: Recorder, clock: Clock, run_uid: str) -> None:
+        self._recorder = recorder
+        self._state = recorder.state
+        self._clock = clock
+        self._run_uid = run_uid
+        self._resting: dict[str, tuple[Branch[Any], float | None]] = {}
+
+    def open(self, path: str, kind: str, shown: JsonObject, **fields: Json) -> Event:
+        """Open a wait, unless it is open. Each opening has a new id, so a late answer fits no later question."""
+        wait = self._state.waits.get(path)
+        if wait is None or wait.data["kind"] != kind:
+            id = hashlib.sha256(f"{self._run_uid}:{self._recorder.next_seq}".encode()).hexdigest()[:12]
+            wait = self._recorder.record(Kind.WAIT_OPENED, path, {"id": id, "kind": kind, "shown": shown, **fields})
+        return wait
+
+    async def open_doubt(self, path: str, reason: str) -> None:
+        if intent := self._state.intents.get(path):
+            request = (await self._recorder.load(intent, "request"))["request"]
+            if path in self._state.intents:
+                message = f"it is unknown whether this effect happened: {reason}"
+                self.open(path, "in_doubt", {**request, "key": intent.data["key"], "message": message})
+
+    def close(self, path: str) -> None:
+        if path in self._state.waits:
+            self._recorder.record(Kind.WAIT_CLOSED, path, {})
+
+    def close_unattended(self) -> None:
+        """Drop the waits that changed code no longer reaches. Doubt stays until a person resolves it."""
+        for path, wait in list(self._state.waits.items()):
+            if path not in self._resting and wait.data["kind"] != "in_doubt":
+                self.close(path)
+
+    async def rest(self, branch: Branch[Any], path: str, until: float | None = None) -> None:
+        """Rest until mail ends the wait at `path`, or until that time. The run may park meanwhile."""
+        self._resting[path] = branch, until
+        timer = None if until is None else self._clock.call_later(until - self._clock.now(), branch.wake)
+        try:
+            await branch.rest()
+        finally:
+            del self._resting[path]
+            if timer:
+                timer.cancel()
+
+    def next_wake_at(self) -> float | None:
+        return min((until for _, until in self._resting.values() if until is not None), default=None)
+
+    def deliver_mail(self) -> None:
+        for mail in list(self._state.mail.values()):
+            if mail.kind == Kind.SIGNAL:
+                self._deliver_signal(mail)
+            elif mail.kind == Kind.ANSWER:
+                self._deliver_answer(mail)
+
+    def expire(self, wait: Event) -> None:
+        if wait.data["kind"] == "timer":
+            self._recorder.record(Kind.STEP_DONE, wait.path, {"type": "wait", "output": None})
+            return
+        what = f"signal {wait.data['shown']['signal']!r}" if wait.data["kind"] == "signal" else "answer"
+        error = WaitTimeout(f"no {what} came within {wait.data['until'] - wait.at:.4g} s")
+        self._recorder.record(Kind.STEP_FAILED, wait.path, {"type": "wait", "error": error_to_json(error, wait.path)})
+
+    def _deliver_signal(self, mail: Event) -> None:
+        for wait in self._state.waits.values():
+            if (
+                wait.data["kind"] == "signal"
+                and wait.data["shown"]["signal"] == mail.data["name"]
+                and _in_time(mail, wait)
+            ):
+                if found := violations(wait.data["shown"].get("schema", True), mail.data["data"]):
+                    self._refuse(mail, explain(found))
+                else:
+                    self._finish(wait, mail, mail.data["data"])
+                return
+
+    def _deliver_answer(self, mail: Event) -> None:
+        wait = next((wait for wait in self._state.waits.values() if wait.data["id"] == mail.data["wait"]), None)
+        if wait is None or not _in_time(mail, wait):
+            self._refuse(mail, "its wait is over")
+        elif wait.data["kind"] == "approval":
+            self._finish(wait, mail, mail.data["data"] | {"by": mail.data["by"]})
+        elif wait.data["kind"] == "in_doubt":
+            self._resolve(wait, mail)
+
+    def _finish(self, wait: Event, mail: Event, output: Json) -> None:
+        self._recorder.record(Kind.STEP_DONE, wait.path, {"type": "wait", "output": output, "mail": mail.seq})
+        self._wake(wait.path)
+
+    def _resolve(self, wait: Event, mail: Event) -> None:
+        intent, answer, by = self._state.intents[wait.path], mail.data["data"], mail.data["by"]
+        outcome = {"type": intent.data["type"], "mail": mail.seq}
+        if answer["resolution"] == "retry":
+            withdraw(self._recorder, wait.path, f"{by} asked for another try", mail=mail.seq)
+        elif answer["resolution"] == "done":
+            finish_effect(self._recorder, wait.path, outcome | {"output": answer.get("output")})
+        else:
+            error = StepError(f"{by} resolved {paths.shown(wait.path)} as failed", code="resolved_failed")
+            finish_effect(self._recorder, wait.path, outcome | {"error": error_to_json(error, wait.path)})
+        self._wake(wait.path)
+
+    def _refuse(self, mail: Event, reason: str) -> None:
+        self._recorder.record(Kind.MAIL_REFUSED, "", {"mail": mail.seq, "reason": reason})
+
+    def _wake(self, path: str) -> None:
+        if path in self._resting:
+            self._resting[path][0].wake()
+
+
+def _in_time(mail: Event, wait: Event) -> bool:
+    """What counts is when the mail was sent, not when a worker came to read it."""
+    return wait.data.get("until") is None or bool(mail.data["sent_at"] <= wait.data["until"])

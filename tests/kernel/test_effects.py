@@ -1,0 +1,167 @@
+import asyncio
+import threading
+
+import pytest
+
+from hames.errors import OutcomeUnknown, StepError
+from hames.kernel.steps import Step
+from support.rig import ME, call
+
+
+class Target:
+    """Plays one script entry for each request: an exception to raise, or anything else to return."""
+
+    def __init__(self, *script):
+        self.script, self.keys = list(script), []
+
+    async def __call__(self, attempt):
+        self.keys.append(attempt.key)
+        entry = self.script.pop(0)
+        if isinstance(entry, Exception):
+            raise entry
+        return entry
+
+    def program(self, effect, **fields):
+        async def program(scope):
+            try:
+                return await scope.step("charge", Step("tool", {"args": {"amount": 5}}, self, effect, **fields))
+            except StepError as error:
+                return f"handled {error.code}"
+
+        return program
+
+
+LOST = OutcomeUnknown("the reply was lost")
+
+
+@pytest.mark.parametrize(
+    ("resolution", "output", "requests"),
+    [("done", "seen", 1), ("retry", "ok", 2), ("fail", "handled resolved_failed", 1)],
+)
+async def test_a_once_effect_in_doubt_waits_for_a_person(rig, resolution, output, requests):
+    target = Target(LOST, "ok")
+    run = await rig.run(target.program("once", retries=3))
+    [wait] = run["waits"]
+    assert (run["status"], wait["kind"], wait["args"]) == ("blocked", "in_doubt", {"amount": 5})
+    assert (await rig.resolve(run, resolution, "seen"))["output"] == output
+    assert target.keys == [wait["key"]] * requests
+
+
+async def test_an_idempotent_effect_is_sent_again_with_its_key(rig):
+    target = Target(LOST, "ok")
+    assert (await rig.run(target.program("idempotent", retries=1)))["output"] == "ok"
+    assert len(target.keys) == 2
+    assert len(set(target.keys)) == 1
+
+
+async def test_a_refusal_never_clears_earlier_doubt(rig):
+    run = await rig.run(Target(LOST, StepError("400")).program("idempotent", retries=3))
+    assert run["status"] == "blocked"
+
+
+async def test_a_refused_connection_is_tried_again_and_then_is_an_ordinary_failure(rig):
+    target = Target(ConnectionRefusedError(), ConnectionRefusedError())
+    assert (await rig.run(target.program("once", retries=1)))["output"] == "handled exception"
+    assert len(target.keys) == 2
+
+
+async def test_reconcile_finds_a_payment_whose_reply_was_lost(rig):
+    target, finder = Target(LOST), Target({"happened": True, "output": "found"})
+    run = await rig.run(target.program("once", reconcile=finder, timeout_s=10))
+    assert (run["output"], finder.keys) == ("found", target.keys)
+
+
+async def test_not_happened_counts_only_after_the_intents_timeout(rig):
+    target, finder = Target(LOST, "ok"), Target(*[{"happened": False}] * 2)
+    run = await rig.run(target.program("once", reconcile=finder, timeout_s=60, retries=1))
+    assert (run["status"], len(target.keys)) == ("waiting", 1)
+    rig.clock.advance(70)
+    assert (await rig.settle(run))["output"] == "ok"
+    assert len(finder.keys) == 2
+
+
+async def test_a_shared_key_makes_an_effect_happen_once_across_runs(rig):
+    target = Target("paid")
+    runs = await asyncio.gather(*(rig.run(target.program("once", key="order-1"), name="pay") for _ in range(5)))
+    assert [run["output"] for run in runs] == ["paid"] * 5
+    assert len(target.keys) == 1
+
+
+async def test_a_shared_key_in_doubt_holds_other_runs_and_a_failed_one_frees_them(rig):
+    target = Target(LOST, "paid")
+    first = await rig.run(target.program("once", key="order-1"))
+    second = await rig.start(target.program("once", key="order-1"))
+    await rig.control.follow(second, lambda record: record.summary is not None)
+    assert len(target.keys) == 1
+    await rig.resolve(first, "fail")
+    assert (await rig.settle(second.id))["output"] == "paid"
+
+
+async def test_cancel_keeps_the_open_intent_visible_and_reports_what_it_could_not_stop(rig):
+    entered, release = threading.Event(), threading.Event()
+
+    def blocking():
+        entered.set()
+        release.wait()
+
+    record = await rig.start(lambda scope: scope.step("charge", call(blocking, effect="once")))
+    await asyncio.to_thread(entered.wait)
+    run = await rig.cancel(record.id)
+    release.set()
+    assert (run["status"], [wait["kind"] for wait in run["waits"]]) == ("cancelled", ["in_doubt"])
+    assert "could not be stopped and may still finish: charge" in run["error"]["message"]
+    run = await rig.resolve(run, "done", "paid")
+    assert (run["status"], run["waits"]) == ("cancelled", [])
+    assert (await rig.retry(run))["output"] == "paid"
+
+
+async def test_an_effect_does_not_start_after_an_acknowledged_cancel(rig):
+    target = Target("paid")
+
+    async def program(scope):
+        rig.store.hints.publish = lambda *_: None  # only the intent's own check is left to find the cancel
+        await rig.control.cancel(scope.run.record, ME)
+        await target.program("once")(scope)
+
+    run = await rig.run(program)
+    assert (run["status"], run["waits"], target.keys) == ("cancelled", [], [])
+
+
+async def test_a_failing_branch_lets_its_siblings_effect_finish(rig):
+    sending, failed = asyncio.Event(), asyncio.Event()
+
+    async def charge():
+        sending.set()
+        await failed.wait()
+        for _ in range(20):
+            await asyncio.sleep(0)
+        return "paid"
+
+    async def fail(scope):
+        await scope.step("wait", call(sending.wait))
+        failed.set()
+        raise StepError("broken")
+
+    run = await rig.run(
+        lambda scope: scope.gather([fail, lambda each: each.step("charge", call(charge, effect="once"))])
+    )
+    assert (run["status"], run["waits"], run["tasks"]["charge"]) == ("failed", [], "succeeded")
+
+
+async def test_a_timeout_that_interrupts_an_effect_reaches_no_handler_until_the_doubt_is_resolved(rig):
+    async def hang():
+        rig.clock.advance(61)
+        await asyncio.Event().wait()
+
+    async def inner(scope):
+        await scope.limit_time(60, lambda timed: timed.step("charge", call(hang, effect="once")))
+
+    async def program(scope):
+        try:
+            await scope.child("inner", inner)
+        except StepError as error:
+            return error.code
+
+    run = await rig.run(program)
+    assert (run["status"], run["waits"][0]["path"]) == ("blocked", "inner/charge")
+    assert (await rig.resolve(run, "done"))["output"] == "timeout"
