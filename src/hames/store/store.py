@@ -11,7 +11,10 @@ from hames.store.effect_keys import EffectKeys
 from hames.store.hints import Hints
 from hames.store.inbox import Inbox
 from hames.store.journals import Journals
+from hames.store.keys import Keys
+from hames.store.owners import Owners
 from hames.store.presence import FilePresence, MemoryPresence
+from hames.store.relay import LocalRelay
 from hames.store.runs import RunTable
 from hames.store.schema import migrate
 from hames.store.shared import SharedValues
@@ -33,9 +36,14 @@ class Store:
         self.blobs = Blobs(database, self.commits)
         self.effect_keys = EffectKeys(self.commits)
         self.shared = SharedValues(database, self.commits, clock)
+        self.keys = Keys(database, self.commits, clock)
+        self.owners = Owners(database, self.commits)
+        self.relay: LocalRelay | None = None
 
     async def close(self) -> None:
         await self.commits.close(CLOSE_GRACE_S)
+        if self.relay:
+            await self.relay.close()
         await self.database.close()
 
 
@@ -44,6 +52,8 @@ async def open_store(url: str, folder: Path, clock: Clock) -> Store:
     store = _connect(url, folder, clock)
     try:
         await migrate(store.database, store.commits)
+        if store.relay:
+            await store.relay.start()
     except BaseException:
         await store.close()
         raise
@@ -59,5 +69,8 @@ def _connect(url: str, folder: Path, clock: Clock) -> Store:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"cannot open the store {path}: {error}", code="bad_store") from error
-        return Store(SqliteDatabase(path), FilePresence(path.with_name(f"{path.name}-workers")), clock)
+        workers = path.with_name(f"{path.name}-workers")
+        store = Store(SqliteDatabase(path), FilePresence(workers), clock)
+        store.relay = LocalRelay(store.hints, workers)
+        return store
     raise UsageError("the store's URL must start with sqlite:/// or postgresql://", code="bad_store")
