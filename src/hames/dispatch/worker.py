@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from hames.dispatch.fairness import Slots, in_fair_order
 from hames.dispatch.heartbeat import Heartbeat
 from hames.dispatch.programs import Program, Programs
 from hames.errors import HamesError, StepError, UsageError
@@ -23,6 +24,8 @@ from hames.store.records import RunRecord
 # until the culprit dies alone. A suspect is cleared as soon as it finishes a step.
 _SUSPECTS_AT_ONCE = {2: 32}
 _FIRST_SUSPICION = 2
+# With more runs due than this, the oldest may all be one tenant's, so each tenant's are fetched apart.
+_FEW_DUE = 64
 
 log = logging.getLogger("hames.worker")
 
@@ -30,6 +33,7 @@ log = logging.getLogger("hames.worker")
 @dataclass(frozen=True, slots=True)
 class WorkerSettings:
     max_runs: int = 2000
+    max_runs_per_tenant: int = 2000
     poll_s: float = 0.25
     lease_s: float = 6.0
     hung_after_s: float = 120.0
@@ -49,9 +53,11 @@ class Worker:
         self._tasks: dict[str, asyncio.Task[ActiveRun | None]] = {}
         self._suspects: dict[str, int] = {}
         self._followed: Counter[str] = Counter()
-        self._reserved = 0
+        self._slots = Slots()
+        self._backlog: set[str] = set()  # tenants with runs that are due and found no room
         self._draining = False
-        self._backlog = False
+        self._stopped = False
+        self._idle = asyncio.Event()
         self._nudged = asyncio.Event()
         self._heartbeat = Heartbeat(self._store.presence, self.id, self.settings.lease_s, self.settings.hung_after_s)
         self._polling: asyncio.Task[None]
@@ -60,21 +66,25 @@ class Worker:
         await self._heartbeat.start()
         self._polling = asyncio.create_task(self._poll())
 
-    async def stop(self, grace_s: float) -> None:
+    async def drain(self, grace_s: float) -> None:
         """Start no more steps, let those in flight finish within `grace_s`, and hand every run back."""
         self._draining = True
-        self.nudge()
-        await self._polling
         for run in self.active.values():
             run.draining = True
-        if self._tasks:
-            await asyncio.wait(self._tasks.values(), timeout=grace_s)
+        await self._until_idle(grace_s)
         for run in self.active.values():
             run.halt(HandOver())
-        if self._tasks:
-            await asyncio.wait(self._tasks.values(), timeout=self.settings.lease_s)
+        await self._until_idle(self.settings.lease_s)
         for task in self._tasks.values():
             task.cancel()
+
+    async def stop(self, grace_s: float) -> None:
+        # Polling goes on while runs drain: it delivers their cancels, and shows the heartbeat that the loop turns.
+        await self.drain(grace_s)
+        self._stopped = True
+        self.nudge()
+        await asyncio.wait([self._polling], timeout=self.settings.lease_s)
+        self._polling.cancel()
         await self._heartbeat.stop()
 
     def nudge(self, _: object = None) -> None:
@@ -96,28 +106,41 @@ class Worker:
     def advancing(self, uid: str) -> asyncio.Task[ActiveRun | None] | None:
         return self._tasks.get(uid)
 
-    def reserve(self) -> bool:
+    def reserve(self, tenant: str = "default") -> bool:
         """Set room aside for a run that is being created, so that it can start with no claim. Then `unreserve`."""
-        if self._room() <= 0 or self._backlog:
+        if self._room(tenant) <= 0 or tenant in self._backlog:
             return False
-        self._reserved += 1
+        self._slots.take(tenant)
         return True
 
-    def unreserve(self) -> None:
-        self._reserved -= 1
+    def unreserve(self, tenant: str = "default") -> None:
+        self._slots.free(tenant)
+        if not self._slots.total:
+            self._idle.set()
 
     def adopt(self, record: RunRecord, events: list[Event] | None = None) -> None:
         """Advance a run that this worker owns."""
         earlier = self._tasks.get(record.uid)
+        self._slots.take(record.tenant)
         self._tasks[record.uid] = asyncio.create_task(self._advance(record, events, earlier))
 
-    def _room(self) -> int:
-        return 0 if self._draining else self.settings.max_runs - len(self._tasks) - self._reserved
+    def _room(self, tenant: str) -> int:
+        if self._draining:
+            return 0
+        for_tenant = self.settings.max_runs_per_tenant - self._slots.by_tenant[tenant]
+        return max(min(self.settings.max_runs - self._slots.total, for_tenant), 0)
+
+    async def _until_idle(self, limit_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                while self._slots.total:
+                    self._idle.clear()
+                    await self._idle.wait()
 
     async def _poll(self) -> None:
         clock = self._host.clock
         with self._store.hints.listen(DUE, self.nudge):
-            while not self._draining:
+            while not self._stopped:
                 self._nudged.clear()
                 self._heartbeat.tick()
                 now = clock.now()
@@ -139,29 +162,51 @@ class Worker:
         for uid in await runs.with_mail(self.id) if self.active else ():
             if run := self.active.get(uid):
                 run.notice_mail()
-        if not (self.takes_all or self._followed.keys() - self._tasks.keys()):
+        if self._draining or not (self.takes_all or self._followed.keys() - self._tasks.keys()):
+            self._backlog = set()
             return None
         for owner in await runs.owners():
             if owner != self.id and not await self._store.presence.is_alive(owner, self.settings.lease_s):
                 await runs.take_from(owner, now)
-        due = await self._due(now)
-        chosen = [record for record in due if self._admits(record)][: max(self._room(), 0)]
-        self._backlog = len(due) > self._room()
-        for record, claimed in zip(
-            chosen, await asyncio.gather(*(runs.claim(record, self.id) for record in chosen)), strict=True
-        ):
-            if claimed:
-                self.adopt(claimed)
-            else:
-                self._suspects.pop(record.uid, None)
-        self._suspects = {uid: crashes for uid, crashes in self._suspects.items() if uid in self._tasks}
+        await asyncio.gather(*map(self._claim, self._choose(await self._due(now))))
         return await runs.next_wake_at(now)
 
+    def _choose(self, due: list[RunRecord]) -> list[RunRecord]:
+        """Each chosen run has taken a slot."""
+        chosen, self._backlog = [], set()
+        for record in in_fair_order(due, self._slots.by_tenant):
+            if self._room(record.tenant) <= 0:
+                self._backlog.add(record.tenant)
+            elif self._admits(record):
+                self._slots.take(record.tenant)
+                chosen.append(record)
+        return chosen
+
+    async def _claim(self, record: RunRecord) -> None:
+        try:
+            if claimed := await self._store.runs.claim(record, self.id):
+                self.adopt(claimed)
+        finally:
+            self.unreserve(record.tenant)
+            if record.uid not in self._tasks:
+                self._suspects.pop(record.uid, None)
+
     async def _due(self, now: float) -> list[RunRecord]:
+        if not self.takes_all:
+            return await self._due_among(set(self._followed), now)
         runs, names = self._store.runs, self._programs.python_names()
-        if self.takes_all:
-            return await runs.due(now, python_names=names, limit=max(self._room(), 0) + 1)
-        followed = await runs.by_uids(list(self._followed.keys() - self._tasks.keys()))
+        due = await runs.due(now, python_names=names, limit=_FEW_DUE + 1)
+        if len(due) <= _FEW_DUE:
+            return due
+        return [
+            record
+            for tenant in await runs.tenants_with_due(now)
+            for record in await runs.due(now, python_names=names, limit=self._room(tenant) + 1, tenant=tenant)
+        ]
+
+    async def _due_among(self, uids: set[str], now: float) -> list[RunRecord]:
+        runs, names = self._store.runs, self._programs.python_names()
+        followed = await runs.by_uids(list(uids - self._tasks.keys()))
         followed += [turn for record in followed if record.held and (turn := await runs.current_turn(record))]
         return [
             record
@@ -196,6 +241,7 @@ class Worker:
             await self._store.runs.take_from(self.id, self._host.clock.now() + self.settings.poll_s, uid=record.uid)
             return None
         finally:
+            self.unreserve(record.tenant)
             if self._tasks.get(record.uid) is asyncio.current_task():
                 del self._tasks[record.uid]
             if self._suspects.pop(record.uid, None) or self._backlog or record.thread:

@@ -19,6 +19,7 @@ class RunFilter:
     thread: str | None = None
     since: float | None = None
     until: float | None = None
+    id_prefix: str | None = None
     before_uid: str | None = None  # the last run of the previous page
 
 
@@ -42,6 +43,7 @@ class RunTable:
             "thread = ?": wanted.thread,
             "created_at >= ?": wanted.since,
             "created_at < ?": wanted.until,
+            f"substr(id, 1, {len(wanted.id_prefix or '')}) = ?": wanted.id_prefix,
             "uid < ?": wanted.before_uid,
         }
         given = {term: value for term, value in terms.items() if value is not None}
@@ -61,13 +63,35 @@ class RunTable:
         unfinished = "tenant = $1 AND thread = $2 AND ended_at IS NULL ORDER BY turn LIMIT 1"
         return next(iter(await self._select(unfinished, run.tenant, run.thread)), None)
 
-    async def due(self, now: float, *, python_names: list[str], limit: int) -> list[RunRecord]:
+    async def due(
+        self, now: float, *, python_names: list[str], limit: int, tenant: str | None = None
+    ) -> list[RunRecord]:
         """Runs with no owner whose time has come, and that a worker with these Python workflows can advance."""
+        of_tenant, args = ("", []) if tenant is None else ("tenant = $5 AND ", [tenant])
         return await self._select(
-            "wake_at <= $1 AND owner IS NULL AND format <= $2 AND (kind != 'python' OR name = ANY($3)) "
+            f"{of_tenant}wake_at <= $1 AND owner IS NULL AND format <= $2 AND (kind != 'python' OR name = ANY($3)) "
             "ORDER BY wake_at LIMIT $4",
-            *(now, FORMAT, python_names, limit),
+            *(now, FORMAT, python_names, limit, *args),
         )
+
+    async def tenants_with_due(self, now: float) -> list[str]:
+        """Hops along the index from tenant to tenant, so the length of their queues does not matter."""
+        rows = await self._database.read(
+            "WITH RECURSIVE tenants (name) AS ("
+            "SELECT MIN(tenant) FROM runs WHERE wake_at IS NOT NULL UNION ALL "
+            "SELECT (SELECT MIN(tenant) FROM runs WHERE wake_at IS NOT NULL AND tenant > tenants.name) "
+            "FROM tenants WHERE tenants.name IS NOT NULL) "
+            "SELECT name FROM tenants WHERE EXISTS (SELECT 1 FROM runs WHERE tenant = tenants.name AND wake_at <= $1)",
+            now,
+        )
+        return [row[0] for row in rows]
+
+    async def count_queued(self, tenant: str, at_most: int) -> int:
+        [(count,)] = await self._database.read(
+            "SELECT COUNT(*) FROM (SELECT 1 FROM runs WHERE tenant = $1 AND status = 'queued' LIMIT $2) AS queued",
+            *(tenant, at_most),
+        )
+        return int(count)
 
     async def with_mail(self, owner: str) -> list[str]:
         rows = await self._database.read("SELECT uid FROM runs WHERE owner = $1 AND mail_posted > mail_read", owner)
@@ -82,21 +106,7 @@ class RunTable:
 
     async def claim(self, run: RunRecord, worker: str) -> RunRecord | None:
         """Take a run that nobody has taken since `run` was read."""
-
-        async def work(transaction: Transaction) -> RunRecord | None:
-            await transaction.execute(
-                "UPDATE runs SET owner = $3, epoch = epoch + 1, wake_at = NULL, "
-                "status = CASE WHEN ended_at IS NULL THEN 'running' ELSE status END "
-                "WHERE uid = $1 AND epoch = $2 AND owner IS NULL",
-                *(run.uid, run.epoch, worker),
-            )
-            rows = await transaction.execute(
-                f"SELECT {COLUMNS} FROM runs WHERE uid = $1 AND epoch = $2 AND owner = $3",
-                *(run.uid, run.epoch + 1, worker),
-            )
-            return RunRecord(*rows[0]) if rows else None
-
-        return await self._commits.write(work)
+        return await self._commits.write_in_bulk(_claim_all, (run, worker))
 
     async def take_from(self, worker: str, now: float, *, uid: str | None = None) -> None:
         """Fence a dead worker off from its runs, or from one of them, and make them due."""
@@ -115,3 +125,20 @@ class RunTable:
         return [
             RunRecord(*row) for row in await self._database.read(f"SELECT {COLUMNS} FROM runs WHERE {where}", *args)
         ]
+
+
+async def _claim_all(transaction: Transaction, claims: list[tuple[RunRecord, str]]) -> list[RunRecord | None]:
+    uids = [run.uid for run, _ in claims]
+    free = await transaction.execute(
+        "SELECT uid FROM runs WHERE uid = ANY($1) AND owner IS NULL ORDER BY uid FOR UPDATE", uids
+    )
+    locked = {row[0] for row in free}
+    await transaction.execute_many(
+        "UPDATE runs SET owner = $3, epoch = epoch + 1, wake_at = NULL, "
+        "status = CASE WHEN ended_at IS NULL THEN 'running' ELSE status END WHERE uid = $1 AND epoch = $2",
+        [(run.uid, run.epoch, worker) for run, worker in claims if run.uid in locked],
+    )
+    # Read back, since an earlier try of this transaction may have committed and lost its reply.
+    rows = await transaction.execute(f"SELECT {COLUMNS} FROM runs WHERE uid = ANY($1)", uids)
+    current = {(run.uid, run.epoch, run.owner): run for run in (RunRecord(*row) for row in rows)}
+    return [current.get((run.uid, run.epoch + 1, worker)) for run, worker in claims]
