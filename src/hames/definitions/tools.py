@@ -1,0 +1,256 @@
+"""A tool's file, and the [tools], [egress] and [smtp] sections of hames.toml."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from hames.definitions.base import Duration, Effect, Schema, Spec
+from hames.definitions.templates import Guard, Template
+
+if TYPE_CHECKING:
+    from hames.definitions.project import Known
+
+PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
+KINDS = ("endpoint", "command", "mcp", "openapi")
+# The kinds of tool that each of these keys applies to.
+_KEYS_OF_KINDS = {
+    "method": ("endpoint",),
+    "encoding": ("endpoint",),
+    "headers": ("endpoint", "openapi", "mcp"),
+    "env": ("command", "mcp"),
+    "sandbox": ("command",),
+    "base_url": ("openapi",),
+    "trusted": ("mcp",),
+    "optional": ("mcp",),
+    "only": ("mcp", "openapi"),
+    "overrides": ("mcp", "openapi"),
+}
+Findings: TypeAlias = Iterator[tuple[tuple[str | int, ...], str]]
+
+
+def check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("must be a URL that starts with http:// or https://")
+    if "{" in parts.netloc:
+        raise ValueError("a {placeholder} may not stand in the host")
+    if "{{" in url:
+        raise ValueError("a URL takes an argument as {name}, with single braces")
+    if parts.port == 0:  # reading it raises a ValueError for a port that is no number
+        raise ValueError("the port may not be 0")
+    return url
+
+
+def _check_regex(pattern: str) -> str:
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        re2.compile(pattern, options)
+    except re2.error as error:
+        raise ValueError(f"not a valid regular expression: {error.args[0].decode()}") from None
+    return pattern
+
+
+def _as_words(command: Any) -> Any:
+    return shlex.split(command) if isinstance(command, str) else command
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+Url: TypeAlias = Annotated[str, AfterValidator(check_url)]
+Command: TypeAlias = Annotated[
+    list[Annotated[str, BeforeValidator(_as_text)]],
+    BeforeValidator(_as_words, json_schema_input_type=str | list[str]),
+    Field(min_length=1),
+]
+Text: TypeAlias = Annotated[str, BeforeValidator(_as_text)]
+HeaderName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]
+
+
+class ToolApproval(Spec):
+    when: Guard = True
+    permission: str | None = Field(None, description="Whoever holds it may answer")
+    timeout: Duration | None = None
+    message: Template | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_guard(cls, value: Any) -> Any:
+        return {"when": value} if isinstance(value, str | bool) else value
+
+
+class Schemas(Spec):
+    input: Schema | None = None
+    output: Schema | None = None
+
+
+class Sla(Spec):
+    p95_latency_ms: float | None = Field(None, gt=0)
+    availability: float | None = Field(None, gt=0, le=1)
+
+
+class HealthCheck(Spec):
+    endpoint: str = Field(description="A URL, or a path on the tool's own host")
+    timeout_ms: float = Field(5000, gt=0)
+    body_regex: Annotated[str, AfterValidator(_check_regex)] | None = None
+    interval: Duration = Field(30, gt=0)
+
+
+class Fallback(Spec):
+    tool: str | None = None
+    cache: Duration | None = Field(None, gt=0, description="How long a result may stand in")
+    value: Template = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("give exactly one of tool, cache and value")
+        return self
+
+
+class Sandbox(Spec):
+    memory_mb: int = Field(1024, ge=16, description="For each process")
+    scratch_mb: int = Field(256, ge=1)
+    read: list[str] = Field([], description="Further files and folders that the tool may read")
+
+
+class Policy(Spec):
+    """What governs a call, whatever carries it."""
+
+    description: str = ""
+    effect: Effect | None = None
+    key: Template | None = None
+    reconcile: str | None = None
+    bind: dict[str, Template] = Field({})
+    permission: str | None = None
+    approval: ToolApproval | None = None
+    group: str | None = None
+    timeout: Duration | None = Field(None, gt=0)
+    retries: int = Field(3, ge=0, le=100)
+    concurrency: int | None = Field(None, ge=1, description="Calls in flight, in each process")
+    polling: bool = Field(False, description="An agent may repeat the same call without being stopped for a loop")
+    schemas: Schemas = Field(default_factory=Schemas, alias="schema")
+    ok_when: Guard | None = None
+    display: Template | None = None
+    sla: Sla | None = None
+    health_check: HealthCheck | None = None
+    fallback: Fallback | None = None
+
+    def references(self) -> Iterator[tuple[tuple[str, ...], str]]:
+        """The other tools that this one names, each with its place."""
+        if self.reconcile:
+            yield ("reconcile",), self.reconcile
+        if self.fallback and self.fallback.tool:
+            yield ("fallback", "tool"), self.fallback.tool
+
+
+class NamedTool(Policy):
+    """All that a Python tool declares, and what tool files share with it."""
+
+    name: str = Field(pattern=r"^\w[\w.-]{0,127}$")
+    version: Text | None = Field(None, pattern=r"^[\w.+-]{1,64}$")
+    sandbox: Sandbox | None = None
+    env: dict[str, Text] = Field({}, description="The variables that its process gets")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_sandbox(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            sandbox = fields.get("sandbox", True if "command" in fields else None)
+            if isinstance(sandbox, bool):
+                return fields | {"sandbox": {} if sandbox else None}
+        return fields
+
+
+class ToolSpec(NamedTool):
+    endpoint: Url | None = None
+    method: Annotated[
+        Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"], BeforeValidator(lambda method: str(method).upper())
+    ] = "POST"
+    encoding: Literal["json", "form", "multipart"] = "json"
+    headers: dict[HeaderName, Template] = Field({})
+    command: Command | None = None
+    mcp: Command | None = Field(None, description="A server's URL, or the command that starts it")
+    trusted: bool = Field(False, description="Believe what the server says of its tools' effects")
+    optional: bool = Field(False, description="Go on without the server when it is down")
+    openapi: str | None = None
+    base_url: Url | None = None
+    only: list[str] = Field(["*"], description="Names or globs of the tools to import")
+    overrides: dict[str, Policy] = Field({}, description="For each name or glob, keys that replace this file's")
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in KINDS if getattr(self, kind) is not None)
+
+    @property
+    def url(self) -> str | None:
+        """The address that the file gives, if it gives one."""
+        if self.mcp and self.mcp[0].startswith(("http://", "https://")):
+            return self.mcp[0]
+        return self.endpoint or self.base_url
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
+            raise ValueError(f"give exactly one of {', '.join(KINDS)}")
+        for key, kinds in _KEYS_OF_KINDS.items():
+            if key in self.model_fields_set and self.kind not in kinds:
+                raise ValueError(f"{key} goes with {' or '.join(kinds)}, not with {self.kind}")
+        return self
+
+    def problems(self, known: "Known") -> Findings:
+        return iter(())
+
+    def warnings(self) -> Findings:
+        if self.effect is None and self.kind in ("endpoint", "command") and self.method not in ("GET", "HEAD"):
+            yield ("effect",), UNDECLARED_EFFECT
+
+
+UNDECLARED_EFFECT = (
+    'no effect is declared, so it is "once": a call whose outcome is unknown blocks its run. '
+    'Declare effect = "read", "idempotent" or "once"'
+)
+
+
+class ToolSettings(Spec):
+    timeout: Duration = Field(60, gt=0, description="For each attempt, unless a tool or a task says otherwise")
+    max_reply_bytes: int = Field(10 * 2**20, gt=0, le=32 * 2**20)
+    concurrency: int = Field(256, ge=1, description="Calls in flight to one tool, in each process")
+    blocking_concurrency: int = Field(64, ge=1, description="The same, where a call takes a thread or a process")
+    window: Duration = Field(10, gt=0, description="The breaker judges calls in windows at least this long")
+    window_calls: int = Field(5, ge=1, description="A window stays open until it has this many calls")
+    slow_windows: int = Field(3, ge=1, description="Windows in a row over the p95 that degrade a tool")
+    min_failures: int = Field(5, ge=1, description="Fewer failures in a window never degrade a tool")
+    trial_interval: Duration = Field(5, gt=0, description="The pause between trial calls to a degraded tool")
+    trials: int = Field(2, ge=1, description="Good trial calls in a row that bring a tool back")
+    health_failures: int = Field(5, ge=1, description="Failed health checks in a row that take a tool down")
+
+
+class EgressSettings(Spec):
+    allow: list[str] = Field([], description="Private hosts, globs of hosts or networks that a URL from data may name")
+
+
+class SmtpSettings(Spec):
+    host: str | None = None
+    port: int | None = Field(None, ge=1, le=65535, description="By default 25, or 587 or 465 under TLS")
+    sender: str = "hames@localhost"
+    username: str | None = None
+    password: str | None = Field(None, repr=False)
+    tls: bool | Literal["starttls", "implicit"] | None = Field(None, description="By default, on if there is a login")
+    outbox: str | None = Field(None, description="A folder to write .eml files to, in place of sending")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.host and self.outbox:
+            raise ValueError("give host or outbox, not both")
+        if bool(self.username) != bool(self.password):
+            raise ValueError("username and password go together")
+        return self

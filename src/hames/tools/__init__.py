@@ -1,0 +1,1 @@
+"""Tools: one gate for every call, and the transports behind it."""

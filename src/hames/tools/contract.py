@@ -1,0 +1,85 @@
+"""What the gate, its callers and its transports hand each other."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from hames.definitions.base import Effect
+from hames.definitions.tools import Policy
+from hames.errors import ToolError
+from hames.journal.values import Json, JsonObject
+from hames.kernel.run import ActiveRun
+from hames.kernel.steps import Attempt
+
+# Makes one attempt. It raises a ToolError only if it is sure that nothing changed, or an UnusableReply.
+Transport: TypeAlias = Callable[[Attempt, JsonObject], Awaitable[object]]
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    """A tool of any kind, ready to be called."""
+
+    name: str
+    version: str | None
+    kind: str
+    effect: Effect
+    policy: Policy
+    send: Transport
+    url: str | None = None  # where a health check's path starts
+    blocking: bool = False  # a call takes a thread or a process
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.version}" if self.version else self.name
+
+
+@dataclass(frozen=True, slots=True)
+class ToolInfo:
+    """A tool as a caller or a model sees it."""
+
+    name: str
+    version: str | None
+    description: str
+    input_schema: JsonObject  # without the bound arguments
+    effect: Effect
+    group: str | None
+    permission: str | None
+    polling: bool
+    state: str  # healthy, degraded or down
+
+
+class ToolResult(NamedTuple):
+    output: Json
+    display: str
+    degraded: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """The call in progress. Hooks get one, and so does a Python tool's parameter of this type."""
+
+    tool: str
+    args: JsonObject
+    run_id: str
+    user: str
+    tenant: str
+    key: str | None = None  # an effect's idempotency key; hooks get none
+
+
+def describe_call(run: ActiveRun, tool: str, args: JsonObject, key: str | None = None) -> ToolCall:
+    return ToolCall(tool, args, run.record.id, run.record.username, run.record.tenant, key)
+
+
+class UnusableReply(ToolError):
+    """The target did its work, and what it answered is of no use. An effect counts as done."""
+
+    code = "bad_output"
+
+
+class BadArguments(ToolError):
+    code = "bad_arguments"
+
+
+def reply_too_large(limit_bytes: int) -> UnusableReply:
+    message = f"the reply is over the limit of {limit_bytes:,} bytes ([tools] max_reply_bytes)"
+    return UnusableReply(message, code="reply_too_large")

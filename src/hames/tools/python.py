@@ -1,0 +1,90 @@
+"""Tools written as Python functions."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, overload
+
+from pydantic import ValidationError
+
+from hames.definitions.tools import NamedTool, Schemas
+from hames.errors import ToolError, UsageError
+from hames.journal.values import JsonObject
+from hames.kernel.steps import Attempt
+from hames.tools.contract import Transport, describe_call
+from hames.tools.files import read_files
+from hames.tools.hooks import Function
+from hames.tools.signatures import Signature, explain_invalid
+
+
+class PythonTool:
+    """A function with a tool's contract. Calling it directly calls the function, past the gate."""
+
+    def __init__(self, function: Function, options: JsonObject) -> None:
+        functools.update_wrapper(self, function)
+        self.function = function
+        defaults = {"name": getattr(function, "__name__", None), "description": inspect.getdoc(function) or ""}
+        try:
+            self._declared = NamedTool.model_validate(defaults | options)
+        except ValidationError as error:
+            raise UsageError(f"tool {defaults['name']}: {explain_invalid(error)}", code="bad_definition") from None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    # Read on first use, since an annotation may name a class that is defined further down.
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return Signature(self.function)
+
+    @functools.cached_property
+    def spec(self) -> NamedTool:
+        declared = self._declared.schemas
+        schemas = Schemas(input=declared.input or self.signature.input_schema, output=declared.output)
+        return self._declared.model_copy(update={"schemas": schemas})
+
+    @property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.function)
+
+
+@overload
+def tool(function: Function, /, **options: Any) -> PythonTool: ...
+@overload
+def tool(**options: Any) -> Callable[[Function], PythonTool]: ...
+def tool(function: Function | None = None, /, **options: Any) -> PythonTool | Callable[[Function], PythonTool]:
+    """Make a function a tool. The options are the keys of a tool's file, such as `effect` and `permission`.
+
+    Its name, docstring and annotations give the tool's name, description and schemas.
+    """
+    if function is None:
+        return lambda function: PythonTool(function, options)
+    return PythonTool(function, options)
+
+
+def in_process(python: PythonTool, max_threads: int) -> Transport:
+    signature, name = python.signature, python.spec.name
+    function = python.function if python.is_async else _with_bounded_threads(python.function, name, max_threads)
+
+    async def send(attempt: Attempt, args: JsonObject) -> object:
+        values = await read_files(attempt.scope, args) if signature.takes_files else args
+        keywords = signature.keywords(values, describe_call(attempt.scope.run, name, args, attempt.key))
+        return signature.check_result(await attempt.call(functools.partial(function, **keywords)))
+
+    return send
+
+
+def _with_bounded_threads(function: Function, name: str, max_threads: int) -> Callable[..., object | Awaitable[object]]:
+    """A thread outlives its call's timeout, so the cap on calls alone would let a hung tool take every thread."""
+    threads = threading.Semaphore(max_threads)
+
+    def bounded(**keywords: Any) -> object:
+        if not threads.acquire(blocking=False):
+            raise ToolError(f"all {max_threads} threads of {name} are stuck in earlier calls", code="tool_busy")
+        try:
+            return function(**keywords)
+        finally:
+            threads.release()
+
+    return bounded
