@@ -1,0 +1,117 @@
+"""A `[models.NAME]` entry of hames.toml."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, Self, TypeAlias
+from urllib.parse import urlsplit
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from hames.definitions.base import Duration, Spec
+from hames.definitions.local import LocalOptions
+from hames.journal.values import JsonObject
+
+ProviderName: TypeAlias = Literal["openai", "local", "anthropic", "google", "openai-responses", "bedrock"]
+OutputMode: TypeAlias = Literal["schema", "json", "prompt"]
+OnOverflow: TypeAlias = Literal["fail", "truncate", "summarize"]
+
+EMBEDDED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+EMBEDDED_WINDOW = 8192
+ASSUMED_WINDOW = 128_000
+
+
+class Price(Spec):
+    """Dollars for a million tokens."""
+
+    input: float = Field(ge=0, allow_inf_nan=False)
+    output: float = Field(ge=0, allow_inf_nan=False)
+    cached_input: float | None = Field(None, ge=0, allow_inf_nan=False)
+
+
+class ModelSpec(Spec):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    provider: ProviderName = "openai"
+    model: str = Field(min_length=1)
+    base_url: str | None = Field(None, repr=False)
+    api_key: str | None = Field(None, repr=False)
+    headers: dict[str, str] = Field({}, repr=False)
+    region: str | None = None
+    context_window: int | None = Field(None, gt=0)
+    rpm: int | None = Field(None, gt=0)
+    tpm: int | None = Field(None, gt=0)
+    fallback: str | None = None
+    timeout: Duration = Field(600.0, gt=0)
+    stall_timeout: Duration = Field(60.0, gt=0)
+    retries: int = Field(3, ge=0, le=100)
+    output_retries: int = Field(2, ge=0, le=100)
+    temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
+    max_tokens: int | None = Field(None, gt=0)
+    stream: bool | None = None  # None: when someone is watching
+    output_mode: OutputMode = "schema"
+    tool_calls: Literal["native", "schema"] | None = None  # None: through a schema for the embedded model only
+    price: Price | None = None
+    extra_body: JsonObject = Field({})
+    local: LocalOptions = Field(default_factory=LocalOptions)
+
+    @property
+    def window(self) -> int:
+        """The context window to plan for."""
+        return self.context_window or (EMBEDDED_WINDOW if self.provider == "local" else ASSUMED_WINDOW)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_the_embedded_model(cls, entry: object) -> object:
+        if isinstance(entry, dict) and entry.get("provider") == "local":
+            return {"model": EMBEDDED_MODEL} | entry
+        return entry
+
+    @field_validator("base_url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is not None:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("must be an http or https URL, such as http://127.0.0.1:8000/v1")
+            if parts.username is not None:
+                raise ValueError("must hold no user or password; use api_key or headers")
+        return url
+
+    @field_validator("api_key")
+    @classmethod
+    def _check_key(cls, key: str | None) -> str | None:
+        return _header_value(key or "") or None
+
+    @field_validator("headers")
+    @classmethod
+    def _check_headers(cls, headers: dict[str, str]) -> dict[str, str]:
+        return {_header_value(name): _header_value(value) for name, value in headers.items()}
+
+    @model_validator(mode="after")
+    def _check_provider_keys(self) -> Self:
+        if self.provider == "local" and self.base_url:
+            raise ValueError('the embedded model has no base_url; for a server of your own, set provider = "openai"')
+        return self
+
+
+def _header_value(text: str) -> str:
+    text = text.strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("holds a character that an HTTP header cannot carry")
+    return text
+
+
+def fallback_problems(entries: Mapping[str, ModelSpec]) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each `fallback` that names no entry or leads back to its own, as (location, message)."""
+    for name, spec in entries.items():
+        if spec.fallback is not None and spec.fallback not in entries:
+            yield ("models", name, "fallback"), f"unknown model {spec.fallback!r}; there are {', '.join(entries)}"
+        chain = fallback_chain(entries, name)
+        if entries[chain[-1]].fallback == name:
+            yield ("models", name, "fallback"), f"the fallbacks form a circle: {' -> '.join([*chain, name])}"
+
+
+def fallback_chain(entries: Mapping[str, ModelSpec], first: str) -> list[str]:
+    chain = [first]
+    while (following := entries[chain[-1]].fallback) in entries and following not in chain:
+        chain.append(following)
+    return chain

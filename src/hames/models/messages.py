@@ -1,0 +1,76 @@
+"""What callers give to a model and get back, whatever the provider. Messages are plain JSON, and a stored format.
+
+{role: "system" | "user", content, files?}
+{role: "assistant", content, tool_calls?: [{id, name, args}], private?}
+{role: "tool", content, tool_call_id, name}
+
+`private` is what a provider wants back untouched, such as signed reasoning. Only that provider ever gets it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from hames.journal.usage import Usage
+from hames.journal.values import Json, JsonObject
+
+Message: TypeAlias = JsonObject
+Tool: TypeAlias = JsonObject  # {name, description, input_schema}
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str  # unique in its conversation
+    name: str  # as the model gave it, so perhaps of no tool
+    args: JsonObject  # not yet checked against the tool's schema
+    error: str | None = None  # the call is incomplete: it must not run, and this is its result
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    message: Message  # to append to the conversation as it is
+    text: str
+    tool_calls: Sequence[ToolCall]
+    output: Json  # with no tool calls: the checked JSON under an output schema, or else the text
+    stop_reason: str  # stop, tool_calls or length
+    usage: Usage  # of all attempts
+    context_tokens: int  # the last request and its reply, as the provider counted them
+    model: str  # the entry that answered
+
+    @classmethod
+    def from_json(cls, stored: JsonObject) -> "Reply":
+        message = stored["message"]
+        return cls(
+            message,
+            message["content"],
+            [ToolCall(**call) for call in message.get("tool_calls", ())],
+            stored.get("output", message["content"]),
+            stored["stop_reason"],
+            Usage(**stored["usage"]),
+            stored["context_tokens"],
+            stored["model"],
+        )
+
+
+def system_message(text: str) -> Message:
+    return {"role": "system", "content": text}
+
+
+def user_message(text: str, files: Sequence[JsonObject] = ()) -> Message:
+    """`files` are file values, such as images."""
+    return {"role": "user", "content": text, "files": list(files)} if files else {"role": "user", "content": text}
+
+
+def assistant_message(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+def tool_message(call: ToolCall, result: str) -> Message:
+    return {"role": "tool", "content": result, "tool_call_id": call.id, "name": call.name}
+
+
+def with_instructions(messages: Sequence[Message], text: str) -> list[Message]:
+    """Add to the leading system message, since many chat templates allow only one."""
+    if messages and messages[0]["role"] == "system":
+        return [system_message(f"{messages[0]['content']}\n\n{text}"), *messages[1:]]
+    return [system_message(text), *messages]

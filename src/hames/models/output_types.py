@@ -1,0 +1,48 @@
+"""The `output` that Python callers ask for: a JSON Schema, or any type that pydantic knows."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from hames.definitions.schemas import schema_mistake
+from hames.errors import UsageError
+from hames.journal.values import Json, JsonObject, encode
+
+
+@dataclass(frozen=True, slots=True)
+class OutputType:
+    schema: JsonObject | None = None  # None: plain text
+    _adapter: TypeAdapter[Any] | None = None
+
+    def build(self, value: Json) -> Any:
+        """The instance that checked JSON stands for."""
+        return self._adapter.validate_json(encode(value)) if self._adapter else value
+
+    def problems(self, value: Json) -> list[str]:
+        """What the type's own validators find, beyond its schema. Pass this as a model call's `check`."""
+        try:
+            self.build(value)
+        except ValidationError as error:
+            return [f"{'.'.join(map(str, each['loc']))}: {each['msg']}".removeprefix(": ") for each in error.errors()]
+        return []
+
+
+def output_type(output: Any) -> OutputType:
+    if output is None or output is str:
+        return OutputType()
+    if not isinstance(output, dict):
+        return _of_type(output)
+    if mistake := schema_mistake(output):
+        raise UsageError(f"output is not a valid JSON Schema: {mistake}")
+    return OutputType(output)
+
+
+@functools.lru_cache(maxsize=256)
+def _of_type(output: Any) -> OutputType:
+    try:
+        adapter = TypeAdapter(output)
+        return OutputType(adapter.json_schema(), adapter)
+    except PydanticUserError as error:
+        raise UsageError(f"output must be a JSON Schema or a type that has one, and {output!r} is neither") from error
