@@ -1,5 +1,6 @@
 import pytest
 
+from support.llama import llama_url as llama_url
 from support.rig import Rig
 
 
