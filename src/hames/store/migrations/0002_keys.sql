@@ -10,3 +10,7 @@ CREATE TABLE api_keys (
 CREATE INDEX api_keys_by_user ON api_keys (tenant, username);
 
 CREATE INDEX runs_by_tenant_wake ON runs (tenant, wake_at) WHERE wake_at IS NOT NULL;
+
+-- The run has an open wait other than a timer, whatever its status.
+ALTER TABLE runs ADD COLUMN needs_answer BOOLEAN NOT NULL DEFAULT FALSE;
+CREATE INDEX runs_needing_answers ON runs (tenant, uid) WHERE needs_answer;
