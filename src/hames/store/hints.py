@@ -11,6 +11,8 @@ DUE = "due"  # some run needs a worker; any other topic is a run's uid
 class Hints:
     def __init__(self) -> None:
         self._listeners: dict[str, list[Callable[[Json], object]]] = {}
+        self._watched: list[str] = []
+        self.always_watched = False  # on a server, a watcher may come in the middle of a step, or in another process
         self.relay: Callable[[str, Json], None] | None = None  # carries hints to other processes
 
     def publish(self, topic: str, payload: Json = None) -> None:
@@ -23,12 +25,21 @@ class Hints:
         for listener in self._listeners.get(topic, ()):
             listener(payload)
 
+    def is_watched(self, topic: str) -> bool:
+        """Whether live output is worth making."""
+        return self.always_watched or topic in self._watched
+
     @contextmanager
-    def listen(self, topic: str, listener: Callable[[Json], object]) -> Iterator[None]:
+    def listen(self, topic: str, listener: Callable[[Json], object], *, live: bool = False) -> Iterator[None]:
+        """With `live`, the listener wants live output, and not only to hear of changes."""
         self._listeners.setdefault(topic, []).append(listener)
+        if live:
+            self._watched.append(topic)
         try:
             yield
         finally:
+            if live:
+                self._watched.remove(topic)
             self._listeners[topic].remove(listener)
             if not self._listeners[topic]:
                 del self._listeners[topic]

@@ -20,6 +20,7 @@ class RunFilter:
     since: float | None = None
     until: float | None = None
     id_prefix: str | None = None
+    needs_answer: bool = False
     before_uid: str | None = None  # the last run of the previous page
 
 
@@ -48,6 +49,8 @@ class RunTable:
         }
         given = {term: value for term, value in terms.items() if value is not None}
         where = " AND ".join(term.replace("?", f"${number}") for number, term in enumerate(given, 1))
+        if wanted.needs_answer:
+            where += " AND needs_answer"
         sql = f"SELECT {COLUMNS} FROM runs WHERE {where} ORDER BY uid DESC LIMIT {limit:d}"
         return [RunRecord(*row) for row in await self._database.scan(sql, *given.values())]
 
