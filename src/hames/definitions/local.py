@@ -6,9 +6,6 @@ from pydantic import Field
 
 from hames.definitions.base import Spec
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_CONTEXT_WINDOW = 8192
-
 Quantization: TypeAlias = Literal["q4_0", "q8_0", "f16"]
 
 

@@ -21,13 +21,14 @@ from huggingface_hub.utils._headers import build_hf_headers
 from rich.filesize import decimal
 
 from hames.errors import ModelError
-from hames.models.local.cache import Progress, check_room, publish
+from hames.models.local.cache import Progress, cache_folder, check_room, publish
 from hames.models.local.job import Report
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 _METADATA_TIMEOUT_S = 60
+_WORTH_SAYING_BYTES = 100_000
 _REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 
@@ -58,16 +59,16 @@ def fetch(repo: str, names: Sequence[str], folder: Path, report: Report) -> dict
     """The files by name, downloading into `folder` those that are not cached. The caller holds the folder's lock."""
     cached = find_cached(repo, names, folder)
     downloads = [_plan(repo, name, folder) for name in names if name not in cached]
-    if downloads:
-        total_bytes = sum(download.size for download in downloads)
-        done_bytes = sum(download.done_bytes for download in downloads)
-        check_room(folder, total_bytes - done_bytes)
-        resumed = f", of which {decimal(done_bytes)} are here already" if done_bytes else ""
-        report(f"Downloading {repo}: {decimal(total_bytes)}{resumed}. This happens once; it is kept in {folder}")
-        progress = Progress("downloaded", total_bytes, report, done_bytes)
-        for download in downloads:
-            with _explained(repo, download.target.name):
-                _download(download, progress)
+    total_bytes = sum(download.size for download in downloads)
+    done_bytes = sum(download.done_bytes for download in downloads)
+    check_room(folder, total_bytes - done_bytes)
+    say: Report = report if total_bytes >= _WORTH_SAYING_BYTES else lambda line: None
+    resumed = f", of which {decimal(done_bytes)} are here already" if done_bytes else ""
+    say(f"Downloading {repo}: {decimal(total_bytes)}{resumed}. This happens once; models are kept in {cache_folder()}")
+    progress = Progress("downloaded", total_bytes, say, done_bytes)
+    for download in downloads:
+        with _explained(repo, download.target.name):
+            _download(download, progress)
     return {name: cached.get(name, folder / name) for name in names}
 
 

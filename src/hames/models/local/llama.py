@@ -25,7 +25,11 @@ _ERRORS_ONLY = 1
 def serve(job: Job, report: Report) -> Iterator[str]:
     params = _params(job)
     params.model.path = str(_find_gguf(job.model, job, report))
-    server = xllamacpp.Server(params)
+    try:
+        server = xllamacpp.Server(params)
+    except RuntimeError:
+        # The exception says nothing. The cause is at the end of the log, which the parent reports.
+        raise SystemExit(1) from None
     yield f"{server.listening_address}{params.api_prefix}/v1"
 
 

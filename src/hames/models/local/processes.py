@@ -10,16 +10,13 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
-from hames.definitions.local import DEFAULT_CONTEXT_WINDOW, DEFAULT_MODEL
+from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
 from hames.models.local.job import Job, Report
 
-if TYPE_CHECKING:
-    from hames.definitions.models import ModelSpec
-
-_LOG_TAIL_LINES = 4
+_LOG_TAIL_LINES = 10
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -39,14 +36,9 @@ class LocalModels:
         self._report = report
         self._processes: dict[Job, _ModelProcess] = {}
 
-    async def endpoint(self, spec: "ModelSpec", folder: Path) -> str:
+    async def endpoint(self, spec: ModelSpec, folder: Path) -> str:
         """The model's base URL, once it is fetched, converted and loaded. A model that died is started again."""
-        job = Job(
-            model=spec.model or DEFAULT_MODEL,
-            folder=folder.resolve(),
-            context_window=spec.context_window or DEFAULT_CONTEXT_WINDOW,
-            options=spec.local,
-        )
+        job = Job(model=spec.model, folder=folder.resolve(), context_window=spec.window, options=spec.local)
         if job not in self._processes or self._processes[job].has_ended:
             self._processes[job] = _ModelProcess(job, self._report)
         return await self._processes[job].url()
