@@ -165,3 +165,18 @@ async def test_a_timeout_that_interrupts_an_effect_reaches_no_handler_until_the_
     run = await rig.run(program)
     assert (run["status"], run["waits"][0]["path"]) == ("blocked", "inner/charge")
     assert (await rig.resolve(run, "done"))["output"] == "timeout"
+
+
+async def test_a_shared_key_is_given_back_when_its_step_gets_no_slot(rig):
+    def refuse():
+        raise StepError("full", code="tool_busy")
+
+    target = Target("charged")
+
+    async def program(scope):
+        with pytest.raises(StepError, match="full"):
+            await scope.step("first", Step("tool", {}, target, "once", key="order-1", slot=refuse))
+        return await scope.step("second", Step("tool", {}, target, "once", key="order-1"))
+
+    assert (await rig.run(program))["output"] == "charged"
+    assert len(target.keys) == 1

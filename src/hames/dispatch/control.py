@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Literal
 
 from hames.clock import iso_time
@@ -42,15 +42,15 @@ class Control:
 
         An id that exists gives that run, or a `Conflict` if it was started with another request.
         """
-        owned = here and self._worker.reserve()
+        owned = here and self._worker.reserve(new.caller.tenant)
         try:
             first, started = self._first_append(new, owned)
             # Shielded: a run stored as this worker's must be adopted, even if the caller has gone.
             created = self._store.journals.create(first)
-            created.add_done_callback(lambda done: self._on_created(done, first.run.uid, started, owned))
+            created.add_done_callback(lambda done: self._on_created(done, first.run, started, owned))
         except BaseException:
             if owned:
-                self._worker.unreserve()
+                self._worker.unreserve(new.caller.tenant)
             raise
         record = await asyncio.shield(created)
         if record.request_digest != first.run.request_digest:
@@ -82,24 +82,36 @@ class Control:
             summary = summarize(RunState(await self._store.journals.read(run.uid, limit=limit)))
         return describe(run, await self._store.blobs.restore(run.tenant, summary))
 
-    async def follow(self, run: RunRecord, until: Callable[[RunRecord], bool], *, advance: bool = True) -> RunRecord:
-        """Wait until `until` holds. With `advance`, this worker runs it meanwhile whenever no other does."""
+    async def watch(self, run: RunRecord, *, advance: bool = True) -> AsyncGenerator[RunRecord]:
+        """The run now, and whenever it may have changed. With `advance`, this worker runs it if no other does."""
         changed = asyncio.Event()
         following = self._worker.following(run.uid) if advance else contextlib.nullcontext()
         with following, self._store.hints.listen(run.uid, lambda live: None if live else changed.set()):
-            while not until(run := await self.refresh(run)):
+            while True:
+                yield await self.refresh(run)
                 poll = asyncio.get_running_loop().call_later(FOLLOW_POLL_S, changed.set)
                 try:
                     await changed.wait()
                 finally:
                     poll.cancel()
                 changed.clear()
+
+    async def follow(self, run: RunRecord, until: Callable[[RunRecord], bool], *, advance: bool = True) -> RunRecord:
+        """Watch the run until `until` holds."""
+        async with contextlib.aclosing(self.watch(run, advance=advance)) as states:
+            while not until(run := await anext(states)):
+                pass
         return run
+
+    async def open_waits(self, run: RunRecord) -> list[JsonObject]:
+        summary = blobs.only(decode(run.summary), "waits") if run.summary else {"waits": []}
+        waits: list[JsonObject] = (await self._store.blobs.restore(run.tenant, summary))["waits"]
+        return waits
 
     async def signal(self, run: RunRecord, name: str, data: Json, caller: Caller) -> None:
         """A signal that no wait is open for is queued."""
         data = _checked_json(data, "the signal's data")
-        for wait in await self._open_waits(run):
+        for wait in await self.open_waits(run):
             if wait["kind"] == "signal" and wait["signal"] == name:
                 if found := violations(wait.get("schema", True), data):
                     raise UsageError(f"signal {name!r} does not fit its schema: {explain(found)}", code="bad_signal")
@@ -108,7 +120,7 @@ class Control:
 
     async def find_wait(self, run: RunRecord, kinds: tuple[str, ...], wait: str | None) -> JsonObject:
         """The open wait of these kinds with this id or path, or else the only one."""
-        candidates = [each for each in await self._open_waits(run) if each["kind"] in kinds]
+        candidates = [each for each in await self.open_waits(run) if each["kind"] in kinds]
         matches = [each for each in candidates if wait in (None, each["id"], each["path"])]
         if len(matches) == 1:
             return matches[0]
@@ -162,29 +174,25 @@ class Control:
             record.wake_at = now
         data = {"request": new.request, "by": caller.user, "roles": list(caller.roles), **new.context}
         data |= {"permissions": list(caller.permissions), "tasks": new.tasks}
-        first = Append(record)
+        first = Append(record, blobs=list(new.files))
         if len(body := encode(data)) > blobs.INLINE_BYTES:
-            data, first.blobs = blobs.spill(data)
+            data, spilled = blobs.spill(data)
+            first.blobs += spilled
             body = encode(data)
         started = Event(0, Kind.RUN_STARTED, "", now, data)
         first.add(started, body)
         return first, started
 
-    def _on_created(self, created: asyncio.Future[RunRecord], uid: str, started: Event, owned: bool) -> None:
+    def _on_created(self, created: asyncio.Future[RunRecord], new: RunRecord, started: Event, owned: bool) -> None:
         if owned:
-            self._worker.unreserve()
-        if created.cancelled() or created.exception() or (record := created.result()).uid != uid:
+            self._worker.unreserve(new.tenant)
+        if created.cancelled() or created.exception() or (record := created.result()).uid != new.uid:
             return
         announce(self._host, record, [started])
         if owned and record.owner == self._worker.id:
             self._worker.adopt(record, [started])
         else:
             self._store.hints.publish(DUE)
-
-    async def _open_waits(self, run: RunRecord) -> list[JsonObject]:
-        summary = blobs.only(decode(run.summary), "waits") if run.summary else {"waits": []}
-        waits: list[JsonObject] = (await self._store.blobs.restore(run.tenant, summary))["waits"]
-        return waits
 
     async def _answer(self, run: RunRecord, wait: JsonObject, data: JsonObject, caller: Caller) -> None:
         if not await self._post(run, Kind.ANSWER, caller, {"wait": wait["id"], "data": data}, id=wait["id"]):

@@ -18,7 +18,8 @@ def escape(name: str) -> str:
 
 
 def join(path: str, name: str) -> str:
-    return path + name if not path or name[0] in "[:" else f"{path}/{name}"
+    """The empty name is the scope's own path."""
+    return path + name if not path or name[:1] in "[:" else f"{path}/{name}"
 
 
 def is_inside(path: str, scope: str) -> bool:

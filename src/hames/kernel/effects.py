@@ -14,7 +14,7 @@ from hames.errors import StepError
 from hames.journal import paths
 from hames.journal.events import as_step_error
 from hames.journal.values import JsonObject
-from hames.kernel.intents import finish_effect, intend, withdraw
+from hames.kernel.intents import finish_effect, intend, release_key, withdraw
 from hames.kernel.steps import Attempt, Step, accept, admitted, back_off, execute, is_retryable, working
 
 # An intent's timeout allows this long for its own commit. A slower one is recorded anew before sending.
@@ -34,6 +34,7 @@ class EffectInProgress:
         self._recorder = self._run.recorder
         self._state = self._run.state
         self._error: Exception | None = None  # of the latest attempt
+        self._intents_recorded = 0
         intent = self._state.intents.get(self._path)
         source = f"key:{self._run.record.tenant}:{step.key}" if step.key else f"{self._run.record.uid}:{self._path}"
         self._key = intent.data["key"] if intent else _digest(source)
@@ -62,12 +63,21 @@ class EffectInProgress:
             )
         if self._error and not self._may_retry():
             self._finish(request=self._request, error=self._attempt.describe(self._step, self._error))
-        elif self._step.key is None or await self._claim_key():
+        elif self._step.key is None:
             await self._send()
+        elif await self._claim_key():
+            intents = self._intents_recorded
+            try:
+                await self._send()
+            finally:
+                # With no slot there was no intent, whose end would have settled the claim.
+                if self._intents_recorded == intents and not self._run.halted:
+                    release_key(self._recorder, self._path, self._key)
 
     async def _claim_key(self) -> bool:
         """False if another step has done this effect, whose outcome is then this one's too."""
         run = self._run
+        await self._recorder.commit()  # a release that is still on its way must not undo this claim
         while holder := await run.store.effect_keys.claim(run.record, self._path, self._key):
             if holder.outcome is not None:
                 self._attempt.detail["done_by_run"] = holder.run_id
@@ -120,6 +130,7 @@ class EffectInProgress:
                 send_by = run.clock.now() + COMMIT_ALLOWANCE_S
                 until = {} if step.timeout_s is None else {"until": send_by + step.timeout_s}
                 intend(self._recorder, self._path, intent | until)
+                self._intents_recorded += 1
                 await self._recorder.commit()
                 await run.read_mail_if_any()
                 run.ensure_open()

@@ -19,6 +19,12 @@ def withdraw(recorder: Recorder, path: str, reason: str, **fields: Json) -> None
     recorder.record(Kind.WITHDRAWN, path, {"reason": reason, **fields})
 
 
+def release_key(recorder: Recorder, path: str, key: str) -> None:
+    """Give back a key that was claimed for an intent that never came."""
+    recorder.pending.keys.append(KeyChange(key, "released"))
+    recorder.record(Kind.WITHDRAWN, path, {"reason": "it was not sent"})
+
+
 def finish_effect(recorder: Recorder, path: str, outcome: JsonObject) -> Event:
     if key := _shared_key(recorder, path):
         if "output" in outcome or outcome["error"].get("happened"):

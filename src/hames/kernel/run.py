@@ -1,7 +1,7 @@
 """A run while a worker advances it: what all of its scopes share."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
@@ -73,7 +73,7 @@ class ActiveRun:
         self.record = record
         self.state = state
         self.request: JsonObject = {}  # params, message and, for a scheduled run, previous
-        self.grants: list[Sequence[str]] = [state.started.data["permissions"]]  # a permission needs all of them
+        self.grants: list[Iterable[str]] = [state.started.data["permissions"]]  # a permission needs all of them
         self.recorder = Recorder(host, record, state, secrets, self._on_appended)
         self.waits = Waits(self.recorder, host.clock, record.uid)
         self.activity = Activity(self._on_quiet)
