@@ -75,7 +75,7 @@ Text: TypeAlias = Annotated[str, BeforeValidator(_as_text)]
 HeaderName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]
 
 
-class ToolApproval(Spec):
+class Approval(Spec):
     when: Guard = True
     permission: str | None = Field(None, description="Whoever holds it may answer")
     timeout: Duration | None = None
@@ -131,7 +131,7 @@ class Policy(Spec):
     reconcile: str | None = None
     bind: dict[str, Template] = Field({})
     permission: str | None = None
-    approval: ToolApproval | None = None
+    approval: Approval | None = None
     group: str | None = None
     timeout: Duration | None = Field(None, gt=0)
     retries: int = Field(3, ge=0, le=100)
@@ -189,13 +189,6 @@ class ToolSpec(NamedTool):
     @property
     def kind(self) -> str:
         return next(kind for kind in KINDS if getattr(self, kind) is not None)
-
-    @property
-    def url(self) -> str | None:
-        """The address that the file gives, if it gives one."""
-        if self.mcp and self.mcp[0].startswith(("http://", "https://")):
-            return self.mcp[0]
-        return self.endpoint or self.base_url
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,7 +1,7 @@
 """What the gate, its callers and its transports hand each other."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from hames.definitions.base import Effect
@@ -26,6 +26,7 @@ class Tool:
     policy: Policy
     send: Transport
     url: str | None = None  # where a health check's path starts
+    headers: Mapping[str, str] = field(default_factory=dict)  # those that are no templates, for a health check
     blocking: bool = False  # a call takes a thread or a process
 
     @property
@@ -33,7 +34,7 @@ class Tool:
         return f"{self.name}@{self.version}" if self.version else self.name
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ToolInfo:
     """A tool as a caller or a model sees it."""
 

@@ -1,0 +1,108 @@
+"""From definitions to tools that can be called."""
+
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import TYPE_CHECKING
+
+from hames.definitions.base import Effect
+from hames.definitions.templates import references, render_text
+from hames.definitions.tools import Policy, Schemas, ToolSpec
+from hames.errors import DefinitionError, Problem
+from hames.journal.values import JsonObject
+from hames.kernel.steps import Attempt
+from hames.tools.contract import Tool
+from hames.tools.endpoints import Endpoint, http_transport
+from hames.tools.openapi import Operation, import_operations
+from hames.tools.python import PythonTool, in_process
+
+if TYPE_CHECKING:
+    from hames.tools.hub import ToolHub
+
+SAFE_METHODS = ("GET", "HEAD")
+
+
+def python_tool(hub: "ToolHub", tool: PythonTool) -> Tool:
+    spec = tool.spec
+    max_threads = spec.concurrency or hub.settings.blocking_concurrency
+    send = hub.processes.python(tool) if spec.sandbox else in_process(tool, max_threads)
+    blocking = bool(spec.sandbox) or not tool.is_async
+    return Tool(spec.name, spec.version, "python", spec.effect or "once", spec, send, blocking=blocking)
+
+
+def file_tools(hub: "ToolHub", spec: ToolSpec, offered: list[JsonObject]) -> list[Tool]:
+    """`offered` is what an MCP server listed when the snapshot was made."""
+    if spec.endpoint:
+        return [
+            _http_tool(
+                hub,
+                spec,
+                spec.name,
+                spec,
+                Endpoint(spec.method, spec.endpoint, spec.headers, spec.encoding, bodiless=spec.method == "DELETE"),
+            )
+        ]
+    if spec.command:
+        send = hub.processes.command(spec, spec.command, hub.folder / spec.folder)
+        return [Tool(spec.name, spec.version, "command", spec.effect or "once", spec, send, blocking=True)]
+    if spec.mcp:
+        return [_mcp_tool(hub, spec, listed) for listed in offered if _is_wanted(spec, listed["name"])]
+    return [_operation_tool(hub, spec, operation) for operation in _operations(spec)]
+
+
+def fixed_headers(spec: ToolSpec) -> dict[str, str]:
+    """Those that depend on no call."""
+    return {name: render_text(value, {}) for name, value in spec.headers.items() if not references(value)}
+
+
+def _http_tool(hub: "ToolHub", spec: ToolSpec, name: str, policy: Policy, endpoint: Endpoint) -> Tool:
+    effect = policy.effect or ("read" if endpoint.method in SAFE_METHODS else "once")
+    send = http_transport(hub.http, endpoint, effect)
+    return Tool(name, spec.version, spec.kind, effect, policy, send, endpoint.url, fixed_headers(spec))
+
+
+def _operations(spec: ToolSpec) -> list[Operation]:
+    assert spec.openapi
+    try:
+        return import_operations(spec.openapi.content, spec.base_url, spec.headers, partial(_is_wanted, spec))
+    except ValueError as error:
+        raise DefinitionError([Problem(spec.openapi.path, "", str(error))]) from None
+
+
+def _operation_tool(hub: "ToolHub", spec: ToolSpec, operation: Operation) -> Tool:
+    found = {"description": operation.description, "group": operation.group, "input": operation.schema}
+    policy = _member_policy(spec, operation.name, found, read_only=operation.endpoint.method in SAFE_METHODS)
+    return _http_tool(hub, spec, f"{spec.name}.{operation.name}", policy, operation.endpoint)
+
+
+def _mcp_tool(hub: "ToolHub", spec: ToolSpec, listed: JsonObject) -> Tool:
+    async def send(attempt: Attempt, args: JsonObject) -> object:
+        return await hub.mcp_server(spec).call(attempt, listed["name"], args, hub.settings.max_reply_bytes)
+
+    assert spec.mcp
+    policy = _member_policy(spec, listed["name"], listed, read_only=spec.trusted and listed["read_only"])
+    effect: Effect = policy.effect or "once"
+    url = spec.mcp[0] if "://" in spec.mcp[0] else None
+    return Tool(f"{spec.name}.{listed['name']}", spec.version, "mcp", effect, policy, send, url, fixed_headers(spec))
+
+
+def _is_wanted(spec: ToolSpec, name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in spec.only)
+
+
+def _member_policy(spec: ToolSpec, name: str, found: JsonObject, *, read_only: bool) -> Policy:
+    """The file's keys, then what the document or the server says of this tool, then the overrides that match."""
+    input_schema, output_schema = found["input"], found.get("output")
+    keys = {key: getattr(spec, key) for key in Policy.model_fields}
+    keys["description"] = found["description"] or spec.description
+    keys["group"] = spec.group or found.get("group") or spec.name
+    keys["effect"] = "read" if read_only else spec.effect
+    # The file's `bind` is for the tools that take such an argument.
+    keys["bind"] = {key: value for key, value in spec.bind.items() if key in input_schema.get("properties", ())}
+    for pattern, override in spec.overrides.items():
+        if fnmatchcase(name, pattern):
+            keys |= {key: getattr(override, key) for key in override.model_fields_set}
+    declared: Schemas = keys["schemas"]
+    keys["schemas"] = Schemas.model_construct(
+        input=declared.input or input_schema, output=declared.output or output_schema
+    )
+    return Policy.model_construct(**keys)

@@ -1,0 +1,223 @@
+"""One call through the gate. Its steps, whose names are part of the stored format:
+
+NAME:check      permission, schema and hooks, if an approval or a hook comes before the call
+NAME:approval
+NAME            the call itself, or its refusal
+NAME:fallback   a cached result, or the call of another tool
+NAME:after      hooks
+"""
+
+import hashlib
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from hames.definitions.schemas import explain, violations
+from hames.definitions.templates import render, render_text
+from hames.definitions.templating.engine import as_text
+from hames.errors import StepError, ToolError
+from hames.journal.values import Json, JsonObject, is_file
+from hames.kernel.scope import Scope
+from hames.kernel.steps import Attempt, Step
+from hames.tools.approvals import require_approval
+from hames.tools.contract import BadArguments, Tool, ToolResult, describe_call
+from hames.tools.delivery import Delivery, judge_output
+
+if TYPE_CHECKING:
+    from hames.tools.gate import Gate
+
+DISPLAY_CHARS = 500
+# The caller is at fault, so no fallback may hide it.
+REFUSALS = ("forbidden", "bad_arguments", "template")
+
+
+class Call:
+    def __init__(self, gate: "Gate", place: Scope, tool: Tool, standing_in_for: "Call | None" = None) -> None:
+        self._gate = gate
+        self._hub = gate.hub
+        self._place = place
+        self._run = place.run
+        self._tool = tool
+        self._policy = tool.policy
+        self._original = standing_in_for
+        self._args: JsonObject = {}
+        # A fallback inherits the key: whichever tool does the effect, it is done.
+        self._key: str | None = standing_in_for._key if standing_in_for else None
+
+    async def make(self, args: Json, timeout_s: float | None = None, retries: int | None = None) -> ToolResult:
+        self._args = self._bound(self._run.recorder.to_json(args, "args"))
+        if self._policy.approval or self._gate.hooks("before", self._tool):
+            self._args = await self._place.step(":check", self._step("check", self._check))
+        if approval := self._policy.approval:
+            await require_approval(self._place, approval, self._names(), self._args, tool=self._tool.name)
+        try:
+            if self._policy.fallback:
+                await self._hub.monitor(self._tool).refresh()
+            output = await self._place.step("", self._delivery(timeout_s, retries))
+            result = ToolResult(output, self._recorded_display() or self._display(output))
+        except StepError as error:
+            if error.happened or error.code in REFUSALS or not self._policy.fallback:
+                raise
+            result = await self._fall_back(error)
+            self._place.mark("degraded")
+        return await self._after(result) if self._gate.hooks("after", self._tool) else result
+
+    # Before
+
+    def _bound(self, args: Json) -> Json:
+        if not (self._policy.bind and isinstance(args, dict)):
+            return args
+        given = {name: value for name, value in args.items() if name not in self._policy.bind}
+        return given | render(self._policy.bind, {"args": given, "run": self._run.facts()})
+
+    def _admit(self, args: Json) -> None:
+        permission = self._policy.permission
+        if permission and not self._run.may(permission):
+            message = f"{self._tool.name} needs the permission {permission}, which this run does not have"
+            raise ToolError(message, code="forbidden", details={"permission": permission})
+        require_valid_args(self._tool.name, self._policy.schemas.input, args)
+
+    async def _check(self, attempt: Attempt) -> Json:
+        args = self._args
+        self._admit(args)
+        for hook in self._gate.hooks("before", self._tool):
+            call = describe_call(self._run, self._tool.name, self._run.recorder.to_json(args, "args"))
+            if (changed := await attempt.call(hook.function, call)) is not None:
+                args = self._bound(self._run.recorder.to_json(changed, "args"))
+                self._admit(args)
+        return args
+
+    # The call
+
+    def _delivery(self, timeout_s: float | None, retries: int | None) -> Step:
+        """A refusal is recorded in the call's place. Since it rides there, a call that has finished stays so."""
+        tool, policy = self._tool, self._policy
+        try:
+            self._admit(self._args)
+            if self._key is None and policy.key is not None:
+                self._key = f"{tool.name}:{self._render_key()}"
+        except StepError as error:
+            return self._step("tool", _raising(error))
+        timeout_s = timeout_s or self._hub.timeout_s(tool)
+        delivery = Delivery(self._place, tool, self._args, timeout_s, self._hub.monitor(tool), self._hub.capacity(tool))
+        delivery.on_success = self._on_success
+        step = self._step("tool", delivery.execute)
+        step.effect, step.key, step.timeout_s = tool.effect, self._key, timeout_s
+        step.retries = policy.retries if retries is None else retries
+        step.check, step.slot = delivery.check, lambda: delivery
+        step.reconcile = self._reconcile if policy.reconcile else None
+        return step
+
+    def _step(self, type: str, execute: Callable[[Attempt], Awaitable[object]]) -> Step:
+        request = {"tool": self._tool.name, "args": self._args}
+        return Step(type, request, execute, timeout_s=self._hub.settings.timeout, error_class=ToolError)
+
+    def _render_key(self) -> str:
+        key = render(self._policy.key, self._names())
+        if key is None or key == "":
+            raise BadArguments(f"the key of {self._tool.name} is empty for these arguments")
+        return key if isinstance(key, str) else json.dumps(key, sort_keys=True)
+
+    def _on_success(self, attempt: Attempt, output: Json) -> None:
+        if self._policy.display is not None:
+            attempt.detail["display"] = self._display(output)
+        if self._policy.fallback and (ttl_s := self._policy.fallback.cache):
+            entry = {"output": self._run.recorder.secrets.mask(output), "at": self._run.clock.now()}
+            self._hub.chores.start(self._run.store.shared.put(self._cache_key(), entry, ttl_s))
+
+    async def _reconcile(self, attempt: Attempt) -> JsonObject:
+        """The runtime's own question, so it needs no permission or approval."""
+        finder = self._gate.find(self._policy.reconcile or "")
+        if finder.policy.effect not in (None, "read"):
+            raise ToolError(f"{finder.name} is not a read tool")
+        args = Call(self._gate, self._place, finder)._bound({"key": attempt.key, "args": self._args})
+        require_valid_args(finder.name, finder.policy.schemas.input, args)
+        async with self._run.clock.timeout(self._hub.timeout_s(finder)):
+            verdict: JsonObject = self._run.recorder.to_json(await finder.send(attempt, args), "reconcile")
+        judge_output(self._place, finder, args, verdict)
+        if not (isinstance(verdict, dict) and isinstance(verdict.get("happened"), bool)):
+            raise ToolError(f"{finder.name} must return {{happened: true or false, output}}")
+        return verdict
+
+    # After
+
+    async def _fall_back(self, error: StepError) -> ToolResult:
+        fallback = self._policy.fallback
+        assert fallback
+        if fallback.tool:
+            backup = self._gate.find(fallback.tool)
+            if self._has_tried(backup):
+                raise error
+            result = await Call(self._gate, self._place.within(":fallback"), backup, self).make(self._args)
+            return result._replace(degraded=True)
+        if fallback.cache:
+            cached = await self._place.step(":fallback", self._step("cache", self._look_in_cache))
+            if cached is None:
+                raise error
+            output = cached["output"]
+        else:
+            output = render(fallback.value, self._names(error={"code": error.code, "message": error.message}))
+        return ToolResult(output, f"{self._tool.name} failed; in its place: {_summary(output)}", degraded=True)
+
+    def _has_tried(self, tool: Tool) -> bool:
+        return tool is self._tool or (self._original is not None and self._original._has_tried(tool))
+
+    async def _look_in_cache(self, _: Attempt) -> Json:
+        return await self._run.store.shared.get(self._cache_key())
+
+    def _cache_key(self) -> str:
+        call = json.dumps([self._run.record.tenant, self._tool.label, self._args], sort_keys=True)
+        return f"tool:cache:{hashlib.sha256(call.encode()).hexdigest()}"
+
+    async def _after(self, result: ToolResult) -> ToolResult:
+        async def run_hooks(attempt: Attempt) -> Json:
+            output = result.output
+            for hook in self._gate.hooks("after", self._tool):
+                changed = await attempt.call(
+                    hook.function, describe_call(self._run, self._tool.name, self._args), output
+                )
+                output = output if changed is None else changed
+            return output
+
+        try:
+            output = await self._place.step(":after", self._step("hook", run_hooks))
+        except StepError as error:
+            error.happened = self._tool.effect != "read"
+            raise
+        return ToolResult(output, self._display(output), result.degraded)
+
+    def _recorded_display(self) -> str | None:
+        display = self._run.state.outcomes[self._place.path].data.get("detail")
+        return display.get("display") if isinstance(display, dict) else None
+
+    def _display(self, output: Json) -> str:
+        if self._policy.display is not None:
+            with suppress(StepError):  # a caption must not fail a call that has happened
+                return render_text(self._policy.display, self._names(output=output))
+        return _summary(output)
+
+    def _names(self, **more: Json) -> JsonObject:
+        return {"args": self._args, "run": self._run.facts(), **more}
+
+
+def require_valid_args(name: str, schema: JsonObject | None, args: Json) -> None:
+    if not isinstance(args, dict):
+        raise BadArguments(f"the arguments of {name} must be an object")
+    if schema and (found := violations(schema, args)):
+        details = {"violations": [violation._asdict() for violation in found]}
+        raise BadArguments(f"bad arguments for {name}: {explain(found)}", details=details)
+
+
+def _raising(error: StepError) -> Callable[[Attempt], Awaitable[NoReturn]]:
+    async def refuse(_: Attempt) -> NoReturn:
+        raise error
+
+    return refuse
+
+
+def _summary(output: Json) -> str:
+    if is_file(output):
+        return f"{output['name']} ({output['content_type']}, {output['size']:,} bytes)"
+    text = "done" if output is None else as_text(output)
+    return text if len(text) <= DISPLAY_CHARS else f"{text[:DISPLAY_CHARS]}..."

@@ -1,0 +1,123 @@
+"""The step that carries one call to its tool: capacity, the attempt, and the judgement of its output."""
+
+import asyncio
+from collections.abc import Callable
+
+from hames.definitions.schemas import explain, violations
+from hames.definitions.templates import guard
+from hames.definitions.templating.engine import as_text
+from hames.errors import ToolError
+from hames.journal.values import Json, JsonObject
+from hames.kernel.scope import Scope
+from hames.kernel.steps import Attempt
+from hames.tools.contract import BadArguments, Tool, UnusableReply
+from hames.tools.monitor import Monitor
+from hames.tools.status import Sample
+
+EXCERPT_CHARS = 500
+# These say that one request was wrong, and nothing of the tool's health. A 404 is how a moved route looks.
+CALLERS_FAULT = (400, 409, 422)
+TIMEOUTS_OF_A_HUNG_TOOL = 5
+
+
+class Capacity:
+    """A tool's cap on calls in flight. Others queue for it, but not behind a tool that has stopped answering."""
+
+    def __init__(self, limit: int) -> None:
+        self.slots = asyncio.Semaphore(limit)
+        self.timeouts_in_a_row = 0
+        self._hung_after = max(limit // 2, TIMEOUTS_OF_A_HUNG_TOOL)
+
+    @property
+    def is_hung(self) -> bool:
+        return self.timeouts_in_a_row >= self._hung_after
+
+
+class Delivery:
+    """Its `execute` and `check` are those of the call's step, and it is itself the step's slot."""
+
+    def __init__(
+        self, place: Scope, tool: Tool, args: JsonObject, timeout_s: float, monitor: Monitor, capacity: Capacity
+    ) -> None:
+        self.on_success: Callable[[Attempt, Json], None] | None = None
+        self._place = place
+        self._tool = tool
+        self._args = args
+        self._timeout_s = timeout_s
+        self._monitor = monitor
+        self._capacity = capacity
+        self._clock = place.run.clock
+        self._sent_at: float | None = None
+        self._unusable: UnusableReply | None = None
+
+    async def __aenter__(self) -> None:
+        capacity = self._capacity
+        queued = capacity.slots.locked()
+        await capacity.slots.acquire()
+        # An open intent is in doubt, and only the tool itself can settle that.
+        if self._place.path not in self._place.run.state.intents and (refusal := self._refusal(queued)):
+            capacity.slots.release()
+            raise refusal
+
+    async def __aexit__(self, *_: object) -> None:
+        self._capacity.slots.release()
+
+    async def execute(self, attempt: Attempt) -> object:
+        if self._tool.version:
+            attempt.detail["version"] = self._tool.version
+        sent_at = self._sent_at = self._clock.now()
+        self._unusable = None
+        try:
+            return await self._tool.send(attempt, self._args)
+        except UnusableReply as error:
+            self._unusable = error  # raised from `check`, where a failure still counts as done
+            return None
+        except asyncio.CancelledError:
+            if self._clock.now() - sent_at >= self._timeout_s * 0.99:
+                self._observe(ok=False, timed_out=True)
+            raise
+        except BadArguments:
+            self._sent_at = None
+            raise
+        except Exception as error:
+            self._observe(ok=isinstance(error, ToolError) and error.details.get("status") in CALLERS_FAULT)
+            raise
+
+    def check(self, attempt: Attempt, output: Json) -> None:
+        try:
+            if self._unusable:
+                raise self._unusable
+            judge_output(self._place, self._tool, self._args, output)
+        except Exception:
+            self._observe(ok=False)
+            raise
+        self._observe(ok=True)
+        if self.on_success:
+            self.on_success(attempt, output)
+
+    def _refusal(self, queued: bool) -> ToolError | None:
+        name, policy = self._tool.name, self._tool.policy
+        if policy.fallback and not self._monitor.admits(policy):
+            return ToolError(f"{name} was not called, since {self._monitor.reason(policy)}", code="tool_down")
+        if queued and self._capacity.is_hung:
+            return ToolError(f"{name} is at its concurrency cap, and its calls are timing out", code="tool_busy")
+        return None
+
+    def _observe(self, *, ok: bool, timed_out: bool = False) -> None:
+        if self._sent_at is not None:  # else the output came from `reconcile`
+            latency_ms = round((self._clock.now() - self._sent_at) * 1000, 1)
+            self._monitor.observe(Sample(self._sent_at, latency_ms, ok), self._tool.policy.sla)
+            self._capacity.timeouts_in_a_row = self._capacity.timeouts_in_a_row + 1 if timed_out else 0
+            self._sent_at = None
+
+
+def judge_output(scope: Scope, tool: Tool, args: JsonObject, output: Json) -> None:
+    policy = tool.policy
+    if policy.schemas.output and (found := violations(policy.schemas.output, output)):
+        details = {"violations": [violation._asdict() for violation in found]}
+        raise UnusableReply(f"the output of {tool.name} breaks its schema: {explain(found)}", details=details)
+    if policy.ok_when is None:
+        return
+    if not guard(policy.ok_when, {"args": args, "output": output, "run": scope.run.facts()}):
+        message = f"{tool.name} answered with a failure, by its ok_when: {as_text(output)[:EXCERPT_CHARS]}"
+        raise ToolError(message, code="not_ok")

@@ -1,0 +1,86 @@
+"""Which addresses a URL that comes from data may reach."""
+
+import ipaddress
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from aiohttp.abc import ResolveResult
+from aiohttp.resolver import ThreadedResolver
+
+from hames.errors import ToolError
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+# IPv6 ranges whose last 32 bits are an IPv4 address: mapped, compatible and NAT64.
+_CARRY_IPV4 = [ipaddress.IPv6Network(network) for network in ("::ffff:0:0/96", "::/96", "64:ff9b::/96")]
+
+
+class EgressPolicy:
+    def __init__(self, allow: Iterable[str]) -> None:
+        self._hosts = []
+        self._networks = []
+        for entry in allow:
+            try:
+                self._networks.append(ipaddress.ip_network(entry.strip("[]"), strict=False))
+            except ValueError:
+                self._hosts.append(entry.lower().rstrip("."))
+
+    def permits(self, host: str, address: str) -> bool:
+        """May a URL that names `host` connect to `address`?"""
+        parsed = ipaddress.ip_address(address)
+        return (
+            _is_public(parsed)
+            or any(parsed in network for network in self._networks)
+            or any(fnmatchcase(host.lower().rstrip("."), pattern) for pattern in self._hosts)
+        )
+
+    def check_literal(self, host: str) -> None:
+        """Check a host that is itself an address, in any spelling. It never passes through a resolver."""
+        address = _as_address(host)
+        if address is not None and not self.permits(host, address):
+            raise denied(host)
+
+
+class GuardedResolver(ThreadedResolver):
+    """Judges the very addresses that are connected to, so a name cannot pass as public and then point elsewhere."""
+
+    def __init__(self, policy: EgressPolicy) -> None:
+        super().__init__()
+        self._policy = policy
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        found = await super().resolve(host, port, family)
+        permitted = [result for result in found if self._policy.permits(host, result["host"])]
+        if not permitted:
+            raise denied(host)
+        return permitted
+
+
+def denied(host: str) -> ToolError:
+    return ToolError(
+        f"{host} is a private address, which a URL taken from data may not reach. "
+        "To permit it, add it to [egress] allow in hames.toml",
+        code="egress_denied",
+    )
+
+
+def _as_address(host: str) -> str | None:
+    with suppress(ValueError):
+        return str(ipaddress.ip_address(host))
+    with suppress(OSError, ValueError):
+        return socket.inet_ntoa(socket.inet_aton(host))  # such as 127.1 or 0x7f000001
+    return None
+
+
+def _is_public(address: Address) -> bool:
+    if isinstance(address, ipaddress.IPv6Address):
+        if any(address in network for network in _CARRY_IPV4):
+            return _is_public(ipaddress.IPv4Address(address.packed[-4:]))
+        if address.sixtofour:
+            return _is_public(address.sixtofour)
+        if address.is_site_local:
+            return False
+    return address.is_global and not address.is_multicast and not address.is_reserved

@@ -1,0 +1,147 @@
+"""What the tools of a process share, across runs and snapshots: connections, breakers, health and caps."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hames.definitions.project import Project
+from hames.definitions.settings import Settings
+from hames.definitions.tools import ToolSpec
+from hames.errors import ToolError, UsageError
+from hames.journal.secrets import Secrets
+from hames.journal.values import JsonObject, encode
+from hames.kernel.host import Host
+from hames.tools.assembly import file_tools, fixed_headers, python_tool
+from hames.tools.contract import Tool
+from hames.tools.delivery import Capacity
+from hames.tools.egress import EgressPolicy
+from hames.tools.gate import Gate
+from hames.tools.health import check_if_due
+from hames.tools.hooks import Hook
+from hames.tools.http import HttpClient
+from hames.tools.monitor import Chores, Monitor, log
+from hames.tools.processes import Processes
+from hames.tools.python import PythonTool
+
+if TYPE_CHECKING:
+    from hames.tools.mcp import McpServer
+
+LONGEST_HEALTH_PAUSE_S = 5.0  # so that new definitions are noticed
+SHORTEST_HEALTH_PAUSE_S = 0.02
+CLOSE_GRACE_S = 5
+
+
+class ToolHub:
+    def __init__(self, host: Host, settings: Settings, folder: Path) -> None:
+        self.settings = settings.tools
+        self.smtp = settings.smtp
+        self.folder = folder.absolute()
+        self.http = HttpClient(EgressPolicy(settings.egress.allow), self.settings.max_reply_bytes)
+        self.processes = Processes(self.folder, settings.store, self.settings.max_reply_bytes)
+        self.chores = Chores()
+        self._host = host
+        self._monitors: dict[str, Monitor] = {}
+        self._capacities: dict[tuple[str, int], Capacity] = {}
+        self._mcp_servers: dict[bytes, McpServer] = {}
+
+    async def close(self) -> None:
+        """Call it before the store closes."""
+        for monitor in self._monitors.values():
+            monitor.share()
+        await asyncio.gather(*(server.close() for server in self._mcp_servers.values()))
+        await self.chores.finish(CLOSE_GRACE_S)
+        await self.http.close()
+
+    async def discover(self, project: Project) -> JsonObject:
+        """What each MCP server offers now: {tools}, or {error} for an optional one that is down."""
+        specs = [spec for spec in _all_versions(project) if spec.mcp]
+        found = await asyncio.gather(*map(self._discover, specs))
+        return Secrets(project.secrets).mask(dict(zip(map(_label, specs), found, strict=True))) if specs else {}
+
+    def gate(
+        self, project: Project, python_tools: Iterable[PythonTool], hooks: Iterable[Hook], discovered: JsonObject
+    ) -> Gate:
+        tools, absent = [], {}
+        for spec in _all_versions(project):
+            offered = discovered.get(_label(spec), {})
+            if "error" in offered:
+                absent[spec.name] = offered["error"]
+            tools += file_tools(self, spec, offered.get("tools", []))
+        return Gate(self, [*tools, *(python_tool(self, tool) for tool in python_tools)], hooks, absent)
+
+    async def check_health(self, gate: Gate) -> None:
+        """Run the checks that are due, and wait for them."""
+        await asyncio.gather(*(self._check(tool) for tool in gate.tools if tool.policy.health_check))
+
+    async def watch_health(self, get_gate: Callable[[], Awaitable[Gate]]) -> None:
+        """Until it is cancelled. A slow check holds up no other."""
+        checks: dict[str, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as group:
+            while True:
+                pause_s = LONGEST_HEALTH_PAUSE_S
+                for tool in await _tools_of(get_gate):
+                    if check := tool.policy.health_check:
+                        if tool.label not in checks or checks[tool.label].done():
+                            checks[tool.label] = group.create_task(self._check(tool))
+                        due_in_s = self.monitor(tool).status.checked_at + check.interval - self._host.clock.now()
+                        pause_s = min(pause_s, due_in_s if due_in_s > 0 else check.interval)
+                await self._host.clock.sleep(max(pause_s, SHORTEST_HEALTH_PAUSE_S))
+
+    def monitor(self, tool: Tool) -> Monitor:
+        if (label := tool.label) not in self._monitors:
+            self._monitors[label] = Monitor(self._host, self.settings, self.chores, label)
+        return self._monitors[label]
+
+    def capacity(self, tool: Tool) -> Capacity:
+        default = self.settings.blocking_concurrency if tool.blocking else self.settings.concurrency
+        key = tool.label, tool.policy.concurrency or default
+        if key not in self._capacities:
+            self._capacities[key] = Capacity(key[1])
+        return self._capacities[key]
+
+    def timeout_s(self, tool: Tool) -> float:
+        return tool.policy.timeout or self.settings.timeout
+
+    def mcp_server(self, spec: ToolSpec) -> "McpServer":
+        from hames.tools.mcp import McpServer
+
+        identity = encode([spec.name, spec.mcp, spec.headers, spec.env, spec.folder])
+        if identity not in self._mcp_servers:
+            server = McpServer(spec.name, spec.mcp or (), fixed_headers(spec), spec.env, self.folder / spec.folder)
+            self._mcp_servers[identity] = server
+        return self._mcp_servers[identity]
+
+    async def _discover(self, spec: ToolSpec) -> JsonObject:
+        timeout_s = spec.timeout or self.settings.timeout
+        try:
+            async with self._host.clock.timeout(timeout_s):
+                return {"tools": await self.mcp_server(spec).list_tools()}
+        except TimeoutError:
+            reason = f"the MCP server {spec.name} did not list its tools within {timeout_s:g} s"
+        except ToolError as error:
+            reason = error.message
+        if not spec.optional:
+            raise UsageError(f"{reason}. Start it, or set optional = true to go on without it", code="mcp_unreachable")
+        return {"error": f"{reason}; going on without it"}
+
+    async def _check(self, tool: Tool) -> None:
+        try:
+            await check_if_due(tool, self.monitor(tool), self.http, self._host.clock, self.settings)
+        except Exception:
+            log.exception("could not check the health of %s", tool.label)
+
+
+async def _tools_of(get_gate: Callable[[], Awaitable[Gate]]) -> list[Tool]:
+    try:
+        return (await get_gate()).tools
+    except UsageError:  # the definitions are broken for now, which whoever starts a run is told
+        return []
+
+
+def _all_versions(project: Project) -> list[ToolSpec]:
+    return [spec for latest in project.tools for spec in project.tools.versions(latest.name)]
+
+
+def _label(spec: ToolSpec) -> str:
+    return f"{spec.name}@{spec.version}" if spec.version else spec.name

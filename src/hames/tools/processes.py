@@ -1,0 +1,140 @@
+"""Tools that run as a process of their own: commands, and Python tools with a sandbox."""
+
+import asyncio
+import dataclasses
+import inspect
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import hames
+from hames.definitions.tools import NamedTool
+from hames.errors import OutcomeUnknown, ToolError
+from hames.journal.values import JsonObject, decode, encode
+from hames.kernel.steps import Attempt
+from hames.tools import sandboxed_python
+from hames.tools.contract import Transport, UnusableReply, describe_call, reply_too_large
+from hames.tools.files import read_files
+from hames.tools.python import PythonTool
+from hames.tools.replies import json_or_text
+from hames.tools.sandbox import OPT_OUT, SCRATCH, SEARCH_PATH, sandboxed
+
+STDERR_TAIL_BYTES = 2000
+CHUNK_BYTES = 2**16
+
+
+class Processes:
+    def __init__(self, project: Path, store_url: str, max_output_bytes: int) -> None:
+        self._project = project
+        self._store = project / store_url.removeprefix("sqlite:///") if store_url.startswith("sqlite:") else None
+        self._max_output_bytes = max_output_bytes
+
+    def command(self, spec: NamedTool, words: Sequence[str], folder: Path) -> Transport:
+        """A word that names a file in the definition's `folder` stands for that file."""
+
+        async def send(attempt: Attempt, args: JsonObject) -> object:
+            files = {word: _beside(folder, word) for word in words if os.path.isfile(folder / word)}  # noqa: PTH113
+            command = [str(files.get(word, word)) for word in words]
+            readable = [folder, *files.values()]
+            output = await self._run(attempt, spec, command, folder, readable, encode(args))
+            text = output.decode("utf-8-sig", "replace").strip()
+            return json_or_text(text) if text else None
+
+        return send
+
+    def python(self, tool: PythonTool) -> Transport:
+        spec, source = tool.spec, Path(inspect.getfile(inspect.unwrap(tool.function))).absolute()
+        package = Path(hames.__file__).parent
+        libraries = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
+        search = [str(path) for path in (source.parent, self._project, package.parent, *libraries)]
+        start = f"import sys; sys.path += {search!r}; from {sandboxed_python.__name__} import main; main()"
+        command = [sys.executable, "-I", "-B", "-c", start]
+
+        async def send(attempt: Attempt, args: JsonObject) -> object:
+            values = await read_files(attempt.scope, args) if tool.signature.takes_files else args
+            call = dataclasses.asdict(describe_call(attempt.scope.run, spec.name, args, attempt.key))
+            job = {"source": str(source), "name": tool.function.__name__, "values": values, "call": call}
+            readable = [source.parent, package, *libraries]
+            reply = await self._run(attempt, spec, command, source.parent, readable, sandboxed_python.pack(job))
+            try:
+                outcome = sandboxed_python.unpack(decode(reply))
+            except ValueError:
+                raise ToolError(f"{spec.name} ended without a result") from None
+            if "error" in outcome:
+                raise (UnusableReply if outcome["code"] == "bad_output" else ToolError)(
+                    outcome["error"], code=outcome["code"]
+                )
+            return outcome["output"]
+
+        return send
+
+    async def _run(
+        self, attempt: Attempt, spec: NamedTool, command: list[str], folder: Path, readable: list[Path], stdin: bytes
+    ) -> bytes:
+        env = {"LANG": "C.UTF-8", **spec.env} | ({"HAMES_IDEMPOTENCY_KEY": attempt.key} if attempt.key else {})
+        if spec.sandbox:
+            readable += [_beside(folder, path) for path in spec.sandbox.read]
+            command = sandboxed(command, spec.sandbox, readable, self._secret_paths())
+            env = {"PATH": SEARCH_PATH, "HOME": SCRATCH, "TMPDIR": SCRATCH} | env
+        else:
+            env = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR") if name in os.environ} | env
+        status, output, errors = await _run_process(command, env, folder, stdin, self._max_output_bytes)
+        if status == 0:
+            return output
+        if spec.sandbox and errors.startswith("bwrap:"):
+            message = f"the sandbox cannot start ({errors}). Allow unprivileged user namespaces, {OPT_OUT}"
+            raise ToolError(message, code="no_sandbox")
+        message = f"{spec.name} exited with status {status}: {errors}".removesuffix(": ")
+        # A sandbox leaves nothing behind, so only there does a failure prove that nothing changed.
+        raise (ToolError if spec.sandbox else OutcomeUnknown)(message, code="command_failed", details={"exit": status})
+
+    def _secret_paths(self) -> list[Path]:
+        paths = [self._project / name for name in (".env", ".hames", "hames.toml")]
+        if self._store:
+            paths += [Path(f"{self._store}{suffix}") for suffix in ("", "-wal", "-shm", "-workers")]
+        return paths
+
+
+async def _run_process(
+    command: list[str], env: Mapping[str, str], folder: Path, stdin: bytes, max_output_bytes: int
+) -> tuple[int, bytes, str]:
+    """The exit status, the output and the end of the errors. However this ends, the process group ends with it."""
+    pipe = asyncio.subprocess.PIPE
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=folder, start_new_session=True
+        )
+    except (OSError, ValueError) as error:
+        raise ToolError(f"cannot start {command[0]}: {error}", code="command_failed") from None
+    assert process.stdin and process.stdout and process.stderr
+    errors = asyncio.ensure_future(_read_tail(process.stderr))
+    try:
+        process.stdin.write(stdin)
+        process.stdin.close()
+        output = bytearray()
+        while chunk := await process.stdout.read(CHUNK_BYTES):
+            output += chunk
+            if len(output) > max_output_bytes:
+                raise reply_too_large(max_output_bytes)
+        return await process.wait(), bytes(output), await errors
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        errors.cancel()
+        with suppress(TimeoutError):  # a child that left the group may hold the pipes open
+            await asyncio.wait_for(asyncio.gather(process.stdout.read(), process.wait()), 1)
+
+
+async def _read_tail(stream: asyncio.StreamReader) -> str:
+    tail = b""
+    while chunk := await stream.read(CHUNK_BYTES):
+        tail = (tail + chunk)[-STDERR_TAIL_BYTES:]
+    return tail.decode("utf-8", "replace").strip()
+
+
+def _beside(folder: Path, path: str) -> Path:
+    """With links kept: a virtual environment's Python is known by its link."""
+    return Path(os.path.normpath(folder / path))

@@ -1,0 +1,65 @@
+"""What runs inside the sandbox for a Python tool: a job on standard input, its outcome on standard output."""
+
+import asyncio
+import base64
+import importlib.util
+import inspect
+import os
+import sys
+from typing import Any
+
+from hames.journal.events import as_step_error
+from hames.journal.values import File, Json, JsonObject, decode, encode, refuse, to_json
+from hames.tools.contract import ToolCall
+from hames.tools.python import PythonTool
+
+_FILE = "\0file"
+
+
+def pack(value: object) -> bytes:
+    """JSON that carries files along."""
+
+    def pack_file(part: object, field: str) -> Json:
+        file = File(part) if isinstance(part, bytes) else part
+        if not isinstance(file, File):
+            return refuse(part, field)
+        return {_FILE: [base64.b64encode(file.data).decode(), file.name, file.content_type]}
+
+    return encode(to_json(value, "value", pack_file))
+
+
+def unpack(value: Json) -> Any:
+    if isinstance(value, dict) and _FILE in value:
+        data, name, content_type = value[_FILE]
+        return File(base64.b64decode(data), name, content_type)
+    if isinstance(value, dict):
+        return {key: unpack(item) for key, item in value.items()}
+    return [unpack(item) for item in value] if isinstance(value, list) else value
+
+
+def main() -> None:
+    with os.fdopen(os.dup(1), "wb") as channel:
+        os.dup2(2, 1)  # what the tool prints must not garble its outcome
+        try:
+            outcome = pack({"output": _call(unpack(decode(sys.stdin.buffer.read())))})
+        except Exception as error:
+            described = as_step_error(error)
+            outcome = pack({"error": described.message, "code": described.code})
+        channel.write(outcome)
+
+
+def _call(job: JsonObject) -> object:
+    tool = _import(job["source"], job["name"])
+    result = tool.function(**tool.signature.keywords(job["values"], ToolCall(**job["call"])))
+    return tool.signature.check_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
+
+
+def _import(source: str, name: str) -> PythonTool:
+    spec = importlib.util.spec_from_file_location("sandboxed_tool", source)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    tool = getattr(module, name, None)
+    if not isinstance(tool, PythonTool):
+        raise LookupError(f"a sandboxed tool must be defined at the top level of its file, and {name} is not")
+    return tool
