@@ -1,4 +1,7 @@
-"""Content-addressed, compressed blobs, scoped to a tenant. A blob lives as long as something holds it."""
+"""Content-addressed, compressed blobs, scoped to a tenant. A blob lives as long as something holds it.
+
+Once only archived runs hold it, its row stays with empty data, and its contents are read from the archive.
+"""
 
 import zlib
 from collections.abc import Iterable, Sequence
@@ -7,14 +10,24 @@ from hames.errors import NotFound
 from hames.journal import blobs
 from hames.journal.blobs import Blob
 from hames.journal.values import JsonObject
+from hames.store.archive.reader import Archive
 from hames.store.commits import GroupCommit
 from hames.store.database import Database, Transaction
 
 FASTEST_COMPRESSION = 1
 
+_THESE = "tenant = $1 AND digest = ANY($2)"
+_LOCK = f"SELECT 1 FROM blobs WHERE {_THESE} ORDER BY digest FOR UPDATE"
+_OF_BLOB = "held.tenant = blobs.tenant AND held.digest = blobs.digest"
+_UNARCHIVED_HOLDER = (
+    f"(SELECT held.holder FROM blob_holders AS held LEFT JOIN runs ON uid = held.holder WHERE {_OF_BLOB} "
+    "AND (uid IS NULL OR archived_epoch < epoch) ORDER BY held.holder DESC LIMIT 1)"
+)
+
 
 class Blobs:
-    def __init__(self, database: Database, commits: GroupCommit) -> None:
+    def __init__(self, database: Database, commits: GroupCommit, archive: Archive) -> None:
+        self._archive = archive
         self._database = database
         self._commits = commits
 
@@ -26,13 +39,27 @@ class Blobs:
 
     async def get_many(self, tenant: str, digests: Iterable[str]) -> dict[str, bytes]:
         wanted = set(digests)
-        rows = await self._database.read(
-            "SELECT digest, data FROM blobs WHERE tenant = $1 AND digest = ANY($2)", tenant, sorted(wanted)
-        )
-        contents = {digest: zlib.decompress(data) for digest, data in rows}
-        if missing := wanted - contents.keys():
+        rows = await self._database.read(f"SELECT digest, data FROM blobs WHERE {_THESE}", tenant, sorted(wanted))
+        if missing := wanted - {row[0] for row in rows}:
             raise NotFound(f"the store has no file {min(missing)}")
-        return contents
+        contents = {digest: zlib.decompress(data) for digest, data in rows if data}
+        return contents | await self._archive.blobs(tenant, wanted - contents.keys())
+
+    async def held_by(self, tenant: str, holder: str) -> list[str]:
+        rows = await self._database.read(
+            "SELECT digest FROM blob_holders WHERE holder = $1 AND tenant = $2", holder, tenant
+        )
+        return [row[0] for row in rows]
+
+    async def fetch_back_shared(self, tenant: str, holder: str) -> None:
+        """Before an archived run is erased: bring back its blobs that something here, such as a fork, holds too."""
+        rows = await self._database.read(
+            f"SELECT digest, content_type FROM blobs WHERE {_THESE} AND length(data) = 0 "
+            f"AND {_UNARCHIVED_HOLDER} IS NOT NULL",
+            *(tenant, await self.held_by(tenant, holder)),
+        )
+        for digest, content_type in rows:
+            await self.put(tenant, holder, Blob(digest, await self.get(tenant, digest), content_type))
 
     async def restore(self, tenant: str, data: JsonObject) -> JsonObject:
         """An event's data, with its large fields loaded."""
@@ -43,10 +70,14 @@ class Blobs:
 
 async def insert_blobs(transaction: Transaction, tenant: str, holder: str, new: Sequence[Blob]) -> None:
     digests = sorted({blob.digest for blob in new})
-    rows = await transaction.execute("SELECT digest FROM blobs WHERE tenant = $1 AND digest = ANY($2)", tenant, digests)
+    # The lock keeps a blob that is found here from being archived or erased before its new holder shows.
+    rows = await transaction.execute(
+        f"SELECT digest FROM blobs WHERE {_THESE} AND length(data) > 0 ORDER BY digest FOR KEY SHARE", tenant, digests
+    )
     stored = {row[0] for row in rows}
     await transaction.execute_many(
-        "INSERT INTO blobs VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
+        "INSERT INTO blobs VALUES ($1, $2, $3, $4, $5) "
+        "ON CONFLICT (tenant, digest) DO UPDATE SET data = excluded.data WHERE length(blobs.data) = 0",
         [
             (tenant, blob.digest, blob.content_type, len(blob.data), zlib.compress(blob.data, FASTEST_COMPRESSION))
             for blob in new
@@ -57,3 +88,26 @@ async def insert_blobs(transaction: Transaction, tenant: str, holder: str, new: 
         "INSERT INTO blob_holders VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
         [(holder, tenant, digest) for digest in digests],
     )
+
+
+async def drop_archived_contents(transaction: Transaction, tenant: str, digests: list[str]) -> None:
+    """Empty those of these blobs that only archived runs hold."""
+    if digests:
+        await transaction.execute(_LOCK, tenant, digests)
+        await transaction.execute(
+            f"UPDATE blobs SET data = $3 WHERE {_THESE} AND length(data) > 0 AND {_UNARCHIVED_HOLDER} IS NULL",
+            *(tenant, digests, b""),
+        )
+
+
+async def release_blobs(transaction: Transaction, tenant: str, holder: str) -> None:
+    """Let go of all that `holder` holds, and delete what nothing else does."""
+    rows = await transaction.execute(
+        "DELETE FROM blob_holders WHERE holder = $1 AND tenant = $2 RETURNING digest", holder, tenant
+    )
+    if digests := [row[0] for row in rows]:
+        await transaction.execute(_LOCK, tenant, digests)
+        await transaction.execute(
+            f"DELETE FROM blobs WHERE {_THESE} AND NOT EXISTS (SELECT 1 FROM blob_holders AS held WHERE {_OF_BLOB})",
+            *(tenant, digests),
+        )

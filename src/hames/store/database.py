@@ -1,8 +1,8 @@
 """What a store needs from a database.
 
 Statements are in PostgreSQL's dialect, limited to what SQLite can be made to follow: `$1` placeholders,
-`column = ANY($1)` for a list, and a trailing `FOR UPDATE`. Text that users or models wrote is stored as BYTEA,
-since PostgreSQL's TEXT refuses NUL and lone surrogates.
+`column = ANY($1)` for a list, and `FOR UPDATE`, `FOR UPDATE SKIP LOCKED` or `FOR KEY SHARE`. Text that users or
+models wrote is stored as BYTEA, since PostgreSQL's TEXT refuses NUL and lone surrogates.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -39,6 +39,14 @@ class Database(Protocol):
 
     async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
         """Run `work` and commit it with fsync. `work` awaits nothing but its transaction. One runs at a time."""
+
+    async def close(self) -> None: ...
+
+
+class Relay(Protocol):
+    """Carries hints to the other processes that use the store."""
+
+    async def start(self) -> None: ...
 
     async def close(self) -> None: ...
 

@@ -10,6 +10,7 @@ from hames.journal.blobs import Blob
 from hames.journal.events import ENDED, PARKED, Event
 from hames.journal.values import decode
 from hames.store import records, threads
+from hames.store.archive.reader import Archive
 from hames.store.blobs import insert_blobs
 from hames.store.commits import GroupCommit
 from hames.store.database import Database, Row, Transaction
@@ -51,7 +52,8 @@ class Appended(Enum):
 
 
 class Journals:
-    def __init__(self, database: Database, commits: GroupCommit) -> None:
+    def __init__(self, database: Database, commits: GroupCommit, archive: Archive) -> None:
+        self._archive = archive
         self._database = database
         self._commits = commits
 
@@ -69,7 +71,11 @@ class Journals:
             "SELECT seq, kind, path, at, data FROM events WHERE run = $1 AND seq >= $2 ORDER BY seq LIMIT $3",
             *(uid, start_seq, limit),
         )
-        return [Event(seq, kind, path, at, decode(data)) for seq, kind, path, at, data in rows]
+        events = [Event(seq, kind, path, at, decode(data)) for seq, kind, path, at, data in rows]
+        if events and events[0].seq == start_seq:
+            return events
+        archived = await self._archive.events(uid, start_seq, events[0].seq if events else start_seq + limit)
+        return (archived + events)[:limit]
 
 
 async def _create_all(transaction: Transaction, appends: list[Append]) -> list[RunRecord]:

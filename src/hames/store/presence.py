@@ -46,6 +46,10 @@ class FilePresence:
         file.unlink(missing_ok=True)
         return False
 
+    def workers(self) -> list[str]:
+        """All that have joined and not left, the dead among them."""
+        return [file.stem for file in self._folder.glob("*.lock")]
+
     def _file(self, worker: str) -> Path:
         return self._folder / f"{worker}.lock"
 

@@ -133,7 +133,7 @@ class RunTable:
 async def _claim_all(transaction: Transaction, claims: list[tuple[RunRecord, str]]) -> list[RunRecord | None]:
     uids = [run.uid for run, _ in claims]
     free = await transaction.execute(
-        "SELECT uid FROM runs WHERE uid = ANY($1) AND owner IS NULL ORDER BY uid FOR UPDATE", uids
+        "SELECT uid FROM runs WHERE uid = ANY($1) AND owner IS NULL ORDER BY uid FOR UPDATE SKIP LOCKED", uids
     )
     locked = {row[0] for row in free}
     await transaction.execute_many(

@@ -3,6 +3,7 @@
 `0002_name.sql` runs on every database; `0002_name.sqlite.sql` or `0002_name.postgres.sql` on that one alone.
 """
 
+import re
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 
@@ -10,6 +11,7 @@ from hames.errors import UsageError
 from hames.store.commits import GroupCommit
 from hames.store.database import Database, Transaction
 
+_MIGRATIONS = files("hames.store") / "migrations"
 _IS_SET_UP = {
     "sqlite": "SELECT 1 FROM sqlite_master WHERE name = 'schema_versions'",
     "postgres": "SELECT 1 WHERE to_regclass('schema_versions') IS NOT NULL",
@@ -18,7 +20,7 @@ _MIGRATION_LOCK = "SELECT pg_advisory_xact_lock(7285)"
 
 
 async def migrate(database: Database, commits: GroupCommit, folder: Traversable | None = None) -> None:
-    scripts = _scripts(folder or files("hames.store") / "migrations", database.dialect)
+    scripts = _scripts(folder or _MIGRATIONS, database.dialect)
 
     async def apply_missing(transaction: Transaction) -> None:
         if database.dialect == "postgres":
@@ -39,6 +41,11 @@ async def migrate(database: Database, commits: GroupCommit, folder: Traversable 
     set_up = await database.read(_IS_SET_UP[database.dialect])
     if not set_up or {row[0] for row in await database.read("SELECT version FROM schema_versions")} != scripts.keys():
         await commits.write(apply_missing)
+
+
+def table_names() -> set[str]:
+    scripts = "\n".join(script.read_text("utf-8") for script in _MIGRATIONS.iterdir())
+    return set(re.findall(r"CREATE TABLE (?:IF NOT EXISTS )?(\w+)", scripts))
 
 
 def _scripts(folder: Traversable, dialect: str) -> dict[int, list[Traversable]]:

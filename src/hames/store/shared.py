@@ -1,5 +1,6 @@
 """Small expiring values that span runs and processes, such as rate limits, breakers and fallback caches."""
 
+import hashlib
 from collections.abc import Callable
 
 from hames.clock import Clock
@@ -8,6 +9,7 @@ from hames.store.commits import GroupCommit
 from hames.store.database import Database, T, Transaction
 
 SWEEP_INTERVAL_S = 60
+MAX_PLAIN_KEY_CHARS = 400
 
 
 class SharedValues:
@@ -20,7 +22,7 @@ class SharedValues:
     async def get(self, key: str) -> Json:
         """None if the key is missing or has expired."""
         rows = await self._database.read(
-            "SELECT value FROM shared_values WHERE key = $1 AND expires_at > $2", key, self._clock.now()
+            "SELECT value FROM shared_values WHERE key = $1 AND expires_at > $2", _storable(key), self._clock.now()
         )
         return decode(rows[0][0]) if rows else None
 
@@ -29,6 +31,7 @@ class SharedValues:
 
     async def update(self, key: str, change: Callable[[Json], tuple[Json, T]], ttl_s: float) -> T:
         """Atomically: `change` gets the value or None, and returns the new value and a result. It may run twice."""
+        key = _storable(key)
 
         async def work(transaction: Transaction) -> T:
             now = self._clock.now()
@@ -48,3 +51,10 @@ class SharedValues:
             return result
 
         return await self._commits.write(work)
+
+
+def _storable(key: str) -> str:
+    """PostgreSQL indexes no long text, and stores neither NUL nor a lone surrogate."""
+    if len(key) <= MAX_PLAIN_KEY_CHARS and key.isprintable():
+        return key
+    return hashlib.sha256(encode(key)).hexdigest()

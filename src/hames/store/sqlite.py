@@ -113,6 +113,7 @@ def _connect(path: Path | None) -> apsw.Connection:
         _use_write_ahead_log(connection)
         connection.pragma("synchronous", "full")
         connection.pragma("fullfsync", True)  # on macOS, a plain fsync stops at the drive's cache
+        connection.pragma("secure_delete", True)  # what is erased or archived leaves no trace in the file
         connection.pragma("wal_autocheckpoint", CHECKPOINT_PAGES)
     except apsw.Error as error:
         raise UsageError(f"cannot open the store {path}: {error}", code="bad_store") from error
@@ -139,4 +140,4 @@ def _query(connection: apsw.Connection, sql: str, args: Sequence[Any]) -> Sequen
 @functools.lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
     sql = re.sub(r"= ANY\((\$\d+)\)", r"IN (SELECT value FROM json_each(\1))", sql)
-    return sql.replace(" FOR UPDATE", "").replace("$", "?")
+    return re.sub(r" FOR (UPDATE( SKIP LOCKED)?|KEY SHARE)", "", sql).replace("$", "?")

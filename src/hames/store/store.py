@@ -1,12 +1,17 @@
 """A store: the tables over one database, sharing its commits."""
 
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hames.clock import Clock
 from hames.errors import UsageError
+from hames.extras import needs_extra
+from hames.store.archive.buckets import open_bucket
+from hames.store.archive.reader import Archive
 from hames.store.blobs import Blobs
 from hames.store.commits import GroupCommit
-from hames.store.database import Database, Presence
+from hames.store.database import Database, Presence, Relay
 from hames.store.effect_keys import EffectKeys
 from hames.store.hints import Hints
 from hames.store.inbox import Inbox
@@ -20,7 +25,11 @@ from hames.store.schema import migrate
 from hames.store.shared import SharedValues
 from hames.store.sqlite import SqliteDatabase
 
+if TYPE_CHECKING:
+    from hames.definitions.fleet import ArchiveSettings
+
 IN_MEMORY = "sqlite:///:memory:"
+POSTGRES_SCHEMES = ("postgresql://", "postgres://")
 CLOSE_GRACE_S = 10
 
 
@@ -31,14 +40,15 @@ class Store:
         self.commits = GroupCommit(database)
         self.hints = Hints()
         self.runs = RunTable(database, self.commits)
-        self.journals = Journals(database, self.commits)
+        self.archive = Archive(database)
+        self.journals = Journals(database, self.commits, self.archive)
         self.inbox = Inbox(database, self.commits)
-        self.blobs = Blobs(database, self.commits)
+        self.blobs = Blobs(database, self.commits, self.archive)
         self.effect_keys = EffectKeys(self.commits)
         self.shared = SharedValues(database, self.commits, clock)
         self.keys = Keys(database, self.commits, clock)
         self.owners = Owners(database, self.commits)
-        self.relay: LocalRelay | None = None
+        self.relay: Relay | None = None
 
     async def close(self) -> None:
         await self.commits.close(CLOSE_GRACE_S)
@@ -47,9 +57,11 @@ class Store:
         await self.database.close()
 
 
-async def open_store(url: str, folder: Path, clock: Clock) -> Store:
-    """Open a store and bring its schema up to date. A relative SQLite path starts at `folder`."""
-    store = _connect(url, folder, clock)
+async def open_store(url: str, folder: Path, clock: Clock, archive: "ArchiveSettings | None" = None) -> Store:
+    """Open a store and bring its schema up to date. Relative paths start at `folder`."""
+    store = await _connect_postgres(url, clock) if url.startswith(POSTGRES_SCHEMES) else _connect(url, folder, clock)
+    if archive and archive.url:
+        store.archive.open_bucket = partial(open_bucket, archive, folder)
     try:
         await migrate(store.database, store.commits)
         if store.relay:
@@ -57,6 +69,18 @@ async def open_store(url: str, folder: Path, clock: Clock) -> Store:
     except BaseException:
         await store.close()
         raise
+    return store
+
+
+async def _connect_postgres(url: str, clock: Clock) -> Store:
+    with needs_extra("postgres", "A PostgreSQL store"):
+        from hames.store.postgres.database import PostgresDatabase
+        from hames.store.postgres.leases import LeasePresence
+        from hames.store.postgres.relay import NotifyRelay
+    database = PostgresDatabase(url)
+    await database.connect()
+    store = Store(database, LeasePresence(database, url), clock)
+    store.relay = NotifyRelay(url, store.hints)
     return store
 
 

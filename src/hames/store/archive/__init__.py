@@ -1,0 +1,1 @@
+"""The cold archive: each ended run as one object, in a folder or on S3."""

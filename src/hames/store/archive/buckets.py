@@ -1,0 +1,87 @@
+"""Where archived objects are kept."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from hames.errors import HamesError
+from hames.extras import needs_extra
+
+if TYPE_CHECKING:
+    from hames.definitions.fleet import ArchiveSettings
+
+T = TypeVar("T")
+
+
+class ArchiveError(HamesError):
+    """The archive is out of reach, or does not hold what the store says it does."""
+
+    code = "archive_unavailable"
+
+
+class Bucket(Protocol):
+    async def put(self, key: str, data: bytes) -> None:
+        """All or nothing, and durable once it returns."""
+
+    async def get(self, key: str) -> bytes: ...
+
+    async def delete_under(self, prefix: str) -> None: ...
+
+
+def open_bucket(settings: "ArchiveSettings", folder: Path) -> Bucket:
+    assert settings.url
+    if not settings.is_s3:
+        return FolderBucket(folder / settings.url)
+    with needs_extra("s3", "An archive on S3"):
+        from hames.store.archive.s3 import S3Bucket
+    return S3Bucket(settings)
+
+
+class FolderBucket:
+    def __init__(self, root: Path) -> None:
+        self._root = root.resolve()
+
+    async def put(self, key: str, data: bytes) -> None:
+        await self._in_thread(lambda: self._write(self._root / key, data))
+
+    async def get(self, key: str) -> bytes:
+        return await self._in_thread((self._root / key).read_bytes)
+
+    async def delete_under(self, prefix: str) -> None:
+        await self._in_thread(lambda: self._remove(self._root / prefix))
+
+    def _write(self, path: Path, data: bytes) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(file.name).replace(path)
+        for folder in path.parents:
+            if folder.is_relative_to(self._root.parent):
+                sync_folder(folder)
+
+    def _remove(self, folder: Path) -> None:
+        if folder.exists():
+            shutil.rmtree(folder)
+            sync_folder(folder.parent)
+
+    async def _in_thread(self, action: Callable[[], T]) -> T:
+        try:
+            return await asyncio.to_thread(action)
+        except OSError as error:
+            raise ArchiveError(f"the archive in {self._root} failed: {error}") from error
+
+
+def sync_folder(folder: Path) -> None:
+    """A file's name is on disk only once its folder is."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

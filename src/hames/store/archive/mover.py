@@ -1,0 +1,77 @@
+"""Moving ended runs to the archive: upload, read back, and only then delete what has not changed meanwhile."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from hames.journal import blobs
+from hames.journal.values import decode
+from hames.store.archive import bundles
+from hames.store.archive.buckets import ArchiveError
+from hames.store.blobs import drop_archived_contents
+from hames.store.database import Transaction
+from hames.store.records import COLUMNS, RunRecord
+from hames.store.store import Store
+
+RUNS_AT_ONCE = 16
+
+
+async def archive_runs(store: Store, ended_before: float) -> int:
+    """Returns how many runs moved."""
+    moved = 0
+    async for page in finished_runs(store, ended_before, RUNS_AT_ONCE, "archived_epoch < epoch"):
+        for result in await asyncio.gather(*(archive_run(store, run) for run in page), return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            moved += result
+    return moved
+
+
+async def archive_run(store: Store, run: RunRecord) -> bool:
+    """False if the run has changed since it was read."""
+    bucket, key = store.archive.bucket, bundles.key_of(run.uid, run.next_seq)
+    events = await store.journals.read(run.uid, limit=run.next_seq)
+    contents = await store.blobs.get_many(run.tenant, await store.blobs.held_by(run.tenant, run.uid))
+    if len(events) != run.next_seq:  # it was erased
+        return False
+    packed = await asyncio.to_thread(bundles.pack, run, events, contents)
+    await bucket.put(key, packed)
+    if (stored := await bucket.get(key)) != packed:
+        # Another archiver, with another zlib, may have written it since.
+        bundle = bundles.Bundle(key, stored)
+        if bundle.events() != events or {digest: bundle.blob(digest) for digest in bundle.digests} != contents:
+            raise ArchiveError(f"the archive did not store {key} as it was sent", code="archive_damaged")
+
+    async def leave_tombstone(transaction: Transaction) -> bool:
+        unchanged = await transaction.execute(
+            "UPDATE runs SET archived_seq = next_seq, archived_epoch = epoch "
+            "WHERE uid = $1 AND epoch = $2 AND mail_posted = $3 RETURNING uid",
+            *(run.uid, run.epoch, run.mail_posted),
+        )
+        if unchanged:
+            await transaction.execute("DELETE FROM events WHERE run = $1", run.uid)
+            await transaction.execute("DELETE FROM inbox WHERE run = $1", run.uid)
+            await drop_archived_contents(transaction, run.tenant, sorted(contents))
+        elif not await transaction.execute("SELECT 1 FROM runs WHERE uid = $1", run.uid):  # erased during the upload
+            await transaction.execute("INSERT INTO archive_deletions VALUES ($1) ON CONFLICT DO NOTHING", run.uid)
+        return bool(unchanged)
+
+    return await store.commits.write(leave_tombstone)
+
+
+async def finished_runs(store: Store, before: float, size: int, where: str = "TRUE") -> AsyncIterator[list[RunRecord]]:
+    """Pages of the runs that ended before this time and that nobody has anything left to do about."""
+    after: tuple[float | None, str] = (0.0, "")
+    while rows := await store.database.scan(
+        f"SELECT {COLUMNS} FROM runs WHERE ended_at IS NOT NULL AND {where} AND ended_at < $1 "
+        "AND (ended_at, uid) > ($2, $3) ORDER BY ended_at, uid LIMIT $4",
+        *(before, *after, size),
+    ):
+        runs = [RunRecord(*row) for row in rows]
+        yield [run for run in runs if is_finished(run)]
+        after = (runs[-1].ended_at, runs[-1].uid)
+
+
+def is_finished(run: RunRecord) -> bool:
+    """It has ended, and has no effect in doubt."""
+    waits = blobs.only(decode(run.summary), "waits") if run.summary else {}
+    return run.ended_at is not None and run.owner is None and run.is_settled and not any(waits.values())

@@ -1,0 +1,53 @@
+"""A bucket on S3, or on a service that speaks its protocol."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
+
+from hames.definitions.fleet import ArchiveSettings
+from hames.store.archive.buckets import ArchiveError
+
+RETRIES = 4
+
+
+class S3Bucket:
+    def __init__(self, settings: ArchiveSettings) -> None:
+        assert settings.url
+        self._url = settings.url
+        bucket, _, prefix = settings.url.removeprefix("s3://").partition("/")
+        # With no keys, obstore asks the instance's metadata service. The settings allow that only when told to.
+        given = ("endpoint", "region", "access_key_id", "secret_access_key", "session_token")
+        config: Any = {name: value for name in given if (value := getattr(settings, name))}
+        with self._reporting():
+            self._store = S3Store(
+                bucket,
+                prefix=prefix.strip("/") or None,
+                config=config,
+                client_options={"allow_http": (settings.endpoint or "").startswith("http://"), "timeout": "120s"},
+                retry_config={"max_retries": RETRIES, "retry_timeout": timedelta(seconds=60)},
+            )
+
+    async def put(self, key: str, data: bytes) -> None:
+        with self._reporting():  # in one request, since a killed multipart upload leaves parts that no listing shows
+            await self._store.put_async(key, data, use_multipart=False)
+
+    async def get(self, key: str) -> bytes:
+        with self._reporting():
+            return bytes(await (await self._store.get_async(key)).bytes_async())
+
+    async def delete_under(self, prefix: str) -> None:
+        with self._reporting():
+            async for found in self._store.list(prefix):
+                await self._store.delete_async([each["path"] for each in found])
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, OSError) as error:
+            reason = str(error).partition("\n\nDebug source")[0]
+            raise ArchiveError(f"the archive {self._url} failed: {reason}") from error
