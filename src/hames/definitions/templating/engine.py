@@ -1,0 +1,151 @@
+"""Runs a rewritten template in MiniJinja, over read-only views of JSON."""
+
+import functools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import minijinja
+
+from hames.definitions.templating import dates
+
+
+class Failure(Exception):
+    """A template could not be rendered."""
+
+
+class Undefined(Failure):
+    """It read something that is not there. The argument is how the template spells it, if that is known."""
+
+
+class OutOfFuel(Failure):
+    pass
+
+
+class _View:
+    """MiniJinja can call any public method of an object, so it never gets the data itself."""
+
+    __slots__ = ("_data", "_missed")
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        self._missed = None
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return _view(self._data[key])
+        except KeyError:
+            self._missed = key
+            raise
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(_view, self._data)
+
+    def __str__(self) -> str:
+        return as_text(self._data)
+
+    __repr__ = __str__
+
+
+@Sequence.register
+class _List(_View):
+    __slots__ = ()
+
+
+@Mapping.register
+class _Table(_View):
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        # After a missing key MiniJinja tries the attribute: `order.items` must stay undefined, unlike `order.items()`.
+        missed, self._missed = self._missed, None
+        if name == missed or name not in ("items", "keys", "values", "get"):
+            raise AttributeError(f"a table has no method {name}")
+        method = getattr(self._data, name)
+        return lambda *args: _view(method(*args) if name == "get" else list(method(*args)))
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and all else as JSON."""
+    return value if isinstance(value, str) else _to_json(value)
+
+
+def evaluate(program: str, names: dict[str, Any], keeps_type: bool, fuel: int) -> Any:
+    shown: list[Any] = []
+    views = {name: _view(value) for name, value in names.items()}
+    try:
+        text = _environment(fuel).render_str(program, **views, _show=shown.append if keeps_type else as_text)
+        return (_plain(shown[0]) if shown else None) if keeps_type else text
+    except minijinja.TemplateError as error:
+        if error.kind == "UndefinedError":
+            raise Undefined("") from None
+        raise (OutOfFuel if error.kind == "OutOfFuel" else Failure)(error.detail or error.kind) from None
+    except (ArithmeticError, AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError) as error:
+        raise Failure(str(error)) from None
+
+
+def free_names(source: str) -> set[str]:
+    """The names that a template needs from outside. It is only parsed, and nothing in it runs."""
+    environment = _environment(None)
+    try:
+        return environment.undeclared_variables_in_str(source) - {"range", "dict", "namespace", "cycler", "joiner"}
+    except minijinja.TemplateError as error:
+        raise Failure(
+            f"{error.detail} (line {error.line} of the template)" if "\n" in source else error.detail
+        ) from None
+
+
+@functools.lru_cache(maxsize=256)
+def has_function(kind: str, name: str) -> bool:
+    return bool(_environment(None).eval_expr(f"name is {kind}", name=name))
+
+
+@functools.lru_cache(maxsize=4)
+def _environment(fuel: int | None) -> minijinja.Environment:
+    filters = {function.__name__: function for function in dates.FILTERS}
+    environment = minijinja.Environment(
+        filters={**filters, "tojson": _to_json, "fromjson": lambda text: _view(json.loads(text))},
+        globals={"_missing": _missing, "_ordered": _ordered, "null": None},
+        undefined_behavior="strict",
+        keep_trailing_newline=True,
+        debug=False,
+        fuel=fuel,
+    )
+    environment.remove_global("debug")
+    return environment
+
+
+def _view(value: Any) -> Any:
+    if isinstance(value, dict):
+        return _Table(value)
+    return _List(value) if isinstance(value, list) else value
+
+
+def _unwrap(value: Any) -> Any:
+    if isinstance(value, _View):
+        return value._data
+    raise TypeError(f"a {type(value).__name__} is not a JSON value")
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_unwrap, indent=indent)
+
+
+def _plain(value: Any) -> Any:
+    return value if type(value) in (str, int, bool) else json.loads(_to_json(value))
+
+
+def _missing(spelling: str) -> None:
+    raise Undefined(spelling)
+
+
+def _ordered(value: Any, rival: Any, spelling: str) -> Any:
+    kinds = {float if type(side) is int else type(side) for side in (value, rival)}
+    if kinds not in ({float}, {str}, {_List}):
+        raise Failure(
+            f"{spelling} is {_to_json(value)[:80]}, which is neither more nor less than {_to_json(rival)[:80]}"
+        )
+    return value
