@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from support.llama import llama_url as llama_url
@@ -8,3 +10,22 @@ from support.rig import Rig
 async def rig(tmp_path):
     async with Rig(tmp_path) as opened:
         yield opened
+
+
+@pytest.fixture
+async def project(tmp_path):
+    from support.project import TestProject
+
+    (folder := tmp_path / "project").mkdir()
+    made = TestProject(folder)
+    yield made
+    await made.restart()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """With HAMES_NO_SKIP set, a test that lacks a program or data fails."""
+    report = yield
+    if report.skipped and os.environ.get("HAMES_NO_SKIP"):
+        report.outcome, report.longrepr = "failed", f"skipping is not allowed: {report.longrepr[-1]}"
+    return report

@@ -1,1 +1,65 @@
 """Hames: a durable runtime for AI agents and LLM workflows."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hames.api.agent import Agent
+    from hames.api.model import Model
+    from hames.api.runtime import RunHandle, Runtime
+    from hames.context import Context, idempotency_key
+    from hames.errors import HamesError, ModelError, RunError, StepError, ToolError, UsageError, WaitTimeout
+    from hames.journal.values import File
+    from hames.runtime.python_workflow import workflow
+    from hames.tools.contract import ToolCall
+    from hames.tools.hooks import after_tool, before_tool
+    from hames.tools.python import tool
+
+__all__ = [
+    "Agent",
+    "Context",
+    "File",
+    "HamesError",
+    "Model",
+    "ModelError",
+    "RunError",
+    "RunHandle",
+    "Runtime",
+    "StepError",
+    "ToolCall",
+    "ToolError",
+    "UsageError",
+    "WaitTimeout",
+    "after_tool",
+    "before_tool",
+    "idempotency_key",
+    "tool",
+    "workflow",
+]
+
+# Each is imported on first use, so that `import hames` and `hames --help` are quick.
+_MODULES = {
+    "api.agent": ["Agent"],
+    "api.model": ["Model"],
+    "api.runtime": ["RunHandle", "Runtime"],
+    "context": ["Context", "idempotency_key"],
+    "errors": ["HamesError", "ModelError", "RunError", "StepError", "ToolError", "UsageError", "WaitTimeout"],
+    "journal.values": ["File"],
+    "runtime.python_workflow": ["workflow"],
+    "testing": ["testing"],
+    "tools.contract": ["ToolCall"],
+    "tools.hooks": ["after_tool", "before_tool"],
+    "tools.python": ["tool"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module_name, names in _MODULES.items():
+            if name in names:
+                module = importlib.import_module(f"hames.{module_name}")
+                return globals().setdefault(name, getattr(module, name, module))
+        raise AttributeError(f"module 'hames' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from hames.journal.values import File, JsonObject, decode, encode
+from hames.journal.values import File, Json, JsonObject, decode, encode, refuse, to_json
 
 INLINE_BYTES = 2048
 REFERENCES = "$blobs"
@@ -28,6 +28,19 @@ def file_to_blob(file: File) -> tuple[JsonObject, Blob]:
     """A file's value, and the blob that it names."""
     blob = Blob.of(file.data, file.content_type)
     return {"file": blob.digest, "name": file.name, "content_type": file.content_type, "size": len(file.data)}, blob
+
+
+def to_json_with_files(value: object, field: str, files: list[Blob]) -> Json:
+    """As `to_json`, with each `File` or bytes turned into a file's value and added to `files`."""
+
+    def keep(part: object, field: str) -> Json:
+        if not isinstance(part, File | bytes):
+            return refuse(part, field)
+        described, blob = file_to_blob(part if isinstance(part, File) else File(part))
+        files.append(blob)
+        return described
+
+    return to_json(value, field, keep)
 
 
 def spill(data: JsonObject, itemized: Sequence[str] = ()) -> tuple[JsonObject, list[Blob]]:

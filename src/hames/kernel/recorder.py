@@ -10,7 +10,7 @@ from hames.journal.events import Event, Kind
 from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
-from hames.journal.values import File, Json, JsonObject, encode, refuse, to_json
+from hames.journal.values import Json, JsonObject, encode, to_json
 from hames.kernel.host import Host
 from hames.store.journals import Append, Appended, Release
 from hames.store.records import RunRecord
@@ -94,7 +94,7 @@ class Recorder:
 
     def to_json(self, value: object, field: str) -> Json:
         """A value as it will read back. Its files are stored with the next event."""
-        return to_json(value, field, self._store_file)
+        return blobs.to_json_with_files(value, field, self.pending.blobs)
 
     async def load(self, event: Event, *names: str) -> JsonObject:
         """The named fields of an event, large ones included."""
@@ -109,13 +109,6 @@ class Recorder:
 
     def staged(self, digest: str) -> Blob | None:
         return next((blob for blob in self.pending.blobs if blob.digest == digest), None)
-
-    def _store_file(self, value: object, field: str) -> Json:
-        if not isinstance(value, File | bytes):
-            return refuse(value, field)
-        described, blob = blobs.file_to_blob(value if isinstance(value, File) else File(value))
-        self.pending.blobs.append(blob)
-        return described
 
     def _mask(self, data: JsonObject) -> JsonObject:
         if not self.secrets.found_in(data):

@@ -10,24 +10,22 @@ from pathlib import Path
 from types import ModuleType
 
 from hames.errors import HamesError, Problem
+from hames.runtime.objects import PythonObjects
 
 
-def import_files(folder: Path, files: Sequence[Path]) -> tuple[list[object], list[Problem]]:
-    """The values at the top level of each file, and a problem for each file that cannot be imported."""
-    if not files:
-        return [], []
-    if str(folder) not in sys.path:
+def import_files(folder: Path, files: Sequence[Path]) -> tuple[PythonObjects, list[Problem]]:
+    """The objects at the top level of each file, and a problem for each file that cannot be imported."""
+    objects, problems = PythonObjects(), []
+    if files and str(folder) not in sys.path:
         sys.path.append(str(folder))
     package = _package_for(folder, files)
-    values: list[object] = []
-    problems = []
     for file in files:
         name = ".".join((package, *file.relative_to(folder).with_suffix("").parts))
         try:
-            values += vars(sys.modules.get(name) or _execute(name, file)).values()
+            objects.add(list(vars(sys.modules.get(name) or _execute(name, file)).values()))
         except (Exception, SystemExit) as error:
             problems.append(_describe(error, file, folder))
-    return values, problems
+    return objects, problems
 
 
 def _package_for(folder: Path, files: Sequence[Path]) -> str:

@@ -1,0 +1,209 @@
+"""`hames.Runtime`: durable runs from inside a Python program."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from hames.clock import Clock
+from hames.context import refuse_in_workflow_body
+from hames.dispatch.programs import Caller
+from hames.errors import RunError, UsageError
+from hames.journal.events import Event, Kind
+from hames.journal.values import File, Json, JsonObject
+from hames.kernel.run import Finish
+from hames.kernel.scope import Scope
+from hames.runtime.catalog import Runnable, from_agent, from_function
+from hames.runtime.engine import LOCAL, Engine
+from hames.runtime.objects import PythonAgent
+from hames.runtime.python_workflow import PythonWorkflow
+from hames.services import Services
+from hames.store.records import RunRecord
+
+Target = str | PythonWorkflow | PythonAgent
+
+
+class Runtime:
+    """Advances the runs that it starts or waits for. With `worker`, it advances every run of the store that it can.
+
+    `include` adds workflows, agents, tools and hooks that are defined outside the project's folders.
+    `models` replaces entries of hames.toml by `Model` objects, and `store` replaces its URL.
+    """
+
+    def __init__(
+        self,
+        project: str | Path = ".",
+        *,
+        include: Iterable[object] = (),
+        models: Mapping[str, Any] | None = None,
+        store: str | None = None,
+        clock: Clock | None = None,
+        worker: bool = False,
+    ) -> None:
+        self._engine = Engine(project, store=store, clock=clock, models=models, objects=include)
+        self._takes_all = worker
+        self._open = False
+        self._targets: dict[str, Target] = {}
+        self._started: dict[str, contextlib.ExitStack] = {}
+
+    async def __aenter__(self) -> Self:
+        await self._engine.__aenter__()
+        self._engine.worker.takes_all = self._takes_all
+        self._engine.host.observers.append(self._let_go_if_ended)
+        self._open = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Steps in flight get time to finish. Unfinished runs stay in the store, for any worker to go on with."""
+        self._open = False
+        await self._engine.__aexit__()
+
+    async def run(
+        self,
+        target: Target,
+        params: Mapping[str, Any] | None = None,
+        *,
+        message: str | None = None,
+        id: str | None = None,
+        thread: str | None = None,
+        user: str | None = None,
+        roles: Sequence[str] = (),
+    ) -> Json:
+        """Start a run and give its output. An `id` that exists follows that run, and takes it over if need be."""
+        return await (await self._start(target, params, message, id, thread, user, roles)).result()
+
+    async def start(
+        self,
+        target: Target,
+        params: Mapping[str, Any] | None = None,
+        *,
+        message: str | None = None,
+        id: str | None = None,
+        thread: str | None = None,
+        user: str | None = None,
+        roles: Sequence[str] = (),
+    ) -> "RunHandle":
+        """As `run`, but returns as soon as the run is on disk."""
+        handle = await self._start(target, params, message, id, thread, user, roles)
+        record = handle._record
+        if record.ended_at is None and record.uid not in self._started and not self._takes_all:
+            following = self._started[record.uid] = contextlib.ExitStack()
+            following.enter_context(self._engine.worker.following(record.uid))
+        return handle
+
+    async def find(self, id: str, *, user: str | None = None) -> "RunHandle":
+        """A handle on any run of the store. Its answers are recorded as `user`'s."""
+        engine = self._opened()
+        return RunHandle(engine, await engine.control.find(LOCAL.tenant, id), engine.caller(user))
+
+    async def _start(
+        self,
+        target: Target,
+        params: Mapping[str, Any] | None,
+        message: str | None,
+        id: str | None,
+        thread: str | None,
+        user: str | None,
+        roles: Sequence[str],
+    ) -> "RunHandle":
+        refuse_in_workflow_body("Starting a run", "ctx.step, or await the other workflow with this ctx")
+        engine = self._opened()
+        caller = engine.caller(user, roles)
+        record = await engine.start(self._name(target), params, message=message, id=id, thread=thread, caller=caller)
+        return RunHandle(engine, record, caller)
+
+    def _opened(self) -> Engine:
+        if not self._open:
+            raise UsageError("the runtime is not open; use it as `async with hames.Runtime(folder) as runtime:`")
+        return self._engine
+
+    def _name(self, target: Target) -> str:
+        if isinstance(target, str):
+            return target
+        if not isinstance(target, PythonWorkflow | PythonAgent):
+            raise UsageError(f"{target!r} is not a name, a @hames.workflow function or a hames.Agent")
+        name = target.name if isinstance(target, PythonWorkflow) else target.spec.name
+        if self._targets.get(name) is not target:
+            self._engine.given[name] = from_function(target) if isinstance(target, PythonWorkflow) else _given(target)
+            self._targets[name] = target
+        return name
+
+    def _let_go_if_ended(self, run: RunRecord, events: list[Event]) -> None:
+        if events[-1].kind is Kind.RUN_ENDED and (following := self._started.pop(run.uid, None)):
+            following.close()
+
+
+class RunHandle:
+    """One run. Answers return once they are on disk."""
+
+    def __init__(self, engine: Engine, record: RunRecord, caller: Caller) -> None:
+        self.id = record.id
+        self._engine = engine
+        self._control = engine.control
+        self._record = record
+        self._caller = caller
+
+    async def result(self) -> Json:
+        """The output, however long the run waits. Raises `RunError` if it fails, is cancelled or is blocked."""
+        if task := self._engine.worker.advancing(self._record.uid):
+            await asyncio.wait([task])
+            active = None if task.cancelled() else task.result()
+            if active and isinstance(active.halted, Finish) and not active.halted.error:
+                return active.recorder.secrets.mask(active.halted.output)
+        record = await self._control.follow(self._record, _has_result)
+        run = await self._control.view(record)
+        if run["status"] != "succeeded":
+            raise RunError(run)
+        return run["output"]
+
+    async def settled(self) -> JsonObject:
+        """The run, once it has ended or needs someone."""
+        return await self._control.view(await self._engine.settle(self._record))
+
+    async def show(self) -> JsonObject:
+        """The run as it is now."""
+        return await self._control.view(await self._current())
+
+    async def signal(self, name: str, data: Any = None) -> None:
+        await self._control.signal(await self._current(), name, data, self._caller)
+
+    async def approve(self, wait: str | None = None, *, comment: str | None = None) -> None:
+        await self._control.approve(await self._current(), wait, True, self._caller, comment)
+
+    async def reject(self, wait: str | None = None, *, comment: str | None = None) -> None:
+        await self._control.approve(await self._current(), wait, False, self._caller, comment)
+
+    async def resolve(
+        self, resolution: Literal["done", "retry", "fail"], output: Any = None, *, wait: str | None = None
+    ) -> None:
+        await self._control.resolve(await self._current(), wait, resolution, self._caller, output)
+
+    async def cancel(self) -> None:
+        await self._control.cancel(await self._current(), self._caller)
+
+    async def retry(self) -> None:
+        await self._control.retry(await self._current(), self._caller)
+
+    async def read_file(self, file: JsonObject) -> File:
+        """The bytes behind a file's value in the run's output."""
+        data = await self._engine.store.blobs.get(self._record.tenant, file["file"])
+        return File(data, file["name"], file["content_type"])
+
+    async def _current(self) -> RunRecord:
+        return await self._control.refresh(self._record)
+
+
+def _has_result(run: RunRecord) -> bool:
+    return run.is_settled and run.status != "waiting"
+
+
+def _given(agent: PythonAgent) -> Runnable:
+    """It counts as Python, so that only a process that has the object claims its runs."""
+    runnable = from_agent(agent.spec)
+
+    async def run(services: Services, scope: Scope, request: JsonObject) -> Finish:
+        return await runnable.run(services.including(agent), scope, request)
+
+    return replace(runnable, kind="python", run=run)

@@ -1,0 +1,209 @@
+"""Durable Python: `@hames.workflow`, and the `Context` through which its body takes steps."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextvars import ContextVar
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeAlias, TypeVar, get_args
+
+from hames.definitions.base import Effect, seconds
+from hames.definitions.templates import render_text
+from hames.errors import UsageError
+from hames.journal import paths
+from hames.journal.values import Json, JsonObject, to_json
+from hames.kernel.scope import Body, Scope
+from hames.kernel.steps import Attempt, Step, current_attempt
+from hames.models.output_types import output_type
+from hames.services import Services
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+Duration: TypeAlias = float | str | timedelta
+
+MAX_MAP_ITEMS = 100_000
+
+# Each branch is a task with a value of its own, so one Context serves them all.
+_current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+class Context:
+    """Whatever a workflow's body does that could differ next time goes through here, and is recorded."""
+
+    def __init__(self, services: Services, scope: Scope) -> None:
+        self._services = services
+        self._root = scope
+        self._patches: dict[str, bool] = {}
+        _current_scope.set(scope)
+
+    @property
+    def user(self) -> str:
+        """Who started the run."""
+        return self._root.run.record.username
+
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        effect: Effect,
+        retries: int = 0,
+        timeout: Duration | None = None,
+        **kwargs: Any,
+    ) -> Json:
+        """Call a function, sync or async, unless the journal has its result. The result is JSON either way."""
+        if effect not in get_args(Effect):
+            raise UsageError(f"the effect of step {name!r} must be read, idempotent or once, not {effect!r}")
+        if not callable(function):
+            raise UsageError(f"step {name!r} needs a function and its arguments, not the result of calling one")
+        request = {"args": _recorded(args), "kwargs": _recorded(kwargs)} if kwargs else {"args": _recorded(args)}
+        bound = functools.partial(function, *args, **kwargs)
+
+        def execute(attempt: Attempt) -> Awaitable[object]:
+            return attempt.call(bound)
+
+        return await self._scope.step(_name(name), Step("function", request, execute, effect, _limit(timeout), retries))
+
+    async def tool(self, tool: Any, args: Mapping[str, Any] | None = None) -> Json:
+        """Call a tool through the gate. `tool` is a name, `name@version` or a `@hames.tool` function."""
+        services, ref = self._resolve(tool)
+        scope = self._scope
+        given = scope.run.recorder.to_json(args or {}, f"the arguments of {ref}")
+        return (await services.tools.call(scope, _name(ref.partition("@")[0]), ref, given)).output
+
+    async def llm(
+        self,
+        prompt: str,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        output: Any = None,
+        model: Any = None,
+        system: str | None = None,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        name: str = "llm",
+    ) -> Any:
+        """Ask a model, as `Model.ask` does. `model` is an entry of hames.toml or a `hames.Model`."""
+        kind, models = output_type(output), self._services.models
+        text = prompt if variables is None else render_text(prompt, to_json(variables, "variables"))
+        reply = await models.ask(
+            *(self._scope, _name(name), text),
+            model=model if model is None or isinstance(model, str) else models.name_of(model),
+            system=system,
+            output_schema=kind.schema,
+            check=kind.problems,
+            temperature=temperature,
+            max_tokens=max_tokens,
+        )
+        return kind.build(reply)
+
+    async def agent(self, agent: Any, message: str, params: Mapping[str, Any] | None = None) -> Json:
+        """Run an agent, by name or as a `hames.Agent`, and give its output. One that stops at a limit raises."""
+        services, ref = self._resolve(agent)
+
+        async def run(scope: Scope) -> Json:
+            request = {"params": scope.run.recorder.to_json(params or {}, "params"), "message": message}
+            finish = await services.invoke(scope, ref, request)
+            if finish.error:
+                raise finish.error
+            return finish.output
+
+        return (await self._scope.child(_name(ref.partition("@")[0]), run, type="agent")).value
+
+    async def wait(self, signal: str, *, timeout: Duration | None = None, schema: JsonObject | None = None) -> Json:
+        """The data of the next signal of this name, or `WaitTimeout`. The run is parked meanwhile."""
+        return await self._scope.wait_for_signal(_name(signal), signal, schema=schema, timeout_s=_limit(timeout))
+
+    async def sleep(self, duration: Duration) -> None:
+        await self._scope.sleep("sleep", seconds(duration))
+
+    def now(self) -> datetime:
+        """The time in UTC when the run first came here."""
+        return datetime.fromtimestamp(self._scope.decide("now", self._root.run.clock.now), UTC)
+
+    def patched(self, name: str) -> bool:
+        """False in a run that passed this point before the call was added, and True in every other."""
+        if name not in self._patches:
+            order = self._root.run.order
+            self._patches[name] = self._scope.decide(f"patched {_name(name)}", lambda: not order.has_history_in(""))
+        return self._patches[name]
+
+    async def gather(self, *calls: Awaitable[T]) -> list[T]:
+        """Await the calls side by side. The first failure stops the others and is raised."""
+        try:
+            return await self._branch_out("gather", [functools.partial(_identity, call) for call in calls], None)
+        finally:
+            for call in calls:
+                if inspect.iscoroutine(call) and inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
+                    call.close()
+
+    async def map(
+        self, function: Callable[[Item], Awaitable[T]], items: Iterable[Item], *, concurrency: int | None = None
+    ) -> list[T]:
+        """`gather` over `function(item)`, with at most `concurrency` under way. Results keep their positions."""
+        calls = [functools.partial(function, item) for item, _ in zip(items, range(MAX_MAP_ITEMS + 1), strict=False)]
+        if len(calls) > MAX_MAP_ITEMS:
+            raise UsageError(f"ctx.map takes at most {MAX_MAP_ITEMS:,} items", code="too_many_items")
+        if concurrency is not None and concurrency < 1:
+            raise UsageError(f"concurrency must be 1 or more, not {concurrency}")
+        return await self._branch_out("map", calls, concurrency)
+
+    @property
+    def _scope(self) -> Scope:
+        return _current_scope.get() or self._root
+
+    async def _branch_out(
+        self, name: str, calls: Iterable[Callable[[], Awaitable[T]]], concurrency: int | None
+    ) -> list[T]:
+        def on_branch(index: int, call: Callable[[], Awaitable[T]]) -> Body[T]:
+            async def body(scope: Scope) -> T:
+                _current_scope.set(scope.within(f"[{index}]"))
+                return await call()
+
+            return body
+
+        bodies = (on_branch(index, call) for index, call in enumerate(calls))
+        return await self._scope.within(name).gather(bodies, concurrency=concurrency)
+
+    def _resolve(self, target: Any) -> tuple[Services, str]:
+        if isinstance(target, str):
+            return self._services, target
+        if not hasattr(target, "spec"):
+            raise UsageError(f"{target!r} is not a name, a @hames.tool function or a hames.Agent")
+        spec = target.spec
+        return self._services.including(target), f"{spec.name}@{spec.version}" if spec.version else spec.name
+
+
+def idempotency_key() -> str:
+    """Inside an `idempotent` or `once` step or tool: a key that is the same for every attempt at it."""
+    attempt = current_attempt.get()
+    if attempt is None or attempt.key is None:
+        raise UsageError("only a step or tool whose effect is idempotent or once has an idempotency key")
+    return attempt.key
+
+
+def refuse_in_workflow_body(call: str, instead: str) -> None:
+    """For calls that keep a journal of their own. Inside a step they are fine, since the step records the result."""
+    if _current_scope.get() is not None and current_attempt.get() is None:
+        message = f"{call} in a workflow's own body would escape its journal and run again on resume; use {instead}"
+        raise UsageError(message, code="escapes_journal")
+
+
+def _recorded(arguments: object) -> Json:
+    """An argument with no JSON form, such as a connection, is passed as it is and recorded by its type."""
+    return to_json(arguments, "arguments", lambda value, _: f"<{type(value).__name__}>")
+
+
+def _name(name: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"a step's name must be text, not {name!r}")
+    return paths.escape(name)
+
+
+def _limit(duration: Duration | None) -> float | None:
+    return None if duration is None else seconds(duration)
+
+
+def _identity(value: T) -> T:
+    return value

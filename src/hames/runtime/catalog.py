@@ -1,0 +1,174 @@
+"""One version of a project's definitions, joined with its Python objects: all that can be run by name."""
+
+import functools
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+
+from hames.agents.program import run_agent
+from hames.definitions.agents import AgentSpec
+from hames.definitions.params import check_params
+from hames.definitions.project import Known, Project, check_project
+from hames.definitions.registry import Registry
+from hames.definitions.wording import unknown
+from hames.definitions.workflows import WorkflowSpec
+from hames.errors import DefinitionError, NotFound, Problem
+from hames.journal.blobs import Blob
+from hames.journal.secrets import Secrets
+from hames.journal.values import Json, JsonObject, encode
+from hames.kernel.run import Finish
+from hames.kernel.scope import Scope
+from hames.models.layer import ModelLayer
+from hames.runtime.objects import PythonObjects
+from hames.runtime.python_workflow import PythonWorkflow
+from hames.services import Services
+from hames.tools.hub import ToolHub
+from hames.workflows.program import run_workflow
+
+
+@dataclass(frozen=True, slots=True)
+class Runnable:
+    name: str
+    kind: str  # workflow, agent, python or tool
+    run: Callable[[Services, Scope, JsonObject], Awaitable[Finish]]  # given {params, message}
+    version: str | None = None
+    description: str = ""
+    params: JsonObject | None = None  # a schema
+    tasks: list[str] = field(default_factory=list)
+    spec: WorkflowSpec | AgentSpec | None = None
+
+
+class Catalog:
+    def __init__(
+        self, project: Project, objects: PythonObjects, discovered: JsonObject, models: ModelLayer, hub: ToolHub
+    ) -> None:
+        self.project = project
+        self.objects = objects
+        self.discovered = discovered
+        self.secrets = Secrets(project.settings.secrets | project.secrets)
+        self._hub = hub
+        self._found: dict[str, Runnable] = {}
+        for agent in objects.agents.values():
+            if not (agent.model is None or isinstance(agent.model, str)):
+                models.add(agent.spec.model, agent.model)
+        agents = {spec.name: spec for spec in (*project.agents, *(agent.spec for agent in objects.agents.values()))}
+        gate = hub.gate(project, list(objects.tools.values()), list(objects.hooks.values()), discovered)
+        self.services = Services(project, models, gate, agents, self._invoke, self._including)
+
+    @functools.cached_property
+    def snapshot(self) -> Blob:
+        """All that a run needs to finish on these definitions. Python code and hames.toml are always today's."""
+        return Blob.of(encode({"sources": dict(self.project.sources), "discovered": self.discovered}))
+
+    def find(self, ref: str) -> Runnable:
+        """A workflow or an agent, as `name` or `name@version`."""
+        if ref not in self._found:
+            self._found[ref] = self._look_up(ref)
+        return self._found[ref]
+
+    def find_to_resume(self, ref: str) -> Runnable:
+        """As `find`, but it raises if a Python tool or a model that the definition names has gone since."""
+        runnable = self.find(ref)
+        if self.problems and runnable.spec and runnable.name not in self.objects.agents:
+            file = self.project.file_of(runnable.spec)
+            if own := [problem for problem in self.problems if problem.file == file]:
+                raise DefinitionError(own)
+        return runnable
+
+    def entries(self) -> list[Runnable]:
+        return [self.find(name) for name in self._names()]
+
+    @property
+    def problems(self) -> list[Problem]:
+        """What is wrong between the definitions."""
+        return self._findings[0]
+
+    @property
+    def warnings(self) -> list[Problem]:
+        return self._findings[1]
+
+    @functools.cached_property
+    def _findings(self) -> tuple[list[Problem], list[Problem]]:
+        services, project = self.services, self.project
+        gate = services.tools
+        tools = [*gate.names(), *(tool.label for tool in gate.tools), *(f"{server}.*" for server in gate.absent)]
+        agents = [*services.agents, *_labels(project.agents)]
+        workflows = [*self.objects.workflows, *_labels(project.workflows)]
+        problems, warnings = check_project(project, Known(tools, agents, workflows, services.models.names()))
+        of_tools = [Problem("", "", message) for message in gate.warnings()]
+        return [*problems, *self._clashes()], [*warnings, *of_tools]
+
+    def _names(self) -> list[str]:
+        return sorted({*self.objects.workflows, *self.services.agents, *(spec.name for spec in self.project.workflows)})
+
+    def _clashes(self) -> Iterator[Problem]:
+        for spec in (*self.project.workflows, *self.project.agents):
+            if spec.name in self.objects.workflows or spec.name in self.objects.agents:
+                yield Problem(self.project.file_of(spec), "name", f"a Python file defines {spec.name!r} too")
+
+    def _look_up(self, ref: str) -> Runnable:
+        name, _, version = ref.partition("@")
+        if (function := self.objects.workflows.get(name)) and version in ("", function.version):
+            return from_function(function)
+        if (agent := self.objects.agents.get(name)) and version in ("", agent.spec.version):
+            return from_agent(agent.spec)
+        if workflow := self.project.workflows.get(ref):
+            return _from_workflow(workflow)
+        if spec := self.project.agents.get(ref):
+            return from_agent(spec)
+        raise NotFound(unknown("workflow or agent", ref, self._names()))
+
+    async def _invoke(self, scope: Scope, ref: str, request: JsonObject) -> Finish:
+        runnable = self.find(ref)
+        params = check_params(runnable.params, request.get("params") or {})
+        return await runnable.run(self.services, scope, request | {"params": params})
+
+    def _including(self, value: object) -> Services:
+        if any(value is known for known in (*self.objects.tools.values(), *self.objects.agents.values())):
+            return self.services
+        objects = self.objects.including([value])
+        return Catalog(self.project, objects, self.discovered, self.services.models, self._hub).services
+
+
+def from_function(workflow: PythonWorkflow) -> Runnable:
+    async def run(services: Services, scope: Scope, request: JsonObject) -> Finish:
+        return Finish(await workflow.run(services, scope, request["params"]))
+
+    return Runnable(
+        workflow.name, "python", run, workflow.version, workflow.description, workflow.signature.input_schema
+    )
+
+
+def from_tool(name: str, version: str | None) -> Runnable:
+    """One direct call, as a run."""
+
+    async def run(services: Services, scope: Scope, request: JsonObject) -> Finish:
+        async def call(task: Scope) -> Json:
+            return (await services.tools.call(task, ":call", label(name, version), request["params"])).output
+
+        return Finish((await scope.child("call", call, type="tool")).value)
+
+    return Runnable(name, "tool", run, version)
+
+
+def label(name: str, version: str | None) -> str:
+    return f"{name}@{version}" if version else name
+
+
+def _from_workflow(spec: WorkflowSpec) -> Runnable:
+    def run(services: Services, scope: Scope, request: JsonObject) -> Awaitable[Finish]:
+        return run_workflow(services, scope, spec, request["params"])
+
+    tasks = [task.name for task in spec.tasks]
+    return Runnable(spec.name, "workflow", run, spec.version, spec.description, spec.params, tasks, spec)
+
+
+def from_agent(spec: AgentSpec) -> Runnable:
+    def run(services: Services, scope: Scope, request: JsonObject) -> Awaitable[Finish]:
+        return run_agent(services, scope, spec, request["params"], request.get("message"))
+
+    return Runnable(spec.name, "agent", run, spec.version, spec.description, spec.params, spec=spec)
+
+
+def _labels(registry: Registry[WorkflowSpec] | Registry[AgentSpec]) -> list[str]:
+    versions = [spec for latest in registry for spec in registry.versions(latest.name)]
+    return [ref for spec in versions for ref in {spec.name, label(spec.name, spec.version)}]

@@ -1,0 +1,106 @@
+"""Today's catalog, and those of the snapshots that unfinished runs started with."""
+
+import asyncio
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+
+from hames.definitions.project import load_project, python_files
+from hames.definitions.settings import Settings
+from hames.errors import DefinitionError, Problem
+from hames.journal.values import decode
+from hames.models.layer import ModelLayer
+from hames.runtime.catalog import Catalog
+from hames.runtime.objects import PythonObjects
+from hames.runtime.python_files import import_files
+from hames.store.store import Store
+from hames.tools.hub import ToolHub
+
+# Definitions belong to the project and to no tenant.
+SNAPSHOT_TENANT = ""
+SNAPSHOT_HOLDER = "definitions:"
+MAX_SNAPSHOTS_IN_MEMORY = 32
+
+
+class Catalogs:
+    """With no folder there is no project, and only the given objects are known."""
+
+    def __init__(
+        self,
+        folder: Path | None,
+        settings: Settings,
+        store: Store,
+        models: ModelLayer,
+        hub: ToolHub,
+        given: Iterable[object],
+    ) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._store = store
+        self._models = models
+        self._hub = hub
+        self._given = list(given)
+        self._today: Catalog | None = None
+        self._snapshots: dict[str, Catalog] = {}
+        self._stored: set[str] = set()
+        self._loading = asyncio.Lock()
+
+    @property
+    def objects(self) -> PythonObjects:
+        """What could be imported. A broken file must not keep other runs from going on."""
+        return self._python[0]
+
+    async def today(self) -> Catalog:
+        if self._today is None:
+            async with self._loading:
+                self._today = self._today or await self._load(*self._python)
+        return self._today
+
+    async def reload(self) -> Catalog:
+        """If the files are broken, this raises and the last good catalog stays."""
+        async with self._loading:
+            python = self._import()
+            self._today = await self._load(*python)
+            self._python = python
+            self._snapshots.clear()
+        return self._today
+
+    async def store_snapshot(self, catalog: Catalog) -> str:
+        digest = catalog.snapshot.digest
+        if digest not in self._stored:
+            await self._store.blobs.put(SNAPSHOT_TENANT, SNAPSHOT_HOLDER, catalog.snapshot)
+            self._stored.add(digest)
+        return digest
+
+    async def of_snapshot(self, digest: str) -> Catalog:
+        if self._today and self._today.snapshot.digest == digest:
+            return self._today
+        if digest not in self._snapshots:
+            async with self._loading:
+                if digest not in self._snapshots:
+                    self._remember(digest, await self._store.blobs.get(SNAPSHOT_TENANT, digest))
+        return self._snapshots[digest]
+
+    @functools.cached_property
+    def _python(self) -> tuple[PythonObjects, list[Problem]]:
+        return self._import()
+
+    def _import(self) -> tuple[PythonObjects, list[Problem]]:
+        if self._folder is None:
+            return PythonObjects().including(self._given), []
+        objects, problems = import_files(self._folder, python_files(self._folder))
+        return objects.including(self._given), problems
+
+    async def _load(self, objects: PythonObjects, import_problems: list[Problem]) -> Catalog:
+        project = load_project(self._folder or Path.cwd(), self._settings, None if self._folder else {})
+        catalog = Catalog(project, objects, await self._hub.discover(project), self._models, self._hub)
+        if problems := import_problems + catalog.problems:
+            raise DefinitionError(problems)
+        return catalog
+
+    def _remember(self, digest: str, snapshot: bytes) -> None:
+        stored = decode(snapshot)
+        project = load_project(self._folder or Path.cwd(), self._settings, stored["sources"])
+        if len(self._snapshots) >= MAX_SNAPSHOTS_IN_MEMORY:
+            del self._snapshots[next(iter(self._snapshots))]
+        self._snapshots[digest] = Catalog(project, self.objects, stored["discovered"], self._models, self._hub)

@@ -1,0 +1,225 @@
+"""The one object behind every front door: a project's store, models, tools and worker, and starting runs on them."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any, Self, TypeAlias
+
+from hames.clock import Clock
+from hames.definitions.params import check_params
+from hames.definitions.schemas import explain
+from hames.definitions.settings import Settings, load_settings
+from hames.dispatch.control import Control
+from hames.dispatch.programs import Caller, NewRun, Program
+from hames.dispatch.worker import Worker, WorkerSettings
+from hames.errors import Forbidden, NotFound, ToolError, UsageError
+from hames.journal.blobs import Blob, to_json_with_files
+from hames.journal.values import BadValue, Json, JsonObject
+from hames.kernel.host import Host
+from hames.kernel.run import ActiveRun, Finish
+from hames.kernel.scope import Scope
+from hames.models.layer import ModelLayer
+from hames.permissions import EVERYTHING, allows
+from hames.runtime.catalog import Catalog, Runnable, from_tool, label
+from hames.runtime.catalogs import Catalogs
+from hames.runtime.following import settle
+from hames.store.records import RunRecord
+from hames.store.store import IN_MEMORY, open_store
+from hames.tools.hub import ToolHub
+
+# Given a run and its start event's data: what its starter may do today, or None for no opinion.
+GrantSource: TypeAlias = Callable[[RunRecord, JsonObject], Awaitable[Sequence[str] | None]]
+
+ADMIN = "admin"
+SHUTDOWN_GRACE_S = 25.0
+LOCAL = Caller()
+
+
+class Engine:
+    """With no folder it reads no file, and its store is in memory."""
+
+    def __init__(
+        self,
+        folder: Path | str | None,
+        *,
+        store: str | None = None,
+        clock: Clock | None = None,
+        models: Mapping[str, Any] | None = None,
+        objects: Iterable[object] = (),
+        worker_settings: WorkerSettings | None = None,
+        random: Random | None = None,
+    ) -> None:
+        self.folder = Path(folder or ".").resolve()
+        if not self.folder.is_dir():
+            raise UsageError(f"there is no project folder {self.folder}")
+        self.settings = Settings() if folder is None else load_settings(self.folder)
+        self.store_url = store or (IN_MEMORY if folder is None else self.settings.store)
+        self.given: dict[str, Runnable] = {}  # programs that only this process has; they go before the project's
+        self.grant_sources: list[GrantSource] = []
+        self.shutdown_grace_s = SHUTDOWN_GRACE_S
+        self._has_project = folder is not None
+        self._clock = clock or Clock()
+        self._random = random or Random()
+        self._given_models = dict(models or {})
+        self._given_objects = objects
+        self._worker_settings = worker_settings
+
+    async def __aenter__(self) -> Self:
+        settings, folder = self.settings, self.folder
+        async with contextlib.AsyncExitStack() as opened:
+            archive = None if self.store_url == IN_MEMORY else settings.archive
+            self.store = await open_store(self.store_url, folder, self._clock, archive)
+            opened.push_async_callback(self.store.close)
+            self.host = Host(self.store, self._clock, self._random)
+            opened.callback(self.host.close)
+            self.models = ModelLayer(self.host, settings.models, folder, self._given_models)
+            opened.push_async_callback(self.models.close)
+            self.tool_hub = ToolHub(self.host, settings, folder)
+            opened.push_async_callback(self.tool_hub.close)
+            project = folder if self._has_project else None
+            self.catalogs = Catalogs(project, settings, self.store, self.models, self.tool_hub, self._given_objects)
+            self.worker = Worker(self.host, self, self._worker_settings)
+            self.control = Control(self.host, self.worker)
+            await self.worker.start()
+            opened.push_async_callback(lambda: self.worker.stop(self.shutdown_grace_s))
+            self._opened = opened.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._opened.aclose()
+
+    async def catalog(self) -> Catalog:
+        """Today's definitions, or a `DefinitionError` with all that is wrong with them."""
+        return await self.catalogs.today()
+
+    async def reload(self) -> Catalog:
+        """Read the definitions and the roles again. The rest of hames.toml needs a restart."""
+        roles = load_settings(self.folder).roles
+        self.settings = self.settings.model_copy(update={"roles": roles})
+        return await self.catalogs.reload()
+
+    def caller(self, user: str | None = None, roles: Sequence[str] = (), tenant: str | None = None) -> Caller:
+        """Someone at this machine. With no roles, they may do everything."""
+        known = [ADMIN, *self.settings.roles]
+        if strange := [role for role in roles if role not in known]:
+            raise UsageError(f"unknown role {strange[0]!r}; hames.toml has: {', '.join(known)}")
+        permissions = self.permissions_of(roles) if roles else LOCAL.permissions
+        return Caller(user or LOCAL.user, tenant or LOCAL.tenant, tuple(roles), permissions)
+
+    def permissions_of(self, roles: Iterable[str]) -> tuple[str, ...]:
+        """A role that no longer exists grants nothing."""
+        defined = self.settings.roles
+        granted = [
+            [EVERYTHING] if role == ADMIN else defined[role].permissions for role in roles if role in (ADMIN, *defined)
+        ]
+        return tuple(dict.fromkeys(permission for permissions in granted for permission in permissions))
+
+    async def start(
+        self,
+        name: str,
+        params: Mapping[str, Any] | None = None,
+        *,
+        message: str | None = None,
+        id: str | None = None,
+        thread: str | None = None,
+        caller: Caller = LOCAL,
+        here: bool = True,
+        previous: Json = None,
+        context: JsonObject | None = None,
+    ) -> RunRecord:
+        """Check a request and store its run. Params may hold `File`s. `context` is recorded with the start."""
+        bare_name = name.partition("@")[0]
+        if not allows(caller.permissions, f"run:{bare_name}"):
+            raise Forbidden(f"{caller.user} lacks the permission run:{bare_name}")
+        catalog = await self.catalog()
+        runnable = self.given.get(name) or catalog.find(name)
+        values, files = _with_files({} if params is None else params)
+        request: JsonObject = {"params": check_params(runnable.params, values)}
+        request |= {key: value for key, value in (("message", message), ("previous", previous)) if value is not None}
+        new = NewRun(runnable.name, runnable.kind, await self.catalogs.store_snapshot(catalog), request, caller, id)
+        new.thread, new.version, new.tasks = thread, runnable.version, runnable.tasks
+        new.context, new.files = context or {}, files
+        return await self.control.start(new, here=here)
+
+    async def start_tool(
+        self,
+        name: str,
+        args: Mapping[str, Any],
+        *,
+        id: str | None = None,
+        caller: Caller = LOCAL,
+        here: bool = True,
+        context: JsonObject | None = None,
+    ) -> RunRecord:
+        """One call through the gate, as a run. Bad arguments are refused before there is one."""
+        catalog = await self.catalog()
+        gate = catalog.services.tools
+        try:
+            tool = gate.describe(name)
+        except ToolError as error:
+            raise NotFound(error.message, code=error.code) from None
+        values, files = _with_files(args)
+        if found := gate.check_args(name, values):
+            details = {"violations": [violation._asdict() for violation in found]}
+            raise UsageError(f"bad arguments for {name}: {explain(found)}", code="bad_arguments", details=details)
+        new = NewRun(tool.name, "tool", await self.catalogs.store_snapshot(catalog), {"params": values}, caller, id)
+        new.version, new.context, new.files = tool.version, context or {}, files
+        return await self.control.start(new, here=here)
+
+    async def settle(self, run: RunRecord) -> RunRecord:
+        """Follow a run, taking it over if need be, until it has ended, needs someone, or needs code that is not here."""
+        return await settle(self.control, self.host, run, self._can_advance)
+
+    # What the dispatcher asks
+
+    def python_names(self) -> list[str]:
+        return [*self.given, *self.catalogs.objects.workflows]
+
+    async def load(self, run: RunRecord) -> Program:
+        catalog = await self.catalogs.of_snapshot(run.snapshot)
+        runnable = self._runnable_of(run, catalog)
+
+        async def body(scope: Scope) -> Finish:
+            await self._narrow_grants(scope.run)
+            return await runnable.run(catalog.services, scope, scope.run.request)
+
+        return Program(body, catalog.secrets)
+
+    def _runnable_of(self, run: RunRecord, catalog: Catalog) -> Runnable:
+        if run.kind == "tool":
+            return from_tool(run.name, run.version)
+        if run.kind == "python":  # Python code is always today's, whatever version the run started on
+            return self.given.get(run.name) or catalog.find(run.name)
+        in_python = run.name in catalog.objects.agents
+        return catalog.find_to_resume(run.name if in_python else label(run.name, run.version))
+
+    def _can_advance(self, run: RunRecord) -> bool:
+        return run.kind != "python" or run.name in self.python_names()
+
+    async def _narrow_grants(self, run: ActiveRun) -> None:
+        """A run acts with the permissions that its starter had then and still has."""
+        started = run.state.started.data
+        if started["roles"]:
+            run.grants.append(_Live(lambda: self.permissions_of(started["roles"])))
+        for source in self.grant_sources:
+            if (granted := await source(run.record, started)) is not None:
+                run.grants.append(granted)
+
+
+class _Live:
+    """Permissions that are looked up at each check, so that a reload reaches the runs in flight."""
+
+    def __init__(self, look_up: Callable[[], Iterable[str]]) -> None:
+        self._look_up = look_up
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._look_up())
+
+
+def _with_files(params: object) -> tuple[Json, list[Blob]]:
+    files: list[Blob] = []
+    try:
+        return to_json_with_files(params, "params", files), files
+    except BadValue as error:
+        raise UsageError(error.message, code="bad_params") from None

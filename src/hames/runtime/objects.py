@@ -1,0 +1,49 @@
+"""Workflows, agents, tools and hooks that are defined in Python, sorted by kind."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hames.definitions.agents import AgentSpec
+from hames.runtime.python_workflow import PythonWorkflow
+from hames.tools.hooks import Hook
+from hames.tools.python import PythonTool
+
+
+class PythonAgent:
+    """What the runtime needs of a `hames.Agent`, which lives a layer above."""
+
+    spec: AgentSpec
+    tools: Sequence[object]
+    model: Any
+
+
+@dataclass(slots=True)
+class PythonObjects:
+    """Of two with one name and version, the later one counts."""
+
+    workflows: dict[str, PythonWorkflow] = field(default_factory=dict)
+    agents: dict[str, PythonAgent] = field(default_factory=dict)
+    tools: dict[tuple[str, str | None], PythonTool] = field(default_factory=dict)
+    hooks: dict[tuple[str, int], Hook] = field(default_factory=dict)
+
+    def add(self, values: Iterable[object]) -> None:
+        """Values of any other kind are passed over."""
+        for value in values:
+            if isinstance(value, PythonWorkflow):
+                _ = value.signature  # so that a bad one is reported with its file
+                self.workflows[value.name] = value
+            elif isinstance(value, PythonTool):
+                self.tools[value.spec.name, value.spec.version] = value
+            elif isinstance(value, Hook):
+                # By its place in the source, since a file that another one imports is executed twice.
+                code = value.function.__code__
+                self.hooks[code.co_filename, code.co_firstlineno] = value
+            elif isinstance(value, PythonAgent) and self.agents.get(value.spec.name) is not value:
+                self.agents[value.spec.name] = value
+                self.add(value.tools)
+
+    def including(self, values: Iterable[object]) -> "PythonObjects":
+        more = PythonObjects(dict(self.workflows), dict(self.agents), dict(self.tools), dict(self.hooks))
+        more.add(values)
+        return more
