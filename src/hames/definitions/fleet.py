@@ -1,5 +1,6 @@
 """The [temporal] and [archive] sections of hames.toml."""
 
+from fnmatch import fnmatchcase
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -22,6 +23,11 @@ class TemporalSettings(Spec):
     tls_server_name: str | None = None
     pools: dict[Pool, list[str]] = Field({}, description="For each pool, the names or globs of what runs there")
     pool: Pool = Field(DEFAULT_POOL, description="The pool that this process works in")
+
+    def pool_of(self, name: str) -> str:
+        """The first pool that lists this workflow, agent or tool."""
+        listing = (pool for pool, globs in self.pools.items() if any(fnmatchcase(name, glob) for glob in globs))
+        return next(listing, DEFAULT_POOL)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -121,7 +121,8 @@ async def _append_all(transaction: Transaction, appends: list[Append]) -> list[A
         accepted.append(append)
         crashes = 0 if append.finished_a_step or append.release else crashes
         if append.release or append.summary or append.mail_read:
-            changed.append((uid, end_seq, crashes, mail_read, append.summary, *_placement(append, results[-1])))
+            shown = (append.summary, _needs_answer(append.summary))
+            changed.append((uid, end_seq, crashes, mail_read, *shown, *_placement(append, results[-1])))
         else:
             plain.append((uid, end_seq, crashes))
     if plain:
@@ -129,11 +130,19 @@ async def _append_all(transaction: Transaction, appends: list[Append]) -> list[A
     if changed:
         await transaction.execute_many(
             "UPDATE runs SET next_seq = $2, crashes = $3, mail_read = $4, summary = COALESCE($5, summary), "
-            "status = $6, owner = $7, wake_at = $8, ended_at = $9 WHERE uid = $1",
+            "needs_answer = COALESCE($6, needs_answer), status = $7, owner = $8, wake_at = $9, ended_at = $10 "
+            "WHERE uid = $1",
             changed,
         )
     await _insert_contents(transaction, accepted)
     return results
+
+
+def _needs_answer(summary: bytes | None) -> bool | None:
+    if summary is None:
+        return None
+    waits = decode(summary).get("waits")  # None if they were so many that they became a blob
+    return waits is None or any(wait["kind"] != "timer" for wait in waits)
 
 
 def _placement(append: Append, result: Appended) -> tuple[str, str | None, float | None, float | None]:

@@ -32,6 +32,7 @@ class RunRecord:
     mail_read: int = 0
     ended_at: float | None = None
     summary: bytes | None = None
+    needs_answer: bool = False  # it has an open wait other than a timer
 
     @property
     def is_settled(self) -> bool:

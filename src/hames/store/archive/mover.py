@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from hames.journal import blobs
-from hames.journal.values import decode
 from hames.store.archive import bundles
 from hames.store.archive.buckets import ArchiveError
 from hames.store.blobs import drop_archived_contents
@@ -73,5 +71,4 @@ async def finished_runs(store: Store, before: float, size: int, where: str = "TR
 
 def is_finished(run: RunRecord) -> bool:
     """It has ended, and has no effect in doubt."""
-    waits = blobs.only(decode(run.summary), "waits") if run.summary else {}
-    return run.ended_at is not None and run.owner is None and run.is_settled and not any(waits.values())
+    return run.ended_at is not None and run.owner is None and run.is_settled and not run.needs_answer

@@ -1,0 +1,111 @@
+"""A worker in a fleet: Temporal says which runs it advances. Claims, leases and epochs are as for any worker."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hames.definitions.fleet import TemporalSettings
+from hames.dispatch.programs import Programs
+from hames.dispatch.worker import Worker, WorkerSettings
+from hames.extras import needs_extra
+from hames.journal.events import FORMAT, Event
+from hames.kernel.host import Host
+from hames.store import offers
+from hames.store.records import RunRecord
+
+if TYPE_CHECKING:
+    from hames.dispatch.temporal.link import TemporalLink
+
+LOOK_AGAIN_S = 1.0
+# Temporal places a dead worker's runs anew. If it is down or behind, or never knew of them, they wait no longer.
+ORPHAN_WAIT_S = 1.5
+
+
+class NotHere(Exception):
+    """Another worker must advance this run."""
+
+
+def make_worker(
+    host: Host, programs: Programs, settings: WorkerSettings | None, temporal: TemporalSettings | None, folder: Path
+) -> Worker:
+    return FleetWorker(host, programs, settings, temporal, folder) if temporal else Worker(host, programs, settings)
+
+
+class FleetWorker(Worker):
+    """Joins Temporal once it `takes_all`. Until then it advances the runs that it follows, if they are of its pool."""
+
+    def __init__(
+        self, host: Host, programs: Programs, settings: WorkerSettings | None, temporal: TemporalSettings, folder: Path
+    ) -> None:
+        self._link: TemporalLink | None = None
+        self._temporal = temporal
+        self._folder = folder
+        self._placed: Counter[str] = Counter()
+        self._adopted: dict[str, asyncio.Event] = {}
+        super().__init__(host, programs, settings)
+
+    @property
+    def takes_all(self) -> bool:
+        return self._link is not None
+
+    @takes_all.setter
+    def takes_all(self, wanted: bool) -> None:
+        if wanted and self._link is None:
+            with needs_extra("temporal", "The Temporal dispatcher"):
+                from hames.dispatch.temporal.link import TemporalLink
+            self._link = TemporalLink(
+                self._host, self._temporal, self._folder, self.see_through, self.settings.max_runs
+            )
+
+    async def drain(self, grace_s: float) -> None:
+        await asyncio.gather(super().drain(grace_s), *([self._link.close()] if self._link else []))
+
+    def reserve(self, tenant: str = "default") -> bool:
+        return False
+
+    def adopt(self, record: RunRecord, events: list[Event] | None = None) -> None:
+        super().adopt(record, events)
+        if adopted := self._adopted.get(record.uid):
+            adopted.set()
+
+    async def see_through(self, uid: str) -> RunRecord | None:
+        """Advance a run that Temporal placed here, until it has ended or parked. None if it was erased.
+
+        Temporal also retries when it was itself away. So a run with a live owner is only watched, never taken.
+        """
+        self._placed[uid] += 1
+        adopted = self._adopted.setdefault(uid, asyncio.Event())
+        try:
+            while True:
+                while advancing := self.advancing(uid):
+                    await asyncio.wait([advancing])
+                adopted.clear()
+                run = next(iter(await self._store.runs.by_uids([uid])), None)
+                if run is None or not self._wants_worker(run):
+                    return run
+                if run.format > FORMAT or (run.kind == "python" and run.name not in self._programs.python_names()):
+                    raise NotHere(f"this worker does not have the code of {run.name}")
+                if run.owner is None:
+                    self.nudge()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(LOOK_AGAIN_S):
+                        await adopted.wait()
+        finally:
+            self._placed[uid] -= 1
+            if not self._placed[uid]:
+                del self._placed[uid], self._adopted[uid]
+
+    def _wants_worker(self, run: RunRecord) -> bool:
+        return run.owner is not None or (run.wake_at is not None and run.wake_at <= self._host.clock.now())
+
+    async def _due(self, now: float) -> list[RunRecord]:
+        if not self.takes_all:
+            return [run for run in await super()._due(now) if self._is_of_this_pool(run.name)]
+        orphans = await offers.orphans(self._store, now - ORPHAN_WAIT_S)
+        uids = self._placed.keys() | {run.uid for run in orphans if self._is_of_this_pool(run.name)}
+        return await self._due_among(uids, now) if uids else []
+
+    def _is_of_this_pool(self, name: str) -> bool:
+        return self._temporal.pool_of(name) == self._temporal.pool

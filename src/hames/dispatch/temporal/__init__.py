@@ -1,0 +1,1 @@
+"""The Temporal side of a fleet. Temporal sees runs' uids and delays, and nothing of their contents."""

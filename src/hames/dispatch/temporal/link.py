@@ -1,0 +1,143 @@
+"""One process's link to Temporal: it takes the runs that Temporal places here, and tells Temporal of due ones."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from pathlib import Path
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError
+from temporalio.worker import Worker
+
+from hames.definitions.fleet import TemporalSettings
+from hames.dispatch.temporal.connection import connector
+from hames.dispatch.temporal.workflow import ADVANCE, WAKE, WORKFLOW, RunWorkflow
+from hames.kernel.host import Host
+from hames.store import offers
+from hames.store.hints import DUE
+from hames.store.offers import Offer
+from hames.store.records import RunRecord
+
+HEARTBEAT_S = 2.0
+RECONNECT_S = 2.0
+CLOSE_TIMEOUT_S = 5.0
+SWEEP_INTERVAL_S = 0.25
+OFFERS_AT_ONCE = 32
+SENDING_S = 5.0  # an offer that is not confirmed in this time is made again, by any process
+REMIND_AFTER_S = 60.0  # and a confirmed one after this, in case Temporal lost it
+_WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
+
+log = logging.getLogger("hames.temporal")
+
+
+class TemporalLink:
+    def __init__(
+        self,
+        host: Host,
+        settings: TemporalSettings,
+        folder: Path,
+        see_through: Callable[[str], Awaitable[RunRecord | None]],
+        max_runs: int,
+    ) -> None:
+        self._store = host.store
+        self._clock = host.clock
+        self._settings = settings
+        self._connect = connector(settings, folder)
+        self._see_through = see_through
+        self._max_runs = max_runs
+        self._is_reachable = True
+        self._task = asyncio.create_task(self._stay_connected())
+
+    async def close(self) -> None:
+        """Temporal places this process's runs on others, which take them as they are handed back."""
+        if not self._task.cancelling():
+            self._task.cancel()
+            await asyncio.wait([self._task], timeout=CLOSE_TIMEOUT_S)
+
+    async def _stay_connected(self) -> None:
+        while not self._task.cancelling():
+            try:
+                client = await self._connect()
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._worker(client).run())
+                    tasks.create_task(self._sweep(client))
+            except Exception as error:
+                self._report(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
+                await asyncio.sleep(RECONNECT_S)
+
+    def _worker(self, client: Client) -> Worker:
+        return Worker(
+            client,
+            task_queue=self._queue(self._settings.pool),
+            workflows=[RunWorkflow],
+            activities=[self._advance],
+            max_concurrent_activities=self._max_runs,
+            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_S),
+            max_cached_workflows=0,  # histories are short, and a cached workflow waits for its worker if that dies
+            disable_eager_activity_execution=True,
+        )
+
+    @activity.defn(name=ADVANCE)
+    async def _advance(self, uid: str) -> float | None:
+        """Returns the seconds until the run's timer, if it parked with one."""
+        seeing = asyncio.ensure_future(self._see_through(uid))
+        try:
+            while not (await asyncio.wait([seeing], timeout=HEARTBEAT_S))[0]:
+                activity.heartbeat()
+        except asyncio.CancelledError:
+            seeing.cancel()  # this ends the watch, and not the run
+            raise ApplicationError("this worker let go", category=ApplicationErrorCategory.BENIGN) from None
+        run = seeing.result()
+        if run is None or run.wake_at is None:
+            return None
+        await offers.mark_offered(self._store, Offer(uid, run.name, run.wake_at), run.wake_at + SENDING_S)
+        return max(run.wake_at - self._clock.now(), 0.001)
+
+    async def _sweep(self, client: Client) -> None:
+        nudged = asyncio.Event()
+        with self._store.hints.listen(DUE, lambda _: nudged.set()):
+            while True:
+                nudged.clear()
+                now = self._clock.now()
+                due = await offers.take_unoffered(self._store, now, now + SENDING_S, OFFERS_AT_ONCE)
+                await asyncio.gather(*(self._offer(client, offer) for offer in due))
+                if len(due) < OFFERS_AT_ONCE:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(SWEEP_INTERVAL_S):
+                            await nudged.wait()
+
+    async def _offer(self, client: Client, offer: Offer) -> None:
+        try:
+            await client.start_workflow(
+                WORKFLOW,
+                offer.uid,
+                id=f"{self._settings.task_queue}-{offer.uid}",
+                task_queue=self._queue(self._settings.pool_of(offer.name)),
+                task_timeout=_WORKFLOW_TASK_TIMEOUT,
+                start_signal=WAKE,
+                rpc_timeout=timedelta(seconds=SENDING_S),
+            )
+        except RPCError as error:
+            self._report(error)
+            await asyncio.sleep(RECONNECT_S)
+        else:
+            self._report(None)
+            await offers.mark_offered(self._store, offer, self._clock.now() + REMIND_AFTER_S)
+
+    def _queue(self, pool: str) -> str:
+        return f"{self._settings.task_queue}-{pool}"
+
+    def _report(self, error: BaseException | None) -> None:
+        """Once when Temporal goes, and once when it is back."""
+        if self._is_reachable == (error is None):
+            return
+        self._is_reachable, address = error is None, self._settings.address
+        state = f"fails, and due runs wait for it: {error}" if error else "is back"
+        message = f"Temporal at {address} {state}"
+        log.warning("%s", message)
+        alert = {"name": "temporal_unreachable", "severity": "critical", "subject": address, "message": message}
+        self._store.hints.publish("alert", alert | {"resolved": error is None})

@@ -1,0 +1,46 @@
+"""The workflow that places one run. Temporal replays it from history, so its names and order of calls are a format."""
+
+import contextlib
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+
+WORKFLOW = "hames.run"
+ADVANCE = "hames.advance"
+WAKE = "wake"
+
+HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+_LONGEST_ATTEMPT = timedelta(days=7)  # the next attempt finds the run's owner alive, and leaves it be
+_RETRY_FOR_GOOD = RetryPolicy(initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=5))
+
+
+@workflow.defn(name=WORKFLOW, sandboxed=False)
+class RunWorkflow:
+    """Ends when its run has ended or waits with no timer. Whatever wakes the run then starts a new one."""
+
+    def __init__(self) -> None:
+        self._woken = False
+
+    @workflow.signal(name=WAKE)
+    def wake(self) -> None:
+        self._woken = True
+
+    @workflow.run
+    async def run(self, uid: str) -> None:
+        while not workflow.info().is_continue_as_new_suggested():
+            self._woken = False
+            sleep_s: float | None = await workflow.execute_activity(
+                ADVANCE,
+                uid,
+                start_to_close_timeout=_LONGEST_ATTEMPT,
+                heartbeat_timeout=HEARTBEAT_TIMEOUT,
+                retry_policy=_RETRY_FOR_GOOD,
+            )
+            if self._woken:
+                continue
+            if sleep_s is None:
+                return
+            with contextlib.suppress(TimeoutError):
+                await workflow.wait_condition(lambda: self._woken, timeout=sleep_s)
+        workflow.continue_as_new(uid)

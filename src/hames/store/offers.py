@@ -1,0 +1,55 @@
+"""A run's wake time as an outbox. These marks say which due runs an outside dispatcher has yet to be told of.
+
+A mark only saves a repeated message: once it expires, a run that is still due is offered again.
+"""
+
+from typing import NamedTuple
+
+from hames.store.database import Transaction
+from hames.store.store import Store
+
+_DUE = "wake_at <= $1 AND owner IS NULL"
+_UNOFFERED = f"{_DUE} AND crashes = 0 AND (offered_wake_at IS DISTINCT FROM wake_at OR offer_again_at <= $1)"
+
+
+class Offer(NamedTuple):
+    uid: str
+    name: str
+    wake_at: float
+
+
+async def take_unoffered(store: Store, now: float, again_at: float, limit: int) -> list[Offer]:
+    """Due runs that no other process will offer before `again_at`."""
+
+    async def work(transaction: Transaction) -> list[Offer]:
+        rows = await transaction.execute(
+            f"SELECT uid, name, wake_at FROM runs WHERE {_UNOFFERED} ORDER BY wake_at LIMIT $2 FOR UPDATE SKIP LOCKED",
+            *(now, limit),
+        )
+        offers = [Offer(*row) for row in rows]
+        await _mark_all(transaction, [(offer, again_at) for offer in offers])
+        return offers
+
+    if not await store.database.read(f"SELECT 1 FROM runs WHERE {_UNOFFERED} LIMIT 1", now):
+        return []
+    return await store.commits.write(work)
+
+
+async def mark_offered(store: Store, offer: Offer, again_at: float) -> None:
+    await store.commits.write_in_bulk(_mark_all, (offer, again_at))
+
+
+async def orphans(store: Store, due_since: float) -> list[Offer]:
+    """Runs that were taken from a dead worker before this time, and still have no new one."""
+    rows = await store.database.read(f"SELECT uid, name, wake_at FROM runs WHERE {_DUE} AND crashes > 0", due_since)
+    return [Offer(*row) for row in rows]
+
+
+async def _mark_all(transaction: Transaction, marks: list[tuple[Offer, float]]) -> list[None]:
+    # A locked run is being claimed or woken, so its mark is not worth waiting for.
+    await transaction.execute_many(
+        "UPDATE runs SET offered_wake_at = $2, offer_again_at = $3 "
+        "WHERE uid = (SELECT uid FROM runs WHERE uid = $1 AND wake_at = $2 FOR UPDATE SKIP LOCKED)",
+        [(offer.uid, offer.wake_at, again_at) for offer, again_at in marks],
+    )
+    return [None] * len(marks)
