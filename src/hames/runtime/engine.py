@@ -168,7 +168,7 @@ class Engine:
         return await self.control.start(new, here=here)
 
     async def settle(self, run: RunRecord) -> RunRecord:
-        """Follow a run, taking it over if need be, until it has ended, needs someone, or needs code that is not here."""
+        """Follow a run, taking it over if need be, until it ends, needs someone or needs code that is not here."""
         return await settle(self.control, self.host, run, self._can_advance)
 
     # What the dispatcher asks

@@ -1,0 +1,29 @@
+import contextlib
+from pathlib import Path
+from types import SimpleNamespace
+
+from harness import EFFECT, POSTGRES, add_one, main
+
+import hames
+
+
+@hames.workflow
+async def count(ctx: hames.Context, steps: int) -> int:
+    number = 0
+    for _ in range(steps):
+        number = await ctx.step("add", add_one, number, effect=EFFECT)
+    return number
+
+
+@contextlib.asynccontextmanager
+async def contender():
+    store = POSTGRES or f"sqlite:///{Path.cwd() / 'hames.db'}"
+    async with hames.Runtime(Path(__file__).parents[1] / "project", store=store) as runtime:
+        yield SimpleNamespace(
+            count=lambda steps: runtime.run(count, {"steps": steps}),
+            triage=lambda text: runtime.run("triage", {"text": text}),
+        )
+
+
+if __name__ == "__main__":
+    main(contender)
