@@ -4,6 +4,10 @@ import pytest
 
 from support.llama import llama_url as llama_url
 from support.rig import Rig
+from support.stores import postgres as postgres
+from support.stores import s3 as s3
+from support.stores import store_url as store_url
+from support.stores import temporal as temporal
 
 
 @pytest.fixture
