@@ -88,7 +88,7 @@ class Server:
 
 
 class Postgres(Server):
-    stop_signal = signal.SIGINT  # a clean shutdown; SIGQUIT is a crash
+    stop_signal = signal.SIGQUIT  # a crash; SIGINT is a clean shutdown
     user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
 
     def __init__(self):

@@ -23,6 +23,12 @@ def postgres():
     yield from running(servers.Postgres)
 
 
+@pytest.fixture
+def own_postgres():
+    """For a test that restarts it."""
+    yield from running(servers.Postgres)
+
+
 @pytest.fixture(scope="session")
 def temporal():
     yield from running(servers.Temporal)

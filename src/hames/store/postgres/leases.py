@@ -16,7 +16,7 @@ _FORGET_OLD = "DELETE FROM worker_leases WHERE renewed_at < now() - interval '1 
 # in the server's start time. A crash or a failover empties the unlogged table, and then the first to ask refills it.
 _IS_ALIVE = """
     WITH refilled AS (INSERT INTO worker_leases VALUES ($1, now()) ON CONFLICT DO NOTHING)
-    SELECT GREATEST(renewed_at, pg_postmaster_start_time()) > now() - make_interval(secs => $2)
+    SELECT isfinite(renewed_at) AND GREATEST(renewed_at, pg_postmaster_start_time()) > now() - make_interval(secs => $2)
     FROM worker_leases WHERE worker = $1
 """
 
