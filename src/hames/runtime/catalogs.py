@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
-from hames.definitions.project import load_project, python_files
+from hames.definitions.project import Project, load_project, python_files
 from hames.definitions.settings import Settings
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import decode
@@ -92,7 +92,7 @@ class Catalogs:
         return objects.including(self._given), problems
 
     async def _load(self, objects: PythonObjects, import_problems: list[Problem]) -> Catalog:
-        project = load_project(self._folder or Path.cwd(), self._settings, None if self._folder else {})
+        project = Project(self._folder or Path.cwd(), self._settings, None if self._folder else {})
         catalog = Catalog(project, objects, await self._hub.discover(project), self._models, self._hub)
         if problems := import_problems + catalog.problems:
             raise DefinitionError(problems)

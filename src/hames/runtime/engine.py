@@ -11,8 +11,9 @@ from hames.definitions.params import check_params
 from hames.definitions.schemas import explain
 from hames.definitions.settings import Settings, load_settings
 from hames.dispatch.control import Control
+from hames.dispatch.fleet import make_worker
 from hames.dispatch.programs import Caller, NewRun, Program
-from hames.dispatch.worker import Worker, WorkerSettings
+from hames.dispatch.worker import WorkerSettings
 from hames.errors import Forbidden, NotFound, ToolError, UsageError
 from hames.journal.blobs import Blob, to_json_with_files
 from hames.journal.values import BadValue, Json, JsonObject
@@ -79,7 +80,8 @@ class Engine:
             opened.push_async_callback(self.tool_hub.close)
             project = folder if self._has_project else None
             self.catalogs = Catalogs(project, settings, self.store, self.models, self.tool_hub, self._given_objects)
-            self.worker = Worker(self.host, self, self._worker_settings)
+            temporal = None if self.store_url == IN_MEMORY else settings.temporal
+            self.worker = make_worker(self.host, self, self._worker_settings, temporal, folder)
             self.control = Control(self.host, self.worker)
             await self.worker.start()
             opened.push_async_callback(lambda: self.worker.stop(self.shutdown_grace_s))
