@@ -1,5 +1,6 @@
 """Finds where a tag reads a name or a chain of fields, such as `order.lines[0].price`."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -70,7 +71,7 @@ def operands(tag: Tag) -> list[Operand]:
 
 def neighbours(found: list[Operand], operators: tuple[str, ...]) -> Iterator[tuple[Operand, Operand]]:
     """Both orders of each two operands that one of `operators` compares directly."""
-    for left, right in zip(found, found[1:], strict=False):
+    for left, right in itertools.pairwise(found):
         adjacent = right.start == left.end + 1 and left.after()[0] in operators
         if adjacent and left.stands_alone and right.stands_alone:
             yield left, right

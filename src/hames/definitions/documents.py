@@ -1,0 +1,108 @@
+"""TOML, YAML and JSON text as plain JSON, with the line that each key stands on."""
+
+import functools
+import json
+import math
+import re
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+from hames.definitions.toml_lines import toml_lines
+from hames.errors import DefinitionError, Problem
+from hames.journal.values import Json
+
+Location: TypeAlias = tuple[str | int, ...]
+
+MAX_NESTING = 64
+
+
+class Malformed(Exception):
+    def __init__(self, message: str, line: int | None = None, column: int | None = None) -> None:
+        super().__init__(message)
+        self.place = ", ".join(f"{word} {number}" for word, number in (("line", line), ("column", column)) if number)
+
+
+@dataclass
+class Document:
+    path: str
+    content: Json
+    find_lines: Callable[[], dict[Location, int]] = dict
+
+    def problem(self, location: Location, message: str) -> Problem:
+        starts = (location[:length] for length in range(len(location), 0, -1))
+        line = next((f"line {self._lines[start]}" for start in starts if start in self._lines), "")
+        return Problem(self.path, ", ".join(filter(None, (line, self._spell(location)))), message)
+
+    @functools.cached_property
+    def _lines(self) -> dict[Location, int]:
+        return self.find_lines()
+
+    def _spell(self, location: Location) -> str:
+        """An entry of a list goes by its name, if it has one: `tasks[rate].model`."""
+        text = ""
+        for length, part in enumerate(location, 1):
+            name = value_at(self.content, (*location[:length], "name"))
+            text += f"[{name[:100] if isinstance(name, str) else part}]" if isinstance(part, int) else f".{part[:100]}"
+        return text.removeprefix(".")
+
+
+def value_at(content: Json, location: Location, otherwise: Any = None) -> Any:
+    for part in location:
+        if not isinstance(content, list if isinstance(part, int) else dict):
+            return otherwise
+        try:
+            content = content[part]
+        except LookupError:
+            return otherwise
+    return content
+
+
+def parse_document(path: str, text: str) -> Document:
+    """The format goes by the end of `path`. Raises a `DefinitionError`."""
+    try:
+        content, find_lines = _parse(path, text)
+        return Document(path, _as_json(content, ()), find_lines)
+    except Malformed as error:
+        raise DefinitionError([Problem(path, error.place, str(error))]) from None
+    except RecursionError:
+        raise DefinitionError([Problem(path, "", f"it is nested more than {MAX_NESTING} deep")]) from None
+
+
+def _parse(path: str, text: str) -> tuple[Any, Callable[[], dict[Location, int]]]:
+    if path.lower().endswith((".yaml", ".yml")):
+        from hames.definitions.yaml_documents import parse_yaml  # slow to import, and many projects have no YAML
+
+        return parse_yaml(text)
+    try:
+        if path.lower().endswith(".toml"):
+            return tomllib.loads(text, parse_float=Decimal), lambda: toml_lines(text)
+        return json.loads(text), dict
+    except json.JSONDecodeError as error:
+        raise Malformed(f"not valid JSON: {error.msg}", error.lineno, error.colno) from None
+    except ValueError as error:
+        reason, _, place = str(error).partition(" (at ")
+        line, column, *_ = [*map(int, re.findall(r"\d+", place)), text.rstrip().count("\n") + 1, None]
+        raise Malformed(f"not valid TOML: {reason}", line, column) from None
+
+
+def is_version(location: Location) -> bool:
+    """A version is text as it is written: as a number, 1.10 would be 1.1."""
+    return location in (("version",), ("dag", "version"), ("agent", "version"))
+
+
+def _as_json(value: Any, location: Location) -> Json:
+    if len(location) > MAX_NESTING:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {key: _as_json(item, (*location, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_json(item, (*location, index)) for index, item in enumerate(value)]
+    if isinstance(value, Decimal):
+        value = str(value) if is_version(location) else float(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise Malformed(f"{'.'.join(map(str, location))} is {value}, which JSON cannot hold")
+    return value.isoformat() if isinstance(value, date | time) else value

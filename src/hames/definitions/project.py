@@ -1,0 +1,159 @@
+"""A project folder: its workflows, agents and tools, and all that is wrong with them."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeAlias
+
+from hames.definitions.agents import AgentSpec
+from hames.definitions.documents import Document, Location, value_at
+from hames.definitions.environment import Environment
+from hames.definitions.registry import Registry
+from hames.definitions.settings import Settings
+from hames.definitions.sources import Origin, Sources, read_environment
+from hames.definitions.tools import ToolSpec
+from hames.definitions.validation import Reading, validate
+from hames.definitions.workflows import WorkflowSpec
+from hames.errors import DefinitionError, Problem
+from hames.journal.secrets import Secrets
+
+Definition: TypeAlias = WorkflowSpec | AgentSpec | ToolSpec
+
+# For each folder: what its files hold, and the table with their name and version.
+KINDS: dict[str, tuple[type[Definition], Location]] = {
+    "workflows": (WorkflowSpec, ("dag",)),
+    "agents": (AgentSpec, ("agent",)),
+    "tools": (ToolSpec, ()),
+}
+DEFINITION_SUFFIXES = (".toml", ".yaml", ".yml")
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    """What definitions may refer to, as `name` and as `name@version`."""
+
+    tools: Collection[str]
+    agents: Collection[str]
+    workflows: Collection[str]
+    models: Collection[str]
+
+    def has_tool(self, ref: str) -> bool:
+        """`name.*` stands for the tools of a server that could not be asked."""
+        families = (f"{ref[:position]}.*" for position, sign in enumerate(ref) if sign == ".")
+        return ref in self.tools or any(family in self.tools for family in families)
+
+
+class Project:
+    """The registries hold the sound definitions. Those with `problems` are only kept to be checked further."""
+
+    def __init__(self, folder: Path, settings: Settings, snapshot: Mapping[str, str] | None = None) -> None:
+        """Reads the folder or, given a run's snapshot of `sources`, no file but .env."""
+        self.folder = folder
+        self.settings = settings
+        environment, sources = read_environment(folder), Sources(folder, snapshot)
+        paths = _definition_paths(_files(folder) if snapshot is None else snapshot)
+        self.readings = _without_attachments([_read(path, sources, environment) for path in paths], sources)
+        self.sources = sources.texts
+        self.secrets = environment.secrets
+        _report_duplicates(self.readings)
+        sound = [reading.spec for reading in self.readings if not reading.problems]
+        self.workflows = Registry(spec for spec in sound if isinstance(spec, WorkflowSpec))
+        self.agents = Registry(spec for spec in sound if isinstance(spec, AgentSpec))
+        self.tools = Registry(spec for spec in sound if isinstance(spec, ToolSpec))
+
+    @property
+    def problems(self) -> list[Problem]:
+        """What is wrong within single files."""
+        return [problem for reading in self.readings for problem in reading.problems]
+
+    def file_of(self, spec: object) -> str:
+        return next((reading.document.path for reading in self.readings if reading.spec is spec), "")
+
+
+def load_project(folder: Path, settings: Settings, sources: Mapping[str, str] | None = None) -> Project:
+    """A project whose every file is sound, or a `DefinitionError`."""
+    project = Project(folder, settings, sources)
+    if project.problems:
+        raise DefinitionError(project.problems)
+    return project
+
+
+def check_project(project: Project, known: Known) -> tuple[list[Problem], list[Problem]]:
+    """The problems, those within single files included, and the warnings."""
+    broken = [reading.document for reading in project.readings if reading.problems]
+    refs = {kind: {*getattr(known, kind), *_possible_refs(broken, kind)} for kind in KINDS}
+    known = Known(**refs, models=known.models)
+    masked = Secrets(project.secrets).mask
+    problems, warnings = [], []
+    for reading in project.readings:
+        document, spec = reading.document, reading.spec
+        found = [each for each in (spec.problems(known) if spec else ()) if not reading.is_consequence(*each)]
+        problems += reading.problems + [document.problem(location, masked(message)) for location, message in found]
+        if spec and not (found or reading.problems):
+            warnings += [document.problem(location, masked(message)) for location, message in spec.warnings()]
+    return problems, warnings
+
+
+def python_files(folder: Path) -> list[Path]:
+    return [folder / path for path in _files(folder) if path.endswith(".py")]
+
+
+def _files(folder: Path) -> list[str]:
+    """All in the three folders and below them, less names that start with `_` or `.`."""
+    found = []
+    for kind in KINDS:
+        for parent, folders, names in os.walk(folder / kind):
+            folders[:] = [name for name in folders if name[0] not in "_."]
+            found += [Path(parent, name).relative_to(folder).as_posix() for name in names if name[0] not in "_."]
+    return sorted(found)
+
+
+def _definition_paths(paths: Iterable[str]) -> list[str]:
+    def is_definition(path: PurePosixPath) -> bool:
+        is_hidden = any(part[0] in "_." for part in path.parts)
+        return path.parts[0] in KINDS and path.suffix.lower() in DEFINITION_SUFFIXES and not is_hidden
+
+    return sorted(path for path in paths if is_definition(PurePosixPath(path)))
+
+
+def _read(path: str, sources: Sources, environment: Environment) -> Reading[Any]:
+    try:
+        document = sources.parse(path)
+    except DefinitionError as error:
+        return Reading(Document(path, None), problems=error.problems)
+    return validate(KINDS[_kind(document)][0], document, environment, Origin(path, sources))
+
+
+def _without_attachments(readings: list[Reading[Any]], sources: Sources) -> list[Reading[Any]]:
+    """An OpenAPI document may lie beside the tool that names it."""
+    return [reading for reading in readings if not (reading.problems and reading.document.path in sources.attached)]
+
+
+def _report_duplicates(readings: list[Reading[Any]]) -> None:
+    """Workflows and agents are started by name alone, so they share their names."""
+    first: dict[tuple[bool, str, str | None], Document] = {}
+    for reading in readings:
+        document, spec = reading.document, reading.spec
+        if spec is None:
+            continue
+        is_tool = isinstance(spec, ToolSpec)
+        twin = first.setdefault((is_tool, spec.name, spec.version), document)
+        namesake = first.setdefault((is_tool, spec.name, "any version"), document)
+        if other := twin if twin is not document else namesake if _kind(namesake) != _kind(document) else None:
+            location = (*KINDS[_kind(document)][1], "name")
+            reading.problems.append(
+                document.problem(location, f"duplicate name: {other.path} defines {spec.name!r} too")
+            )
+
+
+def _possible_refs(documents: list[Document], kind: str) -> Iterator[str]:
+    """A file that is broken must not make every use of it look wrong too."""
+    for document in documents:
+        if _kind(document) == kind:
+            name = value_at(document.content, (*KINDS[kind][1], "name"), PurePosixPath(document.path).stem)
+            yield from (str(name), f"{name}.*", f"{name}@{value_at(document.content, (*KINDS[kind][1], 'version'))}")
+
+
+def _kind(document: Document) -> str:
+    return document.path.partition("/")[0]
