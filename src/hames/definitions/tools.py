@@ -2,14 +2,16 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from hames.definitions.base import Duration, Effect, Schema, Spec
-from hames.definitions.templates import Guard, Template
+from hames.definitions.sources import FileDocument, Origin
+from hames.definitions.templates import Guard, Template, references
+from hames.definitions.wording import suggest
 
 if TYPE_CHECKING:
     from hames.definitions.project import Known
@@ -144,12 +146,26 @@ class Policy(Spec):
     health_check: HealthCheck | None = None
     fallback: Fallback | None = None
 
-    def references(self) -> Iterator[tuple[tuple[str, ...], str]]:
-        """The other tools that this one names, each with its place."""
-        if self.reconcile:
-            yield ("reconcile",), self.reconcile
-        if self.fallback and self.fallback.tool:
-            yield ("fallback", "tool"), self.fallback.tool
+    def policy_problems(self, has_tool: Callable[[str], bool], tools: Iterable[str]) -> Findings:
+        fallback, approval = self.fallback or Fallback(value=None), self.approval or Approval()
+        for place, ref in ((("reconcile",), self.reconcile), (("fallback", "tool"), fallback.tool)):
+            if ref and not has_tool(ref):
+                yield place, f"unknown tool '{ref}'{suggest(ref, tools)}"
+        for key in ("key", "reconcile"):
+            if self.effect == "read" and getattr(self, key) is not None:
+                yield (key,), f"a read has no effect for {key} to protect"
+        before = ("args", "run")
+        yield from _unknown_names(("key",), self.key, before)
+        yield from _unknown_names(("bind",), self.bind, before)
+        yield from _unknown_names(("approval",), [approval.when, approval.message], before)
+        yield from _unknown_names(("ok_when",), self.ok_when, (*before, "output"))
+        yield from _unknown_names(("display",), self.display, (*before, "output"))
+        yield from _unknown_names(("fallback", "value"), fallback.value, (*before, "error"))
+
+
+def _unknown_names(place: tuple[str, ...], template: Any, names: tuple[str, ...]) -> Findings:
+    for name in sorted({chain[0] for chain in references(template)} - set(names)):
+        yield place, f"unknown name '{name}'{suggest(name, names)}"
 
 
 class NamedTool(Policy):
@@ -181,26 +197,49 @@ class ToolSpec(NamedTool):
     mcp: Command | None = Field(None, description="A server's URL, or the command that starts it")
     trusted: bool = Field(False, description="Believe what the server says of its tools' effects")
     optional: bool = Field(False, description="Go on without the server when it is down")
-    openapi: str | None = None
+    openapi: FileDocument | None = None
     base_url: Url | None = None
     only: list[str] = Field(["*"], description="Names or globs of the tools to import")
     overrides: dict[str, Policy] = Field({}, description="For each name or glob, keys that replace this file's")
+    _folder: str = "."
+
+    @property
+    def folder(self) -> str:
+        """That of its file, relative to the project."""
+        return self._folder
+
+    @property
+    def mcp_url(self) -> str | None:
+        return self.mcp[0] if self.mcp and self.mcp[0].startswith(("http://", "https://")) else None
 
     @property
     def kind(self) -> str:
         return next(kind for kind in KINDS if getattr(self, kind) is not None)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self, info: ValidationInfo) -> Self:
+        if isinstance(info.context, Origin):
+            self._folder = info.context.folder
         if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
             raise ValueError(f"give exactly one of {', '.join(KINDS)}")
         for key, kinds in _KEYS_OF_KINDS.items():
             if key in self.model_fields_set and self.kind not in kinds:
                 raise ValueError(f"{key} goes with {' or '.join(kinds)}, not with {self.kind}")
+        if self.mcp and (references(self.headers) or (self.env if self.mcp_url else self.headers)):
+            raise ValueError(
+                "an MCP server takes headers (with no templates) if it is a URL, and env if it is a command"
+            )
+        has_host = self.endpoint or self.openapi or self.mcp_url
+        if self.health_check and not has_host and "://" not in self.health_check.endpoint:
+            raise ValueError("this tool has no host of its own, so its health check needs a whole URL")
         return self
 
     def problems(self, known: "Known") -> Findings:
-        return iter(())
+        yield from self.policy_problems(known.has_tool, known.tools)
+        yield from _unknown_names(("headers",), self.headers, ("args", "run"))
+        for pattern, policy in self.overrides.items():
+            found = policy.policy_problems(known.has_tool, known.tools)
+            yield from ((("overrides", pattern, *place), message) for place, message in found)
 
     def warnings(self) -> Findings:
         if self.effect is None and self.kind in ("endpoint", "command") and self.method not in ("GET", "HEAD"):

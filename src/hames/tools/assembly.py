@@ -78,11 +78,11 @@ def _mcp_tool(hub: "ToolHub", spec: ToolSpec, listed: JsonObject) -> Tool:
     async def send(attempt: Attempt, args: JsonObject) -> object:
         return await hub.mcp_server(spec).call(attempt, listed["name"], args, hub.settings.max_reply_bytes)
 
-    assert spec.mcp
     policy = _member_policy(spec, listed["name"], listed, read_only=spec.trusted and listed["read_only"])
     effect: Effect = policy.effect or "once"
-    url = spec.mcp[0] if "://" in spec.mcp[0] else None
-    return Tool(f"{spec.name}.{listed['name']}", spec.version, "mcp", effect, policy, send, url, fixed_headers(spec))
+    return Tool(
+        f"{spec.name}.{listed['name']}", spec.version, "mcp", effect, policy, send, spec.mcp_url, fixed_headers(spec)
+    )
 
 
 def _is_wanted(spec: ToolSpec, name: str) -> bool:

@@ -8,7 +8,7 @@ from hames.definitions.registry import Registry
 from hames.definitions.schemas import Violation, violations
 from hames.definitions.tools import PLACEHOLDER, UNDECLARED_EFFECT
 from hames.definitions.wording import suggest
-from hames.errors import ToolError
+from hames.errors import Problem, ToolError
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
@@ -71,6 +71,15 @@ class Gate:
         undeclared = [tool for tool in self.tools if tool.kind == "python" and tool.policy.effect is None]
         return [*self.absent.values(), *(f"tool {tool.name}: {UNDECLARED_EFFECT}" for tool in undeclared)]
 
+    def problems(self) -> list[Problem]:
+        """What is wrong with the Python tools' options. Those of files are checked with their project."""
+        return [
+            Problem(f"tool {tool.name}", ".".join(map(str, place)), message)
+            for tool in self.tools
+            if tool.kind == "python"
+            for place, message in tool.policy.policy_problems(self._may_exist, self.names())
+        ]
+
     def check_args(self, ref: str, args: Json) -> list[Violation]:
         """What is wrong with a caller's arguments. Bound ones are passed over, since the runtime replaces them."""
         tool = self.find(ref)
@@ -130,6 +139,9 @@ class Gate:
         fields = {"to": to, "subject": subject, "body": body, "attachments": attachments}
         step = email_step(self.hub.smtp, self.hub.folder, scope.run.recorder.to_json(fields, "email"))
         return await scope.step(name, self._limited(step, timeout_s, retries))
+
+    def _may_exist(self, ref: str) -> bool:
+        return self._registry.get(ref) is not None or ref.partition(".")[0] in self.absent
 
     def _limited(self, step: Step, timeout_s: float | None, retries: int | None) -> Step:
         step.timeout_s = timeout_s or self.hub.settings.timeout

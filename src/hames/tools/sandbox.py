@@ -1,4 +1,4 @@
-"""The bubblewrap command line: no network, a read-only system, one scratch folder, and none of the project's secrets."""
+"""The bubblewrap command line: no network, a read-only system, one scratch folder and no secrets."""
 
 import shutil
 import sys
