@@ -1,0 +1,144 @@
+"""The program of a workflow file: start what is ready, take in what ends, and render the output."""
+
+import contextlib
+from collections.abc import Iterable
+from functools import partial
+from itertools import count
+
+from hames.definitions.templates import render
+from hames.definitions.workflows import WorkflowSpec
+from hames.definitions.workflows_graph import Node
+from hames.errors import HamesError, StepError
+from hames.journal import paths
+from hames.journal.events import error_to_json
+from hames.journal.values import Json, JsonObject
+from hames.kernel.run import Finish
+from hames.kernel.scope import Scope
+from hames.services import Services
+from hames.workflows.history import describe_error, describe_task, retries_around
+from hames.workflows.progress import Ended, Progress
+from hames.workflows.task import TaskRun, skip
+
+MAX_NESTING = 16
+
+
+async def run_workflow(services: Services, scope: Scope, spec: WorkflowSpec, params: JsonObject) -> Finish:
+    """`spec` has no problems, and `params` are checked."""
+    if scope.path.count("/") >= MAX_NESTING:
+        message = f"workflow {spec.name!r} is nested more than {MAX_NESTING} deep, which is the limit"
+        return Finish(error=StepError(message, code="too_deep"))
+    if budget := spec.dag.budget:
+        scope.limit_budget(tokens=budget.tokens, usd=budget.usd)
+    workflow, on_failure = _WorkflowRun(services, scope, spec, params), spec.dag.on_failure
+    try:
+        output = await scope.limit_time(spec.dag.timeout, workflow.run)
+    except HamesError as error:
+        if on_failure:
+            await workflow.handle_failure(on_failure, error)
+        return Finish(error=error)
+    if on_failure:
+        await workflow.close_handler(scope, on_failure)
+    return Finish(output)
+
+
+class _WorkflowRun:
+    def __init__(self, services: Services, root: Scope, spec: WorkflowSpec, params: JsonObject) -> None:
+        self._services = services
+        self._root = root
+        self._state = root.run.state
+        self._graph = spec.graph
+        self._progress = Progress(self._graph, params)
+
+    async def run(self, scope: Scope) -> Json:
+        progress = self._progress
+        ready = progress.first()
+        async with scope.branches() as running:
+            while ready or running:
+                if len(ready) == 1 and not running:  # nothing runs beside it, so it needs no branch of its own
+                    ended = await self._run_task(ready[0], scope)
+                else:
+                    for node in ready:
+                        running.start(partial(self._run_task, node))
+                    ended = await running.next()
+                ready = progress.record(ended)
+        for name, role in self._graph.handlers.items():
+            if role == "reminder":
+                await self.close_handler(scope, name)
+        return self._output()
+
+    async def close_handler(self, scope: Scope, name: str) -> None:
+        """Show it as skipped, unless it has run."""
+        with contextlib.suppress(StepError):
+            await scope.child(name, skip, type=self._graph.nodes[name].task.type)
+
+    async def handle_failure(self, name: str, error: HamesError) -> None:
+        """The handler's own failure is recorded, and the workflow still fails for its first reason."""
+        scope, node = self._root, self._graph.nodes[name]
+        await scope.run.await_resolutions(scope.branch, scope.path)
+        name = self._name_since_retry(name)
+        # Recorded, since a resume may stop the tasks beside the failed one at another point.
+        seen = scope.decide(
+            f"{name}:seen",
+            lambda: {
+                "error": describe_error(error_to_json(error, scope.path)),
+                "tasks": self._tasks(self._graph.nodes),
+            },
+        )
+        for source in node.bindings.values():
+            if source in seen["tasks"] and seen["tasks"][source]["status"] in ("succeeded", "degraded"):
+                self._progress.values[source] = await scope.run.recorder.output_of(
+                    self._state.outcomes[self._path(source)]
+                )
+        with contextlib.suppress(StepError):
+            await self._task_run(node, {"run": scope.run.facts() | seen}).run(scope, name)
+
+    async def _run_task(self, node: Node, scope: Scope, item: JsonObject | None = None) -> Ended:
+        name = node.task.name
+        if self._progress.skips(node):
+            return Ended(node, *await scope.child(name, skip, type=node.task.type))
+        more = {"run": self._run_facts(node.dependencies)} if node.reads_run else {}
+        return Ended(node, *await self._task_run(node, more | (item or {})).run(scope, name))
+
+    def _task_run(self, node: Node, more_names: JsonObject) -> TaskRun:
+        return TaskRun(self._services, self._graph, node.task, self._progress.names(node) | more_names, self._remind)
+
+    async def _remind(self, scope: Scope, name: str, item: JsonObject) -> None:
+        """Each reminder is recorded inside its wait, which goes on even if the reminder fails."""
+        try:
+            ended = await self._run_task(self._graph.nodes[name], scope, item)
+        except StepError:
+            scope.mark("degraded")
+            return
+
+        async def show_status(marker: Scope) -> None:
+            marker.mark("succeeded" if ended.status == "succeeded" else "degraded")
+
+        if ended.status != "skipped":
+            beside_other_tasks = Scope(scope.run, scope.branch, self._root.path, self._root)
+            await beside_other_tasks.child(name, show_status, type=ended.node.task.type)
+
+    def _output(self) -> Json:
+        graph, values = self._graph, self._progress.values
+        tasks = {name: values.get(name) for name in graph.nodes}
+        if graph.output is None:
+            return tasks
+        reads_run = any(read.chain[0] == "run" for read in graph.output_reads)
+        return render(graph.output, tasks | values | ({"run": self._run_facts(graph.nodes)} if reads_run else {}))
+
+    def _run_facts(self, tasks: Iterable[str]) -> JsonObject:
+        return self._root.run.facts() | {"tasks": self._tasks(tasks)}
+
+    def _tasks(self, names: Iterable[str]) -> JsonObject:
+        return {name: describe_task(self._state, self._path(name)) for name in names}
+
+    def _path(self, name: str) -> str:
+        return paths.join(self._root.path, name)
+
+    def _name_since_retry(self, handler: str) -> str:
+        """A workflow that fails again after a retry runs its handler again, as `name#2`."""
+        retried_at = max((event.seq for event in retries_around(self._state, self._root.path)), default=0)
+        for name in (handler if number == 1 else f"{handler}#{number}" for number in count(1)):
+            seen = self._state.outcomes.get(self._path(f"{name}:seen"))
+            if seen is None or seen.seq > retried_at:
+                break
+        return name

@@ -1,0 +1,150 @@
+"""Runs one task. The keys that any task takes nest around its performer, from the outside in:
+
+    for_each > on_error > retries > condition > timeout > assert > repeat_until > approval > remind
+
+The paths are part of the stored format: `name`, then `[index]`, `:try` and `:round` where they apply.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+
+from hames.definitions.templates import guard, render, render_text
+from hames.definitions.templating.engine import as_text
+from hames.definitions.workflows_graph import Graph
+from hames.definitions.workflows_tasks import MAX_ITEMS, Reminder, Task, ToolTask, WaitTask
+from hames.errors import StepError
+from hames.journal.values import Json, JsonObject
+from hames.kernel.scope import Body, Finished, Scope
+from hames.services import Services
+from hames.tools.approvals import require_approval
+from hames.workflows.call import Call
+from hames.workflows.history import TRY, retries_around
+from hames.workflows.performers import PERFORMERS, only_reads
+
+
+async def skip(scope: Scope) -> None:
+    scope.mark("skipped")
+
+
+@dataclass(slots=True)
+class TaskRun:
+    services: Services
+    graph: Graph
+    task: Task
+    names: JsonObject
+    remind: Callable[[Scope, str, JsonObject], Awaitable[None]]  # runs the named task, given a wait's item and index
+
+    def run(self, scope: Scope, name: str) -> Awaitable[Finished]:
+        return self._recorded(scope, name, self._with_fallback if self.task.for_each is None else self._for_each)
+
+    async def _recorded(self, scope: Scope, name: str, body: Body[Json]) -> Finished:
+        try:
+            return await scope.child(name, body, type=self.task.type)
+        except StepError:
+            if self.task.on_error != "continue":
+                raise
+            scope.mark("degraded")
+            return Finished(None, "failed")
+
+    async def _for_each(self, scope: Scope) -> Json:
+        items = render(self.task.for_each, self.names)
+        if not isinstance(items, list):
+            raise StepError(f"for_each must give a list, not {as_text(items)[:100]}", code="template")
+        if len(items) > MAX_ITEMS:
+            raise StepError(f"for_each gave {len(items):,} items; the limit is {MAX_ITEMS:,}", code="too_many_items")
+        bodies = (partial(self._item, index, item) for index, item in enumerate(items))
+        return await scope.gather(bodies, concurrency=self.task.concurrency)
+
+    async def _item(self, index: int, item: Json, scope: Scope) -> Json:
+        one = replace(self, names=self.names | {"item": item, "index": index})
+        return (await self._recorded(scope, f"[{index}]", one._with_fallback)).value
+
+    async def _with_fallback(self, scope: Scope) -> Json:
+        task = self.task
+        retries = 0 if PERFORMERS[task.type].is_call else task.retries or 0
+        if not retries and task.fallback is None:
+            return await self._unless_skipped(scope)
+        try:
+            tried = await scope.child(TRY, self._unless_skipped, type="try", retries=retries)
+        except StepError:
+            if task.fallback is None:
+                raise
+            scope.mark("degraded")
+            return render(task.fallback, self.names)
+        scope.mark(tried.status)
+        return tried.value
+
+    async def _unless_skipped(self, scope: Scope) -> Json:
+        task = self.task
+        if task.condition is not None and not guard(task.condition, self.names):
+            return await skip(scope)
+        scope.resource_type = task.resource_type or scope.resource_type
+        try:
+            return await scope.limit_time(None if PERFORMERS[task.type].is_call else task.timeout, self._asserted)
+        except StepError as error:
+            # An error with a path is a failed step's, such as that of a tool whose own code is "rejected".
+            if error.code != "rejected" or error.path is not None:
+                raise
+            return await skip(scope)
+
+    async def _asserted(self, scope: Scope) -> Json:
+        task = self.task
+        for tries in count(1):
+            output = await (self._perform(scope, self.names) if task.repeat_until is None else self._repeat(scope))
+            if task.assertion is None or guard(task.assertion, self._judging(output)):
+                return output
+            if tries >= self._tries_allowed(scope):
+                break
+        message = task.assert_message and render_text(task.assert_message, self._judging(output))
+        raise StepError(message or f"assert failed: {as_text(task.assertion)}", code="assert_failed")
+
+    def _tries_allowed(self, scope: Scope) -> int:
+        """A read whose result fails its `assert` is made again: `retries` times, and afresh when the run is retried."""
+        if not only_reads(self.services, self.task):
+            return 1
+        errors = [event.data["error"] for event in retries_around(scope.run.state, scope.path)]
+        retried = sum((error["code"], error["path"]) == ("assert_failed", scope.path) for error in errors)
+        return (1 + (self.task.retries or 0)) * (1 + retried)
+
+    async def _repeat(self, scope: Scope) -> Json:
+        task, output = self.task, None
+        for _ in range(task.max_repeats):
+            output = await self._perform(scope.within(":round"), self.names | {task.name: output})
+            if guard(task.repeat_until, self._judging(output)):
+                return output
+        message = (
+            f"after {task.max_repeats} rounds (max_repeats) it is still not true that {as_text(task.repeat_until)}"
+        )
+        raise StepError(message, code="max_repeats")
+
+    def _judging(self, output: Json) -> JsonObject:
+        return self.names | {"output": output, self.task.name: output}
+
+    async def _perform(self, scope: Scope, names: JsonObject) -> Json:
+        task = self.task
+        given = render(task.input_templates(), names)
+        if task.approval:
+            await self._approve(scope, names, given)
+        perform = partial(PERFORMERS[task.type].perform, Call(self.services, scope, self.graph, task, given))
+        if not (isinstance(task, WaitTask) and task.remind):
+            return await perform()
+        async with scope.branches() as branches:
+            branches.start(partial(self._keep_reminding, task.remind))
+            return await perform()
+
+    async def _approve(self, scope: Scope, names: JsonObject, given: JsonObject) -> None:
+        if isinstance(self.task, ToolTask):
+            args, shown = given["args"], {"tool": self.task.tool}
+        else:
+            args, shown = {key: value for key, value in given.items() if value is not None}, {}
+        await require_approval(scope, self.task.approval, names | {"args": args}, args, **shown)
+
+    async def _keep_reminding(self, reminder: Reminder, scope: Scope) -> None:
+        item = {name: self.names[name] for name in ("item", "index") if name in self.names}
+        pause_s = reminder.after or reminder.every
+        while pause_s:
+            await scope.sleep(":remind", pause_s, hidden=True)
+            await self.remind(scope, reminder.task, item)
+            pause_s = reminder.every
