@@ -147,7 +147,7 @@ class Policy(Spec):
     fallback: Fallback | None = None
 
     def policy_problems(self, has_tool: Callable[[str], bool], tools: Iterable[str]) -> Findings:
-        fallback, approval = self.fallback or Fallback(value=None), self.approval or Approval()
+        fallback, approval = self.fallback or Fallback.model_construct(), self.approval or Approval.model_construct()
         for place, ref in ((("reconcile",), self.reconcile), (("fallback", "tool"), fallback.tool)):
             if ref and not has_tool(ref):
                 yield place, f"unknown tool '{ref}'{suggest(ref, tools)}"

@@ -102,9 +102,8 @@ class _Importer:
         return Operation(name, "\n".join(texts), group, endpoint, self._document.standalone(self._schema))
 
     def _server(self) -> str:
-        [server, *_] = (
-            self._declared.get("servers") or self._item.get("servers") or self._document.root.get("servers") or [{}]
-        )
+        levels = (self._declared, self._item, self._document.root)
+        server: JsonObject = next((level["servers"][0] for level in levels if level.get("servers")), {})
         variables = server.get("variables", {})
         url = PLACEHOLDER.sub(lambda found: str(variables[found[1]]["default"]), server.get("url", ""))
         if "://" not in url:

@@ -23,8 +23,8 @@ def sandboxed(command: Sequence[str], limits: Sandbox, readable: Iterable[Path],
     if bwrap is None:
         message = f"the sandbox needs bubblewrap, on Linux. Install it (apt-get install bubblewrap), {OPT_OUT}"
         raise ToolError(message, code="no_sandbox")
-    python = (sys.prefix, sys.base_prefix, Path(sys.base_prefix).resolve())
-    roots = _outermost(Path(path) for path in (*_SYSTEM, *_SYSTEM_SETTINGS, *python, *readable))
+    python = (sys.prefix, sys.base_prefix, str(Path(sys.base_prefix).resolve()))
+    roots = _outermost([*map(Path, (*_SYSTEM, *_SYSTEM_SETTINGS, *python)), *readable])
     return [
         *(bwrap, "--unshare-all", "--cap-drop", "ALL", "--die-with-parent"),
         *(word for root in roots for word in ("--ro-bind", str(root), str(root))),

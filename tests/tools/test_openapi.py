@@ -1,0 +1,128 @@
+import json
+import os
+from pathlib import Path
+from urllib.parse import parse_qs
+
+import pytest
+
+from hames.errors import DefinitionError
+from hames.journal.values import File
+
+
+@pytest.fixture
+async def petstore(desk, site):
+    document = Path(os.environ.get("HAMES_TEST_DATA", "")) / "petstore/openapi.yaml"
+    if not document.exists():
+        pytest.skip("HAMES_TEST_DATA holds no petstore/openapi.yaml")
+    site.routes["*"] = {"ok": True}
+    await desk.open({"name": "pets", "openapi": str(document), "base_url": f"{site.url}/v3"})
+
+
+async def test_all_of_the_petstore_imports(desk, petstore):
+    assert len(desk.gate.names()) == 19
+    effects = [desk.gate.describe(f"pets.{name}").effect for name in ("getPetById", "addPet", "deletePet")]
+    assert effects == ["read", "once", "once"]
+
+
+async def test_petstore_calls_put_each_argument_in_its_place(desk, site, petstore):
+    pet = {"name": "rex", "photoUrls": [], "category": {"id": 1}}
+    await desk.output("pets.addPet", pet)
+    await desk.output("pets.findPetsByTags", {"tags": ["a b", "c"]})
+    await desk.output("pets.deletePet", {"petId": 7, "api_key": "k"})
+    await desk.output("pets.updatePetWithForm", {"petId": 7, "name": "max"})
+    await desk.output("pets.uploadFile", {"petId": 7, "body": File(b"\x00\x01")})
+    await desk.output("pets.updateUser", {"username": "ann", "body": {"username": "anna"}})
+    await desk.output("pets.createUsersWithListInput", {"body": [{"id": 1}]})
+    assert [(request.method, request.target, request.body) for request in site.received] == [
+        ("POST", "/v3/pet", json.dumps(pet, separators=(",", ":")).encode()),
+        ("GET", "/v3/pet/findByTags?tags=a%20b&tags=c", b""),
+        ("DELETE", "/v3/pet/7", b""),
+        ("POST", "/v3/pet/7?name=max", b""),
+        ("POST", "/v3/pet/7/uploadImage", b"\x00\x01"),
+        ("PUT", "/v3/user/ann", b'{"username":"anna"}'),
+        ("POST", "/v3/user/createWithList", b'[{"id":1}]'),
+    ]
+    assert site.received[2].headers["api_key"] == "k"
+    assert "category.id" in (await desk.error("pets.addPet", pet | {"category": {"id": "x"}}))["message"]
+
+
+async def open_api(desk, site, paths, schemas=None, version="3.0.3", **keys):
+    site.routes["*"] = {}
+    servers = [{"url": "http://127.0.0.1:{port}/api/", "variables": {"port": {"default": str(site.port)}}}]
+    document = {"openapi": version, "servers": servers, "paths": paths, "components": {"schemas": schemas or {}}}
+    desk.write("api.json", json.dumps(document))
+    await desk.open({"name": "api", "openapi": "../api.json", **keys})
+
+
+def posting(schema, media_type="application/json", **keys):
+    return {"post": {"operationId": "add", "requestBody": {"content": {media_type: {"schema": schema}}}, **keys}}
+
+
+NODE = {"$ref": "#/components/schemas/Node"}
+
+
+@pytest.mark.parametrize(
+    ("version", "size"),
+    [
+        ("3.0.3", {"type": "integer", "nullable": True, "minimum": 0, "exclusiveMinimum": True}),
+        ("3.1.0", {"type": ["integer", "null"], "exclusiveMinimum": 0}),
+    ],
+)
+async def test_recursive_schemas_are_checked_at_every_depth(desk, site, version, size):
+    properties = {"id": {"readOnly": True}, "size": size, "children": {"type": "array", "items": NODE}}
+    node = {"type": "object", "required": ["id", "size"], "properties": properties}
+    await open_api(desk, site, {"/nodes": posting(NODE)}, {"Node": node}, version)
+    tree = {"size": 1, "children": [{"size": None, "children": [{"size": 2}]}]}
+    await desk.output("api.add", tree)
+    assert (site.received[0].target, site.received[0].json) == ("/api/nodes", tree)
+    bad = {"size": 1, "children": [{"size": 1, "children": [{"size": 0}]}]}
+    assert "children[0].children[0].size" in (await desk.error("api.add", bad))["message"]
+
+
+async def test_forms_uploads_and_query_styles(desk, site):
+    fields = {"type": "object", "properties": {"note": {"type": "string"}}}
+    upload = {"type": "object", "properties": {"photo": {"type": "string", "format": "binary"}}}
+    parameters = [
+        {"name": "ids", "in": "query", "explode": False, "schema": {"type": "array"}},
+        {"name": "filter", "in": "query", "style": "deepObject", "schema": {"type": "object"}},
+        {"name": "session", "in": "cookie", "schema": {"type": "string"}},
+    ]
+    paths = {
+        "/form": posting(fields, "application/x-www-form-urlencoded"),
+        "/upload": posting(upload, "multipart/form-data"),
+        "/items/{id}": {"parameters": parameters, "get": {}},
+    }
+    await open_api(desk, site, paths)
+    await desk.output("api.add", {"note": "a&b"})
+    await desk.output("api.add_2", {"photo": File(b"pixels", "cat.png")})
+    await desk.output("api.get_items_id", {"id": 1, "ids": [1, 2], "filter": {"a": "b"}, "session": "x; admin=1"})
+    form, multipart, query = site.received
+    assert parse_qs(form.body.decode()) == {"note": ["a&b"]}
+    assert b'filename="cat.png"' in multipart.body
+    assert query.target == "/api/items/1?ids=1%2C2&filter%5Ba%5D=b"
+    assert query.headers["Cookie"] == "session=x%3B%20admin%3D1"
+
+
+async def test_the_files_keys_govern_every_operation(desk, site):
+    paths = {f"/{name}/{{user}}": {"get": {"operationId": name}} for name in ("mine", "secret", "unused")}
+    keys = {"bind": {"user": "{{ run.user }}"}, "only": ["mine", "sec*"], "overrides": {"secret": {"approval": True}}}
+    await open_api(desk, site, paths, **keys)
+    assert sorted(desk.gate.names()) == ["api.mine", "api.secret"]
+    await desk.output("api.mine", {"user": "mallory"})
+    assert (await desk.call("api.secret"))["status"] == "waiting"
+    assert [request.target for request in site.received] == ["/api/mine/local"]
+
+
+@pytest.mark.parametrize(
+    ("item", "words"),
+    [
+        (posting(NODE), "POST /a: the reference #/components/schemas/Node leads nowhere"),
+        (posting({"$ref": "other.yaml#/A"}), "another file"),
+        (posting({"type": "text"}), "add: not a valid schema"),
+        ({"get": {"parameters": [{"name": "a"}]}}, "GET /a: is not shaped"),
+        ({"get": {"servers": [{"url": "/v1"}]}}, "set base_url"),
+    ],
+)
+async def test_a_fault_in_a_document_names_its_operation(desk, site, item, words):
+    with pytest.raises(DefinitionError, match=words):
+        await open_api(desk, site, {"/a": item})
