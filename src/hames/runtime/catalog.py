@@ -95,7 +95,7 @@ class Catalog:
         workflows = [*self.objects.workflows, *_labels(project.workflows)]
         problems, warnings = check_project(project, Known(tools, agents, workflows, services.models.names()))
         of_tools = [Problem("", "", message) for message in gate.warnings()]
-        return [*problems, *self._clashes()], [*warnings, *of_tools]
+        return [*problems, *gate.problems(), *self._clashes()], [*warnings, *of_tools]
 
     def _names(self) -> list[str]:
         return sorted({*self.objects.workflows, *self.services.agents, *(spec.name for spec in self.project.workflows)})

@@ -44,6 +44,7 @@ class Engine:
         self,
         folder: Path | str | None,
         *,
+        settings: Settings | None = None,
         store: str | None = None,
         clock: Clock | None = None,
         models: Mapping[str, Any] | None = None,
@@ -54,7 +55,7 @@ class Engine:
         self.folder = Path(folder or ".").resolve()
         if not self.folder.is_dir():
             raise UsageError(f"there is no project folder {self.folder}")
-        self.settings = Settings() if folder is None else load_settings(self.folder)
+        self.settings = settings or (Settings() if folder is None else load_settings(self.folder))
         self.store_url = store or (IN_MEMORY if folder is None else self.settings.store)
         self.given: dict[str, Runnable] = {}  # programs that only this process has; they go before the project's
         self.grant_sources: list[GrantSource] = []
