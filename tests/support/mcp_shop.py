@@ -3,6 +3,7 @@
 PROTOCOL is `current`, or `legacy` for a server that knows only the handshake.
 """
 
+import asyncio
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 from mcp import MCPError
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.runner import serve_loop
+from mcp.server.stdio import stdio_server
 from mcp_types import METHOD_NOT_FOUND, ToolAnnotations
 
 ledger, protocol, *port = sys.argv[1:]
@@ -48,7 +51,14 @@ def logo() -> Image:
     return Image(data=b"not really a picture", format="png")
 
 
+async def serve_only_the_handshake():
+    async with stdio_server() as streams:
+        await serve_loop(server._lowlevel_server, *streams, lifespan_state={})
+
+
 if port:
     server.run("streamable-http", host="127.0.0.1", port=int(port[0]))
+elif protocol == "legacy":
+    asyncio.run(serve_only_the_handshake())
 else:
     server.run()

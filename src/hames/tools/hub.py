@@ -56,8 +56,8 @@ class ToolHub:
     async def discover(self, project: Project) -> JsonObject:
         """What each MCP server offers now: {tools}, or {error} for an optional one that is down."""
         specs = [spec for spec in _all_versions(project) if spec.mcp]
-        found = await asyncio.gather(*map(self._discover, specs))
-        return Secrets(project.secrets).mask(dict(zip(map(_label, specs), found, strict=True))) if specs else {}
+        found = await asyncio.gather(*(self._discover(spec, Secrets(project.secrets)) for spec in specs))
+        return dict(zip(map(_label, specs), found, strict=True))
 
     def gate(
         self, project: Project, python_tools: Iterable[PythonTool], hooks: Iterable[Hook], discovered: JsonObject
@@ -112,7 +112,7 @@ class ToolHub:
             self._mcp_servers[identity] = server
         return self._mcp_servers[identity]
 
-    async def _discover(self, spec: ToolSpec) -> JsonObject:
+    async def _discover(self, spec: ToolSpec, secrets: Secrets) -> JsonObject:
         timeout_s = spec.timeout or self.settings.timeout
         try:
             async with self._host.clock.timeout(timeout_s):
@@ -120,7 +120,7 @@ class ToolHub:
         except TimeoutError:
             reason = f"the MCP server {spec.name} did not list its tools within {timeout_s:g} s"
         except ToolError as error:
-            reason = error.message
+            reason = secrets.mask(error.message)
         if not spec.optional:
             raise UsageError(f"{reason}. Start it, or set optional = true to go on without it", code="mcp_unreachable")
         return {"error": f"{reason}; going on without it"}

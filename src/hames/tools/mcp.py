@@ -13,11 +13,13 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from hames.definitions.schemas import schema_mistake
 from hames.errors import OutcomeUnknown, ToolError
 from hames.extras import needs_extra
 from hames.journal.values import File, JsonObject, encode
 from hames.kernel.steps import Attempt
 from hames.tools.contract import UnusableReply, reply_too_large
+from hames.tools.monitor import log
 from hames.tools.replies import json_or_text
 from hames.tools.tracing import traceparent
 
@@ -63,8 +65,8 @@ class McpServer:
             {
                 "name": tool.name,
                 "description": tool.description or "",
-                "input": tool.input_schema,
-                "output": tool.output_schema,
+                "input": self._usable(tool.name, tool.input_schema) or {"type": "object"},
+                "output": self._usable(tool.name, tool.output_schema),
                 "read_only": bool(tool.annotations and tool.annotations.read_only_hint),
             }
             for tool in tools
@@ -94,6 +96,13 @@ class McpServer:
         self._drop(self._link)
         if self._holders:
             await asyncio.wait(self._holders, timeout=CLOSE_GRACE_S)
+
+    def _usable(self, name: str, schema: JsonObject | None) -> JsonObject | None:
+        """One faulty schema should not cost a server's other tools."""
+        if schema and (mistake := schema_mistake(schema)):
+            log.warning("%s.%s has an invalid schema, so only its server checks it: %s", self._name, name, mistake)
+            return None
+        return schema
 
     async def _send(self, attempt: Attempt, name: str, args: JsonObject, probe: bool) -> CallToolResult:
         client = await self._live_client(probe)
