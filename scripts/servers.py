@@ -159,6 +159,12 @@ class S3(Server):
             "secret_access_key": secrets.token_hex(16),
         }
 
+    def __exit__(self, *_):
+        super().__exit__()
+        for port in self.ports.values():  # it has no flag for where these go
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                leftover.unlink()
+
     def prepare(self):
         credentials = {"accessKey": self.archive["access_key_id"], "secretKey": self.archive["secret_access_key"]}
         identity = {"name": "hames", "credentials": [credentials], "actions": ["Admin", "Read", "Write", "List"]}

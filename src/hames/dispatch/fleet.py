@@ -62,7 +62,7 @@ class FleetWorker(Worker):
     async def drain(self, grace_s: float) -> None:
         await asyncio.gather(super().drain(grace_s), *([self._link.close()] if self._link else []))
 
-    def reserve(self, tenant: str = "default") -> bool:
+    def reserve(self, tenant: str) -> bool:
         return False
 
     def adopt(self, record: RunRecord, events: list[Event] | None = None) -> None:
