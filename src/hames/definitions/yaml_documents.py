@@ -1,11 +1,15 @@
 """YAML 1.2 as plain JSON. Keys and dates stay text, and aliases cannot blow a small file up."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import ruamel.yaml
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from hames.definitions.documents import MAX_NESTING, Location, Malformed, is_version
@@ -13,6 +17,7 @@ from hames.journal.values import Json
 
 MAX_ALIASED_VALUES = 50_000
 _CHARS_PER_VALUE = 100
+_LARGE_CHARS = 20_000
 _STANDARD = "tag:yaml.org,2002:"
 _QUOTE_TEMPLATES = 'put a template in quotes, as in "{{ name }}"'
 
@@ -22,7 +27,7 @@ def parse_yaml(text: str) -> tuple[Json, Callable[[], dict[Location, int]]]:
     yaml.max_depth = MAX_NESTING + 1
     yaml.composer.warn_double_anchors = False
     try:
-        root = yaml.compose(text)
+        root = _compose_quickly(text) or yaml.compose(text)
         reader = _Reader(yaml.constructor.construct_object)
         return (reader.read(root, ()) if root else None), lambda: reader.lines
     except MaxDepthExceededError:
@@ -39,6 +44,17 @@ def parse_yaml(text: str) -> tuple[Json, Callable[[], dict[Location, int]]]:
         OverflowError,
     ) as error:  # it asserts on a %YAML that it does not know
         raise Malformed(f"not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _compose_quickly(text: str) -> Any:
+    """With the C parser of the `openapi` extra. It has no depth limit and terse errors, so doubt goes to the other."""
+    if len(text) >= _LARGE_CHARS and ruamel.yaml.__with_libyaml__:
+        with contextlib.suppress(YAMLError, ValueError):
+            events = YAML(typ="safe").parse(text)
+            steps = (isinstance(each, CollectionStartEvent) - isinstance(each, CollectionEndEvent) for each in events)
+            if all(depth <= MAX_NESTING for depth in itertools.accumulate(steps)):
+                return YAML(typ="safe").compose(text)
+    return None
 
 
 class _Reader:

@@ -1,0 +1,3 @@
+from hames.cli import main
+
+main()

@@ -1,0 +1,13 @@
+"""Approve what a run asks to do, then follow it."""
+
+from hames.cli.command import CommentOption, RunArgument, WaitArgument, client_command
+from hames.cli.files import OutOption
+from hames.cli.following import steer_and_follow
+from hames.cli.invocation import Invocation
+
+
+@client_command
+async def main(
+    call: Invocation, run: RunArgument, wait: WaitArgument = None, comment: CommentOption = None, out: OutOption = None
+) -> int:
+    return await steer_and_follow(call, run, lambda client: client.approve(run, wait, True, comment), out)

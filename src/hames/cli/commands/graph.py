@@ -1,0 +1,26 @@
+"""Draw a workflow, as text or for Mermaid."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from hames.cli.command import command
+from hames.cli.invocation import Invocation
+from hames.errors import UsageError
+
+
+@command
+async def main(
+    call: Invocation,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A workflow file's name, or name@version.")],
+    format: Annotated[Literal["text", "mermaid"], typer.Option(help="How to draw it.")] = "text",
+) -> None:
+    from hames.definitions.workflows import WorkflowSpec
+    from hames.store.store import IN_MEMORY
+    from hames.workflows import graph
+
+    async with call.engine(store=IN_MEMORY) as engine:
+        spec = (await engine.catalog()).find(name).spec
+    if not isinstance(spec, WorkflowSpec):
+        raise UsageError(f"{name} finds its steps as it runs; only a workflow file has a graph")
+    call.terminal.result(graph.as_json(spec), graph.as_mermaid(spec) if format == "mermaid" else graph.as_text(spec))

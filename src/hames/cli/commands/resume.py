@@ -1,0 +1,11 @@
+"""Follow a run, taking it over if its worker died."""
+
+from hames.cli.command import RunArgument, client_command
+from hames.cli.files import OutOption
+from hames.cli.following import steer_and_follow
+from hames.cli.invocation import Invocation
+
+
+@client_command
+async def main(call: Invocation, run: RunArgument, out: OutOption = None) -> int:
+    return await steer_and_follow(call, run, lambda client: client.run(run), out)

@@ -1,0 +1,11 @@
+"""Go on with a failed or cancelled run from the steps that failed."""
+
+from hames.cli.command import RunArgument, client_command
+from hames.cli.files import OutOption
+from hames.cli.following import steer_and_follow
+from hames.cli.invocation import Invocation
+
+
+@client_command
+async def main(call: Invocation, run: RunArgument, out: OutOption = None) -> int:
+    return await steer_and_follow(call, run, lambda client: client.retry(run), out)

@@ -1,0 +1,23 @@
+"""Send a run a signal, then follow it."""
+
+from typing import Annotated
+
+import typer
+
+from hames.cli.command import RunArgument, client_command
+from hames.cli.files import OutOption
+from hames.cli.following import steer_and_follow
+from hames.cli.invocation import Invocation
+from hames.cli.values import parse_json
+
+
+@client_command
+async def main(
+    call: Invocation,
+    run: RunArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The signal's name.")],
+    data: Annotated[str, typer.Argument(metavar="JSON", help="Its data, or @FILE.")] = "null",
+    out: OutOption = None,
+) -> int:
+    value = parse_json(data, "the signal's data")
+    return await steer_and_follow(call, run, lambda client: client.signal(run, name, value), out)

@@ -1,0 +1,123 @@
+"""The client of the project's own store. This process is the worker of the runs that it follows."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from hames.cli.client import Client, Resolution
+from hames.cli.invocation import Invocation
+from hames.clock import iso_time
+from hames.dispatch.programs import Caller
+from hames.errors import Forbidden
+from hames.journal.events import Event
+from hames.journal.values import Json, JsonObject
+from hames.permissions import allows
+from hames.runtime.engine import Engine
+from hames.store.records import RunRecord
+from hames.store.runs import RunFilter
+
+EVENTS_POLL_S = 0.1
+EVENTS_PER_READ = 2000
+EFFECT_GRACE_S = 10.0
+
+
+@contextlib.asynccontextmanager
+async def connect(call: Invocation) -> AsyncIterator[Client]:
+    async with call.engine() as engine:
+        try:
+            yield LocalClient(engine, engine.caller(call.user, call.roles or (), call.tenant))
+        finally:
+            # Any other step can simply be taken again, but an effect that is cut off is left in doubt.
+            in_flight = any(run.state.intents for run in engine.worker.active.values())
+            engine.shutdown_grace_s = EFFECT_GRACE_S if in_flight else 0
+            if in_flight:
+                call.terminal.note(f"Waiting up to {EFFECT_GRACE_S:.0f} s for effects in flight; Ctrl-C stops at once.")
+
+
+class LocalClient:
+    def __init__(self, engine: Engine, caller: Caller) -> None:
+        self._engine = engine
+        self._control = engine.control
+        self._caller = caller
+
+    async def params_schema(self, name: str) -> JsonObject | None:
+        return (await self._engine.catalog()).find(name).params
+
+    async def start(
+        self, name: str, params: JsonObject, *, message: str | None, id: str | None, thread: str | None, detach: bool
+    ) -> JsonObject:
+        record = await self._engine.start(
+            name, params, message=message, id=id, thread=thread, caller=self._caller, here=not detach
+        )
+        return await self._control.view(record, exact=False)
+
+    async def follow(self, id: str, on_event: Callable[[JsonObject], None]) -> JsonObject:
+        record = await self._find(id)
+        settling = asyncio.create_task(self._engine.settle(record))
+        try:
+            next_seq = await self._report(record, 0, on_event)
+            while not (await asyncio.wait([settling], timeout=EVENTS_POLL_S))[0]:
+                next_seq = await self._report(record, next_seq, on_event)
+            await self._report(record, next_seq, on_event)
+            return await self._control.view(settling.result())
+        finally:
+            settling.cancel()
+            await asyncio.wait([settling])
+
+    async def run(self, id: str) -> JsonObject:
+        return await self._control.view(await self._find(id))
+
+    async def runs(
+        self, limit: int, *, statuses: Sequence[str], name: str | None, thread: str | None
+    ) -> list[JsonObject]:
+        wanted = RunFilter(self._caller.tenant, statuses, name, thread=thread)
+        return [
+            await self._control.view(run, exact=False) for run in await self._engine.store.runs.newest(wanted, limit)
+        ]
+
+    async def events(self, id: str) -> list[JsonObject]:
+        return [_describe(event) for event in await self._control.events(await self._find(id))]
+
+    async def signal(self, id: str, name: str, data: Json) -> None:
+        await self._control.signal(await self._find(id), name, data, self._caller)
+
+    async def approve(self, id: str, wait: str | None, approved: bool, comment: str | None) -> None:
+        record = await self._find(id)
+        found = await self._control.find_wait(record, ("approval",), wait)
+        self._require_one_of("runs:approve", found.get("permission"))
+        await self._control.approve(record, found["id"], approved, self._caller, comment)
+
+    async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json) -> None:
+        self._require_one_of("runs:resolve")
+        await self._control.resolve(await self._find(id), wait, resolution, self._caller, output)
+
+    async def cancel(self, id: str) -> None:
+        await self._control.cancel(await self._find(id), self._caller)
+
+    async def retry(self, id: str) -> None:
+        await self._control.retry(await self._find(id), self._caller)
+
+    async def download(self, file: JsonObject) -> bytes:
+        return await self._engine.store.blobs.get(self._caller.tenant, str(file["file"]))
+
+    async def _find(self, id: str) -> RunRecord:
+        return await self._control.find(self._caller.tenant, id)
+
+    async def _report(self, record: RunRecord, next_seq: int, on_event: Callable[[JsonObject], None]) -> int:
+        """Large fields are not loaded, since progress does not show them."""
+        while True:
+            events = await self._engine.store.journals.read(record.uid, next_seq, EVENTS_PER_READ)
+            for event in events:
+                on_event(_describe(event))
+                next_seq = event.seq + 1
+            if len(events) < EVENTS_PER_READ:
+                return next_seq
+
+    def _require_one_of(self, *permissions: str | None) -> None:
+        either = list(filter(None, permissions))
+        if not any(allows(self._caller.permissions, permission) for permission in either):
+            raise Forbidden(f"this needs the permission {' or '.join(either)}")
+
+
+def _describe(event: Event) -> JsonObject:
+    return {"seq": event.seq, "kind": event.kind, "path": event.path, "at": iso_time(event.at), "data": event.data}

@@ -1,0 +1,137 @@
+"""What a command writes. Results go to standard output and all else to standard error.
+
+Text from users, tools and models is only ever text here: it is never read as markup, and no escape sequence in it
+reaches a terminal.
+"""
+
+import asyncio
+import dataclasses
+import io
+import json
+import logging
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from hames.errors import DefinitionError, HamesError
+from hames.journal.values import Json
+
+# Control characters but tab and line feed, the marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+
+
+def harmless(text: str) -> str:
+    """Unsafe characters are spelled out as JSON would, so JSON stays the same JSON."""
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n"))
+
+
+def one_line(value: Json, max_chars: int = 200) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = harmless(" ".join(text[: max_chars * 4].split()))
+    return text if len(text) <= max_chars else f"{text[: max_chars - 3]}..."
+
+
+def as_json(value: Json) -> str:
+    return harmless(json.dumps(value, ensure_ascii=False, indent=2))
+
+
+def table(rows: Iterable[Sequence[Json]]) -> str:
+    """Columns lined up, one line to a row."""
+    cells = [["" if cell is None else one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(width, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(cell + " " * (most - width(cell)) for cell, most in zip(row, widths, strict=True)) for row in cells
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def width(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(sign) in "WF") for sign in text)
+
+
+class Terminal:
+    def __init__(self, *, json: bool = False) -> None:
+        self.json = json
+        self.stdout: TextIO = sys.stdout
+        self.is_live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self.can_ask = sys.stderr.isatty() and sys.stdin is not None and sys.stdin.isatty()
+        self._status = ""
+
+    def take_over(self, *, stdout: bool) -> None:
+        """Show Hames's log. With `stdout`, all else that prints there, such as a tool, goes to standard error."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        if stdout:
+            self.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8" if self.json else None, errors="backslashreplace")
+            os.dup2(2, 1)
+        logging.lastResort = _LogHandler(self)
+
+    def result(self, document: Json, text: str | None = None) -> None:
+        """The command's result: `document` with --json, and else `text`."""
+        if self.json or text is None:
+            print(as_json(document), file=self.stdout)
+        elif text:
+            print(harmless(text), file=self.stdout)
+        self.flush()
+
+    def flush(self) -> None:
+        self.stdout.flush()
+
+    def note(self, text: str, style: str | None = None, *, end: str = "\n") -> None:
+        """A line for people, above the status line."""
+        text = harmless(text)
+        if style and self.is_live and not os.environ.get("NO_COLOR"):
+            text = f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
+        self._draw(text + end, self._status)
+
+    def status(self, text: str) -> None:
+        """A last line that the next one replaces, and an empty one removes. Only a terminal shows it."""
+        if self.is_live:
+            from rich.cells import set_cell_size
+
+            columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            self._draw("", set_cell_size(harmless(text).replace("\n", " "), columns - 1).rstrip())
+
+    def fail(self, error: HamesError) -> None:
+        self._draw("", "")
+        described = {"code": error.code, "message": error.message, **error.details}
+        if isinstance(error, DefinitionError):
+            described["problems"] = [dataclasses.asdict(problem) for problem in error.problems]
+        for line in map(str, error.problems) if isinstance(error, DefinitionError) else [error.message]:
+            self.note(f"error: {line}", "red")
+        if self.json:
+            self.result({"error": described})
+
+    async def ask(self, question: str) -> str | None:
+        """One line from the keyboard, or None at its end. Runs go on meanwhile."""
+        self.note(question, "bold", end="")
+        loop, typed = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(sys.stdin, typed.set)
+        try:
+            await typed.wait()
+        finally:
+            loop.remove_reader(sys.stdin)
+        line = os.read(sys.stdin.fileno(), 65536)  # a terminal gives one line at a time
+        if not line:
+            self.note("")
+        return line.decode(errors="replace").strip() if line else None
+
+    def _draw(self, lines: str, status: str) -> None:
+        sys.stderr.write(("\r\x1b[K" if self._status else "") + lines + status)
+        sys.stderr.flush()
+        self._status = status
+
+
+class _LogHandler(logging.Handler):
+    """Used only while nothing else handles a logger, so a server's own logging replaces it."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        super().__init__(logging.WARNING)
+        self._terminal = terminal
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._terminal.note(f"{record.levelname.lower()}: {self.format(record)}", "yellow")

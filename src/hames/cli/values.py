@@ -1,0 +1,64 @@
+"""Values typed on the command line: JSON arguments, and `-p K=V`."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from hames.cli.files import read_file
+from hames.definitions.params import field_schema
+from hames.definitions.schemas import violations
+from hames.errors import UsageError
+from hames.journal.blobs import to_json_with_files
+from hames.journal.values import File, Json, JsonObject
+
+
+def parse_json(text: str, what: str) -> Json:
+    """JSON, or `@FILE` for the JSON in a file."""
+    try:
+        return _loads(_contents(read_file(Path(text[1:]))) if text.startswith("@") else text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{what} is not JSON: {error}. Text needs its double quotes, as in '\"yes\"'") from None
+
+
+def parse_params(pairs: list[str], document: str | None, schema: JsonObject | None) -> JsonObject:
+    """Each `K=V` goes over what `document` holds."""
+    params = {} if document is None else parse_json(document, "--params")
+    if not isinstance(params, dict):
+        raise UsageError("--params must be a JSON object", code="bad_params")
+    given: dict[str, list[str | File]] = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not (name and equals):
+            raise UsageError(f"-p takes K=V or K=@FILE, not {pair!r}", code="bad_params")
+        is_file = text.startswith("@") and not text.startswith("@@")
+        given.setdefault(name, []).append(read_file(Path(text[1:]).expanduser()) if is_file else text.removeprefix("@"))
+    return params | {name: _typed(values, field_schema(schema, name)) for name, values in given.items()}
+
+
+def _typed(values: list[str | File], schema: Json) -> Json:
+    """The plainest reading that the schema takes. If it takes none, the one that its complaint will help most with."""
+    readings = [_readings(value) for value in values]
+    as_lists = [[each[min(rank, len(each) - 1)] for each in readings] for rank in range(3)]
+    candidates = [*readings[0], *as_lists] if len(values) == 1 else [*as_lists, *readings[-1]]
+    fitting = (each for each in candidates if not violations(schema, to_json_with_files(each, "params", [])))
+    return next(fitting, as_lists[-1] if len(values) > 1 else readings[0][-1 if isinstance(values[0], str) else 0])
+
+
+def _readings(value: str | File) -> list[Json]:
+    """A file, then its text, then the JSON that the text spells, as far as each can be had."""
+    readings: list[Json] = [value]
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value, File):
+            readings.append(_contents(value))
+        readings.append(_loads(readings[-1]))
+    return readings
+
+
+def _contents(file: File) -> str:
+    return file.data.decode("utf-8-sig")
+
+
+def _loads(text: str) -> Json:
+    value = json.loads(text)
+    json.dumps(value, allow_nan=False)  # NaN and 1e999 parse, but are no JSON
+    return value
