@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from hames.clock import Clock
 from hames.errors import UsageError
@@ -50,6 +50,12 @@ class Store:
         self.owners = Owners(database, self.commits)
         self.relay: Relay | None = None
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
     async def close(self) -> None:
         await self.commits.close(CLOSE_GRACE_S)
         if self.relay:
@@ -72,6 +78,11 @@ async def open_store(url: str, folder: Path, clock: Clock, archive: "ArchiveSett
     return store
 
 
+def sqlite_file(url: str, folder: Path) -> Path | None:
+    is_file = url.startswith("sqlite:///") and url != IN_MEMORY
+    return (folder / url.removeprefix("sqlite:///")).resolve() if is_file else None
+
+
 async def _connect_postgres(url: str, clock: Clock) -> Store:
     with needs_extra("postgres", "A PostgreSQL store"):
         from hames.store.postgres.database import PostgresDatabase
@@ -87,8 +98,7 @@ async def _connect_postgres(url: str, clock: Clock) -> Store:
 def _connect(url: str, folder: Path, clock: Clock) -> Store:
     if url == IN_MEMORY:
         return Store(SqliteDatabase(None), MemoryPresence(), clock)
-    if url.startswith("sqlite:///"):
-        path = (folder / url.removeprefix("sqlite:///")).resolve()
+    if path := sqlite_file(url, folder):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
