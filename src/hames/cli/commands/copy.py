@@ -1,0 +1,27 @@
+"""Copy a SQLite store into PostgreSQL, waiting runs included."""
+
+from typing import Annotated
+
+import typer
+
+from hames.cli.command import command
+from hames.cli.invocation import Invocation
+from hames.cli.upkeep import existing_store, runs
+from hames.clock import Clock
+from hames.errors import UsageError
+
+
+@command
+async def main(
+    call: Invocation, url: Annotated[str, typer.Argument(metavar="URL", help="A new store's postgresql:// URL.")]
+) -> None:
+    from hames.store.copy import copy_to_postgres
+    from hames.store.store import POSTGRES_SCHEMES, open_store
+
+    if not url.startswith(POSTGRES_SCHEMES):
+        raise UsageError("the URL must start with postgresql://", code="bad_store")
+    clock = Clock()
+    async with existing_store(call) as (old, _), await open_store(url, call.folder, clock) as new:
+        rows = await copy_to_postgres(old, new, clock.now())
+    call.terminal.result({"rows": rows}, f"Copied {runs(rows['runs'])}: {sum(rows.values()):,} rows in all.")
+    call.terminal.note("Now set `store` in hames.toml. Do not use the SQLite store again: its runs would go on twice.")

@@ -1,0 +1,35 @@
+"""Erase a run, or all that a user has, from the store and the archive."""
+
+from typing import Annotated
+
+import typer
+
+from hames.cli.command import command
+from hames.cli.invocation import Invocation
+from hames.cli.upkeep import existing_store, runs
+from hames.errors import NotFound, UsageError
+
+
+@command
+async def main(
+    call: Invocation,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="The run's id.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="U", help="Erase this user's runs, files and keys.")] = None,
+    tenant: Annotated[str, typer.Option(metavar="T", help="The tenant of that run or user.")] = "default",
+) -> None:
+    from hames.dispatch.control import require_label
+    from hames.store.erasure import erase_run, erase_user
+
+    if (run is None) == (user is None):
+        raise UsageError("name either a run or a --user")
+    require_label(tenant, "a tenant's name")
+    async with existing_store(call) as (store, _):
+        if user is not None:
+            erased = await erase_user(store, tenant, require_label(user, "a user's name"))
+            text = f"Erased {runs(erased)} of {user}, and any threads, files and keys."
+        elif record := await store.runs.find(tenant, require_label(run or "", "a run's id")):
+            await erase_run(store, record)
+            erased, text = 1, f"Erased run {run}."
+        else:
+            raise NotFound(f"there is no run {run!r}")
+    call.terminal.result({"erased": erased}, text)
