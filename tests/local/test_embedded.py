@@ -219,7 +219,8 @@ async def test_a_server_does_not_outlive_a_killed_parent(hub, tmp_path):
         from hames.definitions.models import ModelSpec
         from hames.models.local import LocalModels
         async def main():
-            print(await LocalModels().endpoint(ModelSpec(provider="local", model="acme/tiny"), pathlib.Path()), flush=True)
+            spec = ModelSpec(provider="local", model="acme/tiny")
+            print(await LocalModels().endpoint(spec, pathlib.Path()), flush=True)
             await asyncio.Event().wait()
         asyncio.run(main())"""
     parent = await asyncio.create_subprocess_exec(sys.executable, "-c", script, cwd=tmp_path, stdout=-1)

@@ -26,7 +26,8 @@ _ENVIRONMENT = {
 
 
 def _to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    erase_status_line = "\r\x1b[K" if sys.stderr.isatty() else ""
+    print(erase_status_line + line, file=sys.stderr, flush=True)
 
 
 class LocalModels:
