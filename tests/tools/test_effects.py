@@ -8,6 +8,7 @@ from aiohttp import web
 import hames.tools.python
 from hames.dispatch.programs import Caller
 from hames.errors import ToolError
+from hames.journal.values import File
 from hames.tools.contract import ToolCall
 
 
@@ -57,6 +58,7 @@ async def test_reconcile_finds_the_payment_whose_reply_was_lost(desk, site):
     assert await desk.output("charge", {"amount": 5}) == {"id": 7}
     [key] = keys_sent(site)
     assert site.at("/find")[0].json == {"key": key, "args": {"amount": 5}}
+    assert "Idempotency-Key" not in site.at("/find")[0].headers
 
 
 async def test_not_happened_counts_only_after_the_intents_timeout(desk, site):
@@ -161,3 +163,12 @@ async def test_a_python_effect_that_raises_is_in_doubt_unless_it_raises_a_tool_e
     assert (await desk.error("pay", {"sure": True}))["message"] == "card declined"
     assert (await desk.call("pay", {"sure": False}))["waits"][0]["key"] == keys[1]
     assert len(keys) == 2
+
+
+async def test_a_file_that_cannot_be_read_puts_nothing_in_doubt(desk, site):
+    @hames.tools.python.tool
+    def archive(file: File): ...
+
+    await desk.open(archive, charge(site, encoding="multipart"))
+    missing = {"file": {"file": "0" * 64, "name": "a", "content_type": "text/plain", "size": 1}}
+    assert [(await desk.error(name, missing))["code"] for name in ("archive", "charge")] == ["bad_arguments"] * 2

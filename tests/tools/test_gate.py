@@ -48,6 +48,12 @@ async def test_bound_arguments_are_hidden_and_cannot_be_overridden(desk, site, c
     assert site.received[0].json == {"amount": 5, "customer": "alice"}
 
 
+async def test_a_closed_schema_need_not_mention_bound_arguments(desk, site, charge):
+    await desk.open(charge | {"schema": {"input": {"additionalProperties": False}}})
+    await desk.output("charge")
+    assert site.received[0].json == {"customer": "local"}
+
+
 async def test_a_permission_is_needed_before_anyone_is_asked(desk, site, charge):
     await desk.open(charge | {"permission": "payments:write", "approval": True})
     error = await desk.error("charge", {"amount": 5}, caller=Caller(permissions=("orders:*",)))
@@ -135,9 +141,12 @@ async def test_a_cached_result_stands_in_for_the_same_tenant_and_arguments_only(
 async def test_a_fallback_tool_keeps_its_own_permission_and_a_ring_of_them_ends(desk, site):
     first = {"name": "a", "endpoint": f"{site.url}/a", "fallback": {"tool": "b"}}
     await desk.open(first, {"name": "b", "endpoint": f"{site.url}/b", "fallback": {"tool": "a"}, "permission": "b"})
-    assert (await desk.error("a", caller=Caller(permissions=())))["code"] == "forbidden"
-    await desk.error("a")
+    assert "failed too: b needs the permission" in (await desk.error("a", caller=Caller(permissions=())))["message"]
+    run = await desk.call("a")
     assert [request.target for request in site.received] == ["/a", "/a", "/b"]
+
+    site.routes["/a"] = "back"
+    assert (await desk.rig.retry(run))["output"]["output"] == "back"
 
 
 async def test_hooks_change_or_refuse_a_call_and_run_once(desk, site, charge):
@@ -232,6 +241,7 @@ def test_a_function_that_cannot_be_a_tool_is_named():
         ({}, "exactly one of endpoint"),
         ({"endpoint": "ftp://example.com"}, "http://"),
         ({"endpoint": "https://{host}/a"}, "in the host"),
+        ({"command": "true", "sla": {"availability": 99.9}}, "sla.availability"),
         ({"command": "true", "method": "GET"}, "method goes with endpoint"),
         ({"command": "true", "fallback": {"tool": "a", "value": 1}}, "exactly one of tool"),
         ({"command": "true", "health_check": {"endpoint": "/health"}}, "a whole URL"),

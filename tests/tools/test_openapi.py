@@ -126,3 +126,13 @@ async def test_the_files_keys_govern_every_operation(desk, site):
 async def test_a_fault_in_a_document_names_its_operation(desk, site, item, words):
     with pytest.raises(DefinitionError, match=words):
         await open_api(desk, site, {"/a": item})
+
+
+async def test_one_health_check_covers_a_whole_api(desk, site):
+    paths = {f"/{name}": {"get": {"operationId": name}} for name in "abc"}
+    await open_api(desk, site, paths, health_check={"endpoint": "/health", "body_regex": "ok"})
+    for _ in range(5):
+        await desk.hub.check_health(desk.gate)
+        desk.rig.clock.advance(30)
+    assert len(site.at("/health")) == 5
+    assert [row["state"] for row in await desk.gate.report()] == ["down"] * 3

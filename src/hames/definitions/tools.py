@@ -185,6 +185,16 @@ class NamedTool(Policy):
                 return fields | {"sandbox": {} if sandbox else None}
         return fields
 
+    @model_validator(mode="after")
+    def _check_health_endpoint(self) -> Self:
+        if self.health_check and not self.has_host and "://" not in self.health_check.endpoint:
+            raise ValueError("this tool has no host of its own, so its health check needs a whole URL")
+        return self
+
+    @property
+    def has_host(self) -> bool:
+        return False
+
 
 class ToolSpec(NamedTool):
     endpoint: Url | None = None
@@ -209,6 +219,10 @@ class ToolSpec(NamedTool):
         return self._folder
 
     @property
+    def has_host(self) -> bool:
+        return bool(self.endpoint or self.openapi or self.mcp_url)
+
+    @property
     def mcp_url(self) -> str | None:
         return self.mcp[0] if self.mcp and self.mcp[0].startswith(("http://", "https://")) else None
 
@@ -229,9 +243,6 @@ class ToolSpec(NamedTool):
             raise ValueError(
                 "an MCP server takes headers (with no templates) if it is a URL, and env if it is a command"
             )
-        has_host = self.endpoint or self.openapi or self.mcp_url
-        if self.health_check and not has_host and "://" not in self.health_check.endpoint:
-            raise ValueError("this tool has no host of its own, so its health check needs a whole URL")
         return self
 
     def problems(self, known: "Known") -> Findings:

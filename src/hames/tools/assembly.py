@@ -1,5 +1,6 @@
 """From definitions to tools that can be called."""
 
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from hames.definitions.tools import Policy, Schemas, ToolSpec
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import JsonObject
 from hames.kernel.steps import Attempt
-from hames.tools.contract import Tool
+from hames.tools.contract import Tool, label_of
 from hames.tools.endpoints import Endpoint, http_transport
 from hames.tools.openapi import Operation, import_operations
 from hames.tools.python import PythonTool, in_process
@@ -45,8 +46,13 @@ def file_tools(hub: "ToolHub", spec: ToolSpec, offered: list[JsonObject]) -> lis
         send = hub.processes.command(spec, spec.command, hub.folder / spec.folder)
         return [Tool(spec.name, spec.version, "command", spec.effect or "once", spec, send, blocking=True)]
     if spec.mcp:
-        return [_mcp_tool(hub, spec, listed) for listed in offered if _is_wanted(spec, listed["name"])]
-    return [_operation_tool(hub, spec, operation) for operation in _operations(spec)]
+        members = [_mcp_tool(hub, spec, listed) for listed in offered if _is_wanted(spec, listed["name"])]
+    else:
+        members = [_operation_tool(hub, spec, operation) for operation in _operations(spec)]
+    whole = label_of(spec.name, spec.version)
+    return [
+        replace(tool, health_of=whole) if tool.policy.health_check is spec.health_check else tool for tool in members
+    ]
 
 
 def fixed_headers(spec: ToolSpec) -> dict[str, str]:

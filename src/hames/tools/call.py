@@ -21,7 +21,7 @@ from hames.journal.values import Json, JsonObject, is_file
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.tools.approvals import require_approval
-from hames.tools.contract import BadArguments, Tool, ToolResult, describe_call
+from hames.tools.contract import BadArguments, Tool, ToolResult, describe_call, violation_details
 from hames.tools.delivery import Delivery, judge_output
 
 if TYPE_CHECKING:
@@ -76,13 +76,13 @@ class Call:
         if permission and not self._run.may(permission):
             message = f"{self._tool.name} needs the permission {permission}, which this run does not have"
             raise ToolError(message, code="forbidden", details={"permission": permission})
-        require_valid_args(self._tool.name, self._policy.schemas.input, args)
+        _require_valid_args(self._tool, args)
 
     async def _check(self, attempt: Attempt) -> Json:
         args = self._args
         self._admit(args)
         for hook in self._gate.hooks("before", self._tool):
-            call = describe_call(self._run, self._tool.name, self._run.recorder.to_json(args, "args"))
+            call = describe_call(self._run, self._tool.name, args)
             if (changed := await attempt.call(hook.function, call)) is not None:
                 args = self._bound(self._run.recorder.to_json(changed, "args"))
                 self._admit(args)
@@ -123,7 +123,7 @@ class Call:
         if self._policy.display is not None:
             attempt.detail["display"] = self._display(output)
         if self._policy.fallback and (ttl_s := self._policy.fallback.cache):
-            entry = {"output": self._run.recorder.secrets.mask(output), "at": self._run.clock.now()}
+            entry = {"output": self._run.recorder.secrets.mask(output)}
             self._hub.chores.start(self._run.store.shared.put(self._cache_key(), entry, ttl_s))
 
     async def _reconcile(self, attempt: Attempt) -> JsonObject:
@@ -132,7 +132,7 @@ class Call:
         if finder.policy.effect not in (None, "read"):
             raise ToolError(f"{finder.name} is not a read tool")
         args = Call(self._gate, self._place, finder)._bound({"key": attempt.key, "args": self._args})
-        require_valid_args(finder.name, finder.policy.schemas.input, args)
+        _require_valid_args(finder, args)
         async with self._run.clock.timeout(self._hub.timeout_s(finder)):
             verdict: JsonObject = self._run.recorder.to_json(await finder.send(attempt, args), "reconcile")
         judge_output(self._place, finder, args, verdict)
@@ -146,11 +146,7 @@ class Call:
         fallback = self._policy.fallback
         assert fallback
         if fallback.tool:
-            backup = self._gate.find(fallback.tool)
-            if self._has_tried(backup):
-                raise error
-            result = await Call(self._gate, self._place.within(":fallback"), backup, self).make(self._args)
-            return result._replace(degraded=True)
+            return (await self._call_backup(fallback.tool, error))._replace(degraded=True)
         if fallback.cache:
             cached = await self._place.step(":fallback", self._step("cache", self._look_in_cache))
             if cached is None:
@@ -159,6 +155,18 @@ class Call:
         else:
             output = render(fallback.value, self._names(error={"code": error.code, "message": error.message}))
         return ToolResult(output, f"{self._tool.name} failed; in its place: {_summary(output)}", degraded=True)
+
+    async def _call_backup(self, ref: str, error: StepError) -> ToolResult:
+        try:
+            backup = self._gate.find(ref)
+            if not self._has_tried(backup):
+                return await Call(self._gate, self._place.within(":fallback"), backup, self).make(self._args)
+        except StepError as second:
+            if second.happened or second.code == "rejected":
+                raise
+            error.message += f"; its fallback failed too: {second.message}"
+            error.args = (error.message,)
+        raise error  # the first failure, so that a retry of the run begins with the first tool
 
     def _has_tried(self, tool: Tool) -> bool:
         return tool is self._tool or (self._original is not None and self._original._has_tried(tool))
@@ -188,8 +196,8 @@ class Call:
         return ToolResult(output, self._display(output), result.degraded)
 
     def _recorded_display(self) -> str | None:
-        display = self._run.state.outcomes[self._place.path].data.get("detail")
-        return display.get("display") if isinstance(display, dict) else None
+        detail = self._run.state.outcomes[self._place.path].data.get("detail")
+        return detail.get("display") if isinstance(detail, dict) else None
 
     def _display(self, output: Json) -> str:
         if self._policy.display is not None:
@@ -201,12 +209,16 @@ class Call:
         return {"args": self._args, "run": self._run.facts(), **more}
 
 
-def require_valid_args(name: str, schema: JsonObject | None, args: Json) -> None:
+def _require_valid_args(tool: Tool, args: Json) -> None:
     if not isinstance(args, dict):
-        raise BadArguments(f"the arguments of {name} must be an object")
-    if schema and (found := violations(schema, args)):
-        details = {"violations": [violation._asdict() for violation in found]}
-        raise BadArguments(f"bad arguments for {name}: {explain(found)}", details=details)
+        raise BadArguments(f"the arguments of {tool.name} must be an object")
+    if not (schema := tool.policy.schemas.input):
+        return
+    if tool.policy.bind:  # a schema need not mention what no caller gives
+        unmentioned = tool.policy.bind.keys() - {*schema.get("properties", ()), *schema.get("required", ())}
+        args = {name: value for name, value in args.items() if name not in unmentioned}
+    if found := violations(schema, args):
+        raise BadArguments(f"bad arguments for {tool.name}: {explain(found)}", details=violation_details(found))
 
 
 def _raising(error: StepError) -> Callable[[Attempt], Awaitable[NoReturn]]:

@@ -1,13 +1,15 @@
 """What the gate, its callers and its transports hand each other."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from hames.definitions.base import Effect
+from hames.definitions.schemas import Violation
 from hames.definitions.tools import Policy
-from hames.errors import ToolError
-from hames.journal.values import Json, JsonObject
+from hames.errors import StepError, ToolError
+from hames.journal.values import Json, JsonObject, to_json
 from hames.kernel.run import ActiveRun
 from hames.kernel.steps import Attempt
 
@@ -28,10 +30,15 @@ class Tool:
     url: str | None = None  # where a health check's path starts
     headers: Mapping[str, str] = field(default_factory=dict)  # those that are no templates, for a health check
     blocking: bool = False  # a call takes a thread or a process
+    health_of: str | None = None  # the label of the MCP server or API whose one health check covers this tool
 
     @property
     def label(self) -> str:
-        return f"{self.name}@{self.version}" if self.version else self.name
+        return label_of(self.name, self.version)
+
+
+def label_of(name: str, version: str | None) -> str:
+    return f"{name}@{version}" if version else name
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,8 @@ class ToolCall:
 
 
 def describe_call(run: ActiveRun, tool: str, args: JsonObject, key: str | None = None) -> ToolCall:
-    return ToolCall(tool, args, run.record.id, run.record.username, run.record.tenant, key)
+    """With a copy of `args`: a user's function may change them, and the record and a retry must not see that."""
+    return ToolCall(tool, to_json(args), run.record.id, run.record.username, run.record.tenant, key)
 
 
 class UnusableReply(ToolError):
@@ -79,6 +87,21 @@ class UnusableReply(ToolError):
 
 class BadArguments(ToolError):
     code = "bad_arguments"
+
+
+@contextmanager
+def preparing_to_send() -> Iterator[None]:
+    """Nothing has been sent yet, so no failure in here may put an effect in doubt."""
+    try:
+        yield
+    except StepError:
+        raise
+    except Exception as error:
+        raise BadArguments(f"the arguments cannot be sent: {error}") from None
+
+
+def violation_details(found: list[Violation]) -> JsonObject:
+    return {"violations": [violation._asdict() for violation in found]}
 
 
 def reply_too_large(limit_bytes: int) -> UnusableReply:

@@ -10,7 +10,7 @@ from hames.errors import ToolError
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt
-from hames.tools.contract import BadArguments, Tool, UnusableReply
+from hames.tools.contract import BadArguments, Tool, UnusableReply, violation_details
 from hames.tools.monitor import Monitor
 from hames.tools.status import Sample
 
@@ -114,7 +114,7 @@ class Delivery:
 def judge_output(scope: Scope, tool: Tool, args: JsonObject, output: Json) -> None:
     policy = tool.policy
     if policy.schemas.output and (found := violations(policy.schemas.output, output)):
-        details = {"violations": [violation._asdict() for violation in found]}
+        details = violation_details(found)
         raise UnusableReply(f"the output of {tool.name} breaks its schema: {explain(found)}", details=details)
     if policy.ok_when is None:
         return

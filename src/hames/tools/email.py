@@ -18,7 +18,7 @@ from hames.definitions.tools import SmtpSettings
 from hames.errors import ToolError
 from hames.journal.values import File, Json, JsonObject, is_file
 from hames.kernel.steps import Attempt, Step
-from hames.tools.contract import BadArguments
+from hames.tools.contract import BadArguments, preparing_to_send
 
 MAX_RECIPIENTS = 100
 MAX_SUBJECT_CHARS = 900
@@ -38,8 +38,9 @@ def email_step(settings: SmtpSettings, folder: Path, fields: JsonObject) -> Step
     async def send(attempt: Attempt) -> JsonObject:
         if not (outbox or settings.host):
             raise ToolError("to send email, set host or outbox under [smtp] in hames.toml", code="no_smtp")
-        files = [await attempt.scope.read_file(file) for file in _attachments(fields["attachments"])]
-        message = await attempt.call(_compose, settings.sender, fields, files)
+        with preparing_to_send():
+            files = [await attempt.scope.read_file(file) for file in _attachments(fields["attachments"])]
+            message = await attempt.call(_compose, settings.sender, fields, files)
         message.set_raw("Message-ID", receipt(attempt)["message_id"])
         message["Date"] = formatdate(attempt.scope.run.clock.now(), usegmt=True)
         if outbox:

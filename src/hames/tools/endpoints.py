@@ -9,14 +9,14 @@ import aiohttp
 from yarl import URL
 
 from hames.definitions.base import Effect
+from hames.definitions.schemas import Violation
 from hames.definitions.templates import render
 from hames.definitions.templating.engine import as_text
 from hames.definitions.tools import PLACEHOLDER
-from hames.errors import StepError
 from hames.journal.values import Json, JsonObject, encode, is_file
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt
-from hames.tools.contract import BadArguments, Transport
+from hames.tools.contract import BadArguments, Transport, preparing_to_send, violation_details
 from hames.tools.http import HttpClient, Request, header_value
 
 _URL_PUNCTUATION = "%/:?#[]@!$&'()*+,;={}"
@@ -42,12 +42,8 @@ def http_transport(client: HttpClient, endpoint: Endpoint, effect: Effect) -> Tr
     builder = _RequestBuilder(endpoint, effect)
 
     async def send(attempt: Attempt, args: JsonObject) -> object:
-        try:
+        with preparing_to_send():
             request = await builder.build(attempt.scope, args)
-        except StepError:
-            raise
-        except Exception as error:  # nothing was sent, so this must not put the effect in doubt
-            raise BadArguments(f"the arguments do not make a request: {error}") from None
         return await client.call(attempt, request)
 
     return send
@@ -63,6 +59,7 @@ class _RequestBuilder:
         self._placeholders = PLACEHOLDER.findall(self._target)
         self._fixed_url = None if self._placeholders else self._url({}, [])
         self._headers_vary = any("{" in as_text(value) for value in endpoint.headers.values())
+        self._sets_content_type = "content-type" in map(str.lower, endpoint.headers)
 
     async def build(self, scope: Scope, args: JsonObject) -> Request:
         endpoint = self._endpoint
@@ -72,16 +69,16 @@ class _RequestBuilder:
         placed, rest = self._sort(args)
         query = [pair for place, value in placed["query"] for pair in _pairs(place.name, value, place.style)]
         headers = {**_placed_headers(placed["header"], placed["cookie"]), **headers}
-        request = Request(endpoint.method, self._origin, {}, None, self._effect)
+        sent = {name: header_value(name, value) for name, value in headers.items() if value is not None}
+        request = Request(endpoint.method, self._origin, sent, None, self._effect)
         if endpoint.method in ("GET", "HEAD"):
             query += [pair for name, value in rest.items() for pair in _pairs(name, value)]
         elif placed["body"] or rest or not endpoint.bodiless:
             content = placed["body"][0][1] if placed["body"] else rest
             request.body, content_type = await _encode_body(scope, content, endpoint.encoding)
-            if not any(name.lower() == "content-type" for name in headers):
-                headers["Content-Type"] = content_type
+            if not self._sets_content_type:
+                sent["Content-Type"] = header_value("Content-Type", content_type)
         request.url = self._fixed_url if self._fixed_url and not query else self._url(args, query)
-        request.headers = {name: header_value(name, value) for name, value in headers.items() if value is not None}
         return request
 
     def _sort(self, args: JsonObject) -> tuple[dict[str, list[tuple[Place, Json]]], JsonObject]:
@@ -109,7 +106,7 @@ def _segment(name: str, args: JsonObject) -> str:
     text = _joined(args[name]) if args.get(name) is not None else ""
     if text in ("", ".", ".."):
         reason = f"is part of the URL, so it may not be {repr(text) if text else 'missing or empty'}"
-        raise BadArguments(f"{name} {reason}", details={"violations": [{"field": name, "reason": reason}]})
+        raise BadArguments(f"{name} {reason}", details=violation_details([Violation(name, reason)]))
     return quote(text, safe="," if isinstance(args[name], list) else "", errors="replace")
 
 

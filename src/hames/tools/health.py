@@ -22,6 +22,14 @@ async def check_if_due(tool: Tool, monitor: Monitor, client: HttpClient, clock: 
         await monitor.update(lambda status: status.add_check(error, settings))
 
 
+def next_check_in_s(tool: Tool, monitor: Monitor, clock: Clock) -> float:
+    """One that is due now is taken to be under way."""
+    assert tool.policy.health_check
+    interval_s = tool.policy.health_check.interval
+    due_in_s = monitor.status.checked_at + interval_s - clock.now()
+    return due_in_s if due_in_s > 0 else interval_s
+
+
 def _is_due(status: Status, check: HealthCheck, now: float) -> bool:
     return now >= status.checked_at + check.interval
 

@@ -13,11 +13,11 @@ from hames.journal.secrets import Secrets
 from hames.journal.values import JsonObject, encode
 from hames.kernel.host import Host
 from hames.tools.assembly import file_tools, fixed_headers, python_tool
-from hames.tools.contract import Tool
+from hames.tools.contract import Tool, label_of
 from hames.tools.delivery import Capacity
 from hames.tools.egress import EgressPolicy
 from hames.tools.gate import Gate
-from hames.tools.health import check_if_due
+from hames.tools.health import check_if_due, next_check_in_s
 from hames.tools.hooks import Hook
 from hames.tools.http import HttpClient
 from hames.tools.monitor import Chores, Monitor, log
@@ -72,7 +72,7 @@ class ToolHub:
 
     async def check_health(self, gate: Gate) -> None:
         """Run the checks that are due, and wait for them."""
-        await asyncio.gather(*(self._check(tool) for tool in gate.tools if tool.policy.health_check))
+        await asyncio.gather(*map(self._check, _one_for_each_check(gate.tools)))
 
     async def watch_health(self, get_gate: Callable[[], Awaitable[Gate]]) -> None:
         """Until it is cancelled. A slow check holds up no other."""
@@ -80,18 +80,16 @@ class ToolHub:
         async with asyncio.TaskGroup() as group:
             while True:
                 pause_s = LONGEST_HEALTH_PAUSE_S
-                for tool in await _tools_of(get_gate):
-                    if check := tool.policy.health_check:
-                        if tool.label not in checks or checks[tool.label].done():
-                            checks[tool.label] = group.create_task(self._check(tool))
-                        due_in_s = self.monitor(tool).status.checked_at + check.interval - self._host.clock.now()
-                        pause_s = min(pause_s, due_in_s if due_in_s > 0 else check.interval)
+                for tool in _one_for_each_check(await _tools_of(get_gate)):
+                    if tool.label not in checks or checks[tool.label].done():
+                        checks[tool.label] = group.create_task(self._check(tool))
+                    pause_s = min(pause_s, next_check_in_s(tool, self.monitor(tool).health, self._host.clock))
                 await self._host.clock.sleep(max(pause_s, SHORTEST_HEALTH_PAUSE_S))
 
     def monitor(self, tool: Tool) -> Monitor:
-        if (label := tool.label) not in self._monitors:
-            self._monitors[label] = Monitor(self._host, self.settings, self.chores, label)
-        return self._monitors[label]
+        monitor = self._monitor(tool.label)
+        monitor.health = self._monitor(tool.health_of) if tool.health_of else monitor
+        return monitor
 
     def capacity(self, tool: Tool) -> Capacity:
         default = self.settings.blocking_concurrency if tool.blocking else self.settings.concurrency
@@ -112,6 +110,11 @@ class ToolHub:
             self._mcp_servers[identity] = server
         return self._mcp_servers[identity]
 
+    def _monitor(self, label: str) -> Monitor:
+        if label not in self._monitors:
+            self._monitors[label] = Monitor(self._host, self.settings, self.chores, label)
+        return self._monitors[label]
+
     async def _discover(self, spec: ToolSpec, secrets: Secrets) -> JsonObject:
         timeout_s = spec.timeout or self.settings.timeout
         try:
@@ -127,7 +130,7 @@ class ToolHub:
 
     async def _check(self, tool: Tool) -> None:
         try:
-            await check_if_due(tool, self.monitor(tool), self.http, self._host.clock, self.settings)
+            await check_if_due(tool, self.monitor(tool).health, self.http, self._host.clock, self.settings)
         except Exception:
             log.exception("could not check the health of %s", tool.label)
 
@@ -139,9 +142,13 @@ async def _tools_of(get_gate: Callable[[], Awaitable[Gate]]) -> list[Tool]:
         return []
 
 
+def _one_for_each_check(tools: list[Tool]) -> Iterable[Tool]:
+    return {tool.health_of or tool.label: tool for tool in tools if tool.policy.health_check}.values()
+
+
 def _all_versions(project: Project) -> list[ToolSpec]:
     return [spec for latest in project.tools for spec in project.tools.versions(latest.name)]
 
 
 def _label(spec: ToolSpec) -> str:
-    return f"{spec.name}@{spec.version}" if spec.version else spec.name
+    return label_of(spec.name, spec.version)

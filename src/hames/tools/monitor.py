@@ -43,6 +43,7 @@ class Chores:
 class Monitor:
     def __init__(self, host: Host, settings: ToolSettings, chores: Chores, label: str) -> None:
         self.status = Status()
+        self.health = self  # or the monitor of the server that this tool is one of
         self._host = host
         self._settings = settings
         self._chores = chores
@@ -55,14 +56,17 @@ class Monitor:
         self._syncing = asyncio.Lock()
 
     def state(self, policy: Policy) -> str:
-        if policy.health_check and self.status.down:
+        if policy.health_check and self.health.status.down:
             return "down"
         return "degraded" if policy.sla and self.status.degraded else "healthy"
 
     def reason(self, policy: Policy) -> str | None:
-        failing = policy.health_check and self.status.check_error
-        check = f"its health check failed ({self.status.failed_checks} in a row): {failing}" if failing else None
-        return self.status.degraded if self.state(policy) == "degraded" else check
+        if self.state(policy) == "degraded":
+            return self.status.degraded
+        checks = self.health.status
+        if policy.health_check and checks.check_error:
+            return f"its health check failed ({checks.failed_checks} in a row): {checks.check_error}"
+        return None
 
     def admits(self, policy: Policy) -> bool:
         """False if a call should go to the fallback. Now and then, one to a degraded tool passes as a trial."""
@@ -95,6 +99,8 @@ class Monitor:
 
     async def refresh(self) -> None:
         """Learn what other processes have seen, unless that was done a moment ago."""
+        if self.health is not self:
+            await self.health.refresh()
         if self._fresh_until and self._syncing.locked():
             return  # news is on its way, and no call should wait for it
         async with self._syncing:

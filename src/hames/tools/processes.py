@@ -16,7 +16,7 @@ from hames.errors import OutcomeUnknown, ToolError
 from hames.journal.values import JsonObject, decode, encode
 from hames.kernel.steps import Attempt
 from hames.tools import sandboxed_python
-from hames.tools.contract import Transport, UnusableReply, describe_call, reply_too_large
+from hames.tools.contract import Transport, UnusableReply, describe_call, preparing_to_send, reply_too_large
 from hames.tools.files import read_files
 from hames.tools.python import PythonTool
 from hames.tools.replies import json_or_text
@@ -54,7 +54,8 @@ class Processes:
         command = [sys.executable, "-I", "-B", "-c", start]
 
         async def send(attempt: Attempt, args: JsonObject) -> object:
-            values = await read_files(attempt.scope, args) if tool.signature.takes_files else args
+            with preparing_to_send():
+                values = await read_files(attempt.scope, args) if tool.signature.takes_files else args
             call = dataclasses.asdict(describe_call(attempt.scope.run, spec.name, args, attempt.key))
             job = {"source": str(source), "name": tool.function.__name__, "values": values, "call": call}
             readable = [source.parent, package, *libraries]
@@ -64,9 +65,8 @@ class Processes:
             except ValueError:
                 raise ToolError(f"{spec.name} ended without a result") from None
             if "error" in outcome:
-                raise (UnusableReply if outcome["code"] == "bad_output" else ToolError)(
-                    outcome["error"], code=outcome["code"]
-                )
+                kind = UnusableReply if outcome["code"] == UnusableReply.code else ToolError
+                raise kind(outcome["error"], code=outcome["code"])
             return outcome["output"]
 
         return send

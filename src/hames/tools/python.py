@@ -12,7 +12,7 @@ from hames.definitions.tools import NamedTool, Schemas
 from hames.errors import ToolError, UsageError
 from hames.journal.values import JsonObject
 from hames.kernel.steps import Attempt
-from hames.tools.contract import Transport, describe_call
+from hames.tools.contract import Transport, describe_call, preparing_to_send
 from hames.tools.files import read_files
 from hames.tools.hooks import Function
 from hames.tools.signatures import Signature, explain_invalid
@@ -29,6 +29,8 @@ class PythonTool:
             self._declared = NamedTool.model_validate(defaults | options)
         except ValidationError as error:
             raise UsageError(f"tool {defaults['name']}: {explain_invalid(error)}", code="bad_definition") from None
+        if self._declared.env and not self._declared.sandbox:
+            raise UsageError(f"tool {self._declared.name}: env goes with sandbox=True", code="bad_definition")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -68,8 +70,10 @@ def in_process(python: PythonTool, max_threads: int) -> Transport:
     function = python.function if python.is_async else _with_bounded_threads(python.function, name, max_threads)
 
     async def send(attempt: Attempt, args: JsonObject) -> object:
-        values = await read_files(attempt.scope, args) if signature.takes_files else args
-        keywords = signature.keywords(values, describe_call(attempt.scope.run, name, args, attempt.key))
+        with preparing_to_send():
+            call = describe_call(attempt.scope.run, name, args, attempt.key)
+            values = await read_files(attempt.scope, args) if signature.takes_files else call.args
+            keywords = signature.keywords(values, call)
         return signature.check_result(await attempt.call(functools.partial(function, **keywords)))
 
     return send

@@ -26,7 +26,7 @@ class Signature:
             self._result: TypeAdapter[Any] | None = TypeAdapter(hints["return"]) if "return" in hints else None
         except (NameError, TypeError, PydanticUserError) as error:
             reason = str(error).partition(". ")[0]
-            message = f"the signature of {function.__name__} has no JSON form: {reason}"
+            message = f"the signature of {getattr(function, '__name__', function)} has no JSON form: {reason}"
             raise UsageError(message, code="bad_definition") from None
 
     def keywords(self, args: JsonObject, call: ToolCall) -> dict[str, Any]:
