@@ -63,7 +63,8 @@ async def load_large_api(folder, suffix):
     async with Engine(folder) as engine:
         started, cpu = time.perf_counter(), time.process_time()
         count = len((await engine.catalog()).services.tools.names())
-        print(f"{count} operations in {suffix}: {time.perf_counter() - started:.2f} s, {time.process_time() - cpu:.2f} s CPU")
+        took_s, cpu_s = time.perf_counter() - started, time.process_time() - cpu
+        print(f"{count} operations in {suffix}: {took_s:.2f} s, {cpu_s:.2f} s CPU")
 
 
 async def call_many(engine, name, calls):

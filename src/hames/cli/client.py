@@ -19,6 +19,15 @@ class Client(Protocol):
     ) -> JsonObject:
         """`params` may hold `File`s, at its top level or in a list there."""
 
+    async def tools(self) -> list[JsonObject]:
+        """Every version of every tool, with its state."""
+
+    async def tool_schema(self, name: str) -> JsonObject:
+        """The input schema of `name` or `name@version`."""
+
+    async def call_tool(self, name: str, args: JsonObject, *, id: str | None) -> JsonObject:
+        """Start one call, as a run. `args` may hold `File`s, as `params` may."""
+
     async def follow(self, id: str, on_event: Callable[[JsonObject], None]) -> JsonObject:
         """Hand over each event from the first, until the run has ended or needs someone. Large fields may be absent."""
 

@@ -8,7 +8,7 @@ from hames.cli.client import Client, Resolution
 from hames.cli.invocation import Invocation
 from hames.clock import iso_time
 from hames.dispatch.programs import Caller
-from hames.errors import Forbidden
+from hames.errors import Forbidden, NotFound, ToolError
 from hames.journal.events import Event
 from hames.journal.values import Json, JsonObject
 from hames.permissions import allows
@@ -49,6 +49,22 @@ class LocalClient:
         record = await self._engine.start(
             name, params, message=message, id=id, thread=thread, caller=self._caller, here=not detach
         )
+        return await self._control.view(record, exact=False)
+
+    async def tools(self) -> list[JsonObject]:
+        gate = (await self._engine.catalog()).services.tools
+        await self._engine.tool_hub.check_health(gate)  # there may be no worker to do it
+        return await gate.report()
+
+    async def tool_schema(self, name: str) -> JsonObject:
+        try:
+            return (await self._engine.catalog()).services.tools.describe(name).input_schema
+        except ToolError as error:
+            raise NotFound(error.message, code=error.code) from None
+
+    async def call_tool(self, name: str, args: JsonObject, *, id: str | None) -> JsonObject:
+        self._require_one_of("tools:call")
+        record = await self._engine.start_tool(name, args, id=id, caller=self._caller)
         return await self._control.view(record, exact=False)
 
     async def follow(self, id: str, on_event: Callable[[JsonObject], None]) -> JsonObject:
