@@ -1,0 +1,217 @@
+"""An agent's file: its instructions, tools and limits, its context budget and its stages."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from hames.definitions.base import BudgetSpec, Duration, Schema, Spec
+from hames.definitions.sources import FileTemplate
+from hames.definitions.templates import Guard, Template, TextTemplate, references
+from hames.definitions.tools import Findings, Text
+from hames.definitions.wording import unknown
+from hames.journal.values import Json, JsonObject
+
+if TYPE_CHECKING:
+    from hames.definitions.project import Known
+
+Place = tuple[str | int, ...]
+NAME = r"^\w[\w.-]{0,127}$"
+TEMPLATE_NAMES = ("params", "results", "run")
+# A signal of this name is a person's new message to an agent that is at work.
+REDIRECT_SIGNAL = "message"
+
+
+class ContextSpec(Spec):
+    share: float = Field(0.6, gt=0, le=0.95, description="The part of the model's window that a request may fill")
+    result_tokens: int = Field(4000, ge=50, description="A longer result becomes a preview and a handle")
+    summary_model: str | None = Field(None, description="By default the agent's own")
+    recall: int = Field(3, ge=0, le=50, description="The most archived passages that one message brings back")
+    vectors: bool = Field(True, description="Search by meaning too, if the memory extra is installed")
+    route_above: int = Field(20, ge=1, description="With more tools than this, only some are offered")
+    offer: int = Field(10, ge=1, description="How many are offered then")
+
+
+class Reminder(Spec):
+    after: Duration = Field(gt=0)
+    every: Duration | None = Field(None, gt=0)
+    tool: str
+    args: dict[str, Template] = Field({})
+
+
+class StageWait(Spec):
+    signal: str = Field(min_length=1, max_length=200)
+    data_schema: Schema | None = Field(None, alias="schema")
+    timeout: Duration | None = None
+    remind: Reminder | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"signal": value} if isinstance(value, str) else value
+
+
+class Transition(Spec):
+    to: str
+    when: Guard = Field(True, description="With none, it is taken once the stage has nothing more to do")
+
+
+class Stage(Spec):
+    name: str = Field(pattern=NAME)
+    instructions: TextTemplate = ""
+    tools: list[str] = Field([])
+    next: list[Transition] = Field([])
+    wait: StageWait | None = None
+    final: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.final and self.next:
+            raise ValueError("a final stage has no next")
+        return self
+
+
+class AgentTable(Spec):
+    name: str = Field(pattern=NAME)
+    version: Text | None = Field(None, pattern=r"^[\w.+-]{1,64}$")
+    description: str = ""
+    instructions: TextTemplate = ""
+    instructions_file: FileTemplate | None = None
+    model: str = "default"
+    temperature: float | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, gt=0, description="For each reply")
+    tools: list[str] = Field([], description="Names or globs of tools, and names of other agents")
+    params: Schema | None = None
+    output_schema: Schema | None = None
+    goal: Guard | None = None
+    max_steps: int = Field(20, ge=1, description="Model turns")
+    budget: BudgetSpec = Field(default_factory=BudgetSpec)
+    timeout: Duration | None = Field(None, gt=0, description="Working time; waiting does not count")
+    on_limit: Literal["stop", "ask"] = "stop"
+    context: ContextSpec = Field(default_factory=ContextSpec)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.instructions and self.instructions_file is not None:
+            raise ValueError("give instructions or instructions_file, not both")
+        return self
+
+
+class AgentSpec(Spec):
+    agent: AgentTable
+    stages: list[Stage] = Field([])
+
+    @property
+    def name(self) -> str:
+        return self.agent.name
+
+    @property
+    def version(self) -> str | None:
+        return self.agent.version
+
+    @property
+    def description(self) -> str:
+        return self.agent.description
+
+    @property
+    def params(self) -> JsonObject | None:
+        return self.agent.params
+
+    @property
+    def model(self) -> str:
+        return self.agent.model
+
+    @property
+    def instructions(self) -> str:
+        return self.agent.instructions_file or self.agent.instructions
+
+    def stage(self, name: str | None) -> Stage:
+        """The stage of this name, or else the first. An agent with none has one, which holds all its tools."""
+        stages = self.stages or [Stage(name="main", tools=self.agent.tools)]
+        return next((stage for stage in stages if stage.name == name), stages[0])
+
+    def refs(self, stage: Stage, tools: Iterable[str]) -> dict[str, str]:
+        """What a stage may call, from the name that the model sees to `name` or `name@version`."""
+        tools = list(tools)
+        own = expand(self.agent.tools, tools)
+        chosen = expand(stage.tools, own or tools)
+        return {name: ref if "@" in ref else own.get(name, ref) for name, ref in chosen.items()}
+
+    def problems(self, known: "Known") -> Findings:
+        agent = self.agent
+        for place, model in ((("model",), agent.model), (("context", "summary_model"), agent.context.summary_model)):
+            if model and model not in known.models:
+                yield ("agent", *place), unknown("model", model, known.models)
+        yield from _tool_problems(("agent", "tools"), agent.tools, known)
+        results = {name for stage in self.stages or [self.stage(None)] for name in self.refs(stage, known.tools)}
+        results |= {stage.wait.signal for stage in self.stages if stage.wait}
+        for where, template in self._templates():
+            yield from _name_problems(where, template, results)
+        for index, stage in enumerate(self.stages):
+            yield from self._stage_problems(("stages", index), stage, known)
+
+    def warnings(self) -> Findings:
+        entered = {move.to for stage in self.stages for move in stage.next if move.to != stage.name}
+        for index, stage in enumerate(self.stages):
+            if index and stage.name not in entered:
+                yield ("stages", index), f"no transition leads to the stage '{stage.name}'"
+        if self.agent.tools and self.stages and not any(stage.tools for stage in self.stages):
+            yield ("agent", "tools"), "no stage lists a tool, so none can be called"
+
+    def _templates(self) -> Iterable[tuple[Place, Json]]:
+        yield ("agent", "instructions_file" if self.agent.instructions_file else "instructions"), self.instructions
+        yield ("agent", "goal"), self.agent.goal
+        for index, stage in enumerate(self.stages):
+            yield ("stages", index, "instructions"), stage.instructions
+            yield from ((("stages", index, "next", n, "when"), move.when) for n, move in enumerate(stage.next))
+            if stage.wait and stage.wait.remind:
+                yield ("stages", index, "wait", "remind", "args"), stage.wait.remind.args
+
+    def _stage_problems(self, place: Place, stage: Stage, known: "Known") -> Findings:
+        names = [each.name for each in self.stages]
+        if self.stage(stage.name) is not stage:
+            yield (*place, "name"), f"two stages are named '{stage.name}'"
+        for index, move in enumerate(stage.next):
+            if move.to not in names:
+                yield (*place, "next", index, "to"), unknown("stage", move.to, names)
+        own = expand(self.agent.tools, known.tools)
+        for index, ref in enumerate(stage.tools):
+            if own and (not (found := expand([ref], own)) or found.keys() - own.keys()):
+                yield (*place, "tools", index), unknown("tool", ref, own) + "; a stage picks among the agent's tools"
+        if not own:
+            yield from _tool_problems((*place, "tools"), stage.tools, known)
+        if stage.wait and stage.wait.remind and not known.has_tool(stage.wait.remind.tool):
+            yield (*place, "wait", "remind", "tool"), unknown("tool", stage.wait.remind.tool, known.tools)
+
+
+def is_glob(pattern: str) -> bool:
+    return any(mark in pattern for mark in "*?[")
+
+
+def expand(patterns: Sequence[str], names: Iterable[str]) -> dict[str, str]:
+    """Names and globs, in their order, as a table from plain name to `name` or `name@version`."""
+    listed = sorted(names)
+    refs: dict[str, str] = {}
+    for pattern in patterns:
+        if is_glob(pattern):
+            refs |= {name: name for name in listed if name not in refs and fnmatchcase(name, pattern)}
+        else:
+            refs[pattern.partition("@")[0]] = pattern
+    return refs
+
+
+def _tool_problems(place: Place, patterns: Sequence[str], known: "Known") -> Findings:
+    for index, ref in enumerate(patterns):
+        matches = is_glob(ref) and expand([ref], known.tools)
+        if not (matches or known.has_tool(ref) or ref in known.agents):
+            yield (*place, index), unknown("tool", ref, [*known.tools, *known.agents])
+
+
+def _name_problems(place: Place, template: Json, results: set[str]) -> Findings:
+    """A misspelt result matters most under `is defined`, where it would be false for ever."""
+    for name, *fields in sorted(references(template)):
+        if name not in TEMPLATE_NAMES:
+            yield place, unknown("name", name, TEMPLATE_NAMES)
+        elif name == "results" and fields and fields[0] not in results and not hasattr(dict, fields[0]):
+            yield place, unknown("result", fields[0], results)
