@@ -41,7 +41,7 @@ class ModelSpec(Spec):
     tpm: int | None = Field(None, gt=0)
     fallback: str | None = None
     timeout: Duration = Field(600.0, gt=0)
-    stall_timeout: Duration = Field(60.0, gt=0)
+    stall_timeout: Duration = Field(120.0, gt=0)
     retries: int = Field(3, ge=0, le=100)
     output_retries: int = Field(2, ge=0, le=100)
     temperature: float | None = Field(None, ge=0, allow_inf_nan=False)

@@ -1,0 +1,140 @@
+"""Sorts failures by kind. A provider's structured code counts first, then its status, and its prose last."""
+
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from email.utils import parsedate_to_datetime
+
+from hames.errors import ModelError
+from hames.journal.values import Json, JsonObject
+
+MAX_QUOTED_CHARS = 600
+
+# These say that the provider is unwell, and not that it dislikes one request.
+OUTAGES = frozenset({"overloaded", "unreachable", "timeout", "stream_stalled", "stream_broken", "bad_reply"})
+_RETRYABLE = OUTAGES | {"throttled", "invalid_output"}
+
+_CODES = {
+    "out_of_quota": "insufficient_quota billing_hard_limit_reached billing_not_active billing_error arrearage "
+    "insufficient_balance insufficient_credits exceeded_current_quota_error budget_exceeded",
+    "context_overflow": "context_length_exceeded exceed_context_size_error request_too_large string_above_max_length",
+    "content_filter": "content_filter content_policy_violation responsibleaipolicyviolation data_inspection_failed "
+    "invalid_prompt",
+    "bad_key": "invalid_api_key api_key_invalid authentication_error permission_error unauthenticated "
+    "permission_denied accessdeniedexception unrecognizedclientexception expiredtokenexception",
+    "model_not_found": "model_not_found deploymentnotfound model_decommissioned resourcenotfoundexception",
+    "invalid_output": "tool_use_failed json_validate_failed output_parse_failed",
+    "throttled": "rate_limit_exceeded rate_limit_error resource_exhausted throttlingexception",
+    "overloaded": "overloaded_error engine_overloaded engine_overloaded_error unavailable serviceunavailableexception",
+}
+_KINDS = {code: kind for kind, codes in _CODES.items() for code in codes.split()}
+_STATUSES = {
+    401: "bad_key",
+    402: "out_of_quota",
+    403: "bad_key",
+    404: "model_not_found",
+    408: "timeout",
+    409: "overloaded",
+    413: "context_overflow",
+    429: "throttled",
+    498: "overloaded",
+    501: "bad_request",
+    504: "timeout",
+}
+_PROSE = {
+    "context_overflow": re.compile(
+        r"maximum (context|prompt|model) length|context (length|window|size)|(prompt|input) is too long"
+        r"|too many (input )?tokens|exceeds the maximum number of tokens|range of input length|reduce the length",
+        re.IGNORECASE,
+    ),
+    "out_of_quota": re.compile(r"credit balance|insufficient (balance|credits|funds)", re.IGNORECASE),
+}
+_HINTS = {
+    "bad_key": "check its api_key",
+    "model_not_found": "check its model and base_url",
+    "context_overflow": 'shorten the input, or set on_overflow to "truncate" or "summarize"',
+}
+
+
+def failure(code: str, message: str, retry_after_s: float | None = None) -> ModelError:
+    hinted = f"{message} ({_HINTS[code]})" if code in _HINTS else message
+    return ModelError(hinted, code=code, retryable=code in _RETRYABLE, retry_after_s=retry_after_s)
+
+
+def refusal(status: int | None, body: Json, headers: Mapping[str, str] | None = None, now: float = 0.0) -> ModelError:
+    """The error behind a reply. `status` is None for one that came inside a stream or a 200."""
+    error = _error_object(body)
+    said = " ".join(str(error.get("message") or error.get("detail") or body).split())[:MAX_QUOTED_CHARS]
+    status = status or next((error[key] for key in ("status_code", "code") if _is_status(error.get(key))), None)
+    message = f"HTTP {status}: {said}".removesuffix(": ") if status else said
+    found = failure(_kind(status or 500, error, said), message, _retry_after_s(headers or {}, error, now))
+    found.details = {"status": status} if status else {}
+    return found
+
+
+def invisible_characters(texts: Iterable[str]) -> list[str]:
+    """Pasted text brings them along, and some servers refuse them without saying so."""
+    found = {char for text in texts for char in set(text) if not char.isprintable() and char not in "\t\n\r"}
+    return [f"U+{ord(char):04X} {unicodedata.name(char, '')}".strip() for char in sorted(found)[:10]]
+
+
+def _error_object(body: Json) -> JsonObject:
+    try:
+        parsed = json.loads(body) if isinstance(body, str) else body
+    except (ValueError, RecursionError):
+        return {}
+    if isinstance(parsed, list) and parsed:
+        parsed = parsed[0]
+    if not isinstance(parsed, dict):
+        return {}
+    error = parsed.get("error") or parsed
+    return error if isinstance(error, dict) else parsed | {"message": parsed.get("message") or error}
+
+
+def _kind(status: int, error: JsonObject, said: str) -> str:
+    details = _details(error)
+    quotas = [str(each.get("violations")) for each in details]
+    if any("PerDay" in quota for quota in quotas):
+        return "out_of_quota"
+    if status == 413 or (status == 429 and said.startswith("Request too large")):
+        return "context_overflow"  # it is over a whole minute's allowance, so waiting cannot help
+    labels = [*(each.get("reason") for each in details), error.get("code"), error.get("type"), error.get("status")]
+    if kind := next((_KINDS[label] for label in map(str.lower, map(str, labels)) if label in _KINDS), None):
+        return kind
+    if status in _STATUSES:
+        return _STATUSES[status]
+    otherwise = "overloaded" if status >= 500 else "bad_request"
+    return next((kind for kind, pattern in _PROSE.items() if pattern.search(said)), otherwise)
+
+
+def _details(error: JsonObject) -> list[JsonObject]:
+    details = error.get("details")
+    return [each for each in details if isinstance(each, dict)] if isinstance(details, list) else []
+
+
+def _is_status(value: Json) -> bool:
+    return isinstance(value, int) and 400 <= value < 600
+
+
+def _retry_after_s(headers: Mapping[str, str], error: JsonObject, now: float) -> float | None:
+    if (milliseconds := _number(headers.get("retry-after-ms"))) is not None:
+        return milliseconds / 1000
+    told = headers.get("retry-after") or next(
+        (each["retryDelay"] for each in _details(error) if "retryDelay" in each), ""
+    )
+    if (seconds := _number(str(told).removesuffix("s"))) is not None:
+        return seconds
+    try:
+        return max(0.0, parsedate_to_datetime(str(told)).timestamp() - now)
+    except ValueError:
+        return None
+
+
+def _number(text: str | None) -> float | None:
+    try:
+        number = float(text or "")
+    except ValueError:
+        return None
+    return number if 0 <= number < math.inf else None

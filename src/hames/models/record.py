@@ -1,0 +1,90 @@
+"""The record of a model call, which is the `detail` of its step. Its fields are a stored format.
+
+`attempts` has one object for each request sent. In a conversation, the long lists of a request's body move to `sent`,
+whose items the journal stores once however many calls repeat them; `exact_request` puts them back.
+"""
+
+import base64
+
+from hames.errors import ModelError
+from hames.journal.usage import Usage
+from hames.journal.values import JsonObject, decode, encode
+from hames.models.entry import Entry
+from hames.models.exchange import Completion, Request
+
+MAX_RAW_CHARS = 1_000_000
+_LONG_LISTS = ("messages", "tools", "contents", "input")
+
+
+class CallRecord:
+    def __init__(self, detail: JsonObject, *, itemized: bool) -> None:
+        self._detail = detail
+        self._itemized = itemized
+        self._attempts: list[JsonObject] = detail.setdefault("attempts", [])
+
+    def add(self, entry: Entry, request: Request, took_s: float, waited_s: float) -> None:
+        raw = request.raw_reply and request.raw_reply[:MAX_RAW_CHARS]
+        body = request.body and _without_files(request.body, request)
+        fields = {
+            "request_id": request.id,
+            "entry": entry.name,
+            "provider": entry.spec.provider,
+            "model": entry.spec.model,
+            "url": request.url,
+            "request": body,
+            "status": request.status,
+            "raw_reply": raw,
+            "took": round(took_s, 6),
+            "waited": round(waited_s, 3) or None,
+        }
+        attempt = entry.secrets.mask({name: value for name, value in fields.items() if value is not None})
+        if self._itemized and body:
+            self._move_lists(attempt)
+        self._attempts.append(attempt)
+
+    def add_skipped(self, entry: Entry, error: ModelError) -> None:
+        self._attempts.append({"entry": entry.name, "provider": entry.spec.provider, "model": entry.spec.model})
+        self.note_error(error)
+
+    def note(self, **fields: object) -> None:
+        """Add to the latest attempt."""
+        self._attempts[-1] |= fields
+
+    def note_error(self, error: ModelError) -> None:
+        self.note(code=error.code, message=error.message)
+
+    def note_reply(self, completion: Completion, usage: Usage) -> None:
+        self.note(stop_reason=completion.stop_reason, usage=usage.to_json())
+        if completion.input_tokens != usage.input_tokens or completion.output_tokens != usage.output_tokens:
+            self.note(usage_estimated=True)
+
+    def _move_lists(self, attempt: JsonObject) -> None:
+        sent = self._detail.setdefault("sent", [])
+        body = attempt["request"] = dict(attempt["request"])
+        spans = attempt["spans"] = {}
+        for name in _LONG_LISTS:
+            if isinstance(items := body.get(name), list):
+                earlier = (each["spans"][name] for each in self._attempts if name in each.get("spans", ()))
+                spans[name] = next((span for span in earlier if sent[span[0] : span[1]] == items), None)
+                if spans[name] is None:
+                    spans[name] = [len(sent), len(sent) + len(items)]
+                    sent += items
+                body[name] = None
+
+
+def exact_request(detail: JsonObject, attempt: JsonObject) -> JsonObject | None:
+    """The body that one of a detail's attempts sent, or None if it sent nothing."""
+    lists = {name: detail["sent"][start:stop] for name, (start, stop) in attempt.get("spans", {}).items()}
+    return attempt["request"] | lists if "request" in attempt else None
+
+
+def _without_files(body: JsonObject, request: Request) -> JsonObject:
+    """A file is in the store already, so its digest stands for its bytes."""
+    if not request.files:
+        return body
+    data = encode(body)
+    for digest, file in request.files.items():
+        for encoded in (base64.b64encode(file.data), base64.urlsafe_b64encode(file.data)):
+            data = data.replace(encoded + b'"', f'<file {digest}>"'.encode()) if encoded else data
+    shortened: JsonObject = decode(data)
+    return shortened

@@ -1,0 +1,56 @@
+"""A model for tests, which replies from a script."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from hames.api.model import Model
+from hames.errors import ModelError
+from hames.journal.values import to_json
+from hames.models.exchange import Completion, RawCall, Request
+from hames.models.outputs import as_text
+
+
+class ScriptedModel(Model):
+    """Gives its replies in order, through the same checks, retries and budgets as a real model's.
+
+    A reply is text, a value to send as JSON, a `ScriptedModel.call(...)` or a list of them, an exception to raise,
+    or a function of the request that returns one of these. A function that comes last answers all further requests.
+    """
+
+    def __init__(self, *replies: Any, **entry: Any) -> None:
+        super().__init__(**{"model": "scripted", "base_url": "http://scripted"} | entry)
+        self.requests: list[Request] = []
+        self.provider = _Script(replies, self.requests)
+
+    @staticmethod
+    def call(tool: str, /, **args: Any) -> RawCall:
+        return RawCall(None, tool, to_json(args, "args"))
+
+
+class _Script:
+    def __init__(self, replies: Iterable[Any], requests: list[Request]) -> None:
+        self._replies = list(replies)
+        self._requests = requests
+
+    async def prepare(self) -> None:
+        pass
+
+    async def complete(self, request: Request) -> Completion:
+        self._requests.append(request)
+        if not self._replies:
+            raise ModelError(f"the script has no reply for request {len(self._requests)}", code="script_ended")
+        reply = self._replies[0] if len(self._replies) == 1 and callable(self._replies[0]) else self._replies.pop(0)
+        if callable(reply):
+            reply = reply(request)
+        if inspect.isawaitable(reply):
+            reply = await reply
+        if isinstance(reply, BaseException):
+            raise reply
+        calls = reply if isinstance(reply, list) and reply else [reply]
+        if all(isinstance(call, RawCall) for call in calls):
+            return Completion("", calls)
+        return Completion(reply if isinstance(reply, str) else as_text(to_json(reply, "the scripted reply")))
+
+    async def close(self) -> None:
+        pass
