@@ -1,6 +1,10 @@
 import asyncio
+import contextlib
 import email
 import email.policy
+import shutil
+import ssl
+import subprocess
 
 import pytest
 
@@ -12,6 +16,7 @@ class MailServer:
 
     def __init__(self):
         self.lines, self.messages, self.replies = [], [], {}
+        self.tls = None
 
     async def serve(self, reader, writer):
         writer.write(b"220 ready\r\n")
@@ -25,6 +30,9 @@ class MailServer:
             if (reply := self.replies.get(line.lower(), usual)) is None:
                 break
             writer.write(f"{reply}\r\n".encode())
+            if line == "STARTTLS":
+                with contextlib.suppress(OSError):
+                    await writer.start_tls(self.tls)
         writer.close()
 
 
@@ -105,6 +113,19 @@ async def test_a_password_is_sent_in_the_clear_only_on_request(desk, mail):
     await desk.open(settings=mail.settings + login + "tls = false")
     assert (await send(desk))["status"] == "succeeded"
     assert "AUTH PLAIN AHUAcA==" in mail.lines
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+async def test_starttls_needs_a_certificate_that_is_trusted(desk, mail, monkeypatch):
+    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", "key", "-out", "cert"], cwd=desk.folder, check=True, capture_output=True)
+    mail.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    mail.tls.load_cert_chain(desk.folder / "cert", desk.folder / "key")
+    mail.replies = {"ehlo example.com": "250-hello\r\n250 STARTTLS", "starttls": "220 go on"}
+    await desk.open(settings=mail.settings + "tls = true")
+    assert "CERTIFICATE_VERIFY_FAILED" in (await send(desk))["error"]["message"]
+    monkeypatch.setenv("SSL_CERT_FILE", str(desk.folder / "cert"))
+    assert ((await send(desk))["status"], len(mail.messages)) == ("succeeded", 1)
 
 
 async def test_an_outbox_gets_one_file_for_each_email(desk):
