@@ -106,14 +106,14 @@ class Worker:
     def advancing(self, uid: str) -> asyncio.Task[ActiveRun | None] | None:
         return self._tasks.get(uid)
 
-    def reserve(self, tenant: str = "default") -> bool:
+    def reserve(self, tenant: str) -> bool:
         """Set room aside for a run that is being created, so that it can start with no claim. Then `unreserve`."""
         if self._room(tenant) <= 0 or tenant in self._backlog:
             return False
         self._slots.take(tenant)
         return True
 
-    def unreserve(self, tenant: str = "default") -> None:
+    def unreserve(self, tenant: str) -> None:
         self._slots.free(tenant)
         if not self._slots.total:
             self._idle.set()
