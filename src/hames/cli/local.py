@@ -6,10 +6,9 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from hames.cli.client import Client, Resolution
 from hames.cli.invocation import Invocation
-from hames.clock import iso_time
 from hames.dispatch.programs import Caller
+from hames.dispatch.views import describe_event
 from hames.errors import Forbidden, NotFound, ToolError
-from hames.journal.events import Event
 from hames.journal.values import Json, JsonObject
 from hames.permissions import allows
 from hames.runtime.engine import Engine
@@ -92,7 +91,7 @@ class LocalClient:
         ]
 
     async def events(self, id: str) -> list[JsonObject]:
-        return [_describe(event) for event in await self._control.events(await self._find(id))]
+        return [describe_event(event) for event in await self._control.events(await self._find(id))]
 
     async def signal(self, id: str, name: str, data: Json) -> None:
         await self._control.signal(await self._find(id), name, data, self._caller)
@@ -124,7 +123,7 @@ class LocalClient:
         while True:
             events = await self._engine.store.journals.read(record.uid, next_seq, EVENTS_PER_READ)
             for event in events:
-                on_event(_describe(event))
+                on_event(describe_event(event))
                 next_seq = event.seq + 1
             if len(events) < EVENTS_PER_READ:
                 return next_seq
@@ -133,7 +132,3 @@ class LocalClient:
         either = list(filter(None, permissions))
         if not any(allows(self._caller.permissions, permission) for permission in either):
             raise Forbidden(f"this needs the permission {' or '.join(either)}")
-
-
-def _describe(event: Event) -> JsonObject:
-    return {"seq": event.seq, "kind": event.kind, "path": event.path, "at": iso_time(event.at), "data": event.data}

@@ -1,0 +1,1 @@
+"""Long-lived processes: the HTTP API, its workers and their background duties."""

@@ -1,0 +1,58 @@
+"""The HTTP application. To add routes, write a module in routes/ and list it here."""
+
+from functools import partial
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+
+from hames.journal.values import JsonObject
+from hames.server import problems
+from hames.server.door import Door, is_guarded
+from hames.server.node import Node
+from hames.server.responses import JsonResponse
+from hames.server.routes import chat, definitions, events, files, health, mcp, runs, tools, waits
+from hames.server.shapes import Problem
+
+ROUTES = (runs, events, waits, definitions, tools, files, chat, mcp, health)
+
+
+def create_app(node: Node) -> FastAPI:
+    app = FastAPI(
+        title="Hames",
+        version=version("hames"),
+        default_response_class=JsonResponse,
+        generate_unique_id_function=lambda route: route.name,
+        docs_url=None,  # these pages load scripts from other hosts
+        redoc_url=None,
+        redirect_slashes=False,
+        strict_content_type=False,  # a key is never a cookie, so no other site can post in a user's name
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.node = node
+    app.add_middleware(Door, node=node)
+    problems.handle_errors(app)
+    for module in ROUTES:
+        app.include_router(module.router)
+    app.openapi = partial(_describe, app)  # type: ignore[method-assign]
+    return app
+
+
+def _describe(app: FastAPI) -> JsonObject:
+    """The OpenAPI document, with what the door and the error handlers add to every route."""
+    if app.openapi_schema:
+        return app.openapi_schema
+    document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    components = document["components"]
+    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    components["schemas"] = {name: schema for name, schema in components["schemas"].items() if "Validation" not in name}
+    components["schemas"]["Problem"] = Problem.model_json_schema()
+    problem = {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            operation["responses"].pop("422", None)
+            operation["responses"]["default"] = {"description": "An error", "content": problem}
+            if is_guarded(path):
+                operation["security"] = [{"key": []}]
+    app.openapi_schema = document
+    return document

@@ -1,0 +1,74 @@
+"""What routes ask for."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from typing import Annotated
+from urllib.parse import unquote
+
+from fastapi import Depends, Query, Request
+from pydantic import AfterValidator
+
+from hames.server.access import Access
+from hames.server.node import Node
+from hames.server.responses import JsonResponse
+from hames.server.watch import MAX_WAIT_S, Watch
+from hames.store.records import RunRecord
+
+Segment = Annotated[str, AfterValidator(unquote)]  # of a path; see the door
+WaitSeconds = Annotated[
+    float,
+    Query(
+        alias="wait",
+        ge=0,
+        allow_inf_nan=False,
+        description=f"Answer once the run has ended or needs someone, or after so many seconds ({MAX_WAIT_S} at most)",
+    ),
+]
+
+
+class Call:
+    """One request: the process that serves it, and who makes it."""
+
+    def __init__(self, request: Request, cleanup: ExitStack) -> None:
+        self.request = request
+        self.node: Node = request.app.state.node
+        self.engine = self.node.engine
+        self.access: Access = request.state.access
+        self._cleanup = cleanup
+
+    def watch(self) -> Watch:
+        """Refused if the tenant has too many open, so ask before changing anything."""
+        return Watch(self.node, self.access, self._cleanup, self.request.is_disconnected)
+
+
+class RunReply:
+    """Answers with a run, after `?wait=`. Make it before changing anything, as it may be refused."""
+
+    def __init__(self, call: Call, wait_s: float) -> None:
+        self._control = call.engine.control
+        self._wait_s = min(wait_s, MAX_WAIT_S)
+        self._watch = call.watch() if wait_s else None
+
+    async def __call__(self, run: RunRecord) -> JsonResponse:
+        run = await (self._watch.until_rest(run, self._wait_s) if self._watch else self._control.refresh(run))
+        return JsonResponse(await self._control.view(run))
+
+
+async def _call(request: Request) -> AsyncIterator[Call]:
+    with ExitStack() as cleanup:  # closes after the response has been sent
+        yield Call(request, cleanup)
+
+
+ThisCall = Annotated[Call, Depends(_call)]
+
+
+async def _reply(call: ThisCall, wait_s: WaitSeconds = 0) -> RunReply:
+    return RunReply(call, wait_s)
+
+
+async def _visible_run(call: ThisCall, id: Segment) -> RunRecord:
+    return await call.access.run(id)
+
+
+Reply = Annotated[RunReply, Depends(_reply)]
+VisibleRun = Annotated[RunRecord, Depends(_visible_run)]

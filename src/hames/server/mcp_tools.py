@@ -1,0 +1,98 @@
+"""Workflows and agents as MCP tools."""
+
+from importlib.metadata import version
+from typing import Any
+
+import mcp_types as types
+from fastapi import Response
+from mcp.server.lowlevel import Server
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from pydantic import ValidationError
+from starlette.types import Receive, Scope, Send
+
+from hames.errors import HamesError, UsageError
+from hames.journal.values import JsonObject, decode, encode
+from hames.runtime.catalog import Runnable
+from hames.server.dependencies import Call
+from hames.server.outcomes import in_words
+from hames.server.shapes import Body, Label
+from hames.server.watch import MAX_WAIT_S
+
+_VERSION = version("hames")
+
+
+class Turn(Body):
+    message: str
+    thread: Label | None = None
+    params: dict[str, Any] = {}
+
+
+class McpResponse(Response):
+    """Each request gets a server of its own, which knows only its caller."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._call = call
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        server = Server("hames", version=_VERSION, on_list_tools=self._list_tools, on_call_tool=self._call_tool)
+        limit_bytes = self._call.engine.settings.server.max_body_bytes
+        manager = StreamableHTTPSessionManager(
+            server, json_response=True, stateless=True, max_request_body_size=limit_bytes
+        )
+        async with manager.run():
+            await manager.handle_request(scope, receive, send)
+
+    async def _list_tools(self, *_: object) -> types.ListToolsResult:
+        return types.ListToolsResult(
+            tools=[
+                types.Tool(name=entry.name, description=entry.description or None, input_schema=_input_schema(entry))
+                for entry in await self._call.access.startable()
+            ]
+        )
+
+    async def _call_tool(self, _: object, request: types.CallToolRequestParams) -> types.CallToolResult:
+        try:
+            run, text = await self._run(request.name, request.arguments or {})
+        except HamesError as error:
+            return _result(f"{error.code}: {error.message}", None, is_error=True)
+        return _result(text, run, is_error=run["status"] in ("failed", "cancelled"))
+
+    async def _run(self, name: str, arguments: JsonObject) -> tuple[JsonObject, str]:
+        call, control = self._call, self._call.engine.control
+        entry, watch = await call.access.definition(name), call.watch()
+        if entry.kind == "agent":
+            turn = _as_turn(arguments)
+            started = await call.access.start(name, turn.params, turn.message, thread=turn.thread)
+        else:
+            started = await call.access.start(name, arguments, None)
+        record = await watch.until_rest(started, MAX_WAIT_S)
+        run, resting_on = await control.view(record), await watch.resting_on(record)
+        return run, in_words(run, resting_on and await control.view(resting_on))
+
+
+def _input_schema(entry: Runnable) -> JsonObject:
+    params = (entry.params or {}) | {"type": "object"}
+    if entry.kind != "agent":
+        return params
+    properties = {
+        "message": {"type": "string"},
+        "thread": {"type": "string", "description": "Give the same name again to continue a conversation"},
+    }
+    definitions = {name: params.pop(name) for name in ("$defs", "definitions") if name in params}
+    required = ["message", "params"] if params.get("required") else ["message"]
+    with_params = properties | {"params": params} if entry.params else properties
+    return {"type": "object", "properties": with_params, "required": required, **definitions}
+
+
+def _as_turn(arguments: JsonObject) -> Turn:
+    try:
+        return Turn.model_validate(arguments)
+    except ValidationError as error:
+        raise UsageError("; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors())) from error
+
+
+def _result(text: str, run: JsonObject | None, is_error: bool) -> types.CallToolResult:
+    # The library refuses lone surrogates, which models do produce.
+    text, run = decode(encode([text, run]).decode("utf-8", "replace").encode())
+    return types.CallToolResult(content=[types.TextContent(text=text)], structured_content=run, is_error=is_error)

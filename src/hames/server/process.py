@@ -1,0 +1,83 @@
+"""The life of one `serve` or `worker` process, from its start to SIGTERM."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from hames.extras import needs_extra
+from hames.runtime.engine import ADMIN, Engine
+from hames.server.duties import doing_duties
+from hames.server.node import Node
+
+EXIT_WITHIN_S = 2
+
+log = logging.getLogger("hames.server")
+
+
+def run_process(folder: Path, listener: socket.socket | None, on_ready: Callable[[str | None], None]) -> None:
+    """With no listener it only works. `on_ready` gets the admin key, if this is the store's first server."""
+    _log_to_stderr()
+    with asyncio.Runner(loop_factory=_new_loop) as runner:
+        runner.run(_live(folder, listener, on_ready))
+    # Python waits for its threads as it exits, and a tool that outlasted the grace may never return.
+    deadline = threading.Timer(EXIT_WITHIN_S, os._exit, [0])
+    deadline.daemon = True
+    deadline.start()
+
+
+async def _live(folder: Path, listener: socket.socket | None, on_ready: Callable[[str | None], None]) -> None:
+    stop = _stop_on_signals()
+    async with Engine(folder) as engine, contextlib.AsyncExitStack() as serving:
+        node = Node(engine)
+        await engine.catalog()
+        node.take_all_runs()
+        first_key = None
+        if listener:
+            # On a thread, so that runs resume without waiting for the web framework to load.
+            with needs_extra("server", "hames serve"):
+                http = await asyncio.to_thread(importlib.import_module, "hames.server.http")
+            stop_accepting = await serving.enter_async_context(http.serving(node, listener))
+            first_key = await engine.store.keys.create_first("default", ADMIN, [ADMIN])
+        on_ready(first_key)
+        async with doing_duties(node):
+            await stop.wait()
+        grace_s = engine.settings.server.shutdown_grace
+        log.info("stopping: steps in flight have %g s to finish", grace_s)
+        if listener:
+            stop_accepting()
+        await engine.worker.drain(grace_s)
+
+
+def _stop_on_signals() -> asyncio.Event:
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def on_signal(number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
+        loop.call_soon_threadsafe(stop.set)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, on_signal)
+    return stop
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform != "win32":
+        with contextlib.suppress(ModuleNotFoundError):  # a worker needs no extra
+            import uvloop
+
+            return uvloop.new_event_loop()
+    return asyncio.new_event_loop()
+
+
+def _log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("hames").setLevel(logging.INFO)

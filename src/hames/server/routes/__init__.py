@@ -1,0 +1,1 @@
+"""One router to a module. `hames.server.app` lists them."""

@@ -1,0 +1,198 @@
+"""Agents as models, for clients of OpenAI's Chat Completions."""
+
+import re
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Header, Response
+from pydantic import BaseModel, Field
+
+from hames.definitions.agents import AgentSpec
+from hames.errors import NotFound, RunError, UsageError
+from hames.journal.events import ENDED
+from hames.journal.values import JsonObject
+from hames.server.dependencies import Segment, ThisCall
+from hames.server.door import header_text
+from hames.server.outcomes import as_text, in_words
+from hames.server.problems import openai_error
+from hames.server.responses import KEEP_ALIVE, EventStream, JsonResponse, sse
+from hames.server.shapes import Label
+from hames.server.watch import Sight, Watch
+from hames.store.records import RunRecord
+
+router = APIRouter(prefix="/v1", tags=["OpenAI"])
+
+_LIMITS = ("max_steps", "budget", "loop")
+_OWN_TURN = re.compile(r"turn(#\d+)?")  # not a sub-agent's, nor a summary
+
+
+class Part(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(BaseModel):
+    role: str
+    content: str | list[Part] | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class ChatRequest(BaseModel):
+    """Other fields, such as `temperature` and `tools`, are the agent's to decide, and are passed over."""
+
+    model: Label = Field(description="An agent")
+    messages: list[ChatMessage] = Field(min_length=1)
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Literal[1] | None = None
+    params: dict[str, Any] | None = Field(None, description="The agent's params")
+
+
+@router.get("/models")
+async def list_models(call: ThisCall) -> JsonResponse:
+    agents = [entry for entry in await call.access.startable() if entry.kind == "agent"]
+    return JsonResponse({"object": "list", "data": [_as_model(agent.name) for agent in agents]})
+
+
+@router.get("/models/{model}")
+async def get_model(call: ThisCall, model: Segment) -> JsonResponse:
+    await _find_agent(call, model)
+    return JsonResponse(_as_model(model))
+
+
+@router.post("/chat/completions", responses={200: {"content": {EventStream.media_type: {}}}})
+async def complete_chat(
+    call: ThisCall,
+    chat: ChatRequest,
+    hames_thread: Annotated[str | None, Header(description="The agent keeps this conversation's history")] = None,
+    idempotency_key: Annotated[str | None, Header(description="The run's id")] = None,
+) -> Response:
+    """One turn of an agent. If it comes to wait for a person, the reply says so in words and in `hames.waits`."""
+    agent, thread = await _find_agent(call, chat.model), header_text(hames_thread)
+    message, watch = _message(chat.messages, has_thread=thread is not None), call.watch()
+    run = await call.access.start(chat.model, chat.params or {}, message, header_text(idempotency_key), thread)
+    completion = _Completion(call, watch, run)
+    if chat.stream:
+        with_usage = bool(chat.stream_options and chat.stream_options.include_usage)
+        # Structured output is whole only once it has been checked, and perhaps repaired.
+        return EventStream(completion.stream(agent.output_schema is None, with_usage))
+    return JsonResponse(await completion.whole())
+
+
+class _Completion:
+    def __init__(self, call: ThisCall, watch: Watch, run: RunRecord) -> None:
+        self._control = call.engine.control
+        self._watch = watch
+        self._run = run
+        self._sights = watch.sights(run)  # now, before the first token
+        self._resting_on: RunRecord | None = None
+
+    async def whole(self) -> JsonObject:
+        async for _ in self._until_rest():
+            pass
+        run, text, finish = await self._result()
+        choice = {"message": {"role": "assistant", "content": text}, "finish_reason": finish}
+        return self._body("chat.completion", choice) | {"usage": _usage(run), "hames": run}
+
+    async def stream(self, with_tokens: bool, with_usage: bool) -> AsyncIterator[bytes]:
+        shown = _Shown()
+        yield sse(self._chunk({"role": "assistant", "content": ""}))
+        async for sight in self._until_rest():
+            if with_tokens and (more := "".join(map(shown.after_live, sight.live))):
+                yield sse(self._chunk({"content": more}))
+            if sight.keep_alive:
+                yield KEEP_ALIVE
+        try:
+            run, text, finish = await self._result()
+        except RunError as error:
+            yield sse(openai_error(error.code, error.message))
+            return
+        if more := shown.after_text(text):
+            yield sse(self._chunk({"content": more}))
+        yield sse(self._chunk({}, finish) | {"hames": run})
+        if with_usage:
+            yield sse(self._chunk({}) | {"choices": [], "usage": _usage(run)})
+        yield b"data: [DONE]\n\n"
+
+    async def _until_rest(self) -> AsyncIterator[Sight]:
+        async for sight in self._sights:
+            self._run, self._resting_on = sight.run, await self._watch.resting_on(sight.run)
+            yield sight
+            if self._resting_on:
+                return
+
+    async def _result(self) -> tuple[JsonObject, str, str]:
+        """The run, its text and its finish reason."""
+        run = await self._control.view(self._run)
+        if run["status"] == "failed" and run["stop_reason"] in _LIMITS:
+            return run, as_text(run["output"]) if run["output"] else in_words(run), "length"
+        if run["status"] in ENDED and run["status"] != "succeeded":
+            raise RunError(run)
+        return run, in_words(run, self._resting_on and await self._control.view(self._resting_on)), "stop"
+
+    def _chunk(self, delta: JsonObject, finish: str | None = None) -> JsonObject:
+        return self._body("chat.completion.chunk", {"delta": delta, "finish_reason": finish})
+
+    def _body(self, kind: str, choice: JsonObject) -> JsonObject:
+        run = self._run
+        choices = [{"index": 0, **choice}]
+        return {"id": run.id, "object": kind, "created": int(run.created_at), "model": run.name, "choices": choices}
+
+
+class _Shown:
+    """What a client has been sent cannot be taken back, so text that does not continue it starts a new paragraph."""
+
+    def __init__(self) -> None:
+        self._paragraph = ""
+        self._path = ""
+        self._draft = ""
+
+    def after_live(self, live: JsonObject) -> str:
+        if not _OWN_TURN.fullmatch(live["path"]):
+            return ""
+        if live["path"] != self._path or live["kind"] == "restart":
+            self._path, self._draft = live["path"], ""
+        if live["kind"] == "token":
+            self._draft += live["text"]
+        return self.after_text(self._draft)
+
+    def after_text(self, text: str) -> str:
+        before, text = self._paragraph, text.lstrip()
+        if before.startswith(text):
+            return ""
+        self._paragraph = text
+        return text.removeprefix(before) if text.startswith(before) else f"\n\n{text}"
+
+
+async def _find_agent(call: ThisCall, name: str) -> AgentSpec:
+    spec = (await call.access.definition(name)).spec
+    if not isinstance(spec, AgentSpec):
+        raise NotFound(f"{name} is a workflow, and only agents chat")
+    return spec
+
+
+def _message(messages: list[ChatMessage], has_thread: bool) -> str:
+    """On a thread the agent remembers. With none, it is told what the client remembers, as a user's words."""
+    *earlier, last = messages
+    if last.role != "user":
+        raise UsageError("the last message must be the user's")
+    transcript = "\n\n".join(f"{message.role}: {message.text}" for message in earlier if message.text)
+    if has_thread or not transcript:
+        return last.text
+    return f"The conversation so far:\n\n{transcript}\n\nThe new message:\n\n{last.text}"
+
+
+def _as_model(name: str) -> JsonObject:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "hames"}
+
+
+def _usage(run: JsonObject) -> JsonObject:
+    read, written = run["usage"]["input_tokens"], run["usage"]["output_tokens"]
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -1,0 +1,78 @@
+"""Who the caller is, and what they may start."""
+
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from hames.definitions.workflows import WorkflowSpec
+from hames.errors import NotFound
+from hames.journal.values import JsonObject
+from hames.runtime.catalog import Runnable, label
+from hames.server.dependencies import Segment, ThisCall, VisibleRun
+from hames.server.responses import JsonResponse
+from hames.server.shapes import Page
+from hames.workflows.graph import as_json
+
+router = APIRouter(prefix="/v1", tags=["definitions"])
+
+
+class Me(BaseModel):
+    user: str
+    tenant: str
+    roles: list[str]
+    permissions: list[str]
+
+
+class Definition(BaseModel):
+    name: str
+    kind: str = Field(description="workflow, agent or python")
+    version: str | None
+    description: str
+    params: dict[str, Any] | None = Field(description="A JSON Schema")
+
+
+class Definitions(Page[Definition]):
+    problems: list[str] = Field(description="For admins: why the files as they are now are not in use")
+
+
+@router.get("/me", response_model=Me)
+async def who_am_i(call: ThisCall) -> JsonResponse:
+    return JsonResponse({name: getattr(call.access.caller, name) for name in Me.model_fields})
+
+
+@router.get("/definitions", response_model=Definitions)
+async def list_definitions(call: ThisCall) -> JsonResponse:
+    """The workflows and agents that the caller may start."""
+    items = list(map(_describe, await call.access.startable()))
+    problems = call.node.reloader.problems if call.access.is_admin else []
+    return JsonResponse({"items": items, "next": None, "problems": problems})
+
+
+@router.get("/definitions/{name}", response_model=Definition)
+async def get_definition(call: ThisCall, name: Segment) -> JsonResponse:
+    return JsonResponse(_describe(await call.access.definition(name)))
+
+
+@router.get("/definitions/{name}/graph", response_model=dict[str, Any])
+async def get_graph(call: ThisCall, name: Segment) -> JsonResponse:
+    """A workflow file's tasks and edges."""
+    return _graph(await call.access.definition(name))
+
+
+@router.get("/runs/{id}/graph", response_model=dict[str, Any])
+async def get_run_graph(call: ThisCall, run: VisibleRun) -> JsonResponse:
+    """The graph of the definition that the run started on."""
+    if run.kind != "workflow":
+        raise NotFound(f"run {run.id} is not of a workflow file, so it has no graph")
+    return _graph((await call.engine.catalogs.of_snapshot(run.snapshot)).find(label(run.name, run.version)))
+
+
+def _describe(entry: Runnable) -> JsonObject:
+    return {name: getattr(entry, name) for name in Definition.model_fields}
+
+
+def _graph(entry: Runnable) -> JsonResponse:
+    if not isinstance(entry.spec, WorkflowSpec):
+        raise NotFound(f"{entry.name} is not a workflow file, so it has no graph")
+    return JsonResponse(as_json(entry.spec))

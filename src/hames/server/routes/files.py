@@ -1,0 +1,70 @@
+"""Uploads and downloads."""
+
+import asyncio
+import re
+from urllib.parse import quote
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+from starlette.datastructures import UploadFile
+
+from hames.errors import UsageError
+from hames.journal.blobs import file_to_blob
+from hames.journal.values import File
+from hames.server.dependencies import Segment, ThisCall
+from hames.server.door import UPLOADS
+from hames.server.responses import JsonResponse
+from hames.server.shapes import Label
+
+router = APIRouter(prefix=UPLOADS, tags=["files"])
+
+_BYTES = "application/octet-stream"
+_CONTENT_TYPE = re.compile(r"[\w.+-]{1,100}/[\w.+-]{1,100}(;[ -~]{0,100}[!-~])?", re.ASCII)
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+_FORM = {"schema": {"type": "object", "required": ["file"], "properties": {"file": _BINARY["schema"]}}}
+# What users and tools made must never run as a page of this server.
+_INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox; default-src 'none'"}
+
+
+class FileValue(BaseModel):
+    file: str
+    name: str
+    content_type: str
+    size: int
+
+
+@router.post(
+    "",
+    response_model=FileValue,
+    openapi_extra={"requestBody": {"content": {"multipart/form-data": _FORM, _BYTES: _BINARY}}},
+)
+async def upload_file(call: ThisCall, name: Label | None = None) -> JsonResponse:
+    """The body is the file, or a form with one. Put the answer in a run's params."""
+    data, sent_name, content_type = await _read(call.request)
+    value, blob = await asyncio.to_thread(file_to_blob, File(data, name or sent_name or "file", _safe(content_type)))
+    await call.access.upload(blob)
+    return JsonResponse(value)
+
+
+@router.get("/{file}", response_class=Response, responses={200: {"content": {"*/*": _BINARY}}})
+async def download_file(call: ThisCall, file: Segment, name: Label | None = None) -> Response:
+    """`name` is what a browser saves it as."""
+    content_type = await call.access.file_type(file)
+    data = await call.engine.store.blobs.get(call.access.caller.tenant, file)
+    disposition = f"attachment; filename*=UTF-8''{quote(name or file, safe='')}"
+    return Response(data, headers={"Content-Type": _safe(content_type), "Content-Disposition": disposition, **_INERT})
+
+
+async def _read(request: Request) -> tuple[bytes, str | None, str | None]:
+    content_type = request.headers.get("content-type", "")
+    if not content_type.startswith("multipart/form-data"):
+        return await request.body(), None, None if "x-www-form" in content_type else content_type
+    async with request.form(max_files=1) as form:
+        for part in form.values():
+            if isinstance(part, UploadFile):
+                return await part.read(), part.filename, part.content_type
+    raise UsageError("the form holds no file")
+
+
+def _safe(content_type: str | None) -> str:
+    return content_type if content_type and _CONTENT_TYPE.fullmatch(content_type) else _BYTES

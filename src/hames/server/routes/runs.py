@@ -1,0 +1,85 @@
+"""Starting, finding and steering runs."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from fastapi import Body as FromBody
+from pydantic import Field
+
+from hames.server.dependencies import Reply, Segment, ThisCall, VisibleRun
+from hames.server.responses import JsonResponse
+from hames.server.shapes import Body, Cursor, Label, Page, PageSize, Run, Status
+
+router = APIRouter(prefix="/v1/runs", tags=["runs"])
+
+
+class Start(Body):
+    name: Label = Field(description="A workflow or an agent, as `name` or `name@version`")
+    params: dict[str, Any] | None = None
+    message: str | None = Field(None, description="For an agent")
+    id: Label | None = Field(None, description="The same id with the same request gives the same run")
+    thread: Label | None = Field(None, description="The conversation that this is a turn of")
+
+
+@router.post("", response_model=Run)
+async def start_run(call: ThisCall, reply: Reply, start: Start) -> JsonResponse:
+    return await reply(await call.access.start(start.name, start.params or {}, start.message, start.id, start.thread))
+
+
+@router.get("", response_model=Page[Run])
+async def list_runs(
+    call: ThisCall,
+    status: Annotated[list[Status] | None, Query()] = None,
+    name: Label | None = None,
+    user: Label | None = None,
+    thread: Label | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    cursor: Cursor = None,
+    limit: PageSize = 50,
+) -> JsonResponse:
+    """Newest first. `since` and `until` bound the time of creation."""
+    runs = await call.access.runs(
+        limit + 1,
+        statuses=status or (),
+        name=name,
+        user=user,
+        thread=thread,
+        since=_timestamp(since),
+        until=_timestamp(until),
+        before_uid=cursor,
+    )
+    items = [await call.engine.control.view(run, exact=False) for run in runs[:limit]]
+    return JsonResponse({"items": items, "next": runs[limit - 1].uid if len(runs) > limit else None})
+
+
+@router.get("/{id}", response_model=Run)
+async def get_run(run: VisibleRun, reply: Reply) -> JsonResponse:
+    return await reply(run)
+
+
+@router.post("/{id}/signals/{name}", response_model=Run)
+async def send_signal(
+    call: ThisCall, run: VisibleRun, reply: Reply, name: Segment, data: Annotated[Any, FromBody()] = None
+) -> JsonResponse:
+    """The body is the signal's data. A signal that nothing waits for yet is queued."""
+    await call.access.signal(run, name, data)
+    return await reply(run)
+
+
+@router.post("/{id}/cancel", response_model=Run)
+async def cancel_run(call: ThisCall, run: VisibleRun, reply: Reply) -> JsonResponse:
+    await call.access.cancel(run)
+    return await reply(run)
+
+
+@router.post("/{id}/retry", response_model=Run)
+async def retry_run(call: ThisCall, run: VisibleRun, reply: Reply) -> JsonResponse:
+    """Go on from the failed steps, with no more permissions than the caller has."""
+    await call.access.retry(run)
+    return await reply(run)
+
+
+def _timestamp(time: datetime | None) -> float | None:
+    return None if time is None else time.replace(tzinfo=time.tzinfo or UTC).timestamp()

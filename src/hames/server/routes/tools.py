@@ -1,0 +1,39 @@
+"""Tools: their health, and calling one directly."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body
+
+from hames.server.dependencies import RunReply, Segment, ThisCall, WaitSeconds
+from hames.server.responses import JsonResponse
+from hames.server.shapes import Label, Page, Run
+
+router = APIRouter(prefix="/v1/tools", tags=["tools"])
+
+
+@router.get("", response_model=Page[dict[str, Any]])
+async def list_tools(call: ThisCall) -> JsonResponse:
+    """Each version of each tool that the caller may use or oversee, with its state and recent latency."""
+    return JsonResponse({"items": await call.access.tools(), "next": None})
+
+
+@router.get("/{name}", response_model=dict[str, Any])
+async def get_tool(call: ThisCall, name: Segment) -> JsonResponse:
+    """One that the caller may call directly, with its `input_schema`."""
+    return JsonResponse(vars(await call.access.tool(name)))
+
+
+@router.post("/{name}/call", response_model=Run)
+async def call_tool(
+    call: ThisCall,
+    name: Segment,
+    body: Annotated[dict[str, Any] | None, Body()] = None,
+    id: Label | None = None,
+    wait_s: WaitSeconds = 60,
+) -> JsonResponse:
+    """The body is the arguments, bare or as `{args}`. The call is a run, and `id` makes it safe to repeat."""
+    reply, tool, args = RunReply(call, wait_s), await call.access.tool(name), body or {}
+    is_wrapped = list(args) == ["args"] and isinstance(args["args"], dict)
+    if is_wrapped and "args" not in tool.input_schema.get("properties", ()):
+        args = args["args"]
+    return await reply(await call.access.call_tool(name, args, id))

@@ -1,0 +1,62 @@
+"""The inbox of what runs need from people, and the answers."""
+
+from typing import Annotated, Any, Literal, Self
+
+from fastapi import APIRouter, Query
+from pydantic import Field, model_validator
+
+from hames.server.dependencies import Reply, Segment, ThisCall, VisibleRun
+from hames.server.responses import JsonResponse
+from hames.server.shapes import Body, Cursor, Page, PageSize, Run, Wait
+
+router = APIRouter(prefix="/v1", tags=["waits"])
+
+Answerable = Literal["signal", "approval", "in_doubt", "diverged", "crashing"]
+
+
+class OpenWait(Wait):
+    run: str = Field(description="The run's id")
+    name: str = Field(description="The run's workflow or agent")
+    user: str
+    may_answer: bool
+
+
+class Answer(Body):
+    approved: bool | None = Field(None, description="For an approval")
+    comment: str | None = None
+    resolution: Literal["done", "retry", "fail"] | None = Field(None, description="For a blocked run")
+    output: Any = Field(None, description="With `done`: what the effect returned")
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if (self.approved is None) == (self.resolution is None):
+            raise ValueError("give either `approved` or `resolution`")
+        return self
+
+
+@router.get("/waits", response_model=Page[OpenWait])
+async def list_waits(
+    call: ThisCall,
+    kind: Annotated[list[Answerable] | None, Query()] = None,
+    cursor: Cursor = None,
+    limit: PageSize = 100,
+) -> JsonResponse:
+    """Open waits other than timers, newest run first. `limit` counts runs; go on until `next` is null."""
+    runs = await call.access.runs(limit + 1, needs_answer=True, before_uid=cursor)
+    items = [
+        wait | {"run": run.id, "name": run.name, "user": run.username, "may_answer": call.access.may_answer(run, wait)}
+        for run in runs[:limit]
+        for wait in (await call.engine.control.view(run, exact=False))["waits"]
+        if (wait["kind"] in kind if kind else wait["kind"] != "timer")
+    ]
+    return JsonResponse({"items": items, "next": runs[limit - 1].uid if len(runs) > limit else None})
+
+
+@router.post("/runs/{id}/waits/{wait_id}", response_model=Run)
+async def answer_wait(call: ThisCall, run: VisibleRun, reply: Reply, wait_id: Segment, answer: Answer) -> JsonResponse:
+    """An answer is used once: a second one, or one to a wait that is over, is a conflict."""
+    if answer.resolution:
+        await call.access.resolve(run, wait_id, answer.resolution, answer.output)
+    else:
+        await call.access.approve(run, wait_id, bool(answer.approved), answer.comment)
+    return await reply(run)
