@@ -1,6 +1,7 @@
 """Draws a workflow: as JSON for programs, as text for a terminal, and as a Mermaid flowchart."""
 
 import graphlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -12,6 +13,10 @@ from hames.journal.values import Json, JsonObject
 
 _TARGET_KEYS = ("tool", "agent", "workflow", "model")
 _SHAPES = {"decision": '{{"{}"}}', "wait": '(["{}"])', "sleep": '(["{}"])', "agent": '[["{}"]]', "workflow": '[["{}"]]'}
+_MERMAID_ID = re.compile(
+    r"(?!(end|(sub)?graph|flowchart|(link)?style|class(def)?|click|call|href|default|direction|interpolate)$)[a-z]\w*",
+    re.ASCII | re.IGNORECASE,
+)
 _ARROWS = {"depends": "-->", "option": "-.->|option|", "reminder": "-.->|reminder|"}
 
 
@@ -43,8 +48,10 @@ def as_text(spec: WorkflowSpec) -> str:
 
 def as_mermaid(spec: WorkflowSpec) -> str:
     drawn = as_json(spec)
-    # A prefix keeps a task named `end` or `graph` from being read as a keyword.
-    ids = {node["name"]: f"t{number}" for number, node in enumerate(drawn["nodes"], 1)}
+    ids = {
+        name: name if _MERMAID_ID.fullmatch(name) else f"task-{number}"
+        for number, name in enumerate(spec.graph.nodes, 1)
+    }
     lines = []
     for node in drawn["nodes"]:
         label = "<br/>".join(map(_mermaid_text, (node["name"], _kind(node), *_notes(node))))

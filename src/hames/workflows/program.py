@@ -103,19 +103,20 @@ class _WorkflowRun:
         return TaskRun(self._services, self._graph, node.task, self._progress.names(node) | more_names, self._remind)
 
     async def _remind(self, scope: Scope, name: str, item: JsonObject) -> None:
-        """Each reminder is recorded inside its wait, which goes on even if the reminder fails."""
+        """Each reminder is recorded inside its wait, which goes on if it fails. The first gives the task its status."""
+        node = self._graph.nodes[name]
         try:
-            ended = await self._run_task(self._graph.nodes[name], scope, item)
+            status = (await self._run_task(node, scope, item)).status
         except StepError:
+            status = "failed"
             scope.mark("degraded")
-            return
 
         async def show_status(marker: Scope) -> None:
-            marker.mark("succeeded" if ended.status == "succeeded" else "degraded")
+            marker.mark(status)
 
-        if ended.status != "skipped":
-            beside_other_tasks = Scope(scope.run, scope.branch, self._root.path, self._root)
-            await beside_other_tasks.child(name, show_status, type=ended.node.task.type)
+        if status != "skipped":
+            among_tasks = Scope(scope.run, scope.branch, self._root.path, self._root)
+            await among_tasks.child(name, show_status, type=node.task.type)
 
     def _output(self) -> Json:
         graph, values = self._graph, self._progress.values

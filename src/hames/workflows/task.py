@@ -5,6 +5,7 @@
 The paths are part of the stored format: `name`, then `[index]`, `:try` and `:round` where they apply.
 """
 
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +20,7 @@ from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Body, Finished, Scope
 from hames.services import Services
 from hames.tools.approvals import require_approval
-from hames.workflows.call import Call
+from hames.workflows.call import STEP, Call
 from hames.workflows.history import TRY, retries_around
 from hames.workflows.performers import PERFORMERS, only_reads
 
@@ -146,5 +147,12 @@ class TaskRun:
         pause_s = reminder.after or reminder.every
         while pause_s:
             await scope.sleep(":remind", pause_s, hidden=True)
-            await self.remind(scope, reminder.task, item)
+            # After a time with no worker up, a reminder can come due together with the end of its wait.
+            if scope.decide(":due", partial(_still_waits, scope)):
+                await self.remind(scope, reminder.task, item)
             pause_s = reminder.every
+
+
+def _still_waits(scope: Scope) -> bool:
+    wait = scope.run.state.waits.get(scope.path + STEP)
+    return wait is not None and scope.run.clock.now() < (wait.data["until"] or math.inf)
