@@ -43,7 +43,8 @@ class Desk:
 
     def calling(self, ref, args=None, **options):
         async def body(scope):
-            return (await self.gate.call(scope, "call", ref, {} if args is None else args, **options))._asdict()
+            result = await self.gate.call(scope, "call", ref, {} if args is None else args, **options)
+            return {"output": result.output, "display": result.display, "degraded": result.degraded}
 
         return body
 

@@ -15,9 +15,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from hames.definitions.schemas import explain, violations
 from hames.definitions.templates import render, render_text
-from hames.definitions.templating.engine import as_text
 from hames.errors import StepError, ToolError
-from hames.journal.values import Json, JsonObject, is_file
+from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.tools.approvals import require_approval
@@ -27,7 +26,6 @@ from hames.tools.delivery import Delivery, judge_output
 if TYPE_CHECKING:
     from hames.tools.gate import Gate
 
-DISPLAY_CHARS = 500
 # The caller is at fault, so no fallback may hide it.
 REFUSALS = ("forbidden", "bad_arguments", "template")
 
@@ -55,7 +53,7 @@ class Call:
             if self._policy.fallback:
                 await self._hub.monitor(self._tool).refresh()
             output = await self._place.step("", self._delivery(timeout_s, retries))
-            result = ToolResult(output, self._recorded_display() or self._display(output))
+            result = ToolResult(output, self._recorded_caption() or self._caption(output))
         except StepError as error:
             if error.happened or error.code in REFUSALS or not self._policy.fallback:
                 raise
@@ -120,8 +118,8 @@ class Call:
         return key if isinstance(key, str) else json.dumps(key, sort_keys=True)
 
     def _on_success(self, attempt: Attempt, output: Json) -> None:
-        if self._policy.display is not None:
-            attempt.detail["display"] = self._display(output)
+        if caption := self._caption(output):
+            attempt.detail["display"] = caption
         if self._policy.fallback and (ttl_s := self._policy.fallback.cache):
             entry = {"output": self._run.recorder.secrets.mask(output)}
             self._hub.chores.start(self._run.store.shared.put(self._cache_key(), entry, ttl_s))
@@ -154,7 +152,7 @@ class Call:
             output = cached["output"]
         else:
             output = render(fallback.value, self._names(error={"code": error.code, "message": error.message}))
-        return ToolResult(output, f"{self._tool.name} failed; in its place: {_summary(output)}", degraded=True)
+        return ToolResult(output, degraded=True)
 
     async def _call_backup(self, ref: str, error: StepError) -> ToolResult:
         try:
@@ -193,17 +191,17 @@ class Call:
         except StepError as error:
             error.happened = self._tool.effect != "read"
             raise
-        return ToolResult(output, self._display(output), result.degraded)
+        return ToolResult(output, self._caption(output), result.degraded)
 
-    def _recorded_display(self) -> str | None:
+    def _recorded_caption(self) -> str | None:
         detail = self._run.state.outcomes[self._place.path].data.get("detail")
         return detail.get("display") if isinstance(detail, dict) else None
 
-    def _display(self, output: Json) -> str:
+    def _caption(self, output: Json) -> str | None:
         if self._policy.display is not None:
             with suppress(StepError):  # a caption must not fail a call that has happened
                 return render_text(self._policy.display, self._names(output=output))
-        return _summary(output)
+        return None
 
     def _names(self, **more: Json) -> JsonObject:
         return {"args": self._args, "run": self._run.facts(), **more}
@@ -226,10 +224,3 @@ def _raising(error: StepError) -> Callable[[Attempt], Awaitable[NoReturn]]:
         raise error
 
     return refuse
-
-
-def _summary(output: Json) -> str:
-    if is_file(output):
-        return f"{output['name']} ({output['content_type']}, {output['size']:,} bytes)"
-    text = "done" if output is None else as_text(output)
-    return text if len(text) <= DISPLAY_CHARS else f"{text[:DISPLAY_CHARS]}..."

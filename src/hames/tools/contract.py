@@ -7,11 +7,14 @@ from typing import NamedTuple, TypeAlias
 
 from hames.definitions.base import Effect
 from hames.definitions.schemas import Violation
+from hames.definitions.templating.engine import as_text
 from hames.definitions.tools import Policy
 from hames.errors import StepError, ToolError
-from hames.journal.values import Json, JsonObject, to_json
+from hames.journal.values import Json, JsonObject, is_file, to_json
 from hames.kernel.run import ActiveRun
 from hames.kernel.steps import Attempt
+
+DISPLAY_CHARS = 500
 
 # Makes one attempt. It raises a ToolError only if it is sure that nothing changed, or an UnusableReply.
 Transport: TypeAlias = Callable[[Attempt, JsonObject], Awaitable[object]]
@@ -58,8 +61,18 @@ class ToolInfo:
 
 class ToolResult(NamedTuple):
     output: Json
-    display: str
+    caption: str | None = None  # from the tool's `display`
     degraded: bool = False
+
+    @property
+    def display(self) -> str:
+        """Text for people. Most results are never shown, so it is made on request."""
+        if self.caption is not None:
+            return self.caption
+        if is_file(self.output):
+            return f"{self.output['name']} ({self.output['content_type']}, {self.output['size']:,} bytes)"
+        text = "done" if self.output is None else as_text(self.output)
+        return text if len(text) <= DISPLAY_CHARS else f"{text[:DISPLAY_CHARS]}..."
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from hames.errors import OutcomeUnknown, ToolError
 from hames.extras import needs_extra
 from hames.journal.values import File, JsonObject, encode
 from hames.kernel.steps import Attempt
-from hames.tools.contract import UnusableReply, reply_too_large
+from hames.tools.contract import DISPLAY_CHARS, UnusableReply, reply_too_large
 from hames.tools.monitor import log
 from hames.tools.replies import json_or_text
 from hames.tools.tracing import traceparent
@@ -33,7 +33,6 @@ with needs_extra("mcp", "A tool with `mcp`"):
 MAX_TOOL_PAGES = 100
 CONNECT_TIMEOUT_S = 60
 CLOSE_GRACE_S = 5
-DISPLAY_CHARS = 500
 KEY_FIELD = "hames/idempotency-key"
 _HEADERS_FROM_META = {"traceparent": "traceparent", KEY_FIELD: "Idempotency-Key"}
 
