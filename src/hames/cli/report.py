@@ -57,8 +57,8 @@ def details(call: Invocation, run: JsonObject) -> str:
     facts = [*((name, run.get(name)) for name in fields), ("usage", _usage(run["usage"]))]
     sections = [
         table(fact for fact in facts if fact[1]),
-        run["tasks"] and table([("TASK", "STATUS"), *run["tasks"].items()]),
-        run["output"] is not None and f"Output:\n{as_text(run['output'])}",
+        table([("TASK", "STATUS"), *run["tasks"].items()]) if run["tasks"] else "",
+        "" if run["output"] is None else f"Output:\n{as_text(run['output'])}",
         "\n".join(explanation(call, run)),
     ]
     return "\n\n".join(filter(None, sections))

@@ -18,6 +18,8 @@ from hames.journal.values import Json
 Location: TypeAlias = tuple[str | int, ...]
 
 MAX_NESTING = 64
+_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[A-Za-z0-9_-]++|"[^"\n.]*+"|'[^'\n.]*+')[ \t]*+)++""")
+_HOPELESS_DOTS = 1000
 
 
 class Malformed(Exception):
@@ -52,12 +54,13 @@ class Document:
 
 def value_at(content: Json, location: Location, otherwise: Any = None) -> Any:
     for part in location:
-        if not isinstance(content, list if isinstance(part, int) else dict):
-            return otherwise
-        try:
-            content = content[part]
-        except LookupError:
-            return otherwise
+        match content, part:
+            case dict(), str() if part in content:
+                content = content[part]
+            case list(), int(index) if index < len(content):
+                content = content[index]
+            case _:
+                return otherwise
     return content
 
 
@@ -79,6 +82,8 @@ def _parse(path: str, text: str) -> tuple[Any, Callable[[], dict[Location, int]]
         return parse_yaml(text)
     try:
         if path.lower().endswith(".toml"):
+            if any(key[0].count(".") > _HOPELESS_DOTS for key in _DOTTED_KEY.finditer(text)):
+                raise RecursionError  # tomllib would take minutes over it
             return tomllib.loads(text, parse_float=Decimal), lambda: toml_lines(text)
         return json.loads(text), dict
     except json.JSONDecodeError as error:

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Self
 
 from hames.definitions.templating.tokens import Tag, split
+from hames.journal.secrets import MIN_SECRET_CHARS
 
 _VARIABLE = re.compile(r"\$(?P<escaped>\$)?(?P<rest>\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\})", re.A)
 _SLOT = re.compile("\0(\\d+)\0")
+_TELLING_CHARS = 24
 _SCALAR = re.compile(r"-?\d+(\.\d+)?|true|false")
 
 
@@ -32,7 +34,7 @@ class Expanded(str):
 
     def _fill_part(self, part: str | Tag) -> str:
         if isinstance(part, str):
-            return _fill(part, self._values, _as_template_text)
+            return _fill(part.replace("{\0", '{{ "{" }}\0'), self._values, _as_template_text)
         pieces = re.split(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')""", str(part), flags=re.S)
         spellings = (_as_operand, _as_string_content)
         return "".join(_fill(piece, self._values, spellings[index % 2]) for index, piece in enumerate(pieces))
@@ -72,6 +74,15 @@ class Environment:
         return value
 
 
+def without_secrets(message: str, secrets: dict[str, str]) -> str:
+    """A message may quote a value cut short or in another case, so any long enough start of a secret is masked."""
+    for name, value in secrets.items():
+        for length in range(min(len(value), len(message)), min(len(value), _TELLING_CHARS) - 1, -1):
+            if length >= MIN_SECRET_CHARS and value[:length].lower() in message.lower():
+                message = re.sub(re.escape(value[:length]), f"${{{name}}}", message, flags=re.I)
+    return message
+
+
 def _parse_dotenv(text: str) -> dict[str, str]:
     if not text:
         return {}
@@ -86,7 +97,7 @@ def _fill(outline: str, values: list[str], spell: Callable[[str], str]) -> str:
 
 
 def _as_template_text(value: str) -> str:
-    could_open_a_tag = re.search(r"\{[{%#]|\{\Z|\A[{%#]", value)
+    could_open_a_tag = re.search(r"\{[{%#]|\{\Z", value)
     return f"{{{{ {_as_operand(value)} }}}}" if could_open_a_tag else value
 
 

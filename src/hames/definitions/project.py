@@ -13,10 +13,9 @@ from hames.definitions.registry import Registry
 from hames.definitions.settings import Settings
 from hames.definitions.sources import Origin, Sources, read_environment
 from hames.definitions.tools import ToolSpec
-from hames.definitions.validation import Reading, validate
+from hames.definitions.validation import Reading, describe, validate
 from hames.definitions.workflows import WorkflowSpec
 from hames.errors import DefinitionError, Problem
-from hames.journal.secrets import Secrets
 
 Definition: TypeAlias = WorkflowSpec | AgentSpec | ToolSpec
 
@@ -84,14 +83,13 @@ def check_project(project: Project, known: Known) -> tuple[list[Problem], list[P
     broken = [reading.document for reading in project.readings if reading.problems]
     refs = {kind: {*getattr(known, kind), *_possible_refs(broken, kind)} for kind in KINDS}
     known = Known(**refs, models=known.models)
-    masked = Secrets(project.secrets).mask
     problems, warnings = [], []
     for reading in project.readings:
         document, spec = reading.document, reading.spec
         found = [each for each in (spec.problems(known) if spec else ()) if not reading.is_consequence(*each)]
-        problems += reading.problems + [document.problem(location, masked(message)) for location, message in found]
+        problems += reading.problems + describe(document, found, project.secrets)
         if spec and not (found or reading.problems):
-            warnings += [document.problem(location, masked(message)) for location, message in spec.warnings()]
+            warnings += describe(document, spec.warnings(), project.secrets)
     return problems, warnings
 
 

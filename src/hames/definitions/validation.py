@@ -1,8 +1,7 @@
 """Turns a document into a spec, or into every problem that it has, in words for its author."""
 
-import contextlib
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -10,12 +9,11 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from hames.definitions.documents import Document, Location, value_at
-from hames.definitions.environment import Environment
+from hames.definitions.environment import Environment, without_secrets
 from hames.definitions.sources import Origin
 from hames.definitions.wording import nearest, unknown
 from hames.definitions.workflows_tasks import Task, task_class
 from hames.errors import Problem
-from hames.journal.secrets import Secrets
 from hames.journal.values import Json
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -67,10 +65,13 @@ def validate(model: type[Model], document: Document, environment: Environment, o
                 found.setdefault(mistake.location, mistake.message)
         for mistake in mistakes:
             reading.left_out += _repair(content, mistake)
-    masked = Secrets(environment.secrets).mask
-    reading.problems = [document.problem(location, masked(message)) for location, message in found.items()]
+    reading.problems = describe(document, found.items(), environment.secrets)
     reading.left_out += unset
     return reading
+
+
+def describe(document: Document, findings: Iterable[tuple[Location, str]], secrets: dict[str, str]) -> list[Problem]:
+    return [document.problem(location, without_secrets(message, secrets)) for location, message in findings]
 
 
 def _expand(value: Json, location: Location, environment: Environment, unset: dict[Location, str]) -> Json:
@@ -152,7 +153,7 @@ def _repair(content: Json, mistake: _Mistake) -> list[Location]:
     if mistake.is_implied:
         return []
     while location and (isinstance(location[-1], int) or value_at(content, location, _ABSENT) is _ABSENT):
-        if location[:-1] == ("tasks",):
+        if location[:-1] == ("tasks",) and value_at(content, location, _ABSENT) is not _ABSENT:
             return _stand_in_for_task(content, location)
         location = location[:-1]
     if not location:
@@ -167,7 +168,6 @@ def _repair(content: Json, mistake: _Mistake) -> list[Location]:
 
 def _stand_in_for_task(content: Json, location: Location) -> list[Location]:
     """Other tasks name this one, so it keeps its name and its place."""
-    with contextlib.suppress(LookupError, TypeError):
-        name = value_at(content, (*location, "name"), f"task_{location[1]}")
-        content["tasks"][location[1]] = {"name": name, "type": "value", "value": None}
+    name = value_at(content, (*location, "name"), f"task_{location[1]}")
+    content["tasks"][location[1]] = {"name": name, "type": "value", "value": None}
     return [location]

@@ -87,11 +87,14 @@ def evaluate(program: str, names: dict[str, Any], keeps_type: bool, fuel: int) -
         raise Failure(str(error)) from None
 
 
-def free_names(source: str) -> set[str]:
-    """The names that a template needs from outside. It is only parsed, and nothing in it runs."""
+def free_names(source: str, variables: set[str]) -> set[str]:
+    """The names that a template needs from outside; it is only parsed. A task may be called `range`, so a built-in
+    function's name counts if it is among the `variables`."""
     environment = _environment(None)
     try:
-        return environment.undeclared_variables_in_str(source) - {"range", "dict", "namespace", "cycler", "joiner"}
+        return environment.undeclared_variables_in_str(source) - (environment.globals.keys() - variables)
+    except UnicodeEncodeError:
+        raise Failure("it holds half of a surrogate pair") from None
     except minijinja.TemplateError as error:
         raise Failure(
             f"{error.detail} (line {error.line} of the template)" if "\n" in source else error.detail

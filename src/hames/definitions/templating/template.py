@@ -10,10 +10,9 @@ from hames.definitions.templating.engine import Failure, OutOfFuel, Undefined, a
 from hames.definitions.templating.reads import Chain, Operand, functions_used, operands, spell
 from hames.definitions.templating.rewrite import is_bounded, rewrite
 from hames.definitions.templating.sandbox import MAX_RESULT_BYTES, sandbox
-from hames.definitions.templating.tokens import Tag, drop_leading_dots, split
+from hames.definitions.templating.tokens import MAX_TAG_TOKENS, Tag, drop_leading_dots, split
 from hames.definitions.wording import suggest
 
-MAX_TAG_TOKENS = 1000
 # A template that needs more than this moves to the sandbox, where limits grow with its data.
 INLINE_FUEL = 50_000
 _FILE_STATEMENTS = ("include", "import", "from", "extends")
@@ -25,12 +24,13 @@ class Parsed:
         parts = [part for part in split(source) if part]
         tags = [part for part in parts if isinstance(part, Tag)]
         _refuse_unsupported(tags)
-        self.names = engine.free_names(source) - {"null"}
+        self.operands = [operands(tag) for tag in tags]
+        variables = {str(operand.chain[0]) for found in self.operands for operand in found if operand.chain}
+        self.names = engine.free_names(source, variables) - {"null"}
         _refuse_unknown_functions(tags)
         # A YAML block or a prompt file adds a final line break that its author did not mean.
         self.is_expression = bool(tags) and not tags[0].statement and parts in ([tags[0]], [tags[0], "\n"])
         parts = parts[:1] if self.is_expression else parts
-        self.operands = [operands(tag) for tag in tags]
         self.reads = [operand for found in self.operands for operand in found if self.is_free(operand)]
         self._program = rewrite(parts)
         self._is_bounded = all(map(is_bounded, tags))
@@ -99,7 +99,7 @@ def parse(source: str) -> Parsed:
 def _refuse_unsupported(tags: list[Tag]) -> None:
     for tag in tags:
         if len(tag.tokens) > MAX_TAG_TOKENS:
-            raise Failure(f"one tag has {len(tag.tokens):,} words and signs; the limit is {MAX_TAG_TOKENS:,}")
+            raise Failure(f"one tag has too many words and signs; the limit is {MAX_TAG_TOKENS:,}")
         if tag.statement in _FILE_STATEMENTS:
             raise Failure(f"a template cannot read other files, so it has no '{tag.statement}'")
 

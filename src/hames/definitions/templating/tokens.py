@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+MAX_TAG_TOKENS = 1000
 KEYWORDS = frozenset({"and", "or", "not", "in", "is", "if", "else", "recursive"})
 CONSTANTS = {"true": True, "false": False, "none": None, "True": True, "False": False, "None": None}
 
@@ -45,7 +46,7 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Tag:
-    """`{{ ... }}` or `{% ... %}`. `closer` is empty if the template ends first."""
+    """`{{ ... }}` or `{% ... %}`. `closer` is empty if the template ends first, or the tag is too long."""
 
     opener: str
     tokens: tuple[Token, ...]
@@ -76,7 +77,7 @@ def _read_tag(source: str, start: re.Match[str]) -> Tag:
     tokens: list[Token] = []
     position, depth = start.end(), 0
     while not (end := depth <= 0 and _END[start[0][:2]].match(source, position)):
-        if not (found := _TOKEN.match(source, position)):
+        if len(tokens) > MAX_TAG_TOKENS or not (found := _TOKEN.match(source, position)):
             return Tag(start[0], tuple(tokens), "")
         kind: Any = found.lastgroup
         tokens.append(Token(kind, found[kind], found["space"]))

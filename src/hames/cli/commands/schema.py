@@ -1,0 +1,18 @@
+"""Print the JSON Schema of a kind of definition file, for editors."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from hames.cli.command import command
+from hames.cli.invocation import Invocation
+
+
+@command
+def main(
+    call: Invocation,
+    kind: Annotated[Literal["settings", "workflow", "agent", "tool"], typer.Argument(metavar="KIND")],
+) -> None:
+    from hames.definitions.editor_schemas import editor_schema
+
+    call.terminal.result(editor_schema(kind))
