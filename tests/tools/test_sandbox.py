@@ -50,6 +50,12 @@ async def test_a_command_has_its_scratch_folder_and_nothing_else(desk, site, mon
     assert set(seen["env"]) - {"PWD", "SHLVL", "_"} == {"NAMED", "PATH", "HOME", "TMPDIR", "LANG"}
 
 
+async def test_naming_a_secret_file_does_not_make_it_readable(desk):
+    desk.write(".hames/hames.db", "journal")
+    await desk.open(command("cat ../.hames/hames.db"))
+    assert "No such file" in (await desk.error("t"))["message"]
+
+
 async def test_the_same_probe_gets_through_with_the_sandbox_off(desk, site):
     desk.write("tools/probe.txt", PROBE)
     desk.write(".env", "KEY=secret")

@@ -117,7 +117,8 @@ class _Importer:
         if where not in ("path", "query", "header", "cookie"):
             raise ValueError(f"the parameter {wire_name} is in {where!r}, which OpenAPI 3 does not know")
         name = f"{where}_{wire_name}" if wire_name in self._properties else wire_name
-        schema = parameter.get("schema") or next(iter(parameter.get("content", {}).values()), {}).get("schema", {})
+        holder = next(iter(parameter["content"].values())) if parameter.get("content") else parameter
+        schema = holder.get("schema", {})
         self._add(name, schema, parameter.get("description"), where == "path" or parameter.get("required"))
         if where != "path":
             self._places[name] = Place(where, wire_name, _style(parameter))

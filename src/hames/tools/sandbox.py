@@ -1,5 +1,6 @@
 """The bubblewrap command line: no network, a read-only system, one scratch folder and no secrets."""
 
+import itertools
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,11 +25,13 @@ def sandboxed(command: Sequence[str], limits: Sandbox, readable: Iterable[Path],
         message = f"the sandbox needs bubblewrap, on Linux. Install it (apt-get install bubblewrap), {OPT_OUT}"
         raise ToolError(message, code="no_sandbox")
     python = (sys.prefix, sys.base_prefix, str(Path(sys.base_prefix).resolve()))
-    roots = _outermost([*map(Path, (*_SYSTEM, *_SYSTEM_SETTINGS, *python)), *readable])
+    hidden = _outermost(path.resolve() for path in secret)
+    wanted = [*map(Path, (*_SYSTEM, *_SYSTEM_SETTINGS, *python)), *readable]
+    roots = _outermost(path for path in wanted if not any(map(path.resolve().is_relative_to, hidden)))
     return [
         *(bwrap, "--unshare-all", "--cap-drop", "ALL", "--die-with-parent"),
         *(word for root in roots for word in ("--ro-bind", str(root), str(root))),
-        *_masks(roots, secret),
+        *_masks(roots, hidden),
         *("--proc", "/proc", "--dev", "/dev", "--size", str(limits.scratch_mb * 2**20), "--tmpfs", SCRATCH),
         *("--remount-ro", "/proc", "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", SCRATCH),
         *("/bin/sh", "-c", _LIMIT_MEMORY, str(limits.memory_mb * 1024), *command),
@@ -43,12 +46,12 @@ def _outermost(paths: Iterable[Path]) -> list[Path]:
     return kept
 
 
-def _masks(roots: list[Path], secret: Iterable[Path]) -> Iterator[str]:
+def _masks(roots: list[Path], hidden: list[Path]) -> Iterator[str]:
     """A project may lie inside what is readable, as /usr/src/app does."""
-    for path in _outermost(path.resolve() for path in secret):
-        for root in roots:
-            if path.is_relative_to(real := root.resolve()):
-                inside = str(root / path.relative_to(real))
-                yield from (
-                    ("--tmpfs", inside, "--remount-ro", inside) if path.is_dir() else ("--ro-bind", "/dev/null", inside)
-                )
+    for path, root in itertools.product(hidden, roots):
+        if path.is_relative_to(real := root.resolve()):
+            inside = str(root / path.relative_to(real))
+            if path.is_dir():
+                yield from ("--tmpfs", inside, "--remount-ro", inside)
+            else:
+                yield from ("--ro-bind", "/dev/null", inside)
