@@ -1,73 +1,71 @@
-"""A payment service that counts what really happened, outside the process under test."""
+"""A payment service that keeps its own record, and a project that uses it, for killing a server in mid-flight."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import asyncio
+from collections import Counter, defaultdict
+
+from aiohttp import web
+
+WORKFLOW = """
+dag: {name: order}
+tasks:
+  - {name: charge, type: tool, tool: charge, args: {order: "{{ run.id }}"}}
+  - {name: pack, type: tool, tool: pack, args: {order: "{{ charge.order }}"}, condition: "{{ params.safe }}"}
+  - {name: wrap, type: tool, tool: wrap, args: {order: "{{ charge.order }}"}, condition: "{{ not params.safe }}"}
+  - {name: ship, type: tool, tool: ship, args: {order: "{{ run.id }}"}, depends_on: [pack, wrap], join: any}
+"""
+_TOOLS = {
+    "charge": "effect: once",
+    "pack": "effect: idempotent",
+    "wrap": "effect: once, reconcile: look",
+    "ship": "effect: once",
+    "look": "effect: read",
+}
 
 
 class Ledger:
-    """POST /charge always charges, and /charge-once honours the Idempotency-Key. /find says whether a key charged.
+    """`pack` and `wrap` take effect at once, and hold their replies until `let_go` is set."""
 
-    The first request to reach the point `hold_at` sets `reached`, and is dropped there once `release` is set.
-    The points are "received" and "applied" within a charge, and the path of any other request.
-    """
+    def __init__(self):
+        self.effects = Counter()  # by (tool, order)
+        self.requests = 0
+        self.held = 0
+        self.let_go = asyncio.Event()
+        self._keys = defaultdict(set)
+        self._changed = asyncio.Condition()
 
-    def __init__(self, hold_at=None):
-        self.hold_at = hold_at
-        self.reached, self.release = threading.Event(), threading.Event()
-        self.charges = []  # (key, arguments)
-        self.requests = []  # (path, key)
-        self._lock = threading.Lock()
-
-    def __enter__(self):
-        self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.ledger = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+    async def __aenter__(self):
+        app = web.Application()
+        app.router.add_post("/{tool}", self._handle)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=2048).start()
+        url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        self.files = {"workflows/order.yaml": WORKFLOW} | {
+            f"tools/{name}.yaml": f"{{name: {name}, endpoint: '{url}/{name}', timeout: 100, {policy}}}"
+            for name, policy in _TOOLS.items()
+        }
         return self
 
-    def __exit__(self, *_):
-        self.release.set()
-        self._server.shutdown()
-        self._server.server_close()
+    async def __aexit__(self, *_):
+        self.let_go.set()
+        await self._runner.cleanup()
 
-    def answer(self, path, key, body):
-        self.requests.append((path, key))
-        if path == "/find":
-            return {"happened": any(charged == body["key"] for charged, _ in self.charges), "output": {"paid": True}}
-        if not path.startswith("/charge"):
-            self._pass(path)
-            return {}
-        self._pass("received")
-        with self._lock:
-            if path == "/charge" or all(charged != key for charged, _ in self.charges):
-                self.charges.append((key, body))
-        self._pass("applied")
-        return {"paid": True}
+    async def until(self, condition):
+        async with self._changed:
+            await self._changed.wait_for(condition)
 
-    def _pass(self, point):
-        if point == self.hold_at and not self.reached.is_set():
-            self.reached.set()
-            self.release.wait()
-            raise ConnectionAbortedError
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 1024
-
-    def handle_error(self, request, address):
-        """Killed clients are the point."""
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        reply = json.dumps(self.server.ledger.answer(self.path, self.headers["Idempotency-Key"], body)).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(reply)))
-        self.end_headers()
-        self.wfile.write(reply)
-
-    def log_message(self, *_):
-        pass
+    async def _handle(self, request):
+        tool, body = request.match_info["tool"], await request.json()
+        key = request.headers.get("Idempotency-Key")
+        if tool != "look" and not (tool == "pack" and key in self._keys[tool]):
+            self._keys[tool].add(key)
+            self.effects[tool, body["order"]] += 1
+        self.requests += 1
+        self.held += tool in ("pack", "wrap")
+        async with self._changed:
+            self._changed.notify_all()
+        if tool == "look":
+            return web.json_response({"happened": body["key"] in self._keys["wrap"], "output": body["args"]})
+        if tool in ("pack", "wrap"):
+            await self.let_go.wait()
+        return web.json_response(body)

@@ -96,7 +96,7 @@ class Served:
 
 @contextlib.asynccontextmanager
 async def hames_process(project, *args):
-    """Run `hames serve` or `hames worker`, once it is ready. It has `.banner` and, if it printed them, `.url` and `.key`."""
+    """`hames serve` or `hames worker`, once it is ready. It has `.url` and `.key`, if it printed them."""
     with (project.folder / "process.log").open("ab") as log:
         process = subprocess.Popen(
             project.command(*args), cwd=project.folder, stdout=subprocess.PIPE, stderr=log, start_new_session=True

@@ -8,7 +8,7 @@ from fastapi import Response
 from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from pydantic import ValidationError
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from hames.errors import HamesError, UsageError
 from hames.journal.values import JsonObject, decode, encode
@@ -24,24 +24,28 @@ _VERSION = version("hames")
 class Turn(Body):
     message: str
     thread: Label | None = None
-    params: dict[str, Any] = {}
+    params: dict[str, Any] | None = None
 
 
 class McpResponse(Response):
     """Each request gets a server of its own, which knows only its caller."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, body: bytes) -> None:
         super().__init__()
+        self._unread: list[Message] = [{"type": "http.request", "body": body}]
         self._call = call
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def replay() -> Message:
+            return self._unread.pop() if self._unread else await receive()
+
         server = Server("hames", version=_VERSION, on_list_tools=self._list_tools, on_call_tool=self._call_tool)
         limit_bytes = self._call.engine.settings.server.max_body_bytes
         manager = StreamableHTTPSessionManager(
             server, json_response=True, stateless=True, max_request_body_size=limit_bytes
         )
         async with manager.run():
-            await manager.handle_request(scope, receive, send)
+            await manager.handle_request(scope, replay, send)
 
     async def _list_tools(self, *_: object) -> types.ListToolsResult:
         return types.ListToolsResult(
@@ -63,7 +67,7 @@ class McpResponse(Response):
         entry, watch = await call.access.definition(name), call.watch()
         if entry.kind == "agent":
             turn = _as_turn(arguments)
-            started = await call.access.start(name, turn.params, turn.message, thread=turn.thread)
+            started = await call.access.start(name, turn.params or {}, turn.message, thread=turn.thread)
         else:
             started = await call.access.start(name, arguments, None)
         record = await watch.until_rest(started, MAX_WAIT_S)

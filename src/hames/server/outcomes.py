@@ -14,7 +14,7 @@ def in_words(run: JsonObject, resting_on: JsonObject | None = None) -> str:
     if run["status"] == "succeeded":
         return as_text(run["output"])
     if run["status"] in ENDED:
-        return f"Run {run['id']} {'was cancelled' if run['status'] == 'cancelled' else 'failed'}: {run['error']['message']}"
+        return f"Run {run['id']} ended as {run['status']}: {run['error']['message']}"
     needs = [_need(wait) for wait in (resting_on or run)["waits"] if wait["kind"] != "timer"]
     if not needs:
         return f"Run {run['id']} is still under way."

@@ -6,6 +6,7 @@ from http import HTTPStatus
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from hames.errors import Conflict, Forbidden, HamesError, NotFound, RunError, StepError, UsageError
 from hames.journal.values import JsonObject
@@ -36,7 +37,7 @@ _OPENAI_PATHS = ("/v1/chat/", "/v1/models")
 
 
 def handle_errors(app: FastAPI) -> None:
-    for kind in (HamesError, HTTPException, RequestValidationError, Exception):
+    for kind in (HamesError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, answer_error)
 
 
@@ -51,6 +52,8 @@ async def answer_error(request: Request, error: Exception) -> JsonResponse:
     if isinstance(error, RequestValidationError):
         mistakes = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
         return _problem(request, 400, UsageError.code, "; ".join(mistakes[:MAX_LISTED_MISTAKES]))
+    if isinstance(error, ClientDisconnect):
+        return _problem(request, 400, UsageError.code, "the body was cut off")
     return _problem(request, 500, "internal", "the server failed; its log says why")
 
 
