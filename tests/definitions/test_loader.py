@@ -155,7 +155,11 @@ BAD_FILES = {
     "deep key": ("a.toml", "a." * 200_000 + "a = 1", "nested more than 64"),
     "large": ("a.toml", b"#" * (MAX_FILE_BYTES + 1), "too large"),
     "not utf-8": ("a.toml", "name = '收费'".encode("gbk"), "save the file as UTF-8"),
-    "bare template": ("a.yaml", CHARGE + "ok_when: {{ output.ok }}", "line 4, column 11: a key must be text; put a template in quotes"),
+    "bare template": (
+        "a.yaml",
+        CHARGE + "ok_when: {{ output.ok }}",
+        "line 4, column 11: a key must be text; put a template in quotes",
+    ),
     "twice": ("a.yaml", CHARGE + "name: other", "line 4, column 1: the key 'name' is given twice"),
     "tag": ("a.yaml", "name: !!python/object/apply:os.getcwd []", "has no meaning here"),
     "two documents": ("a.yaml", f"{CHARGE}---\n{CHARGE}", "single document"),
@@ -164,8 +168,12 @@ BAD_FILES = {
     "list": ("a.yaml", "- name: a", "must be a table"),
     "unset": ("a.yaml", CHARGE + "group: ${NOT_SET}", "line 4, group: ${NOT_SET} is not set"),
     "unset url": ("a.yaml", "name: a\nendpoint: ${NOT_SET}/x", "line 2, endpoint: ${NOT_SET} is not set"),
-    "bare guard": ("a.yaml", CHARGE + "approval: args.amount > 100", "line 4, approval: must be true, false or one expression"),
-}  # fmt: skip
+    "bare guard": (
+        "a.yaml",
+        CHARGE + "approval: args.amount > 100",
+        "line 4, approval: must be true, false or one expression",
+    ),
+}
 
 
 @pytest.mark.parametrize(("name", "text", "cause"), BAD_FILES.values(), ids=BAD_FILES)

@@ -30,8 +30,13 @@ SOUND = {
         ],
     },
     "tools/t.yaml": {
-        **{"name": "t", "endpoint": "https://example.com/{x}", "effect": "read", "headers": {"A": "b"}},
-        **{"fallback": {"value": 1}, "schema": {"input": {"type": "object"}}, "health_check": {"endpoint": "/up"}},
+        "name": "t",
+        "endpoint": "https://example.com/{x}",
+        "effect": "read",
+        "headers": {"A": "b"},
+        "fallback": {"value": 1},
+        "schema": {"input": {"type": "object"}},
+        "health_check": {"endpoint": "/up"},
     },
     "agents/g.yaml": {
         "agent": {"name": "g", "instructions": "Help", "tools": ["t"], "budget": {"tokens": 5}},

@@ -18,8 +18,9 @@ steady = settings(deadline=None, derandomize=True, database=None)
 DATA = {"a": {"n": 3, "if": 4, "list": [5, 6], "s": "x.y"}, "b": 7}
 PLAIN = minijinja.Environment(undefined_behavior="strict")
 
-PIECES = """{{ }} {% %} {# #} {{- -}} { } ( ) [ ] . .. , | ' " \\ - * == < a a.n b 1 1.5 .5 'x' if else endif for in
-endfor set = raw endraw is not defined default length 中 \0 \ud800""".split()
+WORDS = """{{ }} {% %} {# #} {{- -}} { } ( ) [ ] . .. , | ' " \\ - * == < a a.n b 1 1.5 .5 'x' if else endif for in
+endfor set = raw endraw is not defined default length 中 \0 \ud800"""
+PIECES = WORDS.split()
 soup = st.lists(st.sampled_from([*PIECES, " ", "\n"]), max_size=14).map("".join)
 tagged_soup = soup | st.lists(st.sampled_from(PIECES), max_size=8).map(lambda words: f"{{{{ {' '.join(words)} }}}}")
 

@@ -1,5 +1,8 @@
 import copy
+import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -188,3 +191,12 @@ def test_what_a_guard_says_of_its_fields():
     template = "{{ r.t == 'bad' or 'x' != r.t or r.k not in ['a', 'b'] or r.u | lower == 'q' or r.n > 2 or not r.ok }}"
     assert compared_literals(template) == {("r", "t"): {"bad", "x"}, ("r", "k"): {"a", "b"}, ("r", "n"): {2}}
     assert truth_values(template) == {("r", "ok")}
+
+
+def test_the_examples_in_the_docs_hold():
+    page = (Path(__file__).parents[2] / "docs/templates.md").read_text()
+    examples = re.findall(r"\| `(.*?\{\{.*?)` \| `(.*?)` \|", page.replace("\\|", "¦").replace(" | `{", " |\n| `{"))
+    names = {"rate": {"tone": "bad", "score": 3, "tags": ["late"]}, "at": NAMES["at"]}
+    assert len(examples) > 10
+    for template, expected in examples:
+        assert render(template.replace("¦", "|"), names) == json.loads(expected)
