@@ -1,5 +1,6 @@
 """The process of one embedded model. It is given a job as its argument, and answers in lines of JSON."""
 
+import importlib
 import json
 import os
 import sys
@@ -10,6 +11,14 @@ from hames.errors import HamesError, StepError
 from hames.extras import needs_extra
 from hames.models.local.job import Job
 
+# For each service: the module that serves it, the extra which that needs, and what to call it if the extra is missing.
+_SERVERS = {
+    "chat": ("llama", "local", "An embedded model"),
+    "transcription": ("whisper", "media", "Embedded transcription"),
+    "speech": ("piper", "piper", "Embedded speech"),
+    "embedding": ("embedding", "media", "An embedded embedding model"),
+}
+
 
 def main() -> None:
     threading.Thread(target=_leave_with_parent, daemon=True).start()
@@ -19,13 +28,11 @@ def main() -> None:
         print(json.dumps(message), file=parent, flush=True)
 
     job = Job.model_validate_json(sys.argv[1])
+    module, extra, purpose = _SERVERS[job.service]
     try:
-        with needs_extra("local", "An embedded model"):
-            from hames.models.local.llama import serve
-
-        with serve(job, lambda line: tell(progress=line)) as url:
-            tell(url=url)
-            threading.Event().wait()
+        with needs_extra(extra, purpose):
+            server = importlib.import_module(f"hames.models.local.{module}")
+        server.serve(job, lambda line: tell(progress=line), lambda url: tell(url=url))
     except HamesError as error:
         tell(error=error.message, code=error.code, retryable=isinstance(error, StepError) and error.retryable)
 

@@ -1,4 +1,4 @@
-"""Converts a checkpoint of the SmolLM2 family (Llama's layout, with a byte-level vocabulary) to GGUF."""
+"""Converts SmolLM2 (Llama's layout, with a byte-level vocabulary) to GGUF, and SmolVLM, which adds an eye to it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +8,7 @@ from gguf import MODEL_ARCH, GGMLQuantizationType, GGUFWriter, TokenType, get_te
 
 from hames.definitions.local import Quantization
 from hames.models.local.checkpoint import WEIGHTS, Tensor, bad_model, read_json, read_tensors
+from hames.models.local.convert_vision import is_vision, write_projector
 from hames.models.local.gguf_file import Planned, write_gguf
 from hames.models.local.job import Report
 from hames.models.local.sources import Fetch
@@ -17,7 +18,9 @@ _BLOCK_LENGTH = 32
 
 
 def convert(model: str, quantization: Quantization, report: Report, fetch: Fetch, target: Path) -> None:
-    config = read_json(fetch(["config.json"])["config.json"])
+    whole = read_json(fetch(["config.json"])["config.json"])
+    sees = whole.get("model_type") == "idefics3"
+    config = whole["text_config"] if sees else whole
     if config.get("model_type") != "llama" or config.get("rope_scaling"):
         raise bad_model(_unsupported(model))
     files = fetch(["tokenizer.json", "tokenizer_config.json", WEIGHTS])
@@ -25,16 +28,20 @@ def convert(model: str, quantization: Quantization, report: Report, fetch: Fetch
     if not _splits_like_smollm(tokenizer):
         raise bad_model(_unsupported(model))
     report(f"Converting {model} for llama.cpp ({quantization})")
+    tensors = read_tensors(files[WEIGHTS])
     writer = GGUFWriter(None, "llama")
     writer.add_name(model)
     _add_shape(writer, config)
     _add_vocabulary(writer, tokenizer, read_json(files["tokenizer_config.json"]), config["vocab_size"])
-    write_gguf(writer, _plan(read_tensors(files[WEIGHTS]), config, quantization), target / MODEL_FILE, report)
+    language = {name.replace("text_model.", ""): tensor for name, tensor in tensors.items() if not is_vision(name)}
+    write_gguf(writer, _plan(language, config, quantization), target / MODEL_FILE, report)
+    if sees:
+        write_projector(whole, tensors, target, report)
 
 
 def _unsupported(model: str) -> str:
     return (
-        f"Hames converts only SmolLM2 checkpoints. For {model}, name a GGUF file: a path, or OWNER/REPOSITORY/FILE.gguf"
+        f"Hames converts only SmolLM2 and SmolVLM. For {model}, name a GGUF file: a path, or OWNER/REPOSITORY/FILE.gguf"
     )
 
 

@@ -1,10 +1,7 @@
 """Serves a language model with the llama-server that xllamacpp embeds."""
 
-import os
 import re
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,56 +10,60 @@ import xllamacpp
 
 from hames.models.local.checkpoint import bad_model
 from hames.models.local.convert_llama import MODEL_FILE, convert
+from hames.models.local.convert_vision import PROJECTOR_FILE
 from hames.models.local.job import Job, Report
 from hames.models.local.sources import converted, find_file
+from hames.models.local.web import HOST, secret_prefix
 
-_MAX_DEFAULT_THREADS = 8
 _PROMPT_CACHE_MIB = 512  # llama.cpp's default is 8 GiB
 _ERRORS_ONLY = 1
+_SPECULATION = {
+    "ngram": xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE,
+    "draft": xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_DRAFT_SIMPLE,
+}
 
 
-@contextmanager
-def serve(job: Job, report: Report) -> Iterator[str]:
-    params = _params(job)
-    params.model.path = str(_find_gguf(job.model, job, report))
+def serve(job: Job, report: Report, announce: Report) -> None:
+    params, options = _params(job), job.options
+    model = _find_gguf(job.model, job, report)
+    params.model.path = str(model)
+    if options.projector:
+        params.mmproj.path = str(_find_gguf(options.projector, job, report))
+    elif model.name == MODEL_FILE and model.with_name(PROJECTOR_FILE).exists():
+        params.mmproj.path = str(model.with_name(PROJECTOR_FILE))
+    if options.speculative:
+        params.speculative.types = [_SPECULATION[options.speculative]]
+    if options.draft:
+        params.speculative.draft.mparams.path = str(_find_gguf(options.draft, job, report))
     try:
         server = xllamacpp.Server(params)
     except RuntimeError:
         # The exception says nothing. The cause is at the end of the log, which the parent reports.
         raise SystemExit(1) from None
-    yield f"{server.listening_address}{params.api_prefix}/v1"
+    announce(f"{server.listening_address}{params.api_prefix}/v1")
+    threading.Event().wait()
 
 
 def _params(job: Job) -> Any:
     params = xllamacpp.CommonParams()
-    params.hostnames = ["127.0.0.1"]
+    params.hostnames = [HOST]
+    params.api_prefix = secret_prefix()
     params.model_alias = {job.model}
-    # Other users of the machine, and pages in its browser, can reach the port. They cannot guess the path.
-    params.api_prefix = f"/{secrets.token_hex(16)}"
     params.ui = params.endpoint_slots = params.warmup = False
     params.verbosity = _ERRORS_ONLY
     params.cache_ram_mib = _PROMPT_CACHE_MIB
     params.n_parallel = job.options.parallel
     params.n_ctx = job.context_window * job.options.parallel
-    for cpu in (params.cpuparams, params.cpuparams_batch):
-        cpu.n_threads = job.options.threads or _default_threads()
-        cpu.poll = 0
+    for model in (params, params.speculative.draft):
+        for cpu in (model.cpuparams, model.cpuparams_batch):
+            cpu.n_threads, cpu.poll = job.threads, 0
     return params
-
-
-def _default_threads() -> int:
-    """Threads wait for each other at every layer, so one that has to share its core slows them all."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // 2, _MAX_DEFAULT_THREADS))
 
 
 def _find_gguf(model: str, job: Job, report: Report) -> Path:
     if not model.lower().endswith(".gguf") and not (job.folder / Path(model).expanduser()).is_file():
-        quantization = job.options.quantization
-        return (
-            converted(model, job.folder, quantization, report, partial(convert, model, quantization, report))
-            / MODEL_FILE
-        )
+        form = job.options.quantization
+        return converted(model, job.folder, form, report, partial(convert, model, form, report)) / MODEL_FILE
     path = find_file(model, job.folder, report, _later_parts)
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":

@@ -14,7 +14,7 @@ from typing import IO
 
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
-from hames.models.local.job import Job, Report
+from hames.models.local.job import Job, Report, Service
 
 _LOG_TAIL_LINES = 10
 _ENVIRONMENT = {
@@ -37,9 +37,11 @@ class LocalModels:
         self._report = report
         self._processes: dict[Job, _ModelProcess] = {}
 
-    async def endpoint(self, spec: ModelSpec, folder: Path) -> str:
+    async def endpoint(self, spec: ModelSpec, folder: Path, service: Service = "chat") -> str:
         """The model's base URL, once it is fetched, converted and loaded. A model that died is started again."""
-        job = Job(model=spec.model, folder=folder.resolve(), context_window=spec.window, options=spec.local)
+        job = Job(
+            service=service, model=spec.model, folder=folder.resolve(), context_window=spec.window, options=spec.local
+        )
         if job not in self._processes or self._processes[job].has_ended:
             self._processes[job] = _ModelProcess(job, self._report)
         return await self._processes[job].url()

@@ -1,0 +1,63 @@
+"""Serves /audio/speech with Piper. Piper is under the GPL, so it is run as a program and never imported."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from aiohttp import web
+
+from hames.errors import ModelError
+from hames.extras import needs_extra
+from hames.models.local.job import Job, Report
+from hames.models.local.sources import find_file
+from hames.models.local.web import serve_route
+
+_VOICES = "rhasspy/piper-voices"
+
+
+def serve(job: Job, report: Report, announce: Report) -> None:
+    with needs_extra("piper", "Embedded speech"):
+        if not importlib.util.find_spec("piper"):
+            raise ModuleNotFoundError(name="piper-tts")
+    voice = find_file(_on_the_hub(job.model), job.folder, report, lambda name: [f"{name}.json"])
+
+    async def speak(request: web.Request) -> web.Response:
+        return web.Response(body=_synthesize(voice, (await request.json())["input"]), content_type="audio/wav")
+
+    serve_route("/audio/speech", speak, announce)
+
+
+def _on_the_hub(model: str) -> str:
+    """Piper's own voices go by names such as en_US-ljspeech-medium. Any other is named by its .onnx file."""
+    if voice := re.fullmatch(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)", model):
+        locale, language, name, quality = voice.groups()
+        return f"{_VOICES}/{language}/{locale}/{name}/{quality}/{model}.onnx"
+    if not model.endswith(".onnx"):
+        message = f"{model} is no Piper voice: name one such as en_US-ljspeech-medium, or its .onnx file"
+        raise ModelError(message, code="model_not_found")
+    return model
+
+
+def _synthesize(voice: Path, text: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        spoken = Path(folder, "speech.wav")
+        command = [
+            sys.executable,
+            "-P",
+            "-X",
+            "utf8",
+            "-m",
+            "piper",
+            "--model",
+            str(voice),
+            "--output-file",
+            str(spoken),
+        ]
+        done = subprocess.run(command, input=text.encode(errors="replace"), capture_output=True, check=False)
+        if done.returncode:
+            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise ModelError(f"Piper could not speak the text: {cause}")
+        return spoken.read_bytes()
