@@ -10,11 +10,11 @@ from collections import Counter
 import pytest
 from temporalio.client import Client
 
-from hames.clock import Clock
 from hames.definitions.fleet import TemporalSettings
 from hames.dispatch.control import Control
 from hames.dispatch.fleet import make_worker
 from hames.errors import UsageError
+from hames.testing import MovableClock
 from servers import HOST, free_ports
 from support.rig import Rig, call
 from support.stores import eventually
@@ -25,10 +25,11 @@ pytestmark = pytest.mark.heavy
 class Fleet:
     def __init__(self, folder, address, stack):
         self.folder, self.stack, self.bodies = folder, stack, {}
+        self.clock = MovableClock()
         self.settings = {"address": address, "task_queue": secrets.token_hex(4), "pools": {"gpu": ["render*"]}}
 
     async def join(self, *, takes_all=True, **settings):
-        rig = await self.stack.enter_async_context(Rig(self.folder, clock=Clock()))
+        rig = await self.stack.enter_async_context(Rig(self.folder, clock=self.clock))
         await rig.worker.stop(0)
         rig.worker = make_worker(rig.host, rig, None, TemporalSettings(**self.settings | settings), self.folder)
         rig.control, rig.bodies = Control(rig.host, rig.worker), self.bodies
@@ -74,6 +75,14 @@ async def test_timers_are_temporal_s_and_it_sees_no_payload(fleet):
 async def test_a_cancel_cuts_a_timer_short(fleet):
     rig = await fleet.join()
     assert (await rig.cancel(await rig.run(lambda scope: scope.sleep("nap", 86_400))))["status"] == "cancelled"
+
+
+async def test_a_timer_that_temporal_lost_still_fires(fleet):
+    rig = await fleet.join()
+    run = await rig.record(await rig.run(lambda scope: scope.sleep("nap", 86_400)))
+    await (await fleet.workflow(run)).terminate()
+    fleet.clock.advance("25h")
+    assert (await ended(rig, run))["status"] == "succeeded"
 
 
 async def test_a_run_waits_for_a_worker_of_its_pool(fleet):

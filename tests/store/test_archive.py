@@ -14,6 +14,7 @@ from hames.store.archive.buckets import ArchiveError, open_bucket
 from hames.store.archive.bundles import key_of
 from hames.store.archive.duty import keep_archiving
 from hames.store.archive.mover import archive_run, archive_runs
+from hames.store.blobs import hold_blobs
 from hames.store.erasure import erase_run, erase_user, prune
 from hames.store.runs import RunFilter
 from support.rig import ME, call
@@ -61,7 +62,7 @@ async def test_an_archived_run_leaves_the_store_reads_the_same_and_can_be_erased
     run = await rig.run(report, name="report", id="r1")
     before, record = await everything(rig, run), await rig.record(run)
     assert (await archive_all(rig), await archive_all(rig)) == (1, 0)
-    assert (await count(rig, "events"), await count(rig, "blobs WHERE length(data) > 0")) == (0, 0)
+    assert (await count(rig, "events"), await count(rig, "blobs WHERE length(data) > 0")) == (0, 1)  # its output
     assert await everything(rig, run) == before
     assert [event.seq for event in await rig.store.journals.read(record.uid, 1, 2)] == [1, 2]
     assert await rig.store.runs.newest(RunFilter(ME.tenant), 5) == [record]
@@ -152,10 +153,11 @@ async def test_an_upload_that_reads_back_wrong_deletes_nothing(rig):
     assert await count(rig, "events") == (await rig.record(run)).next_seq
 
 
-async def test_a_missing_or_unset_archive_is_named(rig):
+async def test_without_its_archive_a_run_still_shows_and_its_events_say_what_is_missing(rig):
     run = await rig.run(report)
     await archive_all(rig)
     objects(rig)[0].unlink()
+    assert await rig.settle(run) == run
     with pytest.raises(ArchiveError, match="cold"):
         await rig.events(run)
     await rig.restart()
@@ -168,8 +170,7 @@ async def test_a_blob_outlives_the_archived_run_that_it_came_from(rig):
     digest = run["output"]["file"]["file"]
     await archive_all(rig)
     fork = await rig.record(await rig.run(lambda scope: scope.wait_for_signal("go", "go")))
-    hold = "INSERT INTO blob_holders VALUES ($1, $2, $3)"
-    await rig.store.commits.write(lambda transaction: transaction.execute(hold, fork.uid, ME.tenant, digest))
+    await rig.store.commits.write(lambda transaction: hold_blobs(transaction, ME.tenant, fork.uid, [digest]))
     await erase_run(rig.store, await rig.record(run))
     assert (await rig.store.blobs.get(ME.tenant, digest), objects(rig)) == (bytes(range(256)), [])
 

@@ -8,6 +8,7 @@ tasks: [{name: go, type: wait}]
 """
 
 
+@pytest.mark.heavy
 async def test_archive_show_erase_and_prune(project):
     project.write({"workflows/order.yaml": WORKFLOW, "hames.toml": '[archive]\nurl = "冷 storage"'})
     text = "收据 " * 2000

@@ -84,6 +84,10 @@ async def insert_blobs(transaction: Transaction, tenant: str, holder: str, new: 
             if blob.digest not in stored
         ],
     )
+    await hold_blobs(transaction, tenant, holder, digests)
+
+
+async def hold_blobs(transaction: Transaction, tenant: str, holder: str, digests: Iterable[str]) -> None:
     await transaction.execute_many(
         "INSERT INTO blob_holders VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
         [(holder, tenant, digest) for digest in digests],

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from hames.errors import Conflict
 from hames.journal.values import encode
 from hames.store.archive.bundles import prefix_of
-from hames.store.archive.mover import finished_runs, is_finished
+from hames.store.archive.mover import finished_runs, is_finished, tombstone_of
 from hames.store.blobs import release_blobs
 from hames.store.database import Transaction
 from hames.store.owners import uploader
@@ -109,7 +109,8 @@ class _Eraser:
             await transaction.execute("INSERT INTO archive_deletions VALUES ($1) ON CONFLICT DO NOTHING", run.uid)
         await transaction.execute("DELETE FROM runs WHERE uid = $1", run.uid)
         await self._delete_rows(transaction, run=run.uid)
-        await release_blobs(transaction, run.tenant, run.uid)
+        for holder in (run.uid, tombstone_of(run)):
+            await release_blobs(transaction, run.tenant, holder)
         if not self._keeps_outcomes:  # the key itself stays, or its effect could happen again
             await transaction.execute(
                 "UPDATE effect_keys SET outcome = $2 WHERE run = $1 AND outcome IS NOT NULL",

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from hames.journal import blobs
+from hames.journal.values import decode
 from hames.store.archive import bundles
 from hames.store.archive.buckets import ArchiveError
-from hames.store.blobs import drop_archived_contents
+from hames.store.blobs import drop_archived_contents, hold_blobs
 from hames.store.database import Transaction
 from hames.store.records import COLUMNS, RunRecord
 from hames.store.store import Store
@@ -48,12 +50,19 @@ async def archive_run(store: Store, run: RunRecord) -> bool:
         if unchanged:
             await transaction.execute("DELETE FROM events WHERE run = $1", run.uid)
             await transaction.execute("DELETE FROM inbox WHERE run = $1", run.uid)
+            shown = list(blobs.referenced(decode(run.summary))) if run.summary else []
+            await hold_blobs(transaction, run.tenant, tombstone_of(run), shown)
             await drop_archived_contents(transaction, run.tenant, sorted(contents))
         elif not await transaction.execute("SELECT 1 FROM runs WHERE uid = $1", run.uid):  # erased during the upload
             await transaction.execute("INSERT INTO archive_deletions VALUES ($1) ON CONFLICT DO NOTHING", run.uid)
         return bool(unchanged)
 
     return await store.commits.write(leave_tombstone)
+
+
+def tombstone_of(run: RunRecord) -> str:
+    """The holder that keeps a large output in the store, so that no list of runs waits for the archive."""
+    return f"tombstone:{run.uid}"
 
 
 async def finished_runs(store: Store, before: float, size: int, where: str = "TRUE") -> AsyncIterator[list[RunRecord]]:
