@@ -95,7 +95,7 @@ async def test_only_a_trusted_server_is_believed_about_effects(shop, desk):
 
 
 @pytest.mark.parametrize("transport", ["http", "stdio"])
-async def test_only_an_optional_server_may_be_down_at_the_start(desk, site, closed_port, transport):
+async def test_only_an_optional_server_may_be_down_at_the_start(desk, site, closed_port, transport, caplog):
     site.routes["/"] = "fine"
     down = {"name": "shop", "mcp": f"http://127.0.0.1:{closed_port}/mcp" if transport == "http" else "./missing"}
     with pytest.raises(UsageError, match=r"MCP server shop cannot be reached.*optional = true"):
@@ -103,6 +103,6 @@ async def test_only_an_optional_server_may_be_down_at_the_start(desk, site, clos
 
     await desk.open(down | {"optional": True}, {"name": "other", "endpoint": site.url})
     assert await desk.output("other") == "fine"
-    assert "going on without it" in desk.gate.warnings()[0]
+    assert "going on without it" in caplog.text
     assert (await desk.gate.report())[-1]["state"] == "down"
     assert (await desk.error("shop.about"))["code"] == "tool_down"

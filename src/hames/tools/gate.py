@@ -67,9 +67,9 @@ class Gate:
         ]
 
     def warnings(self) -> list[str]:
-        """What no file shows: servers that are down, and Python tools that declare no effect."""
+        """What no file shows: Python tools that declare no effect."""
         undeclared = [tool for tool in self.tools if tool.kind == "python" and tool.policy.effect is None]
-        return [*self.absent.values(), *(f"tool {tool.name}: {UNDECLARED_EFFECT}" for tool in undeclared)]
+        return [f"tool {tool.name}: {UNDECLARED_EFFECT}" for tool in undeclared]
 
     def problems(self) -> list[Problem]:
         """What is wrong with the Python tools' options. Those of files are checked with their project."""

@@ -126,7 +126,8 @@ class ToolHub:
             reason = secrets.mask(error.message)
         if not spec.optional:
             raise UsageError(f"{reason}. Start it, or set optional = true to go on without it", code="mcp_unreachable")
-        return {"error": f"{reason}; going on without it"}
+        log.warning("%s; going on without it", reason)
+        return {"error": reason}
 
     async def _check(self, tool: Tool) -> None:
         try:

@@ -49,7 +49,9 @@ class Processes:
         spec, source = tool.spec, Path(inspect.getfile(inspect.unwrap(tool.function))).absolute()
         package = Path(hames.__file__).parent
         libraries = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
-        search = [str(path) for path in (source.parent, self._project, package.parent, *libraries)]
+        root = self._project if source.is_relative_to(self._project) else source.parent
+        module = ".".join(source.relative_to(root).with_suffix("").parts)
+        search = [str(path) for path in (root, package.parent, *libraries)]
         start = f"import sys; sys.path += {search!r}; from {sandboxed_python.__name__} import main; main()"
         command = [sys.executable, "-I", "-B", "-c", start]
 
@@ -57,7 +59,7 @@ class Processes:
             with preparing_to_send():
                 values = await read_files(attempt.scope, args) if tool.signature.takes_files else args
             call = dataclasses.asdict(describe_call(attempt.scope.run, spec.name, args, attempt.key))
-            job = {"source": str(source), "name": tool.function.__name__, "values": values, "call": call}
+            job = {"root": str(root), "module": module, "name": tool.function.__name__, "values": values, "call": call}
             readable = [source.parent, package, *libraries]
             reply = await self._run(attempt, spec, command, source.parent, readable, sandboxed_python.pack(job))
             try:

@@ -2,10 +2,11 @@
 
 import asyncio
 import base64
-import importlib.util
+import importlib
 import inspect
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
 from hames.journal.events import as_step_error
@@ -49,17 +50,16 @@ def main() -> None:
 
 
 def _call(job: JsonObject) -> object:
-    tool = _import(job["source"], job["name"])
+    tool = _import(job["root"], job["module"], job["name"])
     result = tool.function(**tool.signature.keywords(job["values"], ToolCall(**job["call"])))
     return tool.signature.check_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
 
 
-def _import(source: str, name: str) -> PythonTool:
-    spec = importlib.util.spec_from_file_location("sandboxed_tool", source)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    tool = getattr(module, name, None)
+def _import(root: str, module: str, name: str) -> PythonTool:
+    """Within a package over `root`, so that relative imports work as they do in the worker."""
+    package = sys.modules["sandboxed"] = ModuleType("sandboxed")
+    package.__path__ = [root]
+    tool = getattr(importlib.import_module(f"sandboxed.{module}"), name, None)
     if not isinstance(tool, PythonTool):
         raise LookupError(f"a sandboxed tool must be defined at the top level of its file, and {name} is not")
     return tool
