@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.ledger import Ledger
+from support.payments import Ledger
 
 POINTS = ["/before", "received", "applied", "/after"]
 
@@ -69,7 +69,7 @@ def kill_at_the_hold(ledger, command, folder):
     ledger.release.set()
 
 
-def kill_and_resume(project, ledger, path, charge):
+async def kill_and_resume(project, ledger, path, charge):
     files = {
         f"tools/{name}.toml": f'name = "{name}"\nendpoint = "{ledger.url}/{name}"\neffect = "read"'
         for name in ("before", "after", "find")
@@ -77,7 +77,8 @@ def kill_and_resume(project, ledger, path, charge):
     files["tools/charge.toml"] = f'name = "charge"\nendpoint = "{ledger.url}{path}"\n{charge}'
     project.write(files | {"workflows/pay.toml": WORKFLOW})
     kill_at_the_hold(ledger, project.command("run", "pay", "--id", "run"), project.folder)
-    return project.cli("resume", "run", "--json")
+    engine = await project.engine()
+    return await engine.control.view(await engine.settle(await project.record("run")))
 
 
 def sent_to(ledger, path):
@@ -85,27 +86,27 @@ def sent_to(ledger, path):
 
 
 @pytest.mark.parametrize("point", POINTS)
-def test_a_read_is_tried_again_only_if_it_had_not_finished(project, point):
+async def test_a_read_is_tried_again_only_if_it_had_not_finished(project, point):
     with Ledger(point) as ledger:
-        resumed = kill_and_resume(project, ledger, "/charge", 'effect = "read"')
-    assert (resumed.returncode, resumed.json["output"]) == (0, True)
+        resumed = await kill_and_resume(project, ledger, "/charge", 'effect = "read"')
+    assert resumed["output"] is True
     assert len(sent_to(ledger, "/charge")) == (2 if point in ("received", "applied") else 1)
     assert len(sent_to(ledger, "/before")) == (2 if point == "/before" else 1)
 
 
 @pytest.mark.parametrize("point", POINTS)
-def test_an_idempotent_effect_is_sent_again_with_its_key(project, point):
+async def test_an_idempotent_effect_is_sent_again_with_its_key(project, point):
     with Ledger(point) as ledger:
-        resumed = kill_and_resume(project, ledger, "/charge-once", 'effect = "idempotent"')
-    assert (resumed.returncode, resumed.json["output"]) == (0, True)
+        resumed = await kill_and_resume(project, ledger, "/charge-once", 'effect = "idempotent"')
+    assert resumed["output"] is True
     assert len(ledger.charges) == len(set(sent_to(ledger, "/charge-once"))) == 1
 
 
 @pytest.mark.parametrize("point", POINTS)
-def test_a_once_effect_is_reconciled(project, point):
+async def test_a_once_effect_is_reconciled(project, point):
     with Ledger(point) as ledger:
-        resumed = kill_and_resume(project, ledger, "/charge", 'effect = "once"\nreconcile = "find"\ntimeout = 3')
-    assert (resumed.returncode, resumed.json["output"]) == (0, True)
+        resumed = await kill_and_resume(project, ledger, "/charge", 'effect = "once"\nreconcile = "find"\ntimeout = 3')
+    assert resumed["output"] is True
     assert len(ledger.charges) == 1
 
 
@@ -113,15 +114,15 @@ def test_a_once_effect_is_reconciled(project, point):
     ("point", "resolution"),
     [("/before", None), ("received", ["--retry"]), ("applied", ["--done", '{"paid": true}']), ("/after", None)],
 )
-def test_a_once_effect_with_no_reconcile_waits_for_a_person(project, point, resolution):
+async def test_a_once_effect_with_no_reconcile_waits_for_a_person(project, point, resolution):
     with Ledger(point) as ledger:
-        resumed = kill_and_resume(project, ledger, "/charge", 'effect = "once"')
+        resumed = await kill_and_resume(project, ledger, "/charge", 'effect = "once"')
         if resolution:
-            assert (resumed.returncode, resumed.json["status"]) == (3, "blocked")
-            assert [(wait["kind"], wait["path"]) for wait in resumed.json["waits"]] == [("in_doubt", "charge")]
+            assert resumed["status"] == "blocked"
+            assert [(wait["kind"], wait["path"]) for wait in resumed["waits"]] == [("in_doubt", "charge")]
             assert len(sent_to(ledger, "/charge")) == 1
-            resumed = project.cli("resolve", "run", *resolution, "--json")
-    assert (resumed.returncode, resumed.json["output"]) == (0, True)
+            resumed = project.cli("resolve", "run", *resolution, "--json").json
+    assert resumed["output"] is True
     assert len(ledger.charges) == 1
 
 

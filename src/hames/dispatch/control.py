@@ -11,6 +11,7 @@ from typing import Literal
 from hames.clock import iso_time
 from hames.definitions.schemas import explain, violations
 from hames.dispatch.programs import Caller, NewRun
+from hames.dispatch.views import pick_wait
 from hames.dispatch.worker import Worker
 from hames.errors import Conflict, NotFound, UsageError
 from hames.journal import blobs
@@ -120,14 +121,7 @@ class Control:
 
     async def find_wait(self, run: RunRecord, kinds: tuple[str, ...], wait: str | None) -> JsonObject:
         """The open wait of these kinds with this id or path, or else the only one."""
-        candidates = [each for each in await self.open_waits(run) if each["kind"] in kinds]
-        matches = [each for each in candidates if wait in (None, each["id"], each["path"])]
-        if len(matches) == 1:
-            return matches[0]
-        what = "approval" if kinds == ("approval",) else "blocking wait"
-        problem = f"several open {what}s; name one" if matches else f"no open {what} {wait or ''}".rstrip()
-        listed = ", ".join(f"{each['id']} ({each['path']})" for each in candidates)
-        raise Conflict(f"run {run.id} has {problem}" + (f". Open: {listed}" if listed else ""))
+        return pick_wait(run.id, await self.open_waits(run), kinds, wait)
 
     async def approve(
         self, run: RunRecord, wait: str | None, approved: bool, caller: Caller, comment: str | None = None

@@ -1,6 +1,8 @@
 """Large fields leave their event and become content-addressed blobs, so each is stored once and read on demand."""
 
 import hashlib
+import itertools
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -8,6 +10,8 @@ from hames.journal.values import File, Json, JsonObject, decode, encode, refuse,
 
 INLINE_BYTES = 2048
 REFERENCES = "$blobs"
+PAGE_BYTES = 64 * 1024
+PAGE_LEVELS = 4
 
 # The fold reads none of these, so it never needs a blob.
 _SPILLABLE = ("request", "output", "detail", "data", "waits")
@@ -46,18 +50,18 @@ def to_json_with_files(value: object, field: str, files: list[Blob]) -> Json:
 def spill(data: JsonObject, itemized: Sequence[str] = ()) -> tuple[JsonObject, list[Blob]]:
     """Replace large fields by references.
 
-    `itemized` names lists in the request that mostly repeat from step to step, such as a conversation's messages.
-    Each of their items becomes a blob of its own.
+    `itemized` names lists in the request or the detail that mostly repeat from step to step, such as a conversation's
+    messages. They are stored in pages, which the steps share.
     """
     small = dict(data)
     references: JsonObject = dict(data.get(REFERENCES, {}))
     blobs: list[Blob] = []
-    for name in itemized if "request" in small else ():
-        if small["request"].get(name):
-            small["request"] = dict(small["request"])
-            items = [Blob.of(encode(item)) for item in small["request"].pop(name)]
-            references[name] = [item.digest for item in items]
-            blobs += items
+    for name, holder in itertools.product(itemized, ("request", "detail")):
+        if small.get(holder, {}).get(name):
+            small[holder] = dict(small[holder])
+            pages = [Blob.of(b"[%b]" % page) for page in _paginate(small[holder].pop(name))]
+            references[f"{holder}.{name}"] = [page.digest for page in pages]
+            blobs += pages
     for name in _SPILLABLE:
         if name in small and len(body := encode(small[name])) > INLINE_BYTES:
             del small[name]
@@ -66,6 +70,34 @@ def spill(data: JsonObject, itemized: Sequence[str] = ()) -> tuple[JsonObject, l
     if references:
         small[REFERENCES] = references
     return small, blobs
+
+
+def _paginate(items: list[Json]) -> list[bytes]:
+    """Older items share larger pages, so that a step names few however long its list is.
+
+    The first item stands alone, since it is a system prompt that may change.
+    """
+    first, *pages = map(encode, items)
+    newest: list[bytes] = []
+    for _ in range(PAGE_LEVELS):
+        *full, unfinished = _groups(pages)
+        newest = unfinished + newest
+        pages = [page for group in full for page in _joined(group)]
+    return [first, *pages, *newest]
+
+
+def _groups(pages: list[bytes]) -> list[list[bytes]]:
+    """Content decides where a group ends, so a change to one page leaves the groups after it as they were."""
+    groups: list[list[bytes]] = [[]]
+    for page in pages:
+        groups[-1].append(page)
+        if len(groups[-1]) == 12 or (len(groups[-1]) >= 3 and zlib.crc32(page) % 3 == 0):
+            groups.append([])
+    return groups
+
+
+def _joined(group: list[bytes]) -> list[bytes]:
+    return [b",".join(group)] if sum(map(len, group)) <= PAGE_BYTES else group
 
 
 def referenced(data: JsonObject) -> Iterator[str]:
@@ -80,16 +112,13 @@ def restore(data: JsonObject, contents: Mapping[str, bytes]) -> JsonObject:
     whole |= {name: decode(contents[digest]) for name, digest in references.items() if isinstance(digest, str)}
     for name, digests in references.items():
         if isinstance(digests, list):
-            whole["request"] = whole["request"] | {name: [decode(contents[digest]) for digest in digests]}
+            holder, _, key = name.partition(".")
+            whole[holder] = whole[holder] | {key: [item for digest in digests for item in decode(contents[digest])]}
     return whole
 
 
 def only(data: JsonObject, *names: str) -> JsonObject:
     """The named fields alone, so that restoring them loads no other field's blob."""
     kept = {name: data[name] for name in names if name in data}
-    references = {
-        name: target
-        for name, target in data.get(REFERENCES, {}).items()
-        if (name if isinstance(target, str) else "request") in names
-    }
+    references = {name: target for name, target in data.get(REFERENCES, {}).items() if name.partition(".")[0] in names}
     return kept | {REFERENCES: references} if references else kept

@@ -44,7 +44,7 @@ class Step:
     reconcile: Callable[["Attempt"], Awaitable[JsonObject]] | None = None  # returns {happened, output}
     check: Callable[["Attempt", Json], None] | None = None  # raises a StepError if the output is unusable
     slot: Callable[[], AbstractAsyncContextManager[Any]] | None = None  # held for each attempt, outside its timeout
-    itemized: Sequence[str] = ()  # lists in the request whose items are each stored once
+    itemized: Sequence[str] = ()  # lists in the request or the detail that mostly repeat from step to step
     error_class: ErrorClass = StepError
 
 

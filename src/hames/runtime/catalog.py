@@ -4,7 +4,6 @@ import functools
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
-from hames.agents.program import run_agent
 from hames.definitions.agents import AgentSpec
 from hames.definitions.params import check_params
 from hames.definitions.project import Known, Project, check_project
@@ -28,7 +27,7 @@ from hames.workflows.program import run_workflow
 @dataclass(frozen=True, slots=True)
 class Runnable:
     name: str
-    kind: str  # workflow, agent, python or tool
+    kind: str  # workflow, agent, python, tool or plan
     run: Callable[[Services, Scope, JsonObject], Awaitable[Finish]]  # given {params, message}
     version: str | None = None
     description: str = ""
@@ -150,6 +149,15 @@ def from_tool(name: str, version: str | None) -> Runnable:
     return Runnable(name, "tool", run, version)
 
 
+async def _plan(services: Services, scope: Scope, request: JsonObject) -> Finish:
+    from hames.workflows.planner import run_plan
+
+    return Finish(await run_plan(services, scope, **request["params"]))
+
+
+PLAN = Runnable("plan", "plan", _plan)
+
+
 def label(name: str, version: str | None) -> str:
     return f"{name}@{version}" if version else name
 
@@ -164,6 +172,8 @@ def _from_workflow(spec: WorkflowSpec) -> Runnable:
 
 def from_agent(spec: AgentSpec) -> Runnable:
     def run(services: Services, scope: Scope, request: JsonObject) -> Awaitable[Finish]:
+        from hames.agents.program import run_agent  # most processes run no agent, and start sooner without it
+
         return run_agent(services, scope, spec, request["params"], request.get("message"))
 
     return Runnable(spec.name, "agent", run, spec.version, spec.description, spec.params, spec=spec)

@@ -22,7 +22,7 @@ from hames.kernel.run import ActiveRun, Finish
 from hames.kernel.scope import Scope
 from hames.models.layer import ModelLayer
 from hames.permissions import EVERYTHING, allows
-from hames.runtime.catalog import Catalog, Runnable, from_tool, label
+from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool, label
 from hames.runtime.catalogs import Catalogs
 from hames.runtime.following import settle
 from hames.store.records import RunRecord
@@ -132,9 +132,7 @@ class Engine:
         context: JsonObject | None = None,
     ) -> RunRecord:
         """Check a request and store its run. Params may hold `File`s. `context` is recorded with the start."""
-        bare_name = name.partition("@")[0]
-        if not allows(caller.permissions, f"run:{bare_name}"):
-            raise Forbidden(f"{caller.user} lacks the permission run:{bare_name}")
+        _require_may_run(caller, name.partition("@")[0])
         catalog = await self.catalog()
         runnable = self.given.get(name) or catalog.find(name)
         values, files = _with_files({} if params is None else params)
@@ -170,6 +168,22 @@ class Engine:
         new.version, new.context, new.files = tool.version, context or {}, files
         return await self.control.start(new, here=here)
 
+    async def start_plan(
+        self,
+        goal: str,
+        *,
+        tools: Sequence[str] = ("*",),
+        model: str | None = None,
+        review: bool = True,
+        id: str | None = None,
+        caller: Caller = LOCAL,
+    ) -> RunRecord:
+        """A run in which a model writes a workflow for the goal, which then runs."""
+        _require_may_run(caller, PLAN.name)
+        snapshot = await self.catalogs.store_snapshot(await self.catalog())
+        params = {"goal": goal, "tools": list(tools), "model": model, "review": review}
+        return await self.control.start(NewRun(PLAN.name, PLAN.kind, snapshot, {"params": params}, caller, id))
+
     async def settle(self, run: RunRecord) -> RunRecord:
         """Follow a run, taking it over if need be, until it ends, needs someone or needs code that is not here."""
         return await settle(self.control, self.host, run, self._can_advance)
@@ -192,6 +206,8 @@ class Engine:
     def _runnable_of(self, run: RunRecord, catalog: Catalog) -> Runnable:
         if run.kind == "tool":
             return from_tool(run.name, run.version)
+        if run.kind == PLAN.kind:
+            return PLAN
         if run.kind == "python":  # Python code is always today's, whatever version the run started on
             return self.given.get(run.name) or catalog.find(run.name)
         in_python = run.name in catalog.objects.agents
@@ -218,6 +234,11 @@ class _Live:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._look_up())
+
+
+def _require_may_run(caller: Caller, name: str) -> None:
+    if not allows(caller.permissions, f"run:{name}"):
+        raise Forbidden(f"{caller.user} lacks the permission run:{name}")
 
 
 def _with_files(params: object) -> tuple[Json, list[Blob]]:

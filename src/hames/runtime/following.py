@@ -21,7 +21,7 @@ async def settle(control: Control, host: Host, run: RunRecord, can_advance: Call
             now = host.clock.now()
             if run.is_settled and run.ended_at is not None:
                 return run
-            if active.owner is None and await _needs_someone(control, active, now):
+            if _needs_someone(active, now):
                 return run
             if can_advance(active) or active.owner is not None:
                 since = now
@@ -29,7 +29,6 @@ async def settle(control: Control, host: Host, run: RunRecord, can_advance: Call
                 return run
 
 
-async def _needs_someone(control: Control, run: RunRecord, now: float) -> bool:
-    if not run.is_settled or (run.wake_at is not None and run.wake_at <= now):
-        return False
-    return any(wait["kind"] != "timer" for wait in await control.open_waits(run))
+def _needs_someone(run: RunRecord, now: float) -> bool:
+    is_due = run.wake_at is not None and run.wake_at <= now
+    return run.is_settled and bool(run.needs_answer) and not is_due

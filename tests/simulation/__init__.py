@@ -1,0 +1,1 @@
+"""A seeded simulation of crashes and faults, over the real kernel, programs and store."""

@@ -1,0 +1,27 @@
+"""Run seeds from the tests folder: python -m simulation FIRST [COUNT]. One seed alone also prints its journals."""
+
+import logging
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from simulation.world import simulate
+
+logging.disable(logging.WARNING)
+first, count = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 1
+faults, failed = Counter(), 0
+with tempfile.TemporaryDirectory() as folder:
+    for seed in range(first, first + count):
+        world = simulate(seed, Path(folder))
+        faults.update(world.faults)
+        if world.promises.broken:
+            failed += 1
+            print(f"seed {seed}: {world.promises.broken[0]}", flush=True)
+    if count == 1:
+        for file in Path(folder).glob("*/*.toml"):
+            print(file.read_text())
+        for run, seq, kind, path, at, data in world.connection.execute("SELECT * FROM events ORDER BY run, seq"):
+            print(f"{run[-4:]} {seq:3} {at % 1000:8.3f} {kind:14} {path:20} {data.decode()[:200]}")
+print(f"{count:,} seeds from {first:,}: {failed} failed. Faults: {dict(faults)}")
+sys.exit(bool(failed))

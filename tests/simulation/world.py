@@ -1,0 +1,207 @@
+"""One seed: processes that fail, a client that starts runs, and a person who answers them until all have ended."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import itertools
+from random import Random
+
+from hames.dispatch.control import describe
+from hames.errors import Conflict
+from hames.journal.values import decode
+from hames.store.commits import GroupCommit
+from hames.store.records import COLUMNS, RunRecord
+from hames.store.schema import migrate
+from hames.store.sqlite import SqliteDatabase
+from simulation.plans import Plan
+from simulation.processes import Process
+from simulation.promises import Promises
+from simulation.target import Target
+from simulation.virtual_time import VirtualClock, VirtualLoop
+
+FAULTS = ["kill", "freeze", "full disk", "lost reply", "refusal", "lost request", "dropped connection"]
+WHIMS = ["cancel", "deploy", "duplicate", "reject"]
+MAX_FAULTS = 8
+GIVE_UP_AFTER_S = 600
+
+
+class World:
+    def __init__(self, seed, folder):
+        self.chance = Random(seed)
+        self.folder = folder
+        self.clock = VirtualClock()
+        # Each seed has its own mix, so that rare faults also come in bursts.
+        self._rates = {fault: self.chance.choice([0, 0.02, 0.1]) for fault in FAULTS + WHIMS}
+        self._rates |= {fault: 3 * self._rates[fault] for fault in FAULTS[4:]}
+        self.faults = []
+        self.disk = SqliteDatabase(None)
+        self.connection = self.disk._writer
+        self.connection.deserialize("main", _empty_store())
+        self.disk_full_until = 0
+        self.processes = []
+        self.target, self.promises, self.plan = Target(self), Promises(self), Plan(self)
+        self._signal_numbers = itertools.count()
+        self._retried = set()
+        self._chores = []
+
+    def strikes(self, fault):
+        if len(self.faults) < MAX_FAULTS and self.chance.random() < self._rates[fault]:
+            self.faults.append(fault)
+            return True
+        return False
+
+    def replace(self, process):
+        async def restart():
+            await asyncio.sleep(self.chance.uniform(0, 2))
+            if self.chance.random() < 0.3:
+                self.plan.write_files()
+            await self._boot()
+
+        self._chores.append(asyncio.create_task(restart()))
+
+    async def play(self):
+        self.plan.write_files()
+        for _ in range(self.chance.randint(1, 2)):
+            await self._boot()
+        await asyncio.gather(*(self._start(f"run{number}", name) for number, name in enumerate(self.plan.starts)))
+        loop = asyncio.get_running_loop()
+        while loop.time() < GIVE_UP_AFTER_S and not self.promises.broken and await self._attend():
+            await asyncio.sleep(self.chance.choice([0.01, 0.3, 2]))
+        await asyncio.sleep(self._longest_freeze_s())
+        self.promises.check_at_the_end({record.id: _view(record) for record in self._records()})
+        for chore in self._chores:
+            if chore.done():
+                chore.result()
+
+    def fingerprint(self):
+        return hashlib.sha256(repr(self.connection.execute("SELECT * FROM events").fetchall()).encode()).hexdigest()
+
+    def _longest_freeze_s(self):
+        return 15 if any(process.frozen_at and not process.is_dead for process in self.processes) else 2
+
+    async def _boot(self):
+        process = Process(self)
+        self.processes.append(process)
+        await process.boot()
+
+    async def _start(self, id, name):
+        markers = self.promises.markers[id] = set()
+
+        async def start(process):
+            markers.add(process.marker)
+            caller, here = process.engine.caller("ana", ["clerk"]), self.chance.random() < 0.7
+            await process.engine.start(name, id=id, caller=caller, here=here, **self.plan.request(name))
+
+        while not await self._ask(start):
+            await asyncio.sleep(0.5)
+        self.promises.require(any(record.id == id for record in self._records()), 1, "an acknowledged start is lost")
+
+    async def _attend(self):
+        """Look at every run once, as a person would. False when there is nothing left to look after."""
+        unfinished = False
+        for record in self._records():
+            run = _view(record)
+            if record.status in ("waiting", "blocked"):
+                self.promises.check_parked(record, run)
+            for action in self._actions(record, run):
+                unfinished = True
+                await self._ask(action)
+            unfinished |= not (record.ended_at and record.is_settled and record.owner is None) or bool(run["waits"])
+        if self.strikes("deploy") and (running := self._running()):
+            self._chores.append(asyncio.create_task(self.chance.choice(running).shut_down()))
+        return unfinished
+
+    def _actions(self, record, run):
+        def steer(method, *args, **options):
+            return lambda process: getattr(process.engine.control, method)(
+                record, *args, caller=process.engine.caller(), **options
+            )
+
+        if not record.ended_at and self.strikes("cancel"):
+            yield steer("cancel")
+        elif record.status in ("failed", "cancelled") and record.id not in self._retried:
+            self._retried.add(record.id)
+            yield steer("retry")
+        for wait in run["waits"] if record.mail_read == record.mail_posted else ():
+            for _ in range(1 + self.strikes("duplicate")):
+                if wait["kind"] == "signal":
+                    yield functools.partial(self._signal, record)
+                elif wait["kind"] == "approval":
+                    yield steer("approve", wait["id"], not self.strikes("reject"))
+                elif wait["kind"] == "crashing":
+                    yield steer("resolve", wait["id"], "retry")
+                elif wait["kind"] == "in_doubt" and (verdict := self._verdict(record, wait)):
+                    yield steer("resolve", wait["id"], verdict, output=0)
+
+    def _verdict(self, record, wait):
+        """A careful person asks the target, once no request is on its way and no frozen sender could still send."""
+        steps = [step for step, keys in self.target.keys.items() if wait["key"] in keys]
+        frozen = any(process.frozen_at and not process.is_dead for process in self.processes)
+        if steps:
+            return "done"
+        return None if frozen or self.target.in_flight.total() else self.chance.choice(["retry", "fail"])
+
+    async def _signal(self, record, process):
+        number = next(self._signal_numbers)
+        await process.engine.control.signal(record, "go", number, process.engine.caller())
+        self.promises.signals.add(number)
+
+    async def _ask(self, action):
+        """True if some process acknowledged it."""
+        if not (running := self._running()):
+            return False
+        request = asyncio.ensure_future(action(self.chance.choice(running)))
+        self._chores.append(asyncio.create_task(_unless_refused(request)))
+        await asyncio.wait([request], timeout=3)
+        return request.done() and request.exception() is None
+
+    def _running(self):
+        return [process for process in self.processes if process.is_running]
+
+    def _records(self):
+        return [RunRecord(*row) for row in self.connection.execute(f"SELECT {COLUMNS} FROM runs ORDER BY id")]
+
+
+def simulate(seed, folder):
+    """Returns the world after its play. `promises.broken` says what went wrong."""
+    world, loop = World(seed, folder), VirtualLoop()
+    loop.set_exception_handler(lambda _, context: world.promises.break_(5, f"unhandled: {context}"))
+    try:
+        loop.run_until_complete(world.play())
+    except Exception as error:
+        error.add_note(f"seed {seed}")
+        raise
+    finally:
+        broken = list(world.promises.broken)
+        _dispose(loop)
+        world.promises.broken = broken
+    return world
+
+
+def _dispose(loop):
+    """What dead processes do as they unwind here is no part of the play."""
+    loop.set_exception_handler(lambda *_: None)
+    while tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(tasks, timeout=0.01))
+    loop.close()
+
+
+async def _unless_refused(request):
+    with contextlib.suppress(Conflict):  # such as a second answer, or one to a run that has ended meanwhile
+        await request
+
+
+def _view(record):
+    unstarted = dict.fromkeys(["output", "error", "stop_reason", "tasks", "usage"]) | {"waits": []}
+    return describe(record, unstarted | (decode(record.summary) if record.summary else {}))
+
+
+@functools.cache
+def _empty_store():
+    """The bytes of a migrated store, since migrating takes longer than most plays."""
+    database = SqliteDatabase(None)
+    asyncio.run(migrate(database, GroupCommit(database)))
+    return database._writer.serialize("main")
