@@ -105,8 +105,8 @@ async def test_a_recipient_outside_needs_approval(project, report, to, approved)
     assert [message["To"] for message in emails(project.folder)] == [to] * approved
 
 
-@pytest.mark.parametrize("text", ["West led with $9,999.", "West sold twice as much.", "South led."])
-async def test_a_summary_with_a_figure_of_its_own_is_not_sent(project, report, text):
+@pytest.mark.parametrize("text", ["West led with $9,999.", "West sold twice as much.", "South led, ahead of West."])
+async def test_a_summary_with_a_figure_or_a_ranking_of_its_own_is_not_sent(project, report, text):
     run = await report(summary={"text": text})
     assert run["tasks"]["summary"] == "degraded"
     assert "\nWest sold the most.\n" in body(emails(project.folder)[0])

@@ -9,12 +9,11 @@ from gguf import MODEL_ARCH, GGMLQuantizationType, GGUFWriter, TokenType, get_te
 from hames.definitions.local import Quantization
 from hames.models.local.checkpoint import WEIGHTS, Tensor, bad_model, read_json, read_tensors
 from hames.models.local.convert_vision import is_vision, write_projector
-from hames.models.local.gguf_file import Planned, write_gguf
+from hames.models.local.gguf_file import BLOCK_LENGTH, Planned, write_gguf
 from hames.models.local.job import Report
 from hames.models.local.sources import Fetch
 
 MODEL_FILE = "model.gguf"
-_BLOCK_LENGTH = 32
 
 
 def convert(model: str, quantization: Quantization, report: Report, fetch: Fetch, target: Path) -> None:
@@ -103,7 +102,7 @@ def _plan(tensors: Mapping[str, Tensor], config: Any, quantization: Quantization
 def _storage(name: str, tensor: Tensor, quantization: Quantization) -> GGMLQuantizationType:
     if len(tensor.shape) == 1:
         return GGMLQuantizationType.F32
-    if quantization == "f16" or tensor.shape[-1] % _BLOCK_LENGTH:
+    if quantization == "f16" or tensor.shape[-1] % BLOCK_LENGTH:
         return GGMLQuantizationType.F16
     if not name.startswith("blk."):  # the vocabulary's two tables lose most from rounding
         return GGMLQuantizationType.Q8_0

@@ -7,7 +7,7 @@ from typing import Any
 from gguf import MODEL_ARCH, GGMLQuantizationType, GGUFType, GGUFWriter, VisionProjectorType, get_tensor_name_map
 
 from hames.models.local.checkpoint import Tensor, bad_model
-from hames.models.local.gguf_file import Planned, write_gguf
+from hames.models.local.gguf_file import BLOCK_LENGTH, Planned, write_gguf
 from hames.models.local.job import Report
 
 PROJECTOR_FILE = "projector.gguf"
@@ -50,6 +50,6 @@ def _plan(tensors: Mapping[str, Tensor], layers: int) -> dict[str, Planned]:
         name, tensor = names.get_name(source_name, try_suffixes=(".weight", ".bias")), tensors[source_name]
         if name is None:
             raise bad_model(f"{tensor.file} holds {source_name}, which is no part of SmolVLM's image encoder")
-        is_matrix = len(tensor.shape) == 2 and "embd" not in name
-        plan[name] = Planned(tensor, GGMLQuantizationType.F16 if is_matrix else GGMLQuantizationType.F32)
+        is_matrix = len(tensor.shape) == 2 and "embd" not in name and tensor.shape[1] % BLOCK_LENGTH == 0
+        plan[name] = Planned(tensor, GGMLQuantizationType.Q8_0 if is_matrix else GGMLQuantizationType.F32)
     return plan

@@ -13,6 +13,7 @@ from hames.models.local.cache import Progress, check_room
 from hames.models.local.checkpoint import Tensor
 from hames.models.local.job import Report
 
+BLOCK_LENGTH = 32  # quantized values share a scale in blocks of this many
 _VALUES_AT_ONCE = 2**18  # small enough to stay in the processor's cache
 
 

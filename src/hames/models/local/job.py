@@ -1,6 +1,7 @@
 """What a model's process is asked to do."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -11,6 +12,7 @@ from hames.definitions.local import LocalOptions
 Report: TypeAlias = Callable[[str], None]
 Service: TypeAlias = Literal["chat", "transcription", "speech", "embedding"]
 
+VOICE_NAME = re.compile(r"(?P<locale>(?P<language>[a-z]+)_[A-Z]+)-(?P<name>\w+)-(?P<quality>\w+)", re.ASCII)
 _MAX_DEFAULT_THREADS = 8
 
 

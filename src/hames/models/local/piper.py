@@ -1,7 +1,6 @@
 """Serves /audio/speech with Piper. Piper is under the GPL, so it is run as a program and never imported."""
 
 import importlib.util
-import re
 import subprocess
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from aiohttp import web
 
 from hames.errors import ModelError
 from hames.extras import needs_extra
-from hames.models.local.job import Job, Report
+from hames.models.local.job import VOICE_NAME, Job, Report
 from hames.models.local.sources import find_file
 from hames.models.local.web import serve_route
 
@@ -32,9 +31,8 @@ def serve(job: Job, report: Report, announce: Report) -> None:
 
 def _on_the_hub(model: str) -> str:
     """Piper's own voices go by names such as en_US-ljspeech-medium. Any other is named by its .onnx file."""
-    if voice := re.fullmatch(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)", model):
-        locale, language, name, quality = voice.groups()
-        return f"{_VOICES}/{language}/{locale}/{name}/{quality}/{model}.onnx"
+    if voice := VOICE_NAME.fullmatch(model):
+        return "/".join([_VOICES, *voice.group("language", "locale", "name", "quality"), f"{model}.onnx"])
     if not model.endswith(".onnx"):
         message = f"{model} is no Piper voice: name one such as en_US-ljspeech-medium, or its .onnx file"
         raise ModelError(message, code="model_not_found")

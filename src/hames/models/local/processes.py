@@ -9,11 +9,13 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import IO
 
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
+from hames.kernel.scope import Scope
 from hames.models.local.job import Job, Report, Service
 
 _LOG_TAIL_LINES = 10
@@ -36,6 +38,7 @@ class LocalModels:
     def __init__(self, report: Report = _to_stderr) -> None:
         self._report = report
         self._processes: dict[Job, _ModelProcess] = {}
+        self._turns: dict[str, asyncio.Semaphore] = {}
 
     async def endpoint(self, spec: ModelSpec, folder: Path, service: Service = "chat") -> str:
         """The model's base URL, once it is fetched, converted and loaded. A model that died is started again."""
@@ -45,6 +48,20 @@ class LocalModels:
         if job not in self._processes or self._processes[job].has_ended:
             self._processes[job] = _ModelProcess(job, self._report)
         return await self._processes[job].url()
+
+    def slot(self, scope: Scope, spec: ModelSpec) -> Callable[[], contextlib.AbstractAsyncContextManager[None]] | None:
+        """For a step's `slot`. Embedded inference is `cpu` work, and takes no core while it queues for its model."""
+        if spec.provider != "local":
+            return None
+
+        @contextlib.asynccontextmanager
+        async def hold() -> AsyncIterator[None]:
+            # In a `cpu` scope the kernel takes the core itself, right after this.
+            core = contextlib.nullcontext() if scope.resource_type == "cpu" else scope.run.host.cpu_slots
+            async with self._turns.setdefault(spec.model, asyncio.Semaphore(spec.local.parallel)), core:
+                yield
+
+        return hold
 
     async def close(self) -> None:
         processes, self._processes = self._processes, {}

@@ -20,7 +20,8 @@ def serve(job: Job, report: Report, announce: Report) -> None:
 
     async def transcribe(request: web.Request) -> web.Response:
         form = await request.post()
-        assert isinstance(upload := form["file"], web.FileField)
+        upload = form["file"]
+        assert isinstance(upload, web.FileField)
         # Given silence, Whisper makes up words. The voice filter keeps silence from it.
         found, facts = model.transcribe(upload.file, language=form.get("language"), vad_filter=True)
         segments = [{"start": segment.start, "end": segment.end, "text": segment.text} for segment in found]

@@ -1,0 +1,67 @@
+"""One request to an OpenAI-style audio or embedding endpoint."""
+
+import os
+from collections.abc import Mapping
+
+import aiohttp
+from yarl import URL
+
+from hames.clock import Clock
+from hames.definitions.models import ModelSpec
+from hames.journal.values import File, Json
+from hames.models.failures import failure, refusal
+from hames.models.providers.chat_client import CONNECT_TIMEOUT_S, OPENAI_URL, proxy_for
+
+MAX_REPLY_BYTES = 100 * 2**20
+
+
+async def post(spec: ModelSpec, embedded_url: str | None, path: str, fields: Mapping[str, Json], clock: Clock) -> bytes:
+    """The reply's body. The fields go as JSON or, if there is a file among them, as a form."""
+    base = URL(embedded_url or spec.base_url or OPENAI_URL)
+    url = base.with_path(base.raw_path.rstrip("/") + path, encoded=True, keep_query=True)
+    has_file = any(isinstance(value, File) for value in fields.values())
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S)) as session,
+            session.post(
+                url,
+                data=_form(fields) if has_file else aiohttp.JsonPayload(fields),
+                headers={} if embedded_url else _headers(spec),
+                proxy=None if embedded_url else proxy_for(url),
+                allow_redirects=False,
+            ) as response,
+        ):
+            body = await _read(response)
+    except (aiohttp.ClientError, OSError) as error:
+        # Not the error's own text, which may quote the URL's query.
+        place = "the embedded server" if embedded_url else url.with_query(None)
+        raise failure("unreachable", f"no reply from {place}: {type(error).__name__}") from None
+    if response.status >= 300:
+        raise refusal(response.status, body.decode(errors="replace"), response.headers, clock.now())
+    return body
+
+
+def _headers(spec: ModelSpec) -> dict[str, str]:
+    key = spec.api_key or (spec.base_url is None and os.environ.get("OPENAI_API_KEY"))
+    own = {"User-Agent": "hames"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    return own | {name.title(): value for name, value in spec.headers.items()}
+
+
+def _form(fields: Mapping[str, Json]) -> aiohttp.FormData:
+    form = aiohttp.FormData()
+    for name, value in fields.items():
+        if isinstance(value, File):
+            extension = value.name.rpartition(".")[2]  # all of the name that a server needs
+            form.add_field(name, value.data, filename=f"audio.{extension}", content_type=value.content_type)
+        else:
+            form.add_field(name, str(value))
+    return form
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    body = bytearray()
+    while chunk := await response.content.readany():
+        body += chunk
+        if len(body) > MAX_REPLY_BYTES:
+            raise failure("reply_too_large", f"the reply is over {MAX_REPLY_BYTES:,} bytes")
+    return bytes(body)
