@@ -1,0 +1,1 @@
+"""The agent program: its loop, its stages and its context window."""

@@ -1,0 +1,162 @@
+"""Carries out a model's calls. Whatever goes wrong with one comes back to the model as an error that it can correct."""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from hames.agents.conversation import Conversation
+from hames.agents.recall import Archive
+from hames.agents.toolbox import FOUND_PER_SEARCH, Toolbox
+from hames.agents.window import Window, clip, page
+from hames.definitions.agents import AgentSpec
+from hames.definitions.schemas import explain, violations
+from hames.definitions.templating.engine import as_text
+from hames.definitions.wording import suggest
+from hames.errors import StepError, ToolError
+from hames.journal.values import Json, JsonObject
+from hames.kernel.scope import Scope
+from hames.kernel.steps import Attempt, Step
+from hames.models.messages import Tool, ToolCall
+from hames.services import Services
+
+MAX_PARALLEL = 32
+MAX_AGENT_DEPTH = 5
+RESULT_SHARE = 0.3  # of the window's room, for one result
+ALL_RESULTS_SHARE = 0.45
+MIN_RESULT_TOKENS = 50
+PASSAGES_PER_SEARCH = 5
+
+
+def _built_in(name: str, description: str, **properties: JsonObject) -> Tool:
+    schema = {"type": "object", "properties": properties, "required": list(properties)[:1]}
+    return {"name": name, "description": description, "input_schema": schema}
+
+
+_TEXT = {"type": "string"}
+SEARCH_TOOLS = _built_in("search_tools", "Find more tools, if none of these fits.", query=_TEXT)
+SEARCH_MEMORY = _built_in("search_memory", "Search the earlier parts of this conversation.", query=_TEXT)
+READ_RESULT = _built_in(
+    "read_result", "Read more of a text that was cut short.", handle=_TEXT, offset={"type": "integer", "minimum": 0}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    call: ToolCall
+    text: str  # all that the model may read of it
+    output: Json = None
+    is_result: bool = False  # one of the agent's own tools succeeded
+
+
+@dataclass(frozen=True, slots=True)
+class Calls:
+    """Those of one reply, which is the last block in memory."""
+
+    services: Services
+    spec: AgentSpec
+    conversation: Conversation
+    archive: Archive
+    toolbox: Toolbox
+    window: Window
+    calls: Sequence[ToolCall]
+
+    async def make(self, scope: Scope) -> list[Outcome]:
+        """In parallel. The outcomes are in call order."""
+        bodies = [partial(self._make_and_keep, number, call) for number, call in enumerate(self.calls, 1)]
+        return await scope.gather(bodies, concurrency=MAX_PARALLEL)
+
+    @property
+    def _result_tokens(self) -> int:
+        room = self.window.share(min(RESULT_SHARE, ALL_RESULTS_SHARE / len(self.calls)))
+        return max(min(room, self.spec.agent.context.result_tokens), MIN_RESULT_TOKENS)
+
+    async def _make_and_keep(self, number: int, call: ToolCall, scope: Scope) -> Outcome:
+        name, key = f"tool#{number}", str(number)
+        try:
+            output = await self._make(scope, name, call)
+            outcome = Outcome(call, as_text(output), output, call.name in self.toolbox.tools)
+        except StepError as error:
+            outcome = Outcome(call, describe_failure(error))
+        amend = {"results": {key: outcome.text}}
+        if clip(outcome.text, self._result_tokens) != outcome.text:
+            preview = page(outcome.text, f"{self.conversation.memory.end - 1}.{key}", self._result_tokens)
+            amend = {"results": {key: preview}, "whole": {key: outcome.text}}
+        await self.conversation.change(scope, name, amend=amend)
+        return outcome
+
+    async def _make(self, scope: Scope, name: str, call: ToolCall) -> Json:
+        if call.error or call.name not in self.toolbox.refs:
+            return await self._answer_here(scope, name, call)
+        if self.toolbox.is_agent(call.name):
+            return (await scope.child(name, partial(self._delegate, call), type="agent")).value
+        return (await self.services.tools.call(scope, name, self.toolbox.refs[call.name], call.args)).output
+
+    async def _delegate(self, call: ToolCall, scope: Scope) -> Json:
+        if scope.path.count("/tool#") > MAX_AGENT_DEPTH:
+            raise ToolError(f"agents may call agents {MAX_AGENT_DEPTH} deep; do this yourself", code="too_deep")
+        _require_valid(call, self.toolbox.tools[call.name].input_schema)
+        request = {"params": call.args.get("params"), "message": call.args["message"]}
+        finish = await self.services.invoke(scope, self.toolbox.refs[call.name], request)
+        if finish.error:
+            raise finish.error
+        return finish.output
+
+    async def _answer_here(self, scope: Scope, name: str, call: ToolCall) -> Json:
+        """A built-in tool, or a refusal. Either is recorded as any other call is."""
+        built_in: list[tuple[Tool, Callable[[Attempt, JsonObject], Awaitable[Json]]]] = [
+            (SEARCH_TOOLS, self._search_tools),
+            (SEARCH_MEMORY, self._search_memory),
+            (READ_RESULT, self._read_result),
+        ]
+
+        async def execute(attempt: Attempt) -> Json:
+            if call.error:
+                raise ToolError(call.error, code="bad_arguments")
+            for tool, answer in built_in:
+                if tool["name"] == call.name:
+                    _require_valid(call, tool["input_schema"])
+                    return await answer(attempt, call.args)
+            raise self._refusal(call.name)
+
+        output = await scope.step(name, Step("tool", {"tool": call.name, "args": call.args}, execute))
+        if call.name == SEARCH_TOOLS["name"]:
+            self.toolbox.keep_offering(output["now_offered"])
+        return output
+
+    def _refusal(self, name: str) -> ToolError:
+        offered = [tool["name"] for tool in self.window.tools]
+        if any(name in self.spec.refs(stage, self.services.tools.names()) for stage in self.spec.stages):
+            message = f"{name} is not allowed in the stage '{self.toolbox.stage.name}'"
+            return ToolError(message, code="not_in_stage", details={"tools": offered})
+        return ToolError(f"unknown tool {name[:200]!r}{suggest(name, offered)}", code="unknown_tool")
+
+    async def _search_tools(self, attempt: Attempt, args: JsonObject) -> Json:
+        limit = min(FOUND_PER_SEARCH, self.spec.agent.context.offer)
+        return {"now_offered": await self.toolbox.rank(attempt, args["query"], limit)}
+
+    async def _search_memory(self, attempt: Attempt, args: JsonObject) -> Json:
+        tokens = self._result_tokens - 2 * PASSAGES_PER_SEARCH
+        passages = await self.archive.search(attempt, args["query"], PASSAGES_PER_SEARCH, tokens)
+        return "\n".join(passages) or "Nothing was found."
+
+    async def _read_result(self, _: Attempt, args: JsonObject) -> Json:
+        handle, offset = args["handle"], int(args.get("offset", 0))
+        parts = re.fullmatch(r"([0-9]{1,9})\.([0-9]+)", handle)
+        block = parts and await self.conversation.block(int(parts[1]))
+        if not (parts and block and (text := block.whole.get(parts[2]))):
+            raise ToolError(f"there is no handle {handle[:50]!r}", code="bad_arguments")
+        if offset >= len(text):
+            raise ToolError(f"the text has only {len(text)} characters", code="bad_arguments")
+        return page(text, handle, self._result_tokens - 1, offset)
+
+
+def describe_failure(error: StepError) -> str:
+    described: JsonObject = {"code": error.code, "message": error.message}
+    described |= {"details": error.details} if error.details else {}
+    return as_text({"error": described | ({"took_effect": True} if error.happened else {})})
+
+
+def _require_valid(call: ToolCall, schema: JsonObject) -> None:
+    if found := violations(schema, call.args):
+        raise ToolError(f"bad arguments for {call.name}: {explain(found)}", code="bad_arguments")

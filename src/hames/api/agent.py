@@ -1,0 +1,106 @@
+"""`hames.Agent`: a model with tools, in a bounded loop. It needs no project, and may also be defined in one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from hames.api.model import Model
+from hames.api.standalone import Standalone
+from hames.context import refuse_in_workflow_body
+from hames.definitions.agents import AgentSpec, AgentTable
+from hames.definitions.project import Known
+from hames.definitions.wording import unknown
+from hames.errors import ModelError, UsageError
+from hames.journal.usage import Usage
+from hames.kernel.run import Finish
+from hames.kernel.scope import Scope
+from hames.models.output_types import output_type
+from hames.runtime.objects import PythonAgent
+from hames.services import Services
+from hames.tools.python import PythonTool, tool
+
+
+@dataclass(frozen=True, slots=True)
+class AgentResult:
+    output: Any  # at a limit, the work so far: {text, results}
+    stop_reason: str
+    usage: Usage
+
+
+class Agent(PythonAgent):
+    """Takes the keys of an agent file's `[agent]` table, and its `stages`.
+
+    `model` is a `hames.Model` or, in a project, an entry's name. `tools` holds functions, other agents and, in a
+    project, names and globs. `output` is a type or a JSON Schema.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        model: Model | str | None = None,
+        tools: Sequence[Any] = (),
+        output: Any = None,
+        stages: Sequence[Mapping[str, Any]] = (),
+        **keys: Any,
+    ) -> None:
+        if not isinstance(model, Model | str | None):
+            raise UsageError("hames.Agent: model must be a hames.Model, or the name of an entry in hames.toml")
+        if strange := sorted(keys.keys() - AgentTable.model_fields.keys()):
+            raise UsageError(f"hames.Agent: {unknown('key', strange[0], AgentTable.model_fields)}")
+        self.model = model
+        self.tools = [_as_tool(each) for each in tools]
+        self._output = output_type(output)
+        table = {
+            "name": name,
+            "model": f"agent:{name}" if isinstance(model, Model) else model or "default",
+            "tools": [each if isinstance(each, str) else each.spec.name for each in self.tools],
+            "output_schema": self._output.schema,
+        }
+        try:
+            self.spec = AgentSpec.model_validate({"agent": table | keys, "stages": list(stages)})
+        except ValidationError as error:
+            raise _mistakes([(each["loc"], each["msg"]) for each in error.errors()]) from None
+        self._standalone: Standalone = model._standalone if isinstance(model, Model) else Standalone()
+
+    def __repr__(self) -> str:
+        return f"Agent({self.spec.name!r})"
+
+    async def run(self, message: str | None = None, params: Mapping[str, Any] | None = None) -> AgentResult:
+        """One turn, kept in memory only. Stopping at a limit is a result; any other failure raises."""
+        refuse_in_workflow_body("Agent.run", "ctx.agent")
+
+        async def body(services: Services, scope: Scope) -> Finish:
+            services = services.including(self)
+            known = Known(services.tools.names(), services.agents, (), services.models.names())
+            if problems := list(self.spec.problems(known)):
+                raise _mistakes(problems)
+            request = {"params": scope.run.recorder.to_json(params or {}, "params"), "message": message}
+            return await services.invoke(scope, self.spec.name, request)
+
+        finish, usage = await self._standalone.run(body)
+        if finish.error and not finish.stop_reason:
+            raise finish.error
+        return AgentResult(
+            finish.output if finish.error else self._typed(finish.output), finish.stop_reason or "", usage
+        )
+
+    def _typed(self, output: Any) -> Any:
+        if problems := self._output.problems(output):
+            raise ModelError(f"the answer is not valid: {'; '.join(problems)}", code="invalid_output")
+        return self._output.build(output)
+
+
+def _as_tool(value: Any) -> Any:
+    if isinstance(value, str | PythonTool | Agent):
+        return value
+    if callable(value):
+        return tool(value)
+    raise UsageError(f"hames.Agent: {value!r} is no function, agent or name of a tool")
+
+
+def _mistakes(problems: Sequence[tuple[Sequence[str | int], str]]) -> UsageError:
+    lines = (f"{'.'.join(map(str, place)).removeprefix('agent.')}: {message}" for place, message in problems)
+    return UsageError(f"hames.Agent: {'; '.join(lines)}")

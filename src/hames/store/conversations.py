@@ -1,0 +1,75 @@
+"""The messages of threads' ended turns, by position, with what it takes to search them."""
+
+import heapq
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hames.journal.values import JsonObject, decode, encode
+from hames.store.blobs import FASTEST_COMPRESSION
+from hames.store.commits import GroupCommit
+from hames.store.database import Database
+
+MAX_SEARCHED = 20_000  # the latest blocks of a thread
+_OF_THREAD = "tenant = $1 AND thread = $2"
+
+
+class ThreadBlocks:
+    def __init__(self, database: Database, commits: GroupCommit, tenant: str, thread: str) -> None:
+        self._database = database
+        self._commits = commits
+        self._key = tenant, thread
+
+    async def file(self, start: int, blocks: Sequence[tuple[JsonObject, str]]) -> None:
+        """Each block comes with its terms. It replaces one left at its position by a turn that has been erased."""
+        rows = [
+            (*self._key, number, terms, zlib.compress(encode(block), FASTEST_COMPRESSION))
+            for number, (block, terms) in enumerate(blocks, start)
+        ]
+        await self._write(
+            "INSERT INTO thread_blocks VALUES ($1, $2, $3, $4, NULL, $5) ON CONFLICT (tenant, thread, number) "
+            "DO UPDATE SET terms = excluded.terms, vector = NULL, block = excluded.block",
+            rows,
+        )
+
+    async def read(self, start: int, end: int) -> list[JsonObject]:
+        sql = f"SELECT block FROM thread_blocks WHERE {_OF_THREAD} AND number >= $3 AND number < $4 ORDER BY number"
+        return [decode(zlib.decompress(block)) for (block,) in await self._database.read(sql, *self._key, start, end)]
+
+    async def terms(self, before: int) -> dict[int, str]:
+        return dict(await self._latest("terms", "TRUE", before, MAX_SEARCHED))
+
+    async def without_vectors(self, before: int, limit: int) -> dict[int, JsonObject]:
+        rows = await self._latest("block", "vector IS NULL", before, limit)
+        return {number: decode(zlib.decompress(block)) for number, block in rows}
+
+    async def add_vectors(self, vectors: Mapping[int, bytes]) -> None:
+        rows = [(*self._key, number, vector) for number, vector in vectors.items()]
+        await self._write(f"UPDATE thread_blocks SET vector = $4 WHERE {_OF_THREAD} AND number = $3", rows)
+
+    async def nearest(self, wanted: bytes, before: int, limit: int) -> dict[int, float]:
+        """The positions of the blocks most like `wanted`, with their cosine similarity."""
+        vectors = dict(await self._latest("vector", "vector IS NOT NULL", before, MAX_SEARCHED))
+        found = zip(similarities(wanted, list(vectors.values())), vectors, strict=True)
+        return {number: similarity for similarity, number in heapq.nlargest(limit, found)}
+
+    async def _latest(self, column: str, where: str, before: int, limit: int) -> list[tuple[int, Any]]:
+        rows = await self._database.scan(
+            f"SELECT number, {column} FROM thread_blocks WHERE {_OF_THREAD} AND number < $3 AND {where} "
+            "ORDER BY number DESC LIMIT $4",
+            *(*self._key, before, limit),
+        )
+        return [(number, value) for number, value in rows]
+
+    async def _write(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            await self._commits.write(lambda transaction: transaction.execute_many(sql, rows))
+
+
+def similarities(wanted: bytes, vectors: Sequence[bytes]) -> list[float]:
+    """Whoever has vectors has the `memory` extra, and so numpy."""
+    import numpy as np
+
+    query = np.frombuffer(wanted, "<f4")
+    found: list[float] = (np.frombuffer(b"".join(vectors), "<f4").reshape(-1, len(query)) @ query).tolist()
+    return found
