@@ -68,6 +68,14 @@ async def test_pages_come_as_json_text_or_a_file_that_an_email_can_carry(flows, 
     assert [part.get_content() for part in message.iter_attachments()] == [b"\x89PNG\x00"]
 
 
+async def test_an_image_task_shows_the_model_a_file_and_nothing_else(flows, project, site):
+    model = flows.model("a logo")
+    see = {"type": "image_node", "image": "{{ input }}", "prompt_template": "What is it?"}
+    run = await flows.run({"page": {"url": site + "/{{ params.page }}"}, "see": see}, {"page": "logo.png"})
+    assert (run["output"]["see"], model.requests[0].messages[-1]["files"]) == ("a logo", [run["output"]["page"]])
+    assert (await project.run("flow", {"page": "text"}))["error"]["code"] == "bad_value"
+
+
 @pytest.mark.parametrize("url", ["{{ params.site }}/text", "http://127.0.0.1:{{ params.port }}/text"])
 async def test_a_private_address_from_data_needs_the_egress_list(flows, project, site, url):
     given = {"site": site, "port": site.rpartition(":")[2]}
@@ -82,7 +90,8 @@ async def test_an_emails_subject_and_body_default_to_its_name_and_dependencies(f
     tasks = {"the-tone": {"value": "{{ '{{ bad }}' }}"}, "count": {"value": 3}}
     await flows.run(tasks | {"alert": {"to": ["ops@example.com"], "depends_on": list(tasks)}})
     [message] = sent(project)
-    assert (message["Subject"], message.get_content().split()) == ("alert", ["the-tone:", "{{", "bad", "}}", "count:", "3"])
+    assert message["Subject"] == "alert"
+    assert message.get_content().splitlines() == ["the-tone:", "{{ bad }}", "", "count:", "3"]
 
 
 async def test_a_failure_notice_says_by_default_what_failed(flows, project):

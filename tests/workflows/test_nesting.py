@@ -32,6 +32,11 @@ async def test_a_workflow_may_call_itself_up_to_the_limit(flows, project):
     assert (await project.run("flow", {"n": 17}))["error"]["code"] == "too_deep"
 
 
+async def test_a_workflow_that_calls_itself_twice_is_stopped_before_it_fills_the_run(flows, project):
+    run = await flows.run({"left": {"workflow": "flow"}, "right": {"workflow": "flow"}})
+    assert run["error"]["code"] == "too_deep" and (await project.record(run)).next_seq < 10_000
+
+
 async def test_an_agent_task_sends_its_message_and_is_not_asked_again_after_a_restart(flows, project):
     model = flows.model("Bonjour")
     project.write({"agents/greeter.yaml": "agent: {name: greeter, instructions: 'Speak {{ params.language }}.'}"})

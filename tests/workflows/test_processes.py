@@ -1,4 +1,4 @@
-"""Through the command line, with a real process killed."""
+"""Through the command line, with a real process killed and a real model asked."""
 
 import subprocess
 import time
@@ -55,3 +55,22 @@ def test_a_run_killed_inside_a_nested_item_goes_on_with_no_effect_doubled_or_los
     assert (resumed.returncode, resumed.json["tasks"]) == (3, {"each": "succeeded", "done": "waiting"})
     assert project.cli("approve", "one", "--json").json["output"] == {"each": ["a", "b", "c"], "done": "abc"}
     assert (project.folder / "ledger").read_text().split() == ["a", "b", "c", "abc"]
+
+
+TRIAGE = """
+    dag: {name: triage}
+    tasks:
+      - {name: rate, type: llm, prompt_template: "Rate the tone: I want a refund!", max_tokens: 60}
+      - {name: route, type: decision, prompt_template: "Who should refund an invoice?", min: 1, max: 1}
+      - {name: billing, type: value, value: "{{ rate.tone == 'angry' }}", on_demand: true}
+      - {name: support, type: value, value: "{{ rate.tone }}", on_demand: true}
+"""
+
+
+@pytest.mark.heavy
+def test_a_real_model_keeps_to_an_inferred_schema_and_to_its_options(project, llama_url):
+    settings = f'[models.default]\nprovider = "openai"\nmodel = "small"\nbase_url = "{llama_url}"'
+    project.write({"hames.toml": settings, "workflows/triage.yaml": TRIAGE})
+    run = project.cli("run", "triage", "--json").json
+    assert run["output"]["rate"]["tone"] in ("angry", "other")
+    assert sorted(run["tasks"][option] for option in ("billing", "support")) == ["skipped", "succeeded"]

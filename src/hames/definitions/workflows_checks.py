@@ -10,6 +10,7 @@ from hames.definitions.wording import suggest, unknown
 from hames.definitions.workflows_graph import Graph, Node, Read
 from hames.definitions.workflows_tasks import (
     AgentTask,
+    AudioTask,
     DecisionTask,
     ModelTask,
     Task,
@@ -61,8 +62,8 @@ class Checks:
         yield from self._cycles()
 
     def warnings(self, params: JsonObject | None) -> Findings:
-        declared = (params or {}).get("properties")
-        reads = [(("dag",), read) for read in self._graph.output_reads]
+        declared = (params or {}).get("properties", {})
+        reads: list[tuple[Location, Read]] = [(("dag",), read) for read in self._graph.output_reads]
         for name, node in self._nodes.items():
             reads += ((self._place(name), read) for read in node.reads)
             if node.task.on_demand and not node.decisions and name not in self._graph.handlers:
@@ -172,3 +173,5 @@ def _unknown_definitions(task: Task, known: "Known") -> Findings:
         yield from _unknown(("workflow",), "workflow", task.workflow, known.workflows)
     elif isinstance(task, ModelTask) and task.model is not None:
         yield from _unknown(("model",), "model", task.model, known.models)
+    if isinstance(task, AudioTask) and task.tone_model is not None:
+        yield from _unknown(("tone_model",), "model", task.tone_model, known.models)

@@ -77,7 +77,7 @@ def _reads(slots: Iterable[Slot]) -> Iterator[Read]:
 def _bind(node: Node, nodes: dict[str, Node], above: str) -> None:
     task = node.task
     node.reads = list(_reads(task.slots()))
-    watched = []
+    watched: list[str] = []
     for slot, chain, _ in node.reads:
         name = chain[0]
         if name in slot.locals:

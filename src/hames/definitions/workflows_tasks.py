@@ -121,7 +121,7 @@ class ModelTask(Task):
 
 
 class PromptedTask(ModelTask):
-    inputs = ("prompt_template", "prompt_file", "system")
+    inputs: ClassVar[tuple[str, ...]] = ("prompt_template", "prompt_file", "system")
     prompt_sources: ClassVar[tuple[str, ...]] = ("prompt_template", "prompt_file")
 
     prompt_template: TextTemplate | None = None
@@ -162,6 +162,7 @@ class AudioTask(ModelTask):
     audio: Template = None
     language: TextTemplate | None = None
     tone: bool = Field(False, description="Label the speaker's tone too")
+    tone_model: str | None = Field(None, description="The entry that labels the tone")
     text: TextTemplate | None = None
     voice: TextTemplate | None = None
 

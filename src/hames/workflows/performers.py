@@ -9,6 +9,7 @@ from hames.definitions.workflows_tasks import (
     AgentTask,
     EmailTask,
     HttpGetTask,
+    PlanTask,
     SleepTask,
     Task,
     ToolTask,
@@ -20,6 +21,7 @@ from hames.errors import StepError
 from hames.journal.values import Json, JsonObject
 from hames.services import Services
 from hames.workflows import prompts
+from hames.workflows.audio import audio
 from hames.workflows.call import STEP, Call
 
 # The host ends before any template begins, so no data can have a say in it.
@@ -53,6 +55,13 @@ async def _invoke(call: Call[Task], name: str, message: str | None) -> Json:
     if finish.error:
         raise finish.error
     return finish.output
+
+
+async def _plan(call: Call[PlanTask]) -> Json:
+    from hames.workflows.planner import run_plan  # a plan runs as a workflow, so the planner imports this module
+
+    task, goal = call.task, call.text("goal") or ""
+    return await run_plan(call.services, call.scope, goal, tools=task.tools, model=task.model, review=task.review)
 
 
 async def _wait(call: Call[WaitTask]) -> Json:
@@ -109,12 +118,15 @@ def _table(call: Call[Task], key: str) -> JsonObject:
 
 PERFORMERS = {
     "llm": Performer(prompts.llm, is_call=True, is_read=True),
+    "image": Performer(prompts.image, is_call=True, is_read=True),
+    "audio": Performer(audio, is_call=True, is_read=True),
     "decision": Performer(prompts.decision, is_call=True, is_read=True),
     "tool": Performer(_tool, is_call=True),
     "http_get": Performer(_http_get, is_call=True, is_read=True),
     "email_send": Performer(_email_send, is_call=True),
     "agent": Performer(_agent),
     "workflow": Performer(_workflow),
+    "plan": Performer(_plan),
     "wait": Performer(_wait),
     "sleep": Performer(_sleep),
     "value": Performer(_value),

@@ -20,13 +20,14 @@ from hames.workflows.progress import Ended, Progress
 from hames.workflows.task import TaskRun, skip
 
 MAX_NESTING = 16
+# A workflow that calls itself twice doubles at each level, long before any branch of it is too deep.
+WIDE_NESTING, MAX_WIDTH = 5, 2000
 
 
 async def run_workflow(services: Services, scope: Scope, spec: WorkflowSpec, params: JsonObject) -> Finish:
     """`spec` has no problems, and `params` are checked."""
-    if scope.path.count("/") >= MAX_NESTING:
-        message = f"workflow {spec.name!r} is nested more than {MAX_NESTING} deep, which is the limit"
-        return Finish(error=StepError(message, code="too_deep"))
+    if refusal := _past_limits(scope, spec.name):
+        return Finish(error=refusal)
     if budget := spec.dag.budget:
         scope.limit_budget(tokens=budget.tokens, usd=budget.usd)
     workflow, on_failure = _WorkflowRun(services, scope, spec, params), spec.dag.on_failure
@@ -39,6 +40,18 @@ async def run_workflow(services: Services, scope: Scope, spec: WorkflowSpec, par
     if on_failure:
         await workflow.close_handler(scope, on_failure)
     return Finish(output)
+
+
+def _past_limits(scope: Scope, name: str) -> StepError | None:
+    depth = scope.path.count("/") + 1
+    if depth > MAX_NESTING:
+        return StepError(
+            f"workflow {name!r} is nested more than {MAX_NESTING} deep, which is the limit", code="too_deep"
+        )
+    if depth > WIDE_NESTING and len(scope.run.activity.branches) > MAX_WIDTH:
+        message = f"workflow {name!r} is nested {depth} deep, where the limit is {MAX_WIDTH:,} tasks under way at once"
+        return StepError(message, code="too_deep")
+    return None
 
 
 class _WorkflowRun:

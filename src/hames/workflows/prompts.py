@@ -1,15 +1,28 @@
-"""The tasks that ask a model: `llm`, and `decision` unless a template decides."""
+"""The tasks that ask a model: `llm`, `image`, and `decision` unless a template decides."""
 
 from collections.abc import Sequence
 
-from hames.definitions.workflows_tasks import DecisionTask, LlmTask, PromptedTask
+from hames.definitions.workflows_tasks import DecisionTask, ImageTask, LlmTask, PromptedTask
 from hames.errors import StepError
-from hames.journal.values import Json, JsonObject
+from hames.journal.values import Json, JsonObject, is_file
 from hames.workflows.call import STEP, Call
 
 
 async def llm(call: Call[LlmTask]) -> Json:
     return await ask(call, call.text("system"), call.task.output_schema)
+
+
+async def image(call: Call[ImageTask]) -> Json:
+    given = call.given["image"]
+    files = given if isinstance(given, list) else [given]
+    if not (files and all(map(is_file, files))):
+        message = f"image must be a file or a list of files, not {str(call.text('image'))[:100]}"
+        raise StepError(message, code="bad_value")
+    # Whatever a file is labelled, the model layer then reads it as a picture or refuses it.
+    files = [
+        file if file["content_type"].startswith("image/") else file | {"content_type": "image/*"} for file in files
+    ]
+    return await ask(call, call.text("system"), call.task.output_schema, files)
 
 
 async def decision(call: Call[DecisionTask]) -> Json:

@@ -13,6 +13,7 @@ from itertools import count
 
 from hames.definitions.templates import guard, render, render_text
 from hames.definitions.templating.engine import as_text
+from hames.definitions.tools import Approval
 from hames.definitions.workflows_graph import Graph
 from hames.definitions.workflows_tasks import MAX_ITEMS, Reminder, Task, ToolTask, WaitTask
 from hames.errors import StepError
@@ -127,7 +128,7 @@ class TaskRun:
         task = self.task
         given = render(task.input_templates(), names)
         if task.approval:
-            await self._approve(scope, names, given)
+            await self._approve(scope, task.approval, names, given)
         perform = partial(PERFORMERS[task.type].perform, Call(self.services, scope, self.graph, task, given))
         if not (isinstance(task, WaitTask) and task.remind):
             return await perform()
@@ -135,15 +136,15 @@ class TaskRun:
             branches.start(partial(self._keep_reminding, task.remind))
             return await perform()
 
-    async def _approve(self, scope: Scope, names: JsonObject, given: JsonObject) -> None:
+    async def _approve(self, scope: Scope, approval: Approval, names: JsonObject, given: JsonObject) -> None:
         if isinstance(self.task, ToolTask):
             args, shown = given["args"], {"tool": self.task.tool}
         else:
             args, shown = {key: value for key, value in given.items() if value is not None}, {}
-        await require_approval(scope, self.task.approval, names | {"args": args}, args, **shown)
+        await require_approval(scope, approval, names | {"args": args}, args, **shown)
 
     async def _keep_reminding(self, reminder: Reminder, scope: Scope) -> None:
-        item = {name: self.names[name] for name in ("item", "index") if name in self.names}
+        item: JsonObject = {name: self.names[name] for name in ("item", "index") if name in self.names}
         pause_s = reminder.after or reminder.every
         while pause_s:
             await scope.sleep(":remind", pause_s, hidden=True)
