@@ -1,6 +1,7 @@
 """What the contenders share. Each is a process that does one kind of work, checks every result and prints its rate."""
 
 import asyncio
+import gc
 import json
 import os
 import sys
@@ -76,6 +77,9 @@ def main(open_contender):
         async with open_contender() as contender:
             await contender.count(FAN_STEPS)  # imports, connections and tables are no part of the figure
             await contender.triage(QUESTION)
+            # As `hames serve` sets it. With the defaults, collecting takes a quarter of the time at 500 in flight.
+            gc.freeze()
+            gc.set_threshold(20_000, 20, 20)
             return await work(contender)
 
     print(uvloop.run(measure({"chain": chain, "fan": fan, "triage": triage}[sys.argv[1]])))

@@ -24,13 +24,16 @@ class Secrets:
     def __bool__(self) -> bool:
         return bool(self._values)
 
+    def appear_in(self, encoded: bytes) -> bool:
+        return any(needle in encoded for needle in self._needles)
+
     def found_in(self, value: Json) -> list[str]:
         """The names of the secrets that `value` holds."""
         body = encode(value) if self._needles else b""
         return sorted({name for needle, name in self._needles.items() if needle in body})
 
     def mask(self, value: Json) -> Json:
-        return _replace(value, self._masks) if self.found_in(value) else value
+        return _replace(value, self._masks) if self._needles and self.appear_in(encode(value)) else value
 
     def unmask(self, value: Json, names: Iterable[str]) -> Json:
         """Put back the named secrets only: text that merely looks like `${NAME}` must not become one."""

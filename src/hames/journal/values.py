@@ -11,6 +11,8 @@ from pathlib import PurePath
 from typing import Any, TypeAlias
 from uuid import UUID
 
+import pydantic_core
+
 from hames.errors import StepError
 
 Json: TypeAlias = Any
@@ -18,9 +20,9 @@ JsonObject: TypeAlias = dict[str, Any]
 
 MAX_VALUE_BYTES = 32 * 1024 * 1024
 MAX_DEPTH = 100
+_SURELY_SMALL_CHARS = MAX_VALUE_BYTES // 8
 
 _to_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")).encode
-_from_text = json.JSONDecoder().raw_decode
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -41,12 +43,23 @@ def is_file(value: Json) -> bool:
 
 
 def encode(value: Json) -> bytes:
-    # Models do produce lone surrogates, which plain UTF-8 refuses.
-    return _to_text(value).encode("utf-8", "surrogatepass")
+    """For what is JSON already. Models do produce lone surrogates, which only the slower encoder lets through."""
+    try:
+        return pydantic_core.to_json(value)
+    except pydantic_core.PydanticSerializationError:
+        return _encode_strictly(value)
 
 
 def decode(body: bytes) -> Json:
-    return _from_text(body.decode("utf-8", "surrogatepass"))[0]
+    try:
+        return pydantic_core.from_json(body)
+    except ValueError:
+        return json.loads(body.decode("utf-8", "surrogatepass"))
+
+
+def _encode_strictly(value: object) -> bytes:
+    """Raises for all that is not JSON, where the fast encoder would guess."""
+    return _to_text(value).encode("utf-8", "surrogatepass")
 
 
 def refuse(value: object, field: str) -> Json:
@@ -55,10 +68,10 @@ def refuse(value: object, field: str) -> Json:
 
 def to_json(value: object, field: str = "value", otherwise: Callable[[object, str], Json] = refuse) -> Json:
     """A copy of `value` as it reads back from a journal. `otherwise` gets each part that has no encoding."""
-    if value is None or type(value) in (bool, int):
+    if value is None or type(value) in (bool, int) or (type(value) is str and len(value) < _SURELY_SMALL_CHARS):
         return value
     try:
-        body = encode(value)
+        body = _encode_strictly(value)
     except (TypeError, ValueError, RecursionError):
         body = encode(_convert(value, field, otherwise, MAX_DEPTH))
     if len(body) > MAX_VALUE_BYTES:
@@ -102,3 +115,8 @@ def _simplify(value: Any) -> Any:
 def _key(key: object, field: str) -> Json:
     simple = _simplify(key)
     return simple if simple is None or isinstance(simple, str | int | float) else refuse(key, f"a key of {field}")
+
+
+def copy(value: Json) -> Json:
+    """Of what is JSON already."""
+    return decode(encode(value)) if isinstance(value, dict | list) else value

@@ -10,7 +10,7 @@ from hames.journal.events import Event, Kind
 from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
-from hames.journal.values import Json, JsonObject, encode, to_json
+from hames.journal.values import Json, JsonObject, copy, encode
 from hames.kernel.host import Host
 from hames.store.journals import Append, Appended, Release
 from hames.store.records import RunRecord
@@ -50,9 +50,10 @@ class Recorder:
     def record(
         self, kind: Kind, path: str, data: JsonObject, *, itemized: Sequence[str] = (), inline: bool = False
     ) -> Event:
-        if self.secrets:
-            data = self._mask(data)
         body = encode(data)
+        if self.secrets and self.secrets.appear_in(body):
+            data = self._mask(data)
+            body = encode(data)
         if not inline and (itemized or len(body) > blobs.INLINE_BYTES):
             data, spilled = blobs.spill(data, itemized)
             self.pending.blobs += spilled
@@ -104,15 +105,13 @@ class Recorder:
         return await self._host.store.blobs.restore(self._run.tenant, blobs.only(event.data, *names))
 
     async def output_of(self, event: Event) -> Json:
-        output = to_json((await self.load(event, "output"))["output"])  # a copy, since programs change what they get
+        output = copy((await self.load(event, "output"))["output"])  # since programs change what they get
         return self.secrets.unmask(output, event.data["masked"]) if "masked" in event.data else output
 
     def staged(self, digest: str) -> Blob | None:
         return next((blob for blob in self.pending.blobs if blob.digest == digest), None)
 
     def _mask(self, data: JsonObject) -> JsonObject:
-        if not self.secrets.found_in(data):
-            return data
         masked = {name: self.secrets.mask(value) for name, value in data.items()}
         in_output = self.secrets.found_in(data.get("output"))
         return masked | {"masked": in_output} if in_output else masked
