@@ -136,9 +136,10 @@ class RemoteClient:
         items: list[JsonObject] = []
         while True:
             page = await self._json("GET", path, **query)
-            items, query["cursor"] = items + page["items"], page["next"]
+            items += page["items"]
+            query["cursor"] = page["next"]
             if page["next"] is None or (at_most and len(items) >= at_most):
-                return items[:at_most]
+                return list(items[:at_most])
 
     async def _json(self, method: str, path: list[str], body: Json = None, /, **query: Any) -> JsonObject:
         data = None if body is None else json.dumps(body).encode()

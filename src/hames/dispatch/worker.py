@@ -58,6 +58,7 @@ class Worker:
         self._draining = False
         self._stopped = False
         self._idle = asyncio.Event()
+        self._looked = asyncio.Event()
         self._nudged = asyncio.Event()
         self._heartbeat = Heartbeat(self._store.presence, self.id, self.settings.lease_s, self.settings.hung_after_s)
         self._polling: asyncio.Task[None]
@@ -65,6 +66,13 @@ class Worker:
     async def start(self) -> None:
         await self._heartbeat.start()
         self._polling = asyncio.create_task(self._poll())
+
+    async def catch_up(self, limit_s: float) -> None:
+        """Take what is due, and return once it is done with or after about `limit_s`."""
+        self._looked.clear()
+        self.nudge()
+        await self._looked.wait()
+        await self._until_idle(limit_s)
 
     async def drain(self, grace_s: float) -> None:
         """Start no more steps, let those in flight finish within `grace_s`, and hand every run back."""
@@ -149,6 +157,7 @@ class Worker:
                 except Exception:
                     log.exception("could not look for work")
                     wake_at = None
+                self._looked.set()
                 timer = clock.call_later(wake_at - clock.now(), self.nudge) if wake_at else None
                 poll = asyncio.get_running_loop().call_later(self.settings.poll_s, self.nudge)
                 await self._nudged.wait()

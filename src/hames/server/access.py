@@ -26,7 +26,7 @@ from hames.store.keys import Key
 from hames.store.owners import uploader
 from hames.store.records import RunRecord
 from hames.store.runs import RunFilter
-from hames.tools.gate import ToolInfo
+from hames.tools.contract import ToolInfo
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 

@@ -71,8 +71,8 @@ class McpResponse(Response):
         else:
             started = await call.access.start(name, arguments, None)
         record = await watch.until_rest(started, MAX_WAIT_S)
-        run, resting_on = await control.view(record), await watch.resting_on(record)
-        return run, in_words(run, resting_on and await control.view(resting_on))
+        run = await control.view(record)
+        return run, in_words(run, await watch.holding_up(record))
 
 
 def _input_schema(entry: Runnable) -> JsonObject:
@@ -83,7 +83,7 @@ def _input_schema(entry: Runnable) -> JsonObject:
         "message": {"type": "string"},
         "thread": {"type": "string", "description": "Give the same name again to continue a conversation"},
     }
-    definitions = {name: params.pop(name) for name in ("$defs", "definitions") if name in params}
+    definitions: JsonObject = {name: params.pop(name) for name in ("$defs", "definitions") if name in params}
     required = ["message", "params"] if params.get("required") else ["message"]
     with_params = properties | {"params": params} if entry.params else properties
     return {"type": "object", "properties": with_params, "required": required, **definitions}

@@ -9,18 +9,18 @@ def as_text(value: Json) -> str:
     return value if isinstance(value, str) else to_bytes(value).decode()
 
 
-def in_words(run: JsonObject, resting_on: JsonObject | None = None) -> str:
-    """Its output, or why there is none. `resting_on` is an earlier turn of its thread that holds it up."""
+def in_words(run: JsonObject, earlier: JsonObject | None = None) -> str:
+    """Its output, or why there is none. `earlier` is a turn of its thread that holds it up."""
     if run["status"] == "succeeded":
         return as_text(run["output"])
     if run["status"] in ENDED:
         return f"Run {run['id']} ended as {run['status']}: {run['error']['message']}"
-    needs = [_need(wait) for wait in (resting_on or run)["waits"] if wait["kind"] != "timer"]
+    needs = [_need(wait) for wait in (earlier or run)["waits"] if wait["kind"] != "timer"]
     if not needs:
         return f"Run {run['id']} is still under way."
     waiting = f"is waiting for {' and '.join(needs)}"
-    if resting_on and resting_on["id"] != run["id"]:
-        return f"Run {run['id']} is queued behind run {resting_on['id']}, which {waiting}."
+    if earlier:
+        return f"Run {run['id']} is queued behind run {earlier['id']}, which {waiting}."
     return f"Run {run['id']} {waiting}, and will go on by itself after that."
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -17,6 +18,7 @@ from hames.runtime.engine import ADMIN, Engine
 from hames.server.duties import doing_duties
 from hames.server.node import Node
 
+HEAD_START_S = 0.5
 EXIT_WITHIN_S = 2
 
 log = logging.getLogger("hames.server")
@@ -41,11 +43,14 @@ async def _live(folder: Path, listener: socket.socket | None, on_ready: Callable
         node.take_all_runs()
         first_key = None
         if listener:
-            # On a thread, so that runs resume without waiting for the web framework to load.
+            # Runs that a dead process left go first, and then go on while a thread loads the web framework.
+            await engine.worker.catch_up(HEAD_START_S)
             with needs_extra("server", "hames serve"):
                 http = await asyncio.to_thread(importlib.import_module, "hames.server.http")
             stop_accepting = await serving.enter_async_context(http.serving(node, listener))
             first_key = await engine.store.keys.create_first("default", ADMIN, [ADMIN])
+        gc.freeze()  # modules live for good, and walking them would make each full collection a pause
+        gc.enable()
         on_ready(first_key)
         async with doing_duties(node):
             await stop.wait()

@@ -1,5 +1,6 @@
 """`--workers N`: N processes on one listening socket, under a parent that only replaces those that die."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -102,6 +103,7 @@ def _be_a_child(folder: Path, listener: socket.socket | None, ready: Connection 
 
 
 def _work(folder: Path, listener: socket.socket | None, on_ready: OnReady) -> None:
+    gc.disable()  # until the process is ready: imports make many objects and little garbage
     from hames.server.process import run_process  # which a parent has no use for
 
     run_process(folder, listener, on_ready)

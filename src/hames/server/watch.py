@@ -47,18 +47,21 @@ class Watch:
         try:
             async with asyncio.timeout(limit_s):
                 async for sight in self.sights(run):
-                    if await self.resting_on(sight.run):
+                    if await self.is_at_rest(sight.run):
                         return sight.run
         except TimeoutError:
             pass
         return await self._node.engine.control.refresh(run)
 
-    async def resting_on(self, run: RunRecord) -> RunRecord | None:
-        """The run if it has ended or needs someone, or else an earlier turn of its thread that needs someone."""
-        if run.held and run.status not in ENDED:
-            earlier = await self._node.engine.store.runs.current_turn(run)
-            return earlier if earlier and earlier.is_settled and earlier.needs_answer else None
-        return run if run.is_settled and (run.status in ENDED or run.needs_answer) else None
+    async def is_at_rest(self, run: RunRecord) -> bool:
+        """It has ended, or it or an earlier turn of its thread needs someone."""
+        return (run.is_settled and (run.status in ENDED or run.needs_answer)) or bool(await self.holding_up(run))
+
+    async def holding_up(self, run: RunRecord) -> JsonObject | None:
+        """The earlier turn that this run is queued behind, if that needs someone."""
+        engine = self._node.engine
+        earlier = await engine.store.runs.current_turn(run) if run.held and run.status not in ENDED else None
+        return await engine.control.view(earlier) if earlier and earlier.is_settled and earlier.needs_answer else None
 
     async def _sights(self, run: RunRecord) -> AsyncIterator[Sight]:
         loop = asyncio.get_running_loop()

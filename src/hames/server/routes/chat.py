@@ -9,11 +9,13 @@ from pydantic import BaseModel, Field
 
 from hames.definitions.agents import AgentSpec
 from hames.errors import NotFound, RunError, UsageError
-from hames.journal.events import ENDED
+from hames.journal import blobs
+from hames.journal.events import ENDED, Kind
 from hames.journal.values import JsonObject
+from hames.models.messages import Reply
 from hames.server.dependencies import Segment, ThisCall
 from hames.server.door import header_text
-from hames.server.outcomes import as_text, in_words
+from hames.server.outcomes import in_words
 from hames.server.problems import openai_error
 from hames.server.responses import KEEP_ALIVE, EventStream, JsonResponse, sse
 from hames.server.shapes import Label
@@ -23,7 +25,7 @@ from hames.store.records import RunRecord
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 _LIMITS = ("max_steps", "budget", "loop")
-_OWN_TURN = re.compile(r"turn(#\d+)?")  # not a sub-agent's, nor a summary
+_OWN_TURN = re.compile(r"turn#\d+")  # not a sub-agent's, nor a summary
 
 
 class Part(BaseModel):
@@ -75,24 +77,24 @@ async def complete_chat(
     idempotency_key: Annotated[str | None, Header(description="The run's id")] = None,
 ) -> Response:
     """One turn of an agent. If it comes to wait for a person, the reply says so in words and in `hames.waits`."""
-    agent, thread = await _find_agent(call, chat.model), header_text(hames_thread)
+    spec, thread = await _find_agent(call, chat.model), header_text(hames_thread)
     message, watch = _message(chat.messages, has_thread=thread is not None), call.watch()
     run = await call.access.start(chat.model, chat.params or {}, message, header_text(idempotency_key), thread)
     completion = _Completion(call, watch, run)
     if chat.stream:
         with_usage = bool(chat.stream_options and chat.stream_options.include_usage)
         # Structured output is whole only once it has been checked, and perhaps repaired.
-        return EventStream(completion.stream(agent.output_schema is None, with_usage))
+        return EventStream(completion.stream(spec.agent.output_schema is None, with_usage))
     return JsonResponse(await completion.whole())
 
 
 class _Completion:
     def __init__(self, call: ThisCall, watch: Watch, run: RunRecord) -> None:
         self._control = call.engine.control
+        self._store = call.engine.store
         self._watch = watch
         self._run = run
         self._sights = watch.sights(run)  # now, before the first token
-        self._resting_on: RunRecord | None = None
 
     async def whole(self) -> JsonObject:
         async for _ in self._until_rest():
@@ -123,19 +125,29 @@ class _Completion:
 
     async def _until_rest(self) -> AsyncIterator[Sight]:
         async for sight in self._sights:
-            self._run, self._resting_on = sight.run, await self._watch.resting_on(sight.run)
+            self._run = sight.run
             yield sight
-            if self._resting_on:
+            if await self._watch.is_at_rest(sight.run):
                 return
 
     async def _result(self) -> tuple[JsonObject, str, str]:
         """The run, its text and its finish reason."""
         run = await self._control.view(self._run)
-        if run["status"] == "failed" and run["stop_reason"] in _LIMITS:
-            return run, as_text(run["output"]) if run["output"] else in_words(run), "length"
-        if run["status"] in ENDED and run["status"] != "succeeded":
+        if run["status"] == "succeeded":
+            return run, in_words(run), "stop"
+        at_limit = run["stop_reason"] in _LIMITS
+        if run["status"] in ENDED and not at_limit:
             raise RunError(run)
-        return run, in_words(run, self._resting_on and await self._control.view(self._resting_on)), "stop"
+        notice = in_words(run, await self._watch.holding_up(self._run))
+        return run, f"{await self._last_words()}\n\n{notice}".lstrip(), "length" if at_limit else "stop"
+
+    async def _last_words(self) -> str:
+        """What the agent said before it came to wait or to a limit."""
+        for event in reversed(await self._store.journals.read(self._run.uid)):
+            if event.kind == Kind.STEP_DONE and event.data["type"] == "model" and _OWN_TURN.fullmatch(event.path):
+                data = await self._store.blobs.restore(self._run.tenant, blobs.only(event.data, "output"))
+                return Reply.from_json(data["output"]).text
+        return ""
 
     def _chunk(self, delta: JsonObject, finish: str | None = None) -> JsonObject:
         return self._body("chat.completion.chunk", {"delta": delta, "finish_reason": finish})

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query
+from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel
 
 from hames.dispatch.control import Control
@@ -30,7 +30,7 @@ class JournalEvent(BaseModel):
     data: dict[str, Any]
 
 
-@router.get("/events", response_class=EventStream)
+@router.get("/events", response_class=Response, responses={200: {"content": {EventStream.media_type: {}}}})
 async def stream_events(
     call: ThisCall,
     run: VisibleRun,

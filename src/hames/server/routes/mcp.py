@@ -5,15 +5,22 @@ import importlib
 
 from fastapi import APIRouter, Response
 
+from hames.errors import UsageError
 from hames.server.dependencies import ThisCall
+from hames.server.problems import MEDIA_TYPE
 
 router = APIRouter(tags=["MCP"])
 
+_JSON_RPC = {"content": {"application/json": {"schema": {"type": "object"}}}}
+_REFUSED = {"description": "A JSON-RPC error, or a problem", "content": _JSON_RPC["content"] | {MEDIA_TYPE: {}}}
 
-@router.post("/mcp", openapi_extra={"requestBody": {"content": {"application/json": {"schema": {"type": "object"}}}}})
+
+@router.post("/mcp", openapi_extra={"requestBody": _JSON_RPC}, responses={"4XX": _REFUSED})
 async def speak_mcp(call: ThisCall) -> Response:
     """Streamable HTTP, with no sessions. Each workflow and agent that the caller may start is a tool."""
     body = await call.request.body()  # here, where one that is too large gets the usual answer
+    if not call.request.headers.get("content-type", "").startswith("application/json"):
+        raise UsageError("an MCP request needs the header `Content-Type: application/json`")
     module = await asyncio.to_thread(importlib.import_module, "hames.server.mcp_tools")
     response: Response = module.McpResponse(call, body)
     return response
