@@ -164,6 +164,8 @@ BAD_FILES = {
     "tag": ("a.yaml", "name: !!python/object/apply:os.getcwd []", "has no meaning here"),
     "two documents": ("a.yaml", f"{CHARGE}---\n{CHARGE}", "single document"),
     "tab": ("a.yaml", "a:\n\tb: 1", "line 2, column 1: not valid YAML"),
+    "odd space": ("a.toml", 'name =\u00a0"a"', "mind the no-break space (U+00A0)"),
+    "curly quotes": ("a.yaml", CHARGE + "ok_when: '{{ output == \u201cok\u201d }}'", "left double quotation mark"),
     "nan": ("a.toml", "timeout = nan", "timeout is nan"),
     "list": ("a.yaml", "- name: a", "must be a table"),
     "unset": ("a.yaml", CHARGE + "group: ${NOT_SET}", "line 4, group: ${NOT_SET} is not set"),

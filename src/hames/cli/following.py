@@ -69,7 +69,7 @@ async def follow(call: Invocation, client: Client, id: str, since: float) -> Jso
         if not (approvals and call.terminal.can_ask):
             return run
         asked.add(approvals[0]["id"])
-        await _ask(call, client, id, approvals[0])
+        await ask_approval(call, client, id, approvals[0])
 
 
 async def conclude(call: Invocation, client: Client, run: JsonObject, out: Path | None) -> None:
@@ -89,7 +89,7 @@ async def save_output(call: Invocation, client: Client, run: JsonObject, out: Pa
         call.terminal.note(f"Saved {path}")
 
 
-async def _ask(call: Invocation, client: Client, id: str, wait: JsonObject) -> None:
+async def ask_approval(call: Invocation, client: Client, id: str, wait: JsonObject) -> None:
     call.terminal.note("\n" + "\n".join(report.describe_wait(wait)))
     answer = "?"
     while answer not in _ANSWERS:

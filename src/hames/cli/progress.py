@@ -32,6 +32,7 @@ class Progress:
         self._next_seq = 0
         self._started_at: dict[str, float] = {}  # of the tasks under way
         self._items_done: dict[str, int] = {}
+        self._displays: dict[str, str] = {}  # what each task's latest tool call says for people
 
     def hear(self, event: JsonObject) -> None:
         if event["seq"] < self._next_seq:
@@ -41,9 +42,12 @@ class Progress:
         task, at = paths.top(path), datetime.fromisoformat(event["at"]).timestamp()
         if not task:
             return
+        if display := (data.get("detail") or {}).get("display"):
+            self._displays[task] = display
         if kind in _ENDINGS and path == task:
             took_s = at - self._started_at.pop(task) if task in self._started_at else data.get("took", 0)
-            self._say(at, "failed" if "error" in data else data.get("status", "succeeded"), task, _detail(data, took_s))
+            detail = f"{_detail(data, took_s)}  {one_line(self._displays.pop(task, ''))}"
+            self._say(at, "failed" if "error" in data else data.get("status", "succeeded"), task, detail)
         elif kind in (Kind.SCOPE_DONE, Kind.SCOPE_FAILED) and paths.shown(path).count("[") == 1 and "/" not in path:
             self._items_done[task] = self._items_done.get(task, 0) + 1
         elif kind == Kind.WAIT_OPENED and not data.get("hidden"):

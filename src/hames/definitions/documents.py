@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import Any, TypeAlias
 
 from hames.definitions.toml_lines import toml_lines
+from hames.definitions.wording import lookalike
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import Json
 
@@ -25,6 +26,7 @@ _HOPELESS_DOTS = 1000
 class Malformed(Exception):
     def __init__(self, message: str, line: int | None = None, column: int | None = None) -> None:
         super().__init__(message)
+        self.line = line
         self.place = ", ".join(f"{word} {number}" for word, number in (("line", line), ("column", column)) if number)
 
 
@@ -70,7 +72,8 @@ def parse_document(path: str, text: str) -> Document:
         content, find_lines = _parse(path, text)
         return Document(path, _as_json(content, ()), find_lines)
     except Malformed as error:
-        raise DefinitionError([Problem(path, error.place, str(error))]) from None
+        line = "".join(text.split("\n")[error.line - 1 : error.line]) if error.line else ""
+        raise DefinitionError([Problem(path, error.place, f"{error}{lookalike(line)}")]) from None
     except RecursionError:
         raise DefinitionError([Problem(path, "", f"it is nested more than {MAX_NESTING} deep")]) from None
 

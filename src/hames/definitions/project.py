@@ -10,6 +10,7 @@ from hames.definitions.agents import AgentSpec
 from hames.definitions.documents import Document, Location, value_at
 from hames.definitions.environment import Environment
 from hames.definitions.registry import Registry
+from hames.definitions.scripts import command_scripts
 from hames.definitions.settings import Settings
 from hames.definitions.sources import Origin, Sources, read_environment
 from hames.definitions.tools import ToolSpec
@@ -94,7 +95,11 @@ def check_project(project: Project, known: Known) -> tuple[list[Problem], list[P
 
 
 def python_files(folder: Path) -> list[Path]:
-    return [folder / path for path in _files(folder) if path.endswith(".py")]
+    """A script that a tool runs as its `command` is left out: it belongs in the sandbox, not in the worker."""
+    files = _files(folder)
+    found = [folder / path for path in files if path.endswith(".py")]
+    scripts = command_scripts(folder, _definition_paths(files)) if found else ()
+    return [file for file in found if file not in scripts]
 
 
 def _files(folder: Path) -> list[str]:

@@ -10,7 +10,8 @@ from hames.definitions.environment import Expanded
 from hames.definitions.templating.engine import Failure, as_text
 from hames.definitions.templating.reads import ORDERINGS, Chain, Operand, listed_after, neighbours
 from hames.definitions.templating.template import Parsed, parse
-from hames.definitions.templating.tokens import drop_leading_dots
+from hames.definitions.templating.tokens import Tag, drop_leading_dots, split
+from hames.definitions.wording import lookalike
 from hames.errors import StepError
 from hames.journal.values import Json
 
@@ -51,7 +52,7 @@ def mistake(value: Json) -> str | None:
         try:
             parse(source)
         except Failure as failure:
-            return f"bad template {_quote(source)}: {failure}"
+            return f"bad template {_quote(source)}: {failure}{lookalike(_tags_of(source))}"
     return None
 
 
@@ -117,6 +118,10 @@ def _sources(value: Json) -> Iterator[str]:
             yield from _sources(item)
     elif isinstance(value, str) and is_template(value):
         yield value
+
+
+def _tags_of(source: str) -> str:
+    return "".join(str(part) for part in split(source) if isinstance(part, Tag))
 
 
 def _parsed(value: Json) -> Iterator[Parsed]:

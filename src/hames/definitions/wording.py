@@ -1,9 +1,13 @@
 """Pieces of error messages."""
 
 import difflib
+import re
+import unicodedata
 from collections.abc import Iterable
 
 MAX_LISTED = 12
+# Odd spaces, curly quotes and full-width signs, as word processors and input methods put in.
+_LOOKALIKE = re.compile("[\u00a0\u2000-\u200b\u2018\u2019\u201c\u201d\u202f\u3000\uff02\uff0c\uff1a\uff1d]")
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
@@ -17,6 +21,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
         return f"; did you mean '{meant}'?"
     more = ", ..." if len(options) > MAX_LISTED else ""
     return f"; known: {', '.join(options[:MAX_LISTED])}{more}" if options else ""
+
+
+def lookalike(text: str) -> str:
+    """The end of a syntax error's message, if `text` has a sign that only looks right."""
+    found = _LOOKALIKE.search(text)
+    return f"; mind the {unicodedata.name(found[0]).lower()} (U+{ord(found[0]):04X}) in it" if found else ""
 
 
 def unknown(what: str, word: str, known: Iterable[str]) -> str:
