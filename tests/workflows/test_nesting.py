@@ -46,3 +46,16 @@ async def test_an_agent_task_sends_its_message_and_is_not_asked_again_after_a_re
     assert (await project.signal(run, "go"))["output"]["greet"] == "Bonjour"
     [request] = model.requests
     assert request.prompt == "Greet Li" and "Speak French." in str(request.messages[0])
+
+
+async def test_a_plan_task_runs_its_plan_once_approved_and_is_skipped_if_rejected(flows, project):
+    plan = {
+        "tasks": [{"name": "write", "type": "tool", "tool": "note", "args": {"text": "a"}}],
+        "output": "{{ write }}",
+    }
+    flows.model(lambda request: plan)
+    first = await flows.run({"do": {"type": "plan", "goal": "Note a", "tools": "note"}})
+    second = await project.run("flow")
+    await project.restart()
+    assert (await project.approve(first, approved=False))["tasks"] == {"do": "skipped"}
+    assert ((await project.approve(second))["output"], flows.ledger) == ({"do": "a"}, ["a"])
