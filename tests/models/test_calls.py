@@ -3,11 +3,10 @@ import json
 import pytest
 
 from hames.errors import ModelError
-from hames.journal.values import File
 from hames.models.messages import tool_message, user_message
 from hames.models.record import exact_request
 from support.chat_server import ChatServer, call, fails, says
-from support.model_rig import TONE, WEATHER
+from support.model_rig import PIXEL, PIXEL_BASE64, TONE, WEATHER
 
 
 async def test_a_plain_call_sends_only_what_it_must(models, server):
@@ -77,13 +76,13 @@ async def test_an_image_is_sent_inline_and_recorded_by_its_digest(models, server
     server.script("A cat")
 
     async def body(scope):
-        image = scope.run.recorder.to_json(File(b"\x89PNG-bytes", "cat.png", "image/png"), "image")
+        image = scope.run.recorder.to_json(PIXEL, "image")
         await models.layer.ask(scope, "ask", "What is it?", files=[image])
         return image
 
     image = await models.run(body)
     assert (
-        server.requests[0]["messages"][0]["content"][0]["image_url"]["url"] == "data:image/png;base64,iVBORy1ieXRlcw=="
+        server.requests[0]["messages"][0]["content"][0]["image_url"]["url"] == f"data:image/png;base64,{PIXEL_BASE64}"
     )
     assert f"<file {image['file']}>" in str(await models.detail())
 

@@ -1,9 +1,11 @@
 """Makes model calls as steps of real runs, on the rig's store."""
 
 import asyncio
+import base64
 
 from hames.definitions.models import ModelSpec
 from hames.journal.events import Kind
+from hames.journal.values import File
 from hames.models.layer import ModelLayer
 from hames.models.messages import user_message
 
@@ -13,6 +15,8 @@ WEATHER = {
     "input_schema": {"type": "object", "required": ["city"], "properties": {"city": {"type": "string"}}},
 }
 TONE = {"type": "object", "required": ["tone"], "properties": {"tone": {"enum": ["good", "bad"]}}}
+PIXEL_BASE64 = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+PIXEL = File(base64.b64decode(PIXEL_BASE64), "pixel.png", "image/png")
 
 
 class ModelRig:

@@ -49,6 +49,7 @@ class ModelSpec(Spec):
     stream: bool | None = None  # None: when someone is watching
     output_mode: OutputMode = "schema"
     tool_calls: Literal["native", "schema"] | None = None  # None: through a schema for the embedded model only
+    max_image_edge: int = Field(1568, ge=16, description="Pictures are scaled down to this many pixels a side")
     price: Price | None = None
     extra_body: JsonObject = Field({})
     local: LocalOptions = Field(default_factory=LocalOptions)

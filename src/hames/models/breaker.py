@@ -21,41 +21,46 @@ class Breaker:
         self._key = f"model-breaker:{key}"
         self._name = name
         self._failures = 0
-        self._open: JsonObject | None = None  # {until, code, message}, as other processes see it too
+        self._open: JsonObject | None = None  # {until, code, message, timeout}, as other processes see it too
         self._next_sync_at = 0.0
 
     @property
     def is_open(self) -> bool:
         return self._open is not None
 
-    async def admit(self, *, has_fallback: bool) -> None:
+    async def admit(self, timeout_s: float, *, has_fallback: bool) -> None:
         """With nowhere else to go, a call is refused only where trying would cost it a timeout."""
         now = self._host.clock.now()
         if now >= self._next_sync_at:
             self._next_sync_at = now + SYNC_INTERVAL_S
             self._adopt(await self._host.store.shared.get(self._key))
-        if self._open is None:
-            return
+        if self._open is None or (self._open["code"] == "timeout" and timeout_s > self._open["timeout"]):
+            return  # impatient callers must not shut out one that would wait longer
         if now >= self._open["until"]:
             self._open["until"] = now + COOL_DOWN_S  # this call is the trial, and others stay away meanwhile
         elif has_fallback or self._open["code"] in _SLOW:
             message = f"it is down ({self._open['message']}); the next trial is in {self._open['until'] - now:.0f} s"
             raise ModelError(message, code="model_down")
 
-    async def note(self, error: ModelError | None) -> None:
-        """Any answer, a refusal too, shows that the provider is there."""
-        was_open = self.is_open
-        if error is None or error.code not in OUTAGES:
-            self._failures, self._open = 0, None
-        else:
-            self._failures += 1
-            if was_open or self._failures >= OPENS_AFTER:
-                until = self._host.clock.now() + COOL_DOWN_S
-                self._open = {"until": until, "code": error.code, "message": error.message}
+    async def note_answer(self) -> None:
+        self._failures = 0
+        if self.is_open:
+            await self._become(None)
+
+    async def note_failure(self, error: ModelError, timeout_s: float) -> None:
+        if error.code not in OUTAGES:
+            await self.note_answer()  # a refusal too shows that the provider is there
+            return
+        self._failures += 1
+        if self.is_open or self._failures >= OPENS_AFTER:
+            until = self._host.clock.now() + COOL_DOWN_S
+            await self._become({"until": until, "code": error.code, "message": error.message, "timeout": timeout_s})
+
+    async def _become(self, state: JsonObject | None) -> None:
+        was_open, self._open = self.is_open, state
         if was_open != self.is_open:
             self._announce()
-        if was_open or self.is_open:
-            await self._host.store.shared.put(self._key, self._open, COOL_DOWN_S)
+        await self._host.store.shared.put(self._key, state, COOL_DOWN_S)
 
     def _adopt(self, shared: JsonObject | None) -> None:
         if shared and (self._open is None or shared["until"] > self._open["until"]):

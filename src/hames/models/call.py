@@ -31,6 +31,7 @@ log = logging.getLogger("hames.models")
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
 LONGEST_RETRY_AFTER_S = 300.0
+SURE_SHARE = 0.8  # of an estimate, which leans high; about a prompt that may just fit, the server decides
 
 
 class ModelCall:
@@ -46,6 +47,7 @@ class ModelCall:
     async def through(self, chain: Iterable[Entry]) -> JsonObject:
         """The step's output, from the first entry that gives one."""
         entries, reasons = list(chain), []
+        self._attempt.detail |= self._question.detail
         for entry in entries:
             try:
                 return await self._ask(entry, has_fallback=entry is not entries[-1])
@@ -58,7 +60,7 @@ class ModelCall:
     async def _ask(self, entry: Entry, *, has_fallback: bool) -> JsonObject:
         question, corrections = self._question, list[Message]()
         try:
-            await entry.breaker.admit(has_fallback=has_fallback)
+            await entry.breaker.admit(self._timeout_s(entry), has_fallback=has_fallback)
             self._require_room(entry)
         except ModelError as error:
             self._record.add_skipped(entry, error)
@@ -68,24 +70,21 @@ class ModelCall:
             reading = question.read(completion, dialect)
             if reading is None:
                 return self._output(entry, completion, None)
-            self._record.note(output_mode=dialect.output_mode, problems=reading.problems)
-            if not reading.problems:
+            problems = reading.problems
+            self._record.note(output_mode=dialect.output_mode, problems=problems)
+            if not problems:
                 self._attempt.detail["defence"] = (
                     "feedback" if corrections else "lenient" if reading.lenient else "none"
                 )
                 return self._output(entry, completion, reading)
-            corrections = question.corrections(completion.text, reading.problems, dialect)
-        assert reading
-        code = "cut_off" if reading.problems == [CUT_OFF] else "invalid_output"
-        reason = "was cut off by the length limit; raise max_tokens" if code == "cut_off" else "is not valid: "
-        message = f"its output {reason}{'' if code == 'cut_off' else '; '.join(reading.problems)}"
-        raise ModelError(message, code=code, details={"problems": reading.problems})
+            corrections = question.corrections(completion.text, problems, dialect)
+        raise _unusable(problems)
 
     def _require_room(self, entry: Entry) -> None:
         """Some servers drop the start of a prompt that is too long, and say nothing."""
         if entry.spec.context_window or entry.spec.provider == "local":
             tokens = estimate_request(self._question.messages, self._question.tools)
-            if tokens > entry.spec.window:
+            if tokens * SURE_SHARE > entry.spec.window:
                 message = f"the input is about {tokens:,} tokens, and the context window is {entry.spec.window:,}"
                 raise failure("context_overflow", message)
 
@@ -104,7 +103,7 @@ class ModelCall:
                     dialect = plainer
                     continue
                 failures += 1
-                if failures > retries or not _is_worth_retrying(error) or (has_fallback and entry.breaker.is_open):
+                if failures > retries or not is_worth_retrying(error) or (has_fallback and entry.breaker.is_open):
                     raise _explained(error, request) from None
                 await self._back_off(entry, error, failures)
             else:
@@ -120,6 +119,9 @@ class ModelCall:
         request.live = self._live if wanted and dialect.streams else None
         return request
 
+    def _timeout_s(self, entry: Entry) -> float:
+        return self._question.timeout_s or entry.spec.timeout
+
     def _is_watched(self) -> bool:
         return self._run.store.hints.is_watched(self._run.record.uid)
 
@@ -131,7 +133,7 @@ class ModelCall:
         if not budget.allowances:
             return await self._pace(entry, request, estimated, expected)
         is_unlimited = request.max_tokens is None
-        async with spending.reserved(budget, entry, request, entry.expected_input(estimated)):
+        async with spending.reserved(budget, entry, request, estimated):
             completion = await self._pace(entry, request, estimated, expected)
         if is_unlimited and completion.stop_reason == "length":
             raise _cut_off_by_budget(self._attempt, request)
@@ -145,9 +147,9 @@ class ModelCall:
             try:
                 completion, usage = await self._send(entry, request, queued_at)
             except ModelError as error:
-                await entry.breaker.note(error)
+                await entry.breaker.note_failure(error, self._timeout_s(entry))
                 raise
-        await entry.breaker.note(None)
+        await entry.breaker.note_answer()
         if estimated:
             entry.learn(estimated, usage)
         if entry.limiter:
@@ -157,7 +159,7 @@ class ModelCall:
         return completion
 
     async def _send(self, entry: Entry, request: Request, queued_at: float) -> tuple[Completion, Usage]:
-        timeout_s = self._question.timeout_s or entry.spec.timeout
+        timeout_s = self._timeout_s(entry)
         started_at = self._clock.now()
         try:
             try:
@@ -211,7 +213,14 @@ def _as_seen_by(entry: Entry, message: Message) -> Message:
     return message
 
 
-def _is_worth_retrying(error: ModelError) -> bool:
+def _unusable(problems: list[str]) -> ModelError:
+    if problems == [CUT_OFF]:
+        return failure("cut_off", "its output was cut off by the length limit; raise max_tokens")
+    message = f"its output is not valid: {'; '.join(problems)}"
+    return ModelError(message, code="invalid_output", details={"problems": problems})
+
+
+def is_worth_retrying(error: ModelError) -> bool:
     return error.retryable and (error.retry_after_s or 0) <= LONGEST_RETRY_AFTER_S
 
 

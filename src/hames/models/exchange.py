@@ -26,7 +26,7 @@ class Dialect:
 
 @dataclass(slots=True)
 class Request:
-    """A provider notes what crossed the wire in the last four fields, whether or not it then raises."""
+    """A provider notes what crossed the wire in the fields from `url` on, whether or not it then raises."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool]
@@ -41,6 +41,7 @@ class Request:
     body: JsonObject | None = None
     status: int | None = None
     raw_reply: str | None = None
+    ignored_stream: bool = False  # for a provider that cannot then read the reply
 
     @property
     def prompt(self) -> str:

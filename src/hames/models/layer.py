@@ -16,6 +16,9 @@ from hames.models.call import ModelCall
 from hames.models.entry import Entry
 from hames.models.exchange import Provider
 from hames.models.local import LocalModels
+from hames.models.local.defaults import Work, suited_to
+from hames.models.media.calls import MediaModels
+from hames.models.media.pictures import is_picture, read_attached
 from hames.models.messages import Message, Reply, Tool, system_message, user_message
 from hames.models.outputs import Check
 from hames.models.question import Question
@@ -46,16 +49,17 @@ class ModelLayer:
         self._folder = folder
         self._specs = dict(entries)
         self._stand_ins: dict[str, Provider | None] = {}
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[tuple[str, str], Entry] = {}  # by name and model
         self._opened: list[Provider] = []
         self._local = LocalModels()
+        self.media = MediaModels(self._chain, self._local, folder)
         for name, model in (given or {}).items():
             self.add(name, model)
 
     def add(self, name: str, given: GivenModel) -> None:
         if not self._is_at(name, given):
             self._specs[name], self._stand_ins[name] = self._linked(given), given.provider
-            self._entries.pop(name, None)
+            self._entries = {key: entry for key, entry in self._entries.items() if key[0] != name}
 
     def name_of(self, given: GivenModel) -> str:
         """Add a model under a name of its own. What follows `#` depends on the order of use, so no request holds it."""
@@ -138,9 +142,12 @@ class ModelLayer:
         max_tokens: int | None = None,
         timeout_s: float | None = None,
         retries: int | None = None,
+        detail: JsonObject | None = None,
     ) -> Reply:
+        """`detail` is added to the step's record, and is not compared on resume."""
         offered = [{key: tool[key] for key in ("name", "description", "input_schema")} for tool in tools]
         question = Question(list(messages), offered, output_schema, check, temperature, max_tokens, timeout_s, retries)
+        question.detail = detail or {}
         return await self._step(scope, name, model or DEFAULT, question)
 
     async def _step(self, scope: Scope, name: str, model: str, question: Question) -> Reply:
@@ -148,11 +155,11 @@ class ModelLayer:
         itemized = len(question.messages) > 2 or bool(question.tools)
 
         async def execute(attempt: Attempt) -> JsonObject:
-            self._spec(model)
             attached = [file for message in question.messages for file in message.get("files", ())]
-            question.files = {file["file"]: await scope.read_file(file) for file in attached}
+            entries = self._chain(model, "vision" if any(map(is_picture, attached)) else "chat")
+            question.files = await read_attached(scope, attached, min(entry.spec.max_image_edge for entry in entries))
             call = ModelCall(attempt, question, CallRecord(attempt.detail, itemized=itemized))
-            return await call.through(map(self._entry, fallback_chain(self._specs, model)))
+            return await call.through(entries)
 
         optional = {
             "tools": question.tools or None,
@@ -163,6 +170,7 @@ class ModelLayer:
         request = {"model": model.partition("#")[0], "messages": question.messages}
         request |= {key: value for key, value in optional.items() if value is not None}
         step = Step("model", request, execute, itemized=_ITEMIZED if itemized else (), error_class=ModelError)
+        step.slot = self._local.slot(scope, self._specs[model]) if model in self._specs else None
         return Reply.from_json(await scope.step(name, step))
 
     def _room(self, model: str, empty: Question) -> int:
@@ -188,11 +196,17 @@ class ModelLayer:
             raise UsageError(f"unknown model {name!r}; there are {', '.join(self._specs)}", code="unknown_model")
         return self._specs[name]
 
-    def _entry(self, name: str) -> Entry:
-        if name not in self._entries:
-            provider = self._stand_ins.get(name) or self._open(self._specs[name])
-            self._entries[name] = Entry(self._host, name.partition("#")[0], self._specs[name], provider)
-        return self._entries[name]
+    def _chain(self, model: str | None, work: Work) -> list[Entry]:
+        """An entry and its fallbacks. With none named, an embedded default gives way to the model for this work."""
+        self._spec(first := model or DEFAULT)
+        names = fallback_chain(self._specs, first)
+        return [self._entry(name, suited_to(work, self._specs[name], was_named=model is not None)) for name in names]
+
+    def _entry(self, name: str, spec: ModelSpec) -> Entry:
+        if (name, spec.model) not in self._entries:
+            provider = self._stand_ins.get(name) or self._open(spec)
+            self._entries[name, spec.model] = Entry(self._host, name.partition("#")[0], spec, provider)
+        return self._entries[name, spec.model]
 
     def _open(self, spec: ModelSpec) -> Provider:
         """Providers are imported here, since aiohttp alone would slow every command down."""

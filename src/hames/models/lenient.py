@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from hames.journal.values import Json, encode
+from hames.journal.values import BadValue, Json, to_json
 from hames.models.live import THINK_CLOSE
 
 MAX_CANDIDATES = 20
@@ -18,11 +18,9 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
 def strict_json(text: str) -> Json:
     """Raises ValueError, also for what Python reads and a journal cannot hold, such as NaN."""
     try:
-        value = json.loads(text)
-        encode(value)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    return value
+        return to_json(json.loads(text))
+    except (BadValue, RecursionError) as error:
+        raise ValueError(str(error)) from None
 
 
 def candidates(text: str) -> Iterator[Json]:
@@ -38,13 +36,21 @@ def candidates(text: str) -> Iterator[Json]:
             yield from _repaired(piece)
 
 
+def is_balanced(text: str) -> bool:
+    return sum(map(_depth_change, _STRING_OR_BRACKET.findall(text))) == 0
+
+
+def _depth_change(token: str) -> int:
+    return (token in ("{", "[")) - (token in ("}", "]"))
+
+
 def _bracketed(text: str) -> Iterator[str]:
     """Outermost brackets only: a whole value inside one that never closes is a fragment."""
     position = 0
     while opener := _OPENER.search(text, position):
         depth = 0
         for token in _STRING_OR_BRACKET.finditer(text, opener.start()):
-            depth += (token[0] in "{[") - (token[0] in "}]")
+            depth += _depth_change(token[0])
             if depth == 0:
                 position = token.end()
                 yield text[opener.start() : position]

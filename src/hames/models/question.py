@@ -33,6 +33,7 @@ class Question:
     timeout_s: float | None = None
     retries: int | None = None
     files: Mapping[str, File] = field(default_factory=dict)
+    detail: JsonObject = field(default_factory=dict)
 
     def is_choice(self, dialect: Dialect) -> bool:
         """Whether tool calls go through a JSON schema."""
@@ -97,6 +98,8 @@ def first_dialect(spec: ModelSpec) -> Dialect:
 def step_down(request: Request, error: ModelError) -> Dialect | None:
     """A plainer way to put a request, if the server's complaint is about how it was put."""
     dialect, said = request.dialect, error.message
+    if request.ignored_stream and dialect.streams:
+        return replace(dialect, streams=False)
     if error.code != "bad_request" and error.details.get("status") != 500:
         return None
     if request.max_tokens and dialect.max_tokens_field == "max_tokens" and "max_completion_tokens" in said:

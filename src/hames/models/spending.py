@@ -18,7 +18,7 @@ TEMPLATE_TOKENS = 512  # what a provider may add to a prompt, such as its instru
 
 
 @asynccontextmanager
-async def reserved(budget: Budget, entry: Entry, request: Request, input_tokens: int) -> AsyncIterator[None]:
+async def reserved(budget: Budget, entry: Entry, request: Request, estimated: int) -> AsyncIterator[None]:
     """Sets the request's `max_tokens` if it has none."""
     if entry.pricer is None and budget.left("usd") < math.inf:
         message = "a budget in dollars needs its price: set price = {input = ..., output = ...} in its entry"
@@ -26,6 +26,7 @@ async def reserved(budget: Budget, entry: Entry, request: Request, input_tokens:
     wanted = request.max_tokens
     async with AsyncExitStack() as stack:
         while True:
+            input_tokens = entry.expected_input(estimated)
             request.max_tokens = wanted or _affordable_output(budget, entry, input_tokens)
             needed = _priced(entry, input_tokens, request.max_tokens)
             fitted = _fits(budget, needed)

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from hames.journal.values import Json, JsonObject
 from hames.models.exchange import Completion, RawCall
-from hames.models.lenient import candidates, strict_json
+from hames.models.lenient import candidates, is_balanced, strict_json
 from hames.models.messages import Message, Tool
 
 MAX_NAME_CHARS = 64
@@ -97,5 +97,5 @@ def _parse(text: str, *, lenient: bool) -> Json:
         value = strict_json(text)
         return strict_json(value) if isinstance(value, str) else value  # some servers encode twice
     except ValueError:
-        found = list(candidates(text)) if lenient else []
+        found = list(candidates(text)) if lenient and is_balanced(text) else []
         return found[0] if found and all(each == found[0] for each in found) else text

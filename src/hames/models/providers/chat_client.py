@@ -35,7 +35,7 @@ class ChatClient:
         self._session: aiohttp.ClientSession | None = None
         self._url = _endpoint(spec.base_url or OPENAI_URL)
         self._shown_url = "the embedded server" if embedded else str(self._url.with_query(None))
-        self._proxy = None if embedded else _proxy_for(self._url)
+        self._proxy = None if embedded else proxy_for(self._url)
         self._headers = {"Content-Type": "application/json", "User-Agent": "hames"}
         if embedded:
             self._headers["Connection"] = "close"  # it now and then drops a connection that is kept after a stream
@@ -144,7 +144,7 @@ def _endpoint(base_url: str) -> URL:
     return base.with_path(f"{path}/chat/completions", encoded=True, keep_query=True)
 
 
-def _proxy_for(url: URL) -> URL | None:
+def proxy_for(url: URL) -> URL | None:
     """Looked up once: aiohttp's own lookup costs every request a trip to a thread."""
     proxies = urllib.request.getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")

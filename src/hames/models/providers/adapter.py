@@ -1,0 +1,131 @@
+"""Anthropic, Gemini, OpenAI's Responses and Bedrock, through pydantic-ai's direct API."""
+
+import asyncio
+import importlib
+from typing import TYPE_CHECKING, Any, cast
+
+from hames.clock import Clock
+from hames.definitions.models import ModelSpec
+from hames.errors import ModelError
+from hames.extras import needs_extra
+from hames.models.exchange import Completion, Request
+from hames.models.failures import failure, refusal
+from hames.models.live import LiveOutput
+from hames.models.outputs import as_text
+
+if TYPE_CHECKING:
+    import httpx2
+    from pydantic_ai.messages import ModelResponse
+    from pydantic_ai.models import Model, StreamedResponse
+    from pydantic_ai.settings import ModelSettings
+
+CLAUDE_MAX_TOKENS = 16_384  # Anthropic requires a limit, and a stream for any that is much higher
+
+
+class Adapter:
+    def __init__(self, spec: ModelSpec, clock: Clock) -> None:
+        self._spec = spec
+        self._clock = clock
+        self._opening = asyncio.Lock()
+        self._http: httpx2.AsyncClient | None = None
+        self._model: Model | None = None
+
+    async def prepare(self) -> None:
+        async with self._opening:
+            if self._model is None:
+                await asyncio.to_thread(self._open)  # the SDKs take seconds to import
+
+    async def complete(self, request: Request) -> Completion:
+        from hames.models.providers.adapter_clients import current_request
+        from hames.models.providers.adapter_messages import to_completion
+
+        token = current_request.set(request)
+        try:
+            return to_completion(await self._exchange(request))
+        except ModelError:
+            raise
+        except Exception as error:  # each SDK has errors of its own for a reply that it cannot read
+            raise self._failure(error, request) from None
+        finally:
+            current_request.reset(token)
+
+    async def close(self) -> None:
+        if self._http:
+            await self._http.aclose()
+
+    def _open(self) -> None:
+        with needs_extra("providers", f"The provider {self._spec.provider!r}"):
+            importlib.import_module("hames.models.providers.adapter_messages")
+            from hames.models.providers.adapter_clients import open_http, open_model
+
+            self._http = self._http or open_http()
+            self._model = open_model(self._spec, self._http)
+
+    async def _exchange(self, request: Request) -> "ModelResponse":
+        from pydantic_ai import direct
+
+        from hames.models.providers.adapter_messages import dump, to_messages, to_parameters
+
+        assert self._model
+        arguments: dict[str, Any] = {
+            "model": self._model,
+            "messages": to_messages(request),
+            "model_settings": self._settings(request),
+            "model_request_parameters": to_parameters(request),
+            "instrument": False,
+        }
+        if request.live is None:
+            return await direct.model_request(**arguments)
+        async with direct.model_request_stream(**arguments) as stream:
+            try:
+                await self._follow(stream, request.live)
+            finally:
+                response = stream.get()
+                request.raw_reply = request.raw_reply or as_text(dump(response))
+        if response.finish_reason is None and not (response.provider_details or {}).get("finish_reason"):
+            raise failure("stream_broken", "the stream ended before the reply did")
+        return response
+
+    async def _follow(self, stream: "StreamedResponse", live: LiveOutput) -> None:
+        from hames.models.providers.adapter_messages import show
+
+        events, names, stall_s = aiter(stream), dict[int, str](), None
+        while True:
+            try:
+                async with self._clock.timeout(stall_s):
+                    event = await anext(events, None)
+            except TimeoutError:
+                raise failure("stream_stalled", f"the stream was silent for {stall_s} s") from None
+            if event is None:
+                return
+            show(event, live, names)
+            stall_s = self._spec.stall_timeout
+
+    def _settings(self, request: Request) -> "ModelSettings":
+        spec = self._spec
+        extra_key = "bedrock_additional_model_requests_fields" if spec.provider == "bedrock" else "extra_body"
+        settings = {
+            "max_tokens": request.max_tokens or (CLAUDE_MAX_TOKENS if spec.provider == "anthropic" else None),
+            "temperature": request.temperature,
+            "extra_headers": spec.headers | {"X-Request-Id": request.id},
+            extra_key: spec.extra_body or None,
+        }
+        return cast("ModelSettings", {name: value for name, value in settings.items() if value is not None})
+
+    def _failure(self, error: Exception, request: Request) -> ModelError:
+        from pydantic_ai import exceptions as ai
+
+        if isinstance(error, ai.ModelHTTPError):
+            status = error.status_code if error.status_code >= 300 else None
+            body = request.raw_reply if (request.status or 0) >= 300 else error.body
+            return refusal(status, body or error.body, error.headers, self._clock.now())
+        if isinstance(error, ai.ContentFilterError):
+            return failure("content_filter", error.message)
+        if isinstance(error, ai.ModelConnectionError):
+            return failure("unreachable" if request.status is None else "stream_broken", error.message)
+        if isinstance(error, ai.ModelAuthenticationError):
+            return failure("bad_key", error.message)
+        if isinstance(error, ai.ModelAPIError) and error.in_stream:
+            return refusal(None, error.body or error.message)
+        code = "bad_request" if request.body is None else "stream_broken" if request.live else "bad_reply"
+        return failure(code, f"{type(error).__name__}: {error}"[:600])

@@ -1,0 +1,126 @@
+"""Messages and replies, to and from pydantic-ai's."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pydantic import TypeAdapter
+from pydantic_ai import messages as ai
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.output import OutputObjectDefinition
+from pydantic_ai.tools import ToolDefinition
+
+from hames.journal.values import File, JsonObject
+from hames.models.exchange import Completion, RawCall, Request
+from hames.models.failures import failure
+from hames.models.live import LiveOutput
+from hames.models.messages import Message
+from hames.models.outputs import as_text
+from hames.models.tool_calls import wire_name, wire_schema
+
+_RESPONSE = TypeAdapter(ai.ModelResponse)
+_PRIVATE_FIELDS = {"parts", "model_name", "provider_name", "provider_url", "provider_response_id", "canonical_system"}
+
+
+def to_messages(request: Request) -> list[ai.ModelMessage]:
+    converted: list[ai.ModelMessage] = []
+    for message in request.messages:
+        if message["role"] == "assistant":
+            converted.append(_response(message))
+        elif converted and isinstance(last := converted[-1], ai.ModelRequest):
+            last.parts = [*last.parts, _request_part(message, request.files)]
+        else:
+            converted.append(ai.ModelRequest([_request_part(message, request.files)]))
+    return converted
+
+
+def _request_part(message: Message, files: Mapping[str, File]) -> ai.ModelRequestPart:
+    if message["role"] == "system":
+        return ai.SystemPromptPart(message["content"])
+    if message["role"] == "tool":
+        return ai.ToolReturnPart(wire_name(message["name"]), message["content"], message["tool_call_id"])
+    attached = [files[each["file"]] for each in message.get("files", ())]
+    contents = [ai.BinaryContent(file.data, media_type=file.content_type) for file in attached]
+    return ai.UserPromptPart([*contents, message["content"]] if contents else message["content"])
+
+
+def _response(message: Message) -> ai.ModelResponse:
+    calls = [
+        ai.ToolCallPart(wire_name(call["name"]), call["args"], call["id"]) for call in message.get("tool_calls", ())
+    ]
+    if "private" not in message:
+        return ai.ModelResponse([ai.TextPart(message["content"]), *calls] if message["content"] else calls)
+    response = _RESPONSE.validate_json(as_text(message["private"]["response"]))
+    settled = iter(calls)
+    response.parts = [
+        replace(part, tool_call_id=(call := next(settled)).tool_call_id, args=call.args)
+        if isinstance(part, ai.ToolCallPart)
+        else part
+        for part in response.parts
+    ]
+    return response
+
+
+def to_parameters(request: Request) -> ModelRequestParameters:
+    """Only schema mode is common to these providers. In JSON mode the prompt already says what is wanted."""
+    tools = [
+        ToolDefinition(
+            name=wire_name(tool["name"]),
+            description=tool["description"],
+            parameters_json_schema=wire_schema(tool["input_schema"]),
+            strict=False,
+        )
+        for tool in request.tools
+    ]
+    if request.output_schema is None or request.dialect.output_mode != "schema":
+        return ModelRequestParameters(function_tools=tools)
+    output = OutputObjectDefinition(request.output_schema, name="output")
+    return ModelRequestParameters(output_mode="native", output_object=output)
+
+
+def dump(response: ai.ModelResponse) -> JsonObject:
+    dumped: JsonObject = _RESPONSE.dump_python(response, mode="json", exclude_none=True)
+    return dumped
+
+
+def to_completion(response: ai.ModelResponse) -> Completion:
+    if response.finish_reason == "error":
+        raise failure("overloaded", f"the provider gave up in the middle of its reply: {response.provider_details}")
+    if not (response.parts or response.finish_reason or response.usage.input_tokens):
+        raise failure("bad_reply", "the reply holds no message")
+    usage, finish = response.usage, response.finish_reason
+    completion = Completion(
+        "".join(part.content for part in response.parts if isinstance(part, ai.TextPart)),
+        [RawCall(call.tool_call_id, call.tool_name, call.args) for call in response.tool_calls],
+        finish if finish in ("length", "content_filter") else "stop",
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cached_tokens=usage.cache_read_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+    )
+    if not all(map(_is_plain, response.parts)):
+        completion.private = {
+            "response": {key: value for key, value in dump(response).items() if key in _PRIVATE_FIELDS}
+        }
+    return completion
+
+
+def _is_plain(part: ai.ModelResponsePart) -> bool:
+    return isinstance(part, ai.TextPart | ai.ToolCallPart) and not (part.provider_details or part.id)
+
+
+def show(event: ai.ModelResponseStreamEvent, live: LiveOutput, names: dict[int, str]) -> None:
+    """`names` keeps the tool of each part, which later deltas do not repeat."""
+    match event:
+        case ai.PartStartEvent(part=ai.TextPart(content=text)):
+            live.text(text)
+        case ai.PartDeltaEvent(delta=ai.TextPartDelta(content_delta=text)):
+            live.text(text)
+        case ai.PartStartEvent(part=ai.ThinkingPart(content=text)):
+            live.reasoning(text)
+        case ai.PartDeltaEvent(delta=ai.ThinkingPartDelta(content_delta=str(text))):
+            live.reasoning(text)
+        case ai.PartStartEvent(part=ai.ToolCallPart() as call):
+            names[event.index] = call.tool_name
+            live.tool_call(call.tool_name, call.args_as_json_str() if call.args else "")
+        case ai.PartDeltaEvent(delta=ai.ToolCallPartDelta(args_delta=str(text))) if event.index in names:
+            live.tool_call(names[event.index], text)

@@ -1,0 +1,109 @@
+import asyncio
+
+import pytest
+
+from hames.errors import ModelError, StepError
+from support.chat_server import raw, says
+
+PRICE = {"input": 1000, "output": 4000, "cached_input": 100}
+
+
+def greedy(hidden_tokens=0):
+    """Uses all that it may, with a template that adds to each prompt."""
+
+    async def reply(body):
+        await asyncio.sleep(0)
+        return says("ok", usage=(len(body["messages"][0]["content"]) // 4 + hidden_tokens, min(body["max_tokens"], 70)))
+
+    return reply
+
+
+async def spend(models, limits, branches, **options):
+    async def branch(scope, number):
+        try:
+            return await models.layer.ask(scope.within(f"[{number}]"), "ask", "word " * 40, **options)
+        except StepError as error:
+            return error.code
+
+    async def body(scope):
+        scope.limit_budget(**limits)
+        return await scope.gather(lambda inner, number=number: branch(inner, number) for number in range(branches))
+
+    return await models.run(body)
+
+
+@pytest.mark.parametrize("max_tokens", [None, 50])
+@pytest.mark.parametrize("hidden_tokens", [0, 300])
+async def test_100_branches_never_exceed_one_budget_and_use_most_of_it(models, server, max_tokens, hidden_tokens):
+    server.script(greedy(hidden_tokens))
+    results = await spend(models, {"tokens": 6000}, 100, max_tokens=max_tokens)
+    usage = models.last_run["usage"]
+    assert 5500 <= usage["input_tokens"] + usage["output_tokens"] <= 6000
+    assert set(results) == {"ok", "budget_exceeded"}
+    assert results.count("ok") == len(server.requests)
+
+
+async def test_a_budget_in_dollars_holds_too(models, server):
+    models.configure(price=PRICE)
+    server.script(greedy())
+    await spend(models, {"usd": 5}, 30)
+    assert 4.5 <= models.last_run["usage"]["usd"] <= 5
+
+
+async def test_a_wide_budget_lets_calls_run_together(models, server):
+    everyone = asyncio.Barrier(10)
+
+    async def reply(_):
+        await everyone.wait()
+        return "ok"
+
+    server.script(reply)
+    assert await spend(models, {"tokens": 100_000}, 10) == ["ok"] * 10
+
+
+async def test_sub_scopes_with_budgets_of_their_own_draw_on_the_parents(models, server):
+    server.script(greedy())
+
+    async def helper(scope, number):
+        scope = scope.within(f"helper[{number}]")
+        scope.limit_budget(tokens=10_000)
+        try:
+            while True:
+                await models.layer.ask(scope, "ask", "word " * 40, max_tokens=70)
+        except StepError as error:
+            return error.details
+
+    async def body(scope):
+        scope.limit_budget(tokens=500)
+        return await scope.gather(lambda inner, number=number: helper(inner, number) for number in range(5))
+
+    assert await models.run(body) == [{"unit": "tokens", "scope": ""}] * 5
+    assert len(server.requests) == 4
+
+
+async def test_a_reply_that_the_budget_cut_short_does_not_pass_for_whole(models, server):
+    server.script(lambda body: says("Half a", finish="length", usage=(50, body["max_tokens"])))
+    assert await spend(models, {"tokens": 300}, 1) == ["budget_exceeded"]
+
+
+async def test_a_budget_in_dollars_needs_a_price(models, server):
+    async def body(scope):
+        scope.limit_budget(usd=1)
+        await models.layer.ask(scope, "ask", "Hello")
+
+    with pytest.raises(ModelError, match="set price") as raised:
+        await models.run(body)
+    assert (raised.value.code, server.requests) == ("no_price", [])
+
+
+@pytest.mark.parametrize(
+    ("entry", "cost", "usd"),
+    [({"price": PRICE}, 9, 0.68), ({}, 0.25, 0.25), ({}, None, None), ({"model": "gpt-4o"}, None, 0.0012)],
+)
+async def test_the_price_is_the_entrys_or_the_providers_or_the_listed_one(models, server, entry, cost, usd):
+    models.configure(**entry)
+    usage = {"prompt_tokens": 640, "completion_tokens": 10, "prompt_tokens_details": {"cached_tokens": 0}, "cost": cost}
+    if entry.get("model"):
+        usage["prompt_tokens_details"]["cached_tokens"] = 400
+    server.script(raw({"choices": [{"message": {"content": "ok"}}], "usage": usage}))
+    assert (await models.chat()).usage.usd == pytest.approx(usd)
