@@ -88,6 +88,7 @@ async def test_a_servers_tools_pass_the_gate_like_any_other(shop, desk):
     assert not shop.ledger.exists()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("shop", [("stdio", "current")], indirect=True)
 async def test_only_a_trusted_server_is_believed_about_effects(shop, desk):
     await desk.open(shop.file | {"trusted": False, "only": ["about"]})

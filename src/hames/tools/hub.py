@@ -40,7 +40,7 @@ class ToolHub:
         self.http = HttpClient(EgressPolicy(settings.egress.allow), self.settings.max_reply_bytes)
         self.processes = Processes(self.folder, settings.store, self.settings.max_reply_bytes)
         self.chores = Chores()
-        self._host = host
+        self.host = host
         self._monitors: dict[str, Monitor] = {}
         self._capacities: dict[tuple[str, int], Capacity] = {}
         self._mcp_servers: dict[bytes, McpServer] = {}
@@ -83,8 +83,8 @@ class ToolHub:
                 for tool in _one_for_each_check(await _tools_of(get_gate)):
                     if tool.label not in checks or checks[tool.label].done():
                         checks[tool.label] = group.create_task(self._check(tool))
-                    pause_s = min(pause_s, next_check_in_s(tool, self.monitor(tool).health, self._host.clock))
-                await self._host.clock.sleep(max(pause_s, SHORTEST_HEALTH_PAUSE_S))
+                    pause_s = min(pause_s, next_check_in_s(tool, self.monitor(tool).health, self.host.clock))
+                await self.host.clock.sleep(max(pause_s, SHORTEST_HEALTH_PAUSE_S))
 
     def monitor(self, tool: Tool) -> Monitor:
         monitor = self._monitor(tool.label)
@@ -112,13 +112,13 @@ class ToolHub:
 
     def _monitor(self, label: str) -> Monitor:
         if label not in self._monitors:
-            self._monitors[label] = Monitor(self._host, self.settings, self.chores, label)
+            self._monitors[label] = Monitor(self.host, self.settings, self.chores, label)
         return self._monitors[label]
 
     async def _discover(self, spec: ToolSpec, secrets: Secrets) -> JsonObject:
         timeout_s = spec.timeout or self.settings.timeout
         try:
-            async with self._host.clock.timeout(timeout_s):
+            async with self.host.clock.timeout(timeout_s):
                 return {"tools": await self.mcp_server(spec).list_tools()}
         except TimeoutError:
             reason = f"the MCP server {spec.name} did not list its tools within {timeout_s:g} s"
@@ -131,7 +131,7 @@ class ToolHub:
 
     async def _check(self, tool: Tool) -> None:
         try:
-            await check_if_due(tool, self.monitor(tool).health, self.http, self._host.clock, self.settings)
+            await check_if_due(tool, self.monitor(tool).health, self.http, self.host.clock, self.settings)
         except Exception:
             log.exception("could not check the health of %s", tool.label)
 

@@ -54,13 +54,13 @@ async def call_tool(
 async def search(
     call: Invocation,
     text: Annotated[str, typer.Argument(metavar="TEXT", help="What a user might ask an agent.")],
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="At most this many.")] = 8,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="At most this many.")] = 10,
 ) -> None:
     """Show what an agent would be offered for TEXT."""
     from hames.agents.routing import search
 
     async with call.engine() as engine:
-        found = await search((await engine.catalog()).services.tools, text, limit, may=lambda _: True)
+        found = await search((await engine.catalog()).services.tools, text, limit)
     rows = [(tool.name, tool.group, one_line(tool.description, 80)) for tool in found]
     call.terminal.result(list(map(vars, found)), table([("NAME", "GROUP", "DESCRIPTION"), *rows]) if found else "")
     if not found:
