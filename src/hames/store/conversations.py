@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hames.journal.values import JsonObject, decode, encode
+from hames.store import pgvector
 from hames.store.blobs import FASTEST_COMPRESSION
 from hames.store.commits import GroupCommit
 from hames.store.database import Database
@@ -49,6 +50,9 @@ class ThreadBlocks:
 
     async def nearest(self, wanted: bytes, before: int, limit: int) -> dict[int, float]:
         """The positions of the blocks most like `wanted`, with their cosine similarity."""
+        if await pgvector.is_ready(self._database, self._commits):
+            rows = await self._database.scan(pgvector.NEAREST, *self._key, wanted, before, MAX_SEARCHED, limit)
+            return {row[0]: row[1] for row in rows}
         vectors = dict(await self._latest("vector", "vector IS NOT NULL", before, MAX_SEARCHED))
         found = zip(similarities(wanted, list(vectors.values())), vectors, strict=True)
         return {number: similarity for similarity, number in heapq.nlargest(limit, found)}
