@@ -73,7 +73,7 @@ class Server:
         log = self.folder / "server.log"
         with log.open("ab") as output:
             self.process = subprocess.Popen(
-                self.command(), cwd=self.folder, stdout=output, stderr=output, user=self.user, start_new_session=True
+                self.command(), cwd=self.folder, stdout=output, stderr=output, user=self.user
             )
         deadline = time.monotonic() + START_TIMEOUT_S
         while not self.is_ready():

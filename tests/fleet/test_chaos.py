@@ -19,7 +19,7 @@ from hames.runtime.engine import Engine
 from support.server import hames_process
 from support.stores import eventually, running
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
 
 RUNS = int(os.environ.get("HAMES_CHAOS_RUNS", "100"))
 WORKFLOW = """

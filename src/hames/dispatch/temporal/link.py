@@ -22,14 +22,13 @@ from hames.store.hints import DUE
 from hames.store.offers import Offer
 from hames.store.records import RunRecord
 
-HEARTBEAT_S = 2.0
+HEARTBEAT_S = 3.0
 RECONNECT_S = 2.0
 CLOSE_TIMEOUT_S = 5.0
 SWEEP_INTERVAL_S = 0.25
-OFFERS_AT_ONCE = 32
-SENDING_S = 5.0  # an offer that is not confirmed in this time is made again, by any process
+OFFERS_AT_ONCE = 16
+SENDING_S = 10.0  # an offer that is not confirmed in this time is made again, by any process
 REMIND_AFTER_S = 60.0  # and a confirmed one after this, in case Temporal lost it
-_WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
 
 log = logging.getLogger("hames.temporal")
 
@@ -78,7 +77,6 @@ class TemporalLink:
             max_concurrent_activities=self._max_runs,
             max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_S),
             max_cached_workflows=0,  # histories are short, and a cached workflow waits for its worker if that dies
-            disable_eager_activity_execution=True,
         )
 
     @activity.defn(name=ADVANCE)
@@ -94,7 +92,7 @@ class TemporalLink:
         run = seeing.result()
         if run is None or run.wake_at is None:
             return None
-        await offers.mark_offered(self._store, Offer(uid, run.name, run.wake_at), run.wake_at + SENDING_S)
+        await offers.mark_offered(self._store, Offer(uid, run.name, run.wake_at), run.wake_at + REMIND_AFTER_S)
         return max(run.wake_at - self._clock.now(), 0.001)
 
     async def _sweep(self, client: Client) -> None:
@@ -117,7 +115,6 @@ class TemporalLink:
                 offer.uid,
                 id=f"{self._settings.task_queue}-{offer.uid}",
                 task_queue=self._queue(self._settings.pool_of(offer.name)),
-                task_timeout=_WORKFLOW_TASK_TIMEOUT,
                 start_signal=WAKE,
                 rpc_timeout=timedelta(seconds=SENDING_S),
             )

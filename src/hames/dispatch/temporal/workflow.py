@@ -10,7 +10,7 @@ WORKFLOW = "hames.run"
 ADVANCE = "hames.advance"
 WAKE = "wake"
 
-HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+HEARTBEAT_TIMEOUT = timedelta(seconds=6)  # as long as a lease
 _LONGEST_ATTEMPT = timedelta(days=7)  # the next attempt finds the run's owner alive, and leaves it be
 _RETRY_FOR_GOOD = RetryPolicy(initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=5))
 
