@@ -1,12 +1,11 @@
 import asyncio
 import fcntl
-import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 
-from hames.journal.values import File
+from hames import File
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 
@@ -121,22 +120,35 @@ async def test_without_bubblewrap_nothing_runs(desk, monkeypatch):
 
 PYTHON_TOOL = """
 from pathlib import Path
-from hames.journal.values import File
-from hames.tools.python import tool
+import hames
+from ._marks import END
 
-@tool(effect="read", sandbox=True, retries=0)
-def peek(path: str, note: File) -> File:
+@hames.tool(effect="read", sandbox=True, retries=0)
+def peek(path: str, note: hames.File) -> hames.File:
     print("noise")
-    return File(Path(path).read_bytes() + note.data, "seen.txt")
+    return hames.File(Path(path).read_bytes() + note.data + END, "seen.txt")
 """
 
 
-async def test_a_python_tool_can_be_sandboxed(desk):
-    desk.write("tools/peek.py", PYTHON_TOOL)
-    desk.write("tools/data.txt", "data")
-    desk.write(".env", "KEY=secret")
-    await desk.open(runpy.run_path(str(desk.folder / "tools/peek.py"))["peek"])
-    seen = await desk.output("peek", {"path": str(desk.folder / "tools/data.txt"), "note": File(b"!")})
-    assert await desk.rig.store.blobs.get("default", seen["file"]) == b"data!"
-    error = await desk.error("peek", {"path": str(desk.folder / ".env"), "note": File(b"!")})
-    assert "FileNotFoundError" in error["message"]
+async def call_in(project, name, args):
+    return await project.settle((await (await project.engine()).start_tool(name, args)).id)
+
+
+async def test_a_python_tool_can_be_sandboxed(project):
+    files = {
+        "tools/peek.py": PYTHON_TOOL,
+        "tools/_marks.py": "END = b'.'",
+        "tools/data.txt": "data",
+        ".env": "K=secret",
+    }
+    project.write(files)
+    run = await call_in(project, "peek", {"path": str(project.folder / "tools/data.txt"), "note": File(b"!")})
+    assert await (await project.engine()).store.blobs.get("default", run["output"]["file"]) == b"data!."
+    run = await call_in(project, "peek", {"path": str(project.folder / ".env"), "note": File(b"!")})
+    assert "FileNotFoundError" in run["error"]["message"]
+
+
+async def test_a_commands_script_is_not_imported_into_the_worker(project):
+    script = "import os; assert os.getcwd() == '/scratch'; print(7)"
+    project.write({"tools/seven.py": script, "tools/seven.yaml": "{name: seven, command: python3 ./seven.py}"})
+    assert (await call_in(project, "seven", {}))["output"] == 7
