@@ -1,6 +1,8 @@
 """The providers behind the adapter. Each entry has a loopback base_url and a key, so no other host is asked."""
 
 import json
+import struct
+import zlib
 
 import pytest
 
@@ -148,3 +150,28 @@ async def test_half_a_stream_is_no_reply(models, server, rig, ending, code):
     with pytest.raises(ModelError) as raised:
         await hurried(rig.clock, models.ask(), step_s=0.2)
     assert (raised.value.code, models.shown("token")) == (code, "Half")
+
+
+def aws_event(kind, payload):
+    fields = {":message-type": "event", ":event-type": kind, ":content-type": "application/json"}
+    headers = b"".join(
+        struct.pack(f">B{len(k)}sBH", len(k), k.encode(), 7, len(v)) + v.encode() for k, v in fields.items()
+    )
+    body = json.dumps(payload).encode()
+    prelude = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
+    message = prelude + struct.pack(">I", zlib.crc32(prelude)) + headers + body
+    return message + struct.pack(">I", zlib.crc32(message))
+
+
+@pytest.mark.parametrize("use", ["bedrock"], indirect=True)
+async def test_bedrock_streams(models, server, use):
+    use(stream=True)
+    stream = [
+        aws_event("messageStart", {"role": "assistant"}),
+        *(aws_event("contentBlockDelta", {"contentBlockIndex": 0, "delta": {"text": text}}) for text in ("Co", "ld")),
+        aws_event("messageStop", {"stopReason": "end_turn"}),
+        aws_event("metadata", {"usage": {"inputTokens": 7, "outputTokens": 3, "totalTokens": 10}}),
+    ]
+    server.script(raw(*stream, headers={"Content-Type": "application/vnd.amazon.eventstream"}))
+    reply = await models.chat()
+    assert (reply.text, reply.usage.tokens, [each["text"] for each in models.live]) == ("Cold", 10, ["Co", "ld"])

@@ -176,7 +176,7 @@ class ModelCall:
         self._attempt.charge(usage)
         self._context_tokens = usage.tokens
         self._record.note_reply(completion, usage)
-        completion.text = entry.secrets.mask(without_thinking(completion.text))
+        completion.text = without_thinking(completion.text)
         return completion, usage
 
     async def _back_off(self, entry: Entry, error: ModelError, failures: int) -> None:

@@ -103,9 +103,10 @@ class Adapter:
 
     def _settings(self, request: Request) -> "ModelSettings":
         spec = self._spec
+        is_claude = spec.provider == "anthropic" or (spec.provider == "bedrock" and "claude" in spec.model)
         extra_key = "bedrock_additional_model_requests_fields" if spec.provider == "bedrock" else "extra_body"
         settings = {
-            "max_tokens": request.max_tokens or (CLAUDE_MAX_TOKENS if spec.provider == "anthropic" else None),
+            "max_tokens": request.max_tokens or (CLAUDE_MAX_TOKENS if is_claude else None),
             "temperature": request.temperature,
             "extra_headers": spec.headers | {"X-Request-Id": request.id},
             extra_key: spec.extra_body or None,
