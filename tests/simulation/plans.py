@@ -20,7 +20,7 @@ class Plan:
         self._inner_tasks = self._generate_tasks(chance.randint(1, 2), nests=False)
         self._script = [chance.sample([*TOOLS, "forbidden"], chance.randint(1, 3)) for _ in range(chance.randint(1, 3))]
         self._moves = [chance.choice([*TOOLS, "gather", "wait", "sleep", "step"]) for _ in range(chance.randint(1, 5))]
-        self.starts = [chance.choice(["flow", "flow", "code"]) for _ in range(chance.randint(1, 2))]
+        self.starts = [chance.choice(["flow", "flow", "helper", "code"]) for _ in range(chance.randint(1, 2))]
 
     def write_files(self):
         self.marker += 1
@@ -81,7 +81,7 @@ class Plan:
             {"type": "llm", "prompt_template": "Say something."},
         ]
         nested = [{"type": "workflow", "workflow": "inner"}, {"type": "agent", "agent": "helper", "message": "Go."}]
-        return self._chance.choice(tools + others + nested[:1] * nests)
+        return self._chance.choice(tools + others + nested * nests)
 
 
 @hames.workflow
