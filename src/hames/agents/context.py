@@ -57,7 +57,7 @@ class ContextKeeper:
         needed = (
             (SEARCH_TOOLS, toolbox.is_routed),
             (SEARCH_MEMORY, toolbox.tools and self._memory.start and self._settings.recall),
-            (READ_RESULT, any(block.whole for block in self._memory.window)),
+            (READ_RESULT, self._memory.has_handles),
         )
         return [tool for tool, is_needed in needed if is_needed and tool["name"] not in toolbox.refs]
 

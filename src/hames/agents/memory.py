@@ -63,6 +63,7 @@ class Memory:
     request_at: int = 0
     backbone: list[str] = field(default_factory=list)  # the user's goal and constraints, oldest first
     summaries: list[str] = field(default_factory=list)  # the older, the more often condensed
+    has_handles: bool = False  # some text is shown as a preview, in the window or in the archive
     stage: str | None = None
     results: JsonObject = field(default_factory=dict)
 
@@ -91,6 +92,7 @@ class Memory:
                 last = self.blocks[-1].to_json()
                 merged = {key: last.get(key, {}) | part for key, part in value.items() if isinstance(part, dict)}
                 self.blocks[-1] = Block(**last | value | merged)
+                self.has_handles |= "whole" in value
             else:
                 setattr(self, name, value)
 

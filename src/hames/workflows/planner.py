@@ -33,7 +33,7 @@ TOOLS_SHARE = 0.4  # of the model's window
 # A plan may reach the world only through tools, since only those have permissions.
 TASK_TYPES = ["tool", "llm", "value"]
 INSTRUCTIONS = """\
-Write a plan that reaches the user's goal, as JSON with a list of tasks. Each task has a `name` (letters, digits and _) \
+Write a plan that reaches the user's goal, as JSON with a list of tasks. Each task has a `name` (one word) \
 and a `type`:
 - "tool" calls `tool` with `args`.
 - "llm" gives `prompt_template` to a language model, and yields its text.

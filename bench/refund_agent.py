@@ -1,0 +1,46 @@
+"""How often the refund example does its job on the embedded model: it finds the order, refunds it in full and says so.
+
+python bench/refund_agent.py [TRIES]
+"""
+
+import asyncio
+import sys
+import time
+from importlib.resources import files
+
+from hames.runtime.engine import Engine
+from hames.store.store import IN_MEMORY
+
+REQUESTS = [
+    ("customer-1", "My kettle, order A17, arrived broken. Please refund it."),
+    ("customer-1", "I want my money back for order A17."),
+    ("customer-2", "Order B52 does not work. Refund, please."),
+    ("customer-1", "Can you refund A17? It leaks."),
+    ("customer-2", "Hello, the lamp I bought (order B52) is the wrong colour and I would like a refund."),
+    ("customer-1", "refund order A17"),
+    ("customer-2", "I never received order B52. Give me my money back."),
+    ("customer-1", "Please cancel order A17 and return the payment."),
+    ("customer-2", "B52 came damaged, so I'd like to be refunded."),
+    ("customer-1", "Order number A17: it stopped working after a day. I need a refund."),
+]
+REFUNDS = {"customer-1": {"order_id": "A17", "refunded": 40}, "customer-2": {"order_id": "B52", "refunded": 25}}
+
+
+async def succeeds(user: str, message: str) -> bool:
+    """Each try has a store of its own, since an order is refunded only once."""
+    async with Engine(str(files("hames") / "examples" / "refund_support"), store=IN_MEMORY) as engine:
+        started = time.monotonic()
+        record = await engine.settle(
+            await engine.start("support", message=message, caller=engine.caller(user, ["customer"]))
+        )
+        run, events = await engine.control.view(record), await engine.control.events(record)
+    results = [event.data["output"] for event in events if event.kind == "step.done" and event.data["type"] == "tool"]
+    worked = run["stop_reason"] == "goal" and results[-1] == REFUNDS[user] and bool(run["output"])
+    print(f"{'ok    ' if worked else 'FAILED'} {time.monotonic() - started:4.0f} s  {message}", flush=True)
+    print(f"    {results} -> {run['error'] or run['output']!r}", flush=True)
+    return worked
+
+
+if __name__ == "__main__":
+    tries = REQUESTS[: int(sys.argv[1])] if len(sys.argv) > 1 else REQUESTS
+    print(f"{sum(asyncio.run(succeeds(*each)) for each in tries)} of {len(tries)} succeeded")

@@ -1,0 +1,163 @@
+"""Talk with an agent. The conversation is a thread, so it picks up where it left off."""
+
+import asyncio
+import contextlib
+import re
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, TypeAlias
+
+import typer
+
+from hames.cli import report
+from hames.cli.client import Client
+from hames.cli.command import client_command
+from hames.cli.following import EXIT_CODES, NEEDS_SOMEONE, ask_approval
+from hames.cli.invocation import Invocation
+from hames.cli.terminal import Terminal, harmless, one_line
+from hames.cli.values import parse_params
+from hames.errors import Conflict, UsageError
+from hames.journal.events import ENDED, Kind
+from hames.journal.values import Json, JsonObject
+
+# Given a run's id and a listener, it passes on that run's live output for the length of a `with` block.
+Listen: TypeAlias = Callable[[str, Callable[[Json], None]], contextlib.AbstractAsyncContextManager[Any]]
+
+_OWN_TURN = re.compile(r"turn#\d+")
+
+
+@client_command
+async def main(
+    call: Invocation,
+    agent: Annotated[str, typer.Argument(metavar="AGENT", help="As name or name@version.")],
+    thread: Annotated[str | None, typer.Option(metavar="T", help="By default, yours with this agent.")] = None,
+    pairs: Annotated[
+        list[str] | None, typer.Option("-p", "--param", metavar="K=V", help="A param, or K=@FILE.")
+    ] = None,
+) -> int:
+    thread = thread or f"chat:{call.user or 'local'}:{agent.partition('@')[0]}"
+    async with _connect(call, agent) as (client, listen):
+        params = parse_params(pairs or [], None, await client.params_schema(agent))
+        chat = _Chat(call, client, listen)
+        call.terminal.note(f"Thread {thread}. Ctrl-C stops a reply, and Ctrl-D leaves.", "dim")
+        await chat.pick_up(thread)
+        while not chat.is_held_up and (message := await _read_message(call.terminal)) is not None:
+            if message:
+                await chat.see_through(
+                    await client.start(agent, params, message=message, id=None, thread=thread, detach=False)
+                )
+    call.terminal.result(chat.turns, "")
+    return EXIT_CODES.get(chat.turns[-1]["status"], NEEDS_SOMEONE) if chat.turns else 0
+
+
+class _Chat:
+    def __init__(self, call: Invocation, client: Client, listen: Listen) -> None:
+        self.turns: list[JsonObject] = []
+        self._call = call
+        self._client = client
+        self._listen = listen
+        self._terminal = call.terminal
+        self._streamed = "", ""  # the latest model call that spoke, and what it has said
+        self._mid_line = False
+        self._next_seq = 0
+
+    @property
+    def is_held_up(self) -> bool:
+        """Any further message would only queue behind a turn that waits for someone."""
+        return bool(self.turns) and self.turns[-1]["status"] not in ENDED
+
+    async def pick_up(self, thread: str) -> None:
+        """Finish the turns that are still open or, with none, show the last reply."""
+        latest = await self._client.runs(100, statuses=(), name=None, thread=thread)
+        for run in reversed(latest):
+            if run["status"] not in ENDED and not self.is_held_up:
+                await self.see_through(run)
+        if latest and not self.turns and latest[0]["output"] is not None:
+            self._terminal.note(f"Last reply: {one_line(latest[0]['output'], 400)}", "dim")
+
+    async def see_through(self, run: JsonObject) -> None:
+        id, asked = run["id"], set()
+        self._streamed, self._next_seq = ("", ""), 0
+        async with self._listen(id, self._hear_live):
+            while True:
+                run = await self._follow(id)
+                self._end_line()
+                approvals = [wait for wait in run["waits"] if wait["kind"] == "approval" and wait["id"] not in asked]
+                if not (approvals and self._terminal.can_ask):
+                    break
+                asked.add(approvals[0]["id"])
+                await ask_approval(self._call, self._client, id, approvals[0])
+        self.turns.append(run)
+        if run["status"] != "succeeded":
+            self._terminal.note("\n".join([report.headline(run), *report.explanation(self._call, run)]), "yellow")
+        elif not self._terminal.json and run["output"] != self._streamed[1]:
+            self._terminal.result(run, report.as_text(run["output"]))
+
+    async def _follow(self, id: str) -> JsonObject:
+        """Ctrl-C cancels the turn, and the conversation goes on."""
+        loop, cancels = asyncio.get_running_loop(), []
+
+        async def cancel() -> None:
+            with contextlib.suppress(Conflict):  # it ended first
+                await self._client.cancel(id)
+
+        before = signal.signal(
+            signal.SIGINT, lambda *_: cancels.append(asyncio.run_coroutine_threadsafe(cancel(), loop))
+        )
+        try:
+            return await self._client.follow(id, self._hear_event)
+        finally:
+            signal.signal(signal.SIGINT, before)
+
+    def _hear_live(self, live: Json) -> None:
+        if not live or self._terminal.json or not _OWN_TURN.fullmatch(live["path"]):
+            return
+        if live["kind"] == "restart" or live["path"] != self._streamed[0]:
+            self._end_line()
+            self._streamed = live["path"], ""
+        if live["kind"] == "token":
+            self._streamed, self._mid_line = (live["path"], self._streamed[1] + live["text"]), True
+            print(harmless(live["text"]), end="", file=self._terminal.stdout, flush=True)
+
+    def _hear_event(self, event: JsonObject) -> None:
+        is_new, self._next_seq = event["seq"] >= self._next_seq, max(self._next_seq, event["seq"] + 1)
+        if is_new and event["kind"] == Kind.STEP_DONE and (shown := event["data"].get("detail", {}).get("display")):
+            self._end_line()
+            self._terminal.note(f"  {one_line(shown)}", "dim")
+
+    def _end_line(self) -> None:
+        if self._mid_line:
+            print(file=self._terminal.stdout, flush=True)
+        self._mid_line = False
+
+
+@contextlib.asynccontextmanager
+async def _connect(call: Invocation, agent: str) -> AsyncIterator[tuple[Client, Listen]]:
+    """A server's replies come whole."""
+    from hames.cli.local import LocalClient
+
+    if call.url:
+        async with call.client() as client:
+            yield client, lambda *_: contextlib.nullcontext()
+        return
+    async with call.engine() as engine:
+        caller = engine.caller(call.user, call.roles or (), call.tenant)
+        if (await engine.catalog()).find(agent).kind != "agent":
+            raise UsageError(f"{agent} is a workflow; start it with `hames run {agent}`")
+        engine.store.hints.always_watched = True  # a turn may reach its model before its listener is in place
+
+        @contextlib.asynccontextmanager
+        async def listen(id: str, listener: Callable[[Json], None]) -> AsyncIterator[None]:
+            with engine.store.hints.listen((await engine.control.find(caller.tenant, id)).uid, listener, live=True):
+                yield
+
+        yield LocalClient(engine, caller), listen
+
+
+async def _read_message(terminal: Terminal) -> str | None:
+    """None at the end of the input."""
+    if terminal.can_ask:
+        return await terminal.ask("> ")
+    line = await asyncio.to_thread(sys.stdin.buffer.readline)
+    return line.decode("utf-8-sig", "replace").strip() if line else None
