@@ -48,8 +48,8 @@ class Loader:
             self._said.clear()
             await self._said.wait()
 
-    def load(self, model=REPO):
-        spec = ModelSpec(provider="local", model=model, context_window=256)
+    def load(self, model=REPO, **options):
+        spec = ModelSpec(provider="local", model=model, context_window=256, local=options)
         return asyncio.ensure_future(self.models.endpoint(spec, self.folder))
 
     async def fails(self, model=REPO):
@@ -193,6 +193,17 @@ async def test_a_checkpoint_in_a_folder_is_converted(hub, loader, tmp_path):
     write_checkpoint(tmp_path / "模型")
     assert await generates(await loader.load("模型"))
     assert hub.requests == []
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("options", [{"speculative": "ngram"}, {"speculative": "draft", "draft": REPO}])
+async def test_speculative_decoding_guesses_tokens(loader, options):
+    request = {"prompt": "qrstuvwxyz" * 3, "n_predict": 30, "temperature": 0, "grammar": 'root ::= "qrstuvwxyz"{9}'}
+    url = await loader.load(**options)
+    async with aiohttp.ClientSession() as session, session.post(f"{url}/completions", json=request) as reply:
+        answer = await reply.json()
+    assert answer["choices"][0]["text"] == "qrstuvwxyz" * 3
+    assert answer["timings"]["draft_n"] > 0
 
 
 @pytest.mark.heavy

@@ -126,9 +126,10 @@ async def test_what_the_model_read_must_stand_in_the_request(project, report, se
 
 
 async def test_sales_saved_by_a_spreadsheet_are_read(project, report):
-    project.write({"data/sales.csv": '\ufeffAmount, Date ,Region\r\n\r\n"12.5",2025-03-02,华东\r\n,,\r\n'.encode()})
+    rows = ["\ufeffAmount; Date ;Region", "", '"12.5";2025-03-02;华东', "1;2025-03-02;West", "2;2025-03-03;WEST.", ";;"]
+    project.write({"data/sales.csv": "\r\n".join(rows).encode()})
     await report()
-    assert chart_of(emails(project.folder)[0]) == {"华东": 12.5}
+    assert chart_of(emails(project.folder)[0]) == {"华东": 12.5, "West": 3}
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from hames.models.layer import ModelLayer
 from hames.runtime.objects import PythonObjects
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.services import Services
+from hames.tools.embed import embed_tool
 from hames.tools.hub import ToolHub
 from hames.workflows.program import run_workflow
 
@@ -51,6 +52,7 @@ class Catalog:
                 models.add(agent.spec.model, agent.model)
         agents = {spec.name: spec for spec in (*project.agents, *(agent.spec for agent in objects.agents.values()))}
         gate = hub.gate(project, list(objects.tools.values()), list(objects.hooks.values()), discovered)
+        gate.built_in["embed"] = embed_tool(models.media)
         self.services = Services(project, models, gate, agents, self._invoke, self._including)
 
     @functools.cached_property
@@ -89,7 +91,12 @@ class Catalog:
     def _findings(self) -> tuple[list[Problem], list[Problem]]:
         services, project = self.services, self.project
         gate = services.tools
-        tools = [*gate.names(), *(tool.label for tool in gate.tools), *(f"{server}.*" for server in gate.absent)]
+        tools = [
+            *gate.names(),
+            *gate.built_in,
+            *(tool.label for tool in gate.tools),
+            *(f"{server}.*" for server in gate.absent),
+        ]
         agents = [*services.agents, *_labels(project.agents)]
         workflows = [*self.objects.workflows, *_labels(project.workflows)]
         problems, warnings = check_project(project, Known(tools, agents, workflows, services.models.names()))

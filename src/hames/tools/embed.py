@@ -15,7 +15,9 @@ def embed_tool(media: MediaModels) -> Tool:
     async def send(attempt: Attempt, args: JsonObject) -> JsonObject:
         if ("texts" in args) == ("images" in args):
             raise BadArguments("embed takes exactly one of texts and images")
-        return {"vectors": await media.embed(attempt, args.get("texts", args.get("images")), args.get("model"))}
+        return {
+            "vectors": await media.embed(attempt, args["texts" if "texts" in args else "images"], args.get("model"))
+        }
 
     properties = {
         "texts": {"type": "array", "maxItems": MAX_ITEMS, "items": {"type": "string"}},

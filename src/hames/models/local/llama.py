@@ -54,6 +54,8 @@ def _params(job: Job) -> Any:
     params.cache_ram_mib = _PROMPT_CACHE_MIB
     params.n_parallel = job.options.parallel
     params.n_ctx = job.context_window * job.options.parallel
+    # Short guesses, since on a CPU checking a wrong one is far from free.
+    params.speculative.ngram_simple.size_n, params.speculative.ngram_simple.size_m = 3, 8
     for model in (params, params.speculative.draft):
         for cpu in (model.cpuparams, model.cpuparams_batch):
             cpu.n_threads, cpu.poll = job.threads, 0

@@ -138,13 +138,14 @@ class MediaModels:
         if entry.spec.provider not in ("openai", "openai-responses", "local"):
             message = f'{entry.spec.provider} offers no {order.work}; name an entry with provider "openai" or "local"'
             raise ModelError(message, code="bad_request")
-        await entry.breaker.admit(has_fallback=has_fallback)
+        timeout_s = order.timeout_s or entry.spec.timeout
+        await entry.breaker.admit(timeout_s, has_fallback=has_fallback)
         fields, retries_left = order.fields, entry.spec.retries if order.retries is None else order.retries
         while True:
             try:
-                result = await self._send(attempt, entry, order, fields)
+                result = await self._send(attempt, entry, order, fields, timeout_s)
             except ModelError as error:
-                await entry.breaker.note(entry.masked(error))
+                await entry.breaker.note_failure(entry.masked(error), timeout_s)
                 if fields.get("response_format") == "verbose_json" and re.search("_format|verbose", error.message):
                     fields = fields | {"response_format": "json"}  # some models give no segments
                     continue
@@ -154,10 +155,10 @@ class MediaModels:
                 attempt.number += 1
                 await back_off(attempt, error)
             else:
-                await entry.breaker.note(None)
+                await entry.breaker.note_answer()
                 return result
 
-    async def _send(self, attempt: Attempt, entry: Entry, order: _Order[T], fields: JsonObject) -> T:
+    async def _send(self, attempt: Attempt, entry: Entry, order: _Order[T], fields: JsonObject, timeout_s: float) -> T:
         from hames.models.media.client import post  # aiohttp would slow every command down
 
         spec, service, clock = _with_voice(entry.spec, fields), DEFAULTS[order.work][0], attempt.scope.run.clock
@@ -165,7 +166,6 @@ class MediaModels:
         url = await self._local.endpoint(spec, self._folder, service) if spec.provider == "local" else None
         if entry.limiter:
             await entry.limiter.admit(0)
-        timeout_s = order.timeout_s or spec.timeout
         try:
             async with entry.slots, clock.timeout(timeout_s):
                 body = await post(spec, url, _PATHS[service], {"model": spec.model} | fields, clock)

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import defaultdict
 from datetime import date, timedelta
 from decimal import Decimal
@@ -28,7 +29,8 @@ def read_sales(first: date, last: date) -> list[Sale]:
         lines = SALES_FILE.read_text(encoding="utf-8-sig").splitlines(keepends=True)
     except (OSError, UnicodeDecodeError) as error:
         raise hames.ToolError(f"data/sales.csv cannot be read as UTF-8 text: {error}") from None
-    reader = csv.reader(lines, skipinitialspace=True)
+    separator = max(",;\t", key="".join(lines[:1]).count)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
     header = [name.lower() for name in next(rows, [])]
     if not set(COLUMNS) <= set(header):
@@ -65,8 +67,10 @@ def read_day(text: str) -> date:
 def add_up(sales: list[Sale]) -> dict[str, object]:
     """The total, and each region's part of it, largest first."""
     amounts: dict[str, Decimal] = defaultdict(Decimal)
+    spellings: dict[str, str] = {}  # "West", "WEST" and "west." are one region, shown as it was first written
     for sale in sales:
-        amounts[sale.region] += sale.amount
+        key = " ".join(unicodedata.normalize("NFKC", sale.region).casefold().split()).rstrip(".")
+        amounts[spellings.setdefault(key, sale.region)] += sale.amount
     total = sum(amounts.values(), Decimal())
     regions = [
         {"region": region, "amount": amount, "sales": money(amount), "share": f"{amount / total:.1%}" if total else "-"}

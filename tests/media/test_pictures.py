@@ -1,0 +1,110 @@
+import base64
+import io
+import struct
+import zlib
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from hames import File
+from hames.models.media import pictures
+from hames.testing import ScriptedModel
+from support.chat_server import ChatServer
+
+LOOK = 'type = "image"\nimage = "{{ params.photo }}"\nprompt_template = "What is this?"\n'
+ORIENTATION, MAKE = 274, 271
+
+
+def saved(picture, format, **options):
+    data = io.BytesIO()
+    picture.save(data, format, **options)
+    return data.getvalue()
+
+
+def sideways_photo(size=(4000, 3000)):
+    """As a phone stores it: red on the left, and a note to turn it so that red is on top."""
+    picture, exif = Image.new("RGB", size, "blue"), Image.Exif()
+    picture.paste("red", (0, 0, size[0] // 2, size[1]))
+    exif.update({ORIENTATION: 6, MAKE: "Phone"})
+    return saved(picture, "JPEG", exif=exif)
+
+
+def claiming_to_be(width, height):
+    png = saved(Image.new("1", (1, 1)), "PNG")
+    header = b"IHDR" + struct.pack(">II", width, height) + png[24:29]
+    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+
+
+def fitted(data):
+    return Image.open(io.BytesIO(pictures.fit_picture(File(data), 1000).data))
+
+
+def is_red_above_blue(picture):
+    top, bottom = (picture.getpixel((picture.width - 5, y)) for y in (5, picture.height - 5))
+    return top[0] > 200 > top[2] and bottom[2] > 200 > bottom[0]
+
+
+async def test_a_phone_photo_reaches_a_hosted_model_upright_scaled_and_without_exif(project, run_task):
+    async with ChatServer({"colour": "red"}) as server:
+        project.write({"hames.toml": f'[models.default]\nmodel = "m"\nbase_url = "{server.url}"\nmax_image_edge = 800'})
+        schema = 'output_schema = { type = "object", required = ["colour"] }'
+        run = await run_task(LOOK + schema, photo=File(sideways_photo(), "IMG_1.jpg", "image/jpeg"))
+    assert run["output"] == {"colour": "red"}
+    kind, _, data = server.requests[0]["messages"][-1]["content"][0]["image_url"]["url"].partition(",")
+    sent = Image.open(io.BytesIO(base64.b64decode(data)))
+    assert (kind, sent.size, dict(sent.getexif())) == ("data:image/jpeg;base64", (600, 800), {})
+    assert is_red_above_blue(sent)
+    assert data not in str([event.data for event in await project.events(run)])
+
+
+def test_an_iphone_photo_is_read_upright():
+    picture = fitted(Path(__file__).with_name("sideways.heic").read_bytes())
+    assert picture.size == (64, 128) and is_red_above_blue(picture)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "format", "expected"),
+    [("RGBA", (0, 0, 0, 0), "PNG", 255), ("I;16", 32768, "PNG", 128), ("CMYK", (0, 0, 0, 255), "JPEG", 0)],
+)
+def test_transparent_deep_and_print_colours_look_as_they_did(mode, colour, format, expected):
+    assert fitted(saved(Image.new(mode, (8, 8), colour), format)).getpixel((4, 4)) == (expected,) * 3
+
+
+@pytest.mark.parametrize("label", ["image/jpeg", "application/octet-stream"])
+async def test_a_small_picture_goes_as_it_is_under_its_true_type(project, run_task, label):
+    model = project.models["default"] = ScriptedModel("a square")
+    png = saved(Image.new("RGB", (20, 20)), "PNG")
+    assert (await run_task(LOOK, photo=File(png, "scan", label)))["output"] == "a square"
+    assert list(model.requests[0].files.values()) == [File(png, "scan", "image/png")]
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize(
+    ("data", "content_type", "fault"),
+    [
+        (b"", "image/png", "is empty"),
+        (b"%PDF-1.7", "application/pdf", "is not a picture"),
+        (b"<svg/>", "image/svg+xml", "is not a picture"),
+        (sideways_photo((800, 600))[:3000], "image/jpeg", "is a damaged picture"),
+        (claiming_to_be(10_000, 10_000), "image/png", "has more than 80,000,000 pixels"),
+        (claiming_to_be(90_000, 90_000), "image/png", "has more than 80,000,000 pixels"),
+        (bytes(pictures.MAX_BYTES + 1), "image/png", "has 52,428,801 bytes"),
+    ],
+    ids=["empty", "pdf", "svg", "cut", "large", "huge", "heavy"],
+)
+async def test_a_bad_picture_is_refused_before_any_model_is_called(project, run_task, data, content_type, fault):
+    model = project.models["default"] = ScriptedModel("unused")
+    error = (await run_task(LOOK, photo=File(data, "照片.jpg", content_type)))["error"]
+    assert (error["code"], error["path"]) == ("bad_file", "t")
+    assert error["message"].startswith(f"照片.jpg {fault}")
+    assert model.requests == []
+
+
+async def test_an_agent_sees_the_picture_in_its_params(project):
+    model = project.models["default"] = ScriptedModel("Red over blue.")
+    project.write({"agents/eye.toml": '[agent]\nname = "eye"\ninstructions = "Describe."'})
+    run = await project.run("eye", {"photo": File(sideways_photo(), "a.jpg", "image/jpeg")}, message="What is this?")
+    assert run["output"] == "Red over blue."
+    (sent,) = model.requests[0].files.values()
+    assert Image.open(io.BytesIO(sent.data)).size == (1176, 1568)
