@@ -36,11 +36,19 @@ class RunTable:
         return await self._select("uid = ANY($1)", uids)
 
     async def newest(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
+        """One query to a status: given a list, SQLite would walk all the tenant's runs to find a rare one."""
+        statuses: list[str | None] = [*set(wanted.statuses)] or [None]
+        runs = {run.uid: run for status in statuses for run in await self._newest_with(status, wanted, limit)}
+        return [runs[uid] for uid in sorted(runs, reverse=True)[:limit]]
+
+    async def _newest_with(self, status: str | None, wanted: RunFilter, limit: int) -> list[RunRecord]:
+        # A thread is short, so its own index and a sort beat every other index.
+        unindexed = " || ''" if wanted.thread else ""
         terms: dict[str, Any] = {
             "tenant = ?": wanted.tenant,
-            "status = ANY(?)": list(wanted.statuses) or None,
-            "name = ?": wanted.name,
-            "username = ?": wanted.user,
+            f"status{unindexed} = ?": status,
+            f"name{unindexed} = ?": wanted.name,
+            f"username{unindexed} = ?": wanted.user,
             "thread = ?": wanted.thread,
             "created_at >= ?": wanted.since,
             "created_at < ?": wanted.until,
@@ -51,8 +59,10 @@ class RunTable:
         where = " AND ".join(term.replace("?", f"${number}") for number, term in enumerate(given, 1))
         if wanted.needs_answer:
             where += " AND needs_answer"
-        sql = f"SELECT {COLUMNS} FROM runs WHERE {where} ORDER BY uid DESC LIMIT {limit:d}"
-        return [RunRecord(*row) for row in await self._database.scan(sql, *given.values())]
+        # The inner query reads one index alone, which also holds the columns that it filters by.
+        page = f"SELECT uid FROM runs WHERE {where} ORDER BY uid{unindexed} DESC LIMIT {limit:d}"
+        rows = await self._database.scan(f"SELECT {COLUMNS} FROM runs WHERE uid IN ({page})", *given.values())
+        return [RunRecord(*row) for row in rows]
 
     async def earlier_turns(self, run: RunRecord, limit: int) -> list[RunRecord]:
         """The turns before this run on its thread, latest first."""
