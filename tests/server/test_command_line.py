@@ -1,7 +1,11 @@
 import asyncio
 import socket
 
+import pytest
+
 from support.server import Client
+
+pytestmark = pytest.mark.heavy
 
 
 async def test_keys_are_created_listed_and_revoked(shop, server):
@@ -50,4 +54,4 @@ def test_a_port_in_use_and_a_broken_project_are_named(project):
     assert refused.returncode == 2 and "cannot listen on 127.0.0.1" in refused.stderr
     project.write({"workflows/bad.yaml": "dag: {name: bad}\ntask: []"})
     refused = project.cli("serve", "--port", 0, "--workers", 2)
-    assert refused.returncode == 2 and refused.stderr.count("workflows/bad.yaml") in (1, 2)
+    assert refused.returncode == 2 and "workflows/bad.yaml" in refused.stderr

@@ -12,6 +12,8 @@ from support.chat_server import ChatServer
 from support.ledger import Ledger
 from support.server import Client, Served, hames_process
 
+pytestmark = pytest.mark.heavy
+
 SERVE = ("serve", "--port", "0")
 
 
@@ -26,7 +28,6 @@ async def ended(process):
     return await asyncio.to_thread(process.wait)
 
 
-@pytest.mark.heavy
 async def test_500_runs_in_flight_outlive_sigkill_and_no_effect_doubles(project):
     async with Ledger() as ledger:
         project.write(ledger.files)
@@ -60,7 +61,6 @@ async def test_sigterm_lets_steps_in_flight_finish_and_a_worker_goes_on(project)
     assert ledger.requests == 12  # none was sent again, or had to be looked up
 
 
-@pytest.mark.heavy
 async def test_sigterm_does_not_wait_past_its_bound_for_a_tool_that_never_returns(project):
     project.write(
         {
@@ -79,14 +79,12 @@ async def test_sigterm_does_not_wait_past_its_bound_for_a_tool_that_never_return
         async with client.events(run) as events:
             while (await anext(events))["event"] != "step.intent":
                 pass
-        await client.get("/healthz")
         server.terminate()
         assert await ended(server) == 0
     assert project.cli("resume", run["id"], "--json").json["waits"][0]["kind"] == "in_doubt"
 
 
-@pytest.mark.heavy
-async def test_several_workers_share_a_port_fire_a_schedule_once_and_are_replaced(project):
+async def test_several_workers_share_a_port_fire_a_schedule_once_are_replaced_and_end_with_their_parent(project):
     async with Ledger() as ledger:
         ledger.let_go.set()
         schedule = "{name: order, schedule: {cron: '* * * * * *', overlap: allow, params: {safe: true}}}"
@@ -104,8 +102,8 @@ async def test_several_workers_share_a_port_fire_a_schedule_once_and_are_replace
                 os.kill(int(pid), signal.SIGKILL)
             async with Client(server.url, server.key) as fresh:
                 assert (await fresh.settle(run))["status"] == "succeeded"
-            server.terminate()
-            assert await ended(server) == 0
+            server.kill()
+            assert await asyncio.to_thread(server.stdout.read) == b""  # once its children, too, have ended
     assert set(ledger.effects.values()) == {1}
     assert all(re.fullmatch(rf"schedule:order:\d+T\d+Z|{run['id']}", order) for _, order in ledger.effects)
 

@@ -1,5 +1,7 @@
 import asyncio
 import json
+import sys
+from subprocess import PIPE
 from urllib.parse import quote
 
 import pytest
@@ -200,3 +202,18 @@ async def test_a_full_queue_says_when_to_come_back_and_holds_up_no_other_tenant(
     assert (await (await server.client(tenant="other")).start("greet", {"who": "you"}))["status"] == "succeeded"
     let_go.set()
     assert {(await admin.settle(run))["status"] for run in accepted} == {"succeeded"}
+
+
+async def test_no_run_fails_while_another_process_holds_the_stores_lock(shop, server, admin, caplog, monkeypatch):
+    monkeypatch.setattr("hames.store.sqlite.LOCK_RETRIES", 5)
+    parked = await admin.start("returns")
+    hold = "import apsw; db = apsw.Connection('.hames/hames.db'); db.set_busy_timeout(60_000); "
+    hold += "db.execute('BEGIN IMMEDIATE'); print(flush=True); input()"
+    holder = await asyncio.create_subprocess_exec(sys.executable, "-c", hold, cwd=shop.folder, stdin=PIPE, stdout=PIPE)
+    await holder.stdout.readline()
+    signal = admin.ok("POST", f"/v1/runs/{parked['id']}/signals/parcel", "A17", wait=60)
+    writes = asyncio.gather(signal, *(admin.start("greet", {"who": number}) for number in range(5)))
+    while "until the store is back" not in caplog.text:
+        assert await admin.ok("GET", f"/v1/runs/{parked['id']}") == parked
+    await holder.communicate(b"\n")
+    assert [run["status"] for run in await writes] == ["waiting"] + ["succeeded"] * 5

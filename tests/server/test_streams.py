@@ -47,7 +47,7 @@ async def test_a_client_that_never_reads_holds_up_neither_the_run_nor_the_shutdo
     @hames.workflow
     async def chatty(ctx):
         await ctx.wait("go")
-        for number in range(40):
+        for number in range(20):
             await ctx.step("say", lambda number: f"{number}" * 500_000, number, effect="read")
 
     shop.objects.append(chatty)

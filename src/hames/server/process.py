@@ -19,6 +19,7 @@ from hames.server.duties import doing_duties
 from hames.server.node import Node
 
 HEAD_START_S = 0.5
+GC_THRESHOLDS = (20_000, 20, 20)  # runs in flight are many live objects, which the defaults walk too often
 EXIT_WITHIN_S = 2
 
 log = logging.getLogger("hames.server")
@@ -50,6 +51,7 @@ async def _live(folder: Path, listener: socket.socket | None, on_ready: Callable
             stop_accepting = await serving.enter_async_context(http.serving(node, listener))
             first_key = await engine.store.keys.create_first("default", ADMIN, [ADMIN])
         gc.freeze()  # modules live for good, and walking them would make each full collection a pause
+        gc.set_threshold(*GC_THRESHOLDS)
         gc.enable()
         on_ready(first_key)
         async with doing_duties(node):

@@ -107,8 +107,8 @@ class _Completion:
         shown = _Shown()
         yield sse(self._chunk({"role": "assistant", "content": ""}))
         async for sight in self._until_rest():
-            if with_tokens and (more := "".join(map(shown.after_live, sight.live))):
-                yield sse(self._chunk({"content": more}))
+            if with_tokens and (pieces := list(filter(None, map(shown.after_live, sight.live)))):
+                yield b"".join(sse(self._chunk({"content": piece})) for piece in pieces)
             if sight.keep_alive:
                 yield KEEP_ALIVE
         try:
