@@ -17,6 +17,7 @@ from hames.store.archive.mover import archive_run, archive_runs
 from hames.store.blobs import hold_blobs
 from hames.store.erasure import erase_run, erase_user, prune
 from hames.store.runs import RunFilter
+from hames.testing import ScriptedModel
 from support.rig import ME, call
 from support.stores import eventually
 
@@ -197,6 +198,19 @@ async def test_erasing_a_user_leaves_no_trace_and_spares_others(rig):
     assert [
         path for path in rig.folder.glob("hames.db*") if path.is_file() and b"ann-private" in path.read_bytes()
     ] == []
+
+
+async def test_a_thread_goes_on_from_archived_turns_and_goes_with_its_user(project, rig):
+    url = rig.url.replace("sqlite:///", "sqlite:///../")
+    settings = f'store = "{url}"\n[archive]\nurl = "../cold"'
+    project.write({"hames.toml": settings, "agents/chat.yaml": "agent: {name: chat, instructions: Be brief}"})
+    project.models["default"] = model = ScriptedModel("Hi", "Yes", "Bye")
+    for message in ("One", "Two", "Three"):
+        await project.run("chat", message=message, thread="t")
+        assert await archive_all(rig) == 1
+    assert [message["content"] for message in model.requests[-1].messages[1:]] == ["One", "Hi", "Two", "Yes", "Three"]
+    assert await erase_user(rig.store, ME.tenant, ME.user) == 3
+    assert (await count(rig, "thread_blocks"), objects(rig)) == (0, [])
 
 
 async def test_an_erased_run_s_keyed_effect_is_still_not_repeated(rig):
