@@ -53,6 +53,7 @@ def test_the_printed_command_continues_a_run_from_any_folder(shop, tmp_path):
     assert [event["data"]["by"] for event in events if event["kind"] == "mail.answer"] == ["ana"]
 
 
+@pytest.mark.heavy
 def test_detach_then_signal(shop):
     assert shop.cli("run", "papers", "--id", "合同 1", "--detach").stdout == "合同 1\n"
     waiting = shop.cli("resume", "合同 1")
@@ -61,6 +62,7 @@ def test_detach_then_signal(shop):
     assert (done.returncode, json.loads(done.stdout)) == (0, {"by": "李"})
 
 
+@pytest.mark.heavy
 def test_a_failure_is_shown_as_text_and_can_be_retried(shop):
     failed = shop.cli("run", "flaky", "--id", "-1")
     assert (failed.returncode, failed.stdout) == (1, "")
@@ -70,6 +72,7 @@ def test_a_failure_is_shown_as_text_and_can_be_retried(shop):
     assert (done.returncode, done.stdout) == (0, "mended\n")
 
 
+@pytest.mark.heavy
 def test_files_go_in_and_come_out(shop):
     shop.write({"in/报告.csv": b"\xff\x00", "other/报告.csv": "second", "out/报告.csv": "the user's own"})
     done = shop.cli("run", "echo", "-p", "a=@in/报告.csv", "-p", "b=@other/报告.csv", "--out", "out", "--json")
@@ -135,6 +138,7 @@ def test_check_finds_everything_at_once_and_stores_nothing(shop):
     assert not (shop.folder / ".hames").exists()
 
 
+@pytest.mark.heavy
 def test_check_shows_inferred_schemas_and_graph_draws(shop):
     rate = {"name": "rate", "type": "llm", "prompt_template": "Rate it"}
     alert = {"name": "alert", "type": "value", "value": 1, "condition": "{{ rate.tone == 'bad' }}"}

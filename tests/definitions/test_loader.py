@@ -266,6 +266,16 @@ def test_bad_settings(write):
     ]
 
 
+def test_a_key_of_several_types_names_them_all(write):
+    with pytest.raises(DefinitionError, match="must be true or false, or 'starttls' or 'implicit', not 'ssl'"):
+        load_settings(write({"hames.toml": 'smtp.tls = "ssl"'}))
+
+
+def test_a_script_that_a_tool_runs_is_not_imported(write):
+    folder = write({"tools/count.yaml": "name: count\ncommand: python3 count.py", "tools/count.py": ""})
+    assert python_files(folder) == []
+
+
 def test_params_get_their_defaults_at_every_depth():
     line = {"properties": {"count": {"type": "integer", "default": 1}}}
     properties = {"lines": {"items": {"$ref": "#/$defs/line"}}, "first": {"$ref": "#/$defs/line", "default": {}}}

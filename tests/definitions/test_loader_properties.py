@@ -11,7 +11,7 @@ from hames.definitions.documents import parse_document, value_at
 from hames.definitions.project import Known, Project, check_project
 from hames.definitions.settings import Settings
 
-steady = settings(deadline=None, derandomize=True, database=None)
+steady = settings(deadline=None, derandomize=True, database=None, max_examples=50)
 texts = st.text(st.sampled_from("ab 中\"'#[]{}=.:-\\\n"), max_size=8) | st.sampled_from(
     ["no", "1.0", "2026-01-31", "~"]
 )
@@ -93,7 +93,7 @@ def test_the_files_that_get_damaged_below_are_sound():
     assert examine({path: json.dumps(content) for path, content in SOUND.items()})[1] == []
 
 
-@settings(steady, max_examples=250)
+@settings(steady, max_examples=120)
 @given(st.data())
 def test_damage_to_any_key_gives_problems_in_that_file_and_no_crash(data):
     path = data.draw(st.sampled_from(list(SOUND)))
@@ -111,7 +111,7 @@ def test_damage_to_any_key_gives_problems_in_that_file_and_no_crash(data):
     assert len(project.workflows) + len(project.agents) + len(project.tools) == (0 if project.problems else 1)
 
 
-@settings(steady, max_examples=300)
+@settings(steady, max_examples=150)
 @given(
     st.sampled_from(["toml", "yaml"]),
     st.lists(

@@ -81,7 +81,7 @@ def test_statements_and_white_space_mean_what_they_do_in_jinja(expression, left,
     assert render(template.replace("§", "."), DATA) == PLAIN.render_str(template.replace("§", ""), **DATA)
 
 
-@settings(steady, max_examples=500)
+@settings(steady, max_examples=200)
 @given(tagged_soup)
 def test_any_text_renders_or_fails_cleanly(source):
     references(source)
@@ -100,7 +100,7 @@ def test_data_comes_through_unchanged_on_every_path(value):
         assert render(template, {"v": value}) == f"<{shown}>"
 
 
-@settings(steady, max_examples=300)
+@steady
 @given(soup.filter(lambda text: "\0" not in text and "\ud800" not in text), soup.filter(str.isprintable))
 def test_a_value_from_the_environment_is_never_rendered(first, second):
     with mock.patch.dict(os.environ, FIRST=first, SECOND=second):

@@ -172,8 +172,9 @@ def test_threads_get_their_own_results():
         ("{{ a is shiny }}", "unknown test 'shiny'"),
         ("{% include 'other' %}", "cannot read other files"),
         ("{{ " + "a + " * 100_000 + "a }}", "the limit is 1,000"),
+        ("{{ a }}" * 100_000, "the limit is 10,000"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_mistakes_are_found_without_data(template, cause):
     assert cause in mistake(template)

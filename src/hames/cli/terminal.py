@@ -13,8 +13,8 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
-from typing import TextIO
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TextIO, cast
 
 from hames.errors import DefinitionError, HamesError
 from hames.journal.values import Json
@@ -59,6 +59,7 @@ class Terminal:
         self.stdout: TextIO = sys.stdout
         self.is_live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self.can_ask = sys.stderr.isatty() and sys.stdin is not None and sys.stdin.isatty()
+        self._stderr = sys.stderr
         self._status = ""
 
     def take_over(self, *, stdout: bool) -> None:
@@ -68,6 +69,8 @@ class Terminal:
         if stdout:
             self.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8" if self.json else None, errors="backslashreplace")
             os.dup2(2, 1)
+            if self.is_live:
+                sys.stdout = sys.stderr = cast(TextIO, _ClearingStream(self._stderr, lambda text: self._draw(text, "")))
         logging.lastResort = _LogHandler(self)
 
     def result(self, document: Json, text: str | None = None) -> None:
@@ -121,9 +124,24 @@ class Terminal:
         return line.decode(errors="replace").strip() if line else None
 
     def _draw(self, lines: str, status: str) -> None:
-        sys.stderr.write(("\r\x1b[K" if self._status else "") + lines + status)
-        sys.stderr.flush()
+        self._stderr.write(("\r\x1b[K" if self._status else "") + lines + status)
+        self._stderr.flush()
         self._status = status
+
+
+class _ClearingStream:
+    """Takes the status line away before other code writes."""
+
+    def __init__(self, stream: TextIO, draw: Callable[[str], None]) -> None:
+        self._stream = stream
+        self._draw = draw
+
+    def write(self, text: str) -> int:
+        self._draw(text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class _LogHandler(logging.Handler):

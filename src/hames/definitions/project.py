@@ -14,7 +14,7 @@ from hames.definitions.scripts import command_scripts
 from hames.definitions.settings import Settings
 from hames.definitions.sources import Origin, Sources, read_environment
 from hames.definitions.tools import ToolSpec
-from hames.definitions.validation import Reading, describe, validate
+from hames.definitions.validation import Reading, by_line, describe, validate
 from hames.definitions.workflows import WorkflowSpec
 from hames.errors import DefinitionError, Problem
 
@@ -88,7 +88,7 @@ def check_project(project: Project, known: Known) -> tuple[list[Problem], list[P
     for reading in project.readings:
         document, spec = reading.document, reading.spec
         found = [each for each in (spec.problems(known) if spec else ()) if not reading.is_consequence(*each)]
-        problems += reading.problems + describe(document, found, project.secrets)
+        problems += by_line(reading.problems + describe(document, found, project.secrets))
         if spec and not (found or reading.problems):
             warnings += describe(document, spec.warnings(), project.secrets)
     return problems, warnings
@@ -154,8 +154,10 @@ def _possible_refs(documents: list[Document], kind: str) -> Iterator[str]:
     """A file that is broken must not make every use of it look wrong too."""
     for document in documents:
         if _kind(document) == kind:
-            name = value_at(document.content, (*KINDS[kind][1], "name"), PurePosixPath(document.path).stem)
-            yield from (str(name), f"{name}.*", f"{name}@{value_at(document.content, (*KINDS[kind][1], 'version'))}")
+            table = value_at(document.content, KINDS[kind][1])
+            table = table if isinstance(table, dict) else {}
+            name = str(table.get("name", PurePosixPath(document.path).stem))
+            yield from (name, f"{name}.*", *([f"{name}@{table['version']}"] if "version" in table else []))
 
 
 def _kind(document: Document) -> str:

@@ -16,6 +16,7 @@ from hames.errors import StepError
 from hames.journal.values import Json
 
 _QUOTED_CHARS = 80
+_SEARCHED_CHARS = 20_000
 
 
 def render(value: Json, names: Mapping[str, Json]) -> Json:
@@ -84,10 +85,10 @@ def truth_values(value: Json) -> set[tuple[str, ...]]:
 
 def checked(value: Json) -> Json:
     """What a template field holds: no leading dots, the environment's values as plain text, and sound syntax."""
-    value = _map_text(value, lambda text: drop_leading_dots(text.as_template() if isinstance(text, Expanded) else text))
+    value = _map_text(value, lambda text: text.as_template() if isinstance(text, Expanded) else text)
     if reason := mistake(value):
         raise ValueError(reason)
-    return value
+    return _map_text(value, drop_leading_dots)
 
 
 def _checked_guard(value: Json) -> Json:
@@ -121,7 +122,7 @@ def _sources(value: Json) -> Iterator[str]:
 
 
 def _tags_of(source: str) -> str:
-    return "".join(str(part) for part in split(source) if isinstance(part, Tag))
+    return "".join(str(part) for part in split(source[:_SEARCHED_CHARS]) if isinstance(part, Tag))
 
 
 def _parsed(value: Json) -> Iterator[Parsed]:

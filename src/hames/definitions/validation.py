@@ -1,5 +1,6 @@
 """Turns a document into a spec, or into every problem that it has, in words for its author."""
 
+import re
 import typing
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -27,6 +28,9 @@ _WORDING = {
     "dict_type": "must be a table of keys and values",
     "list_type": "must be a list",
     "string_type": "must be text",
+    "bool_parsing": "must be true or false",
+    "int_parsing": "must be a whole number",
+    "float_parsing": "must be a number",
     "too_short": "must not be empty",
 }
 
@@ -60,18 +64,23 @@ def validate(model: type[Model], document: Document, environment: Environment, o
         except ValidationError as error:
             details = error.errors(include_url=False)[:MAX_PROBLEMS]
         mistakes = list(_mistakes(model, content, details))
-        for mistake in mistakes:
-            if not (mistake.is_implied or reading.is_consequence(mistake.location, mistake.message)):
-                found.setdefault(mistake.location, mistake.message)
+        fresh = [
+            each for each in mistakes if not (each.is_implied or reading.is_consequence(each.location, each.message))
+        ]
+        found = _by_location(fresh) | found
         for mistake in mistakes:
             reading.left_out += _repair(content, mistake)
-    reading.problems = describe(document, found.items(), environment.secrets)
+    reading.problems = by_line(describe(document, found.items(), environment.secrets))
     reading.left_out += unset
     return reading
 
 
 def describe(document: Document, findings: Iterable[tuple[Location, str]], secrets: dict[str, str]) -> list[Problem]:
     return [document.problem(location, without_secrets(message, secrets)) for location, message in findings]
+
+
+def by_line(problems: list[Problem]) -> list[Problem]:
+    return sorted(problems, key=lambda problem: [int(line) for line in re.findall(r"^line (\d+)", problem.place)])
 
 
 def _expand(value: Json, location: Location, environment: Environment, unset: dict[Location, str]) -> Json:
@@ -105,6 +114,14 @@ def _mistakes(model: type[BaseModel], content: Json, details: list[ErrorDetails]
             yield _Mistake(location, unknown("key", key, keys), meant)
         else:
             yield _Mistake(location, _reword(detail), is_implied=detail["type"] == "missing" and location in misspelt)
+
+
+def _by_location(mistakes: list[_Mistake]) -> dict[Location, str]:
+    """A key that takes one of several types has a mistake for each."""
+    messages: dict[Location, dict[str, None]] = {}
+    for mistake in mistakes:
+        messages.setdefault(mistake.location, {})[mistake.message] = None
+    return {location: "; ".join(each).replace("; must be ", ", or ") for location, each in messages.items()}
 
 
 def _location(detail: ErrorDetails, content: Json) -> Location:

@@ -16,7 +16,7 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the nearest known one or, with none near, a few of them."""
-    options = sorted(known)
+    options = sorted({each for each in known if not each.endswith(".*") and ("@" in word or "@" not in each)})
     if meant := nearest(word, options):
         return f"; did you mean '{meant}'?"
     more = ", ..." if len(options) > MAX_LISTED else ""

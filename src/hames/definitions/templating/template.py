@@ -13,6 +13,7 @@ from hames.definitions.templating.sandbox import MAX_RESULT_BYTES, sandbox
 from hames.definitions.templating.tokens import MAX_TAG_TOKENS, Tag, drop_leading_dots, split
 from hames.definitions.wording import suggest
 
+MAX_TAGS = 10_000
 # A template that needs more than this moves to the sandbox, where limits grow with its data.
 INLINE_FUEL = 50_000
 _FILE_STATEMENTS = ("include", "import", "from", "extends")
@@ -20,6 +21,8 @@ _FILE_STATEMENTS = ("include", "import", "from", "extends")
 
 class Parsed:
     def __init__(self, source: str) -> None:
+        if source.count("{{") + source.count("{%") > MAX_TAGS:
+            raise Failure(f"it has too many tags; the limit is {MAX_TAGS:,}")
         source = drop_leading_dots(source)
         parts = [part for part in split(source) if part]
         tags = [part for part in parts if isinstance(part, Tag)]
