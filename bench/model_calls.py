@@ -20,7 +20,7 @@ OUTPUTS = {"text": None, "checked JSON": {"type": "object", "required": ["order"
 @hames.workflow
 async def many_calls(ctx: hames.Context, calls: int, kind: str) -> None:
     for _ in range(calls):
-        await ctx.llm("ask", PROMPT, output=OUTPUTS[kind])
+        await ctx.llm(PROMPT, output=OUTPUTS[kind])
 
 
 async def measure(base_url, calls):

@@ -86,7 +86,8 @@ def read_anthropic(parts):
     text = "".join(block["text"] for block in blocks if block["type"] == "text")
     used = [block for block in blocks if block["type"] == "tool_use"]
     calls = [(each["name"], json.loads(each.get("partial_json") or "0") or each["input"]) for each in used]
-    billed = usage.get("iterations") or [usage]  # a compaction is billed beside the message
+    # A compaction is billed beside the message. An advisor is another model, with tokens of its own.
+    billed = [each for each in usage.get("iterations") or [usage] if each.get("type") != "advisor_message"]
     inputs = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
     read = sum(each.get(key) or 0 for each in billed for key in inputs)
     return text, calls, read, sum(each["output_tokens"] for each in billed)
