@@ -26,14 +26,11 @@ REQUESTS = [
 REFUNDS = {"customer-1": {"order_id": "A17", "refunded": 40}, "customer-2": {"order_id": "B52", "refunded": 25}}
 
 
-async def succeeds(user: str, message: str) -> bool:
-    """Each try has a store of its own, since an order is refunded only once."""
-    async with Engine(str(files("hames") / "examples" / "refund_support"), store=IN_MEMORY) as engine:
-        started = time.monotonic()
-        record = await engine.settle(
-            await engine.start("support", message=message, caller=engine.caller(user, ["customer"]))
-        )
-        run, events = await engine.control.view(record), await engine.control.events(record)
+async def succeeds(engine: Engine, tenant: str, user: str, message: str) -> bool:
+    started = time.monotonic()
+    record = await engine.start("support", message=message, caller=engine.caller(user, ["customer"], tenant))
+    record = await engine.settle(record)
+    run, events = await engine.control.view(record), await engine.control.events(record)
     results = [event.data["output"] for event in events if event.kind == "step.done" and event.data["type"] == "tool"]
     worked = run["stop_reason"] == "goal" and results[-1] == REFUNDS[user] and bool(run["output"])
     print(f"{'ok    ' if worked else 'FAILED'} {time.monotonic() - started:4.0f} s  {message}", flush=True)
@@ -41,6 +38,12 @@ async def succeeds(user: str, message: str) -> bool:
     return worked
 
 
+async def main(tries: int) -> None:
+    """Each try has a tenant of its own, since a tenant's order is refunded only once."""
+    async with Engine(str(files("hames") / "examples" / "refund_support"), store=IN_MEMORY) as engine:
+        worked = [await succeeds(engine, f"shop{number}", *each) for number, each in enumerate(REQUESTS[:tries])]
+    print(f"{sum(worked)} of {len(worked)} succeeded")
+
+
 if __name__ == "__main__":
-    tries = REQUESTS[: int(sys.argv[1])] if len(sys.argv) > 1 else REQUESTS
-    print(f"{sum(asyncio.run(succeeds(*each)) for each in tries)} of {len(tries)} succeeded")
+    asyncio.run(main(int(sys.argv[1]) if len(sys.argv) > 1 else len(REQUESTS)))

@@ -198,3 +198,4 @@ async def test_images_in_params_and_results_reach_the_model(shop):
     shop.define(call("camera"), "Two black squares", tools=["camera"], context_window=32000)
     await shop.project.run("support", {"photo": photo}, message="What is this?")
     assert [len(message["files"]) for message in shop.model.requests[-1].messages if "files" in message] == [1, 1]
+    assert "20 images" in (await shop.project.run("support", {"photos": [photo] * 20}))["error"]["message"]

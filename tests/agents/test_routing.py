@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import hames
+from hames.agents.routing import search
 from hames.testing import ScriptedModel
 
 call = ScriptedModel.call
@@ -69,3 +70,8 @@ async def test_the_right_tool_is_among_the_ten_offered(use_vectors, least):
         pytest.skip("HAMES_TEST_DATA has no tool-choice folder")
     hit_rate = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "tool_routing.py"))["hit_rate"]
     assert await hit_rate(folder, use_vectors) >= least
+
+
+async def test_tools_search_gives_what_an_agent_would_be_offered(many):
+    gate = (await (await many.project.engine()).catalog()).services.tools
+    assert [each.name for each in await search(gate, "翻译", 1)] == ["translate"]

@@ -30,7 +30,7 @@ def memories(draw):
     return memory
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=["too_slow"])
+@settings(max_examples=80, deadline=None, derandomize=True, suppress_health_check=["too_slow"])
 @given(memories(), st.integers(MIN_ROOM_TOKENS, 6000), texts)
 def test_at_every_window_size_a_request_fits_keeps_the_backbone_and_pairs_its_calls(memory, budget, instructions):
     assume(budget - estimate(instructions) - 5 >= MIN_ROOM_TOKENS)

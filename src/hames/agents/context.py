@@ -7,6 +7,7 @@ from hames.agents.recall import Archive
 from hames.agents.toolbox import Toolbox
 from hames.agents.window import BLOCK_SHARE, Window, page
 from hames.definitions.agents import AgentSpec
+from hames.errors import StepError
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Step
 from hames.models.layer import ModelLayer
@@ -48,6 +49,7 @@ class ContextKeeper:
             return Window(self.budget, instructions, [*offered, *(self._built_in(toolbox) if toolbox else ())])
 
         await self._shorten_message(turn, window())
+        self._require_room_for_images(window())
         compacted = await self._compactor.make_room(scope, window())
         if self._memory.start and self._memory.window and (compacted or self._memory.blocks[-1].by_user):
             await self._recall(turn, window())
@@ -79,6 +81,16 @@ class ContextKeeper:
         if last.message["role"] == "user" and estimate(text := last.message["content"]) > tokens and not last.whole:
             preview = page(text, f"{self._memory.end - 1}.0", tokens)
             await self._conversation.change(scope, amend={"message": {"content": preview}, "whole": {"0": text}})
+
+    def _require_room_for_images(self, window: Window) -> None:
+        """No summary can stand in for them, and the model must not answer as if it had seen them."""
+        last = self._memory.blocks[-1]
+        if (images := last.message.get("files")) and last.tokens > window.share(BLOCK_SHARE):
+            raise StepError(
+                f"a message with {len(images)} images does not fit a context budget of {self.budget} tokens; "
+                "raise the model's context_window, or set context.images = false",
+                code="context_overflow",
+            )
 
     async def _recall(self, scope: Scope, window: Window) -> None:
         """What is found stays with the block that called it up, so the next request has the same prefix."""

@@ -4,7 +4,6 @@ Its paths are part of the stored format: `turn#n` is a model call and `turn#n/to
 Beside them stand `compaction`, `wait` and `limit`.
 """
 
-from collections.abc import Sequence
 from itertools import count
 from typing import assert_never
 
@@ -28,7 +27,7 @@ from hames.kernel.scope import Scope
 from hames.models.messages import Reply, assistant_message, user_message
 from hames.services import Services
 
-CLOSING = "The goal is reached. Call no more tools. Tell the user what was done."
+CLOSING = "The goal is reached. Call no more tools. Reply with a short summary of what was done."
 LOOP_WARNING = "Warning: you are repeating the same calls with the same results. Do something else, or answer."
 OVERTAKEN = describe_failure(StepError("It was not made, since the user sent a new message.", code="not_made"))
 
@@ -36,7 +35,7 @@ OVERTAKEN = describe_failure(StepError("It was not made, since the user sent a n
 async def run_agent(services: Services, scope: Scope, spec: AgentSpec, params: JsonObject, message: Json) -> Finish:
     """`spec` has no problems, and `params` are checked."""
     agent = _Agent(services, scope, spec, params, await Conversation.open(scope))
-    await agent.hear(as_text(message or params or "Begin."), images_in(params))
+    await agent.hear(as_text(message or params or "Begin."), params)
     return await agent.run()
 
 
@@ -86,14 +85,15 @@ class _Agent:
                 assert_never(move)
         return None
 
-    async def hear(self, message: str, images: Sequence[JsonObject] = ()) -> None:
+    async def hear(self, message: str, params: Json = None) -> None:
         """Calls that have not begun are dropped: the user may have changed their mind."""
         progress = self._progress
         if progress.calls:
             dropped = dict.fromkeys(self._memory.blocks[-1].calls, OVERTAKEN)
             await self._conversation.change(self._scope, amend={"results": dropped})
         progress.calls, progress.answer, progress.repeats = (), None, 0
-        await self._conversation.hear(self._scope, user_message(message, images), self._context.budget)
+        said = user_message(message, self._images_in(params))
+        await self._conversation.hear(self._scope, said, self._context.budget)
 
     async def _think(self) -> Finish | None:
         progress = self._progress
@@ -115,7 +115,7 @@ class _Agent:
         await self._take_in({outcome.call.name: outcome.output for outcome in outcomes if outcome.is_result})
         counted = [each for each in outcomes if not (each.is_result and toolbox.tools[each.call.name].polling)]
         progress.count_repeats([each.call.name, each.call.args, each.text] for each in counted)
-        if images := images_in([outcome.output for outcome in outcomes]):
+        if images := self._images_in([outcome.output for outcome in outcomes]):
             await self._conversation.add(self._turn, user_message("[The images in those results]", images))
         if progress.repeats == WARN_AT_REPEATS:
             await self._conversation.note(self._turn, LOOP_WARNING)
@@ -201,6 +201,9 @@ class _Agent:
         if error.code != BudgetExceeded.code:
             raise error
         return Limit("budget", error.message, error.details.get("scope") == self._scope.path and bool(self._allowances))
+
+    def _images_in(self, value: Json) -> list[JsonObject]:
+        return images_in(value) if self._spec.agent.context.images else []
 
     def _work(self) -> JsonObject:
         return {"text": self._progress.words, "results": self._progress.results}

@@ -29,6 +29,7 @@ class ContextSpec(Spec):
     summary_model: str | None = Field(None, description="By default the agent's own")
     recall: int = Field(3, ge=0, le=50, description="The most archived passages that one message brings back")
     vectors: bool = Field(True, description="Search by meaning too, if the memory extra is installed")
+    images: bool = Field(True, description="Show the model the images among the params and the results")
     route_above: int = Field(20, ge=1, description="With more tools than this, only some are offered")
     offer: int = Field(10, ge=1, description="How many are offered then")
 
