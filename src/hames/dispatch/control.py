@@ -48,7 +48,7 @@ class Control:
             first, started = self._first_append(new, owned)
             # Shielded: a run stored as this worker's must be adopted, even if the caller has gone.
             created = self._store.journals.create(first)
-            created.add_done_callback(lambda done: self._on_created(done, first.run, started, owned))
+            created.add_done_callback(lambda done: self._on_created(done, first.run, [started, *new.inherited], owned))
         except BaseException:
             if owned:
                 self._worker.unreserve(new.caller.tenant)
@@ -154,13 +154,14 @@ class Control:
         for label, what in ((new.id, "a run's id"), (new.thread, "a thread's name"), (caller.user, "a user's name")):
             if label is not None:
                 require_label(label, what)
-        identity = json.dumps([new.name, new.request, new.thread, caller.user], sort_keys=True)
+        forked = [new.context["fork"]["digest"]] if "fork" in new.context else []
+        identity = json.dumps([new.name, new.request, new.thread, caller.user, *forked], sort_keys=True)
         record = RunRecord(
             *(uid, caller.tenant, new.id or uid[:20], new.name, new.kind, new.version, caller.user, new.snapshot),
             request_digest=hashlib.sha256(identity.encode()).hexdigest()[:32],
             created_at=now,
             thread=new.thread,
-            next_seq=1,
+            next_seq=1 + len(new.inherited),
         )
         if owned:
             record.status, record.owner, record.epoch = "running", self._worker.id, 1
@@ -175,16 +176,18 @@ class Control:
             body = encode(data)
         started = Event(0, Kind.RUN_STARTED, "", now, data)
         first.add(started, body)
+        for event in new.inherited:
+            first.add(event, encode(event.data))
         return first, started
 
-    def _on_created(self, created: asyncio.Future[RunRecord], new: RunRecord, started: Event, owned: bool) -> None:
+    def _on_created(self, created: asyncio.Future[RunRecord], new: RunRecord, events: list[Event], owned: bool) -> None:
         if owned:
             self._worker.unreserve(new.tenant)
         if created.cancelled() or created.exception() or (record := created.result()).uid != new.uid:
             return
-        announce(self._host, record, [started])
+        announce(self._host, record, events[:1])
         if owned and record.owner == self._worker.id:
-            self._worker.adopt(record, [started])
+            self._worker.adopt(record, events)
         else:
             self._store.hints.publish(DUE)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from hames.journal.blobs import Blob
+from hames.journal.events import Event
 from hames.journal.secrets import Secrets
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Body
@@ -35,6 +36,7 @@ class NewRun:
     tasks: list[str] = field(default_factory=list)  # those that a workflow file declares
     context: JsonObject = field(default_factory=dict)  # recorded with the start, but no part of the request
     files: list[Blob] = field(default_factory=list)  # those that the request names and the store lacks
+    inherited: list[Event] = field(default_factory=list)  # a fork's events after its start, ready to store
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,6 +32,10 @@ class JournalOrder:
         """Did an earlier execution get further in this scope than this one has?"""
         return any(paths.is_inside(path, scope) for path in self._turns)
 
+    def unreached(self) -> list[str]:
+        """The recorded paths that this execution has not come to, in journal order."""
+        return sorted(self._turns, key=self._turns.__getitem__)
+
     def bypassed_effects(self) -> list[str]:
         return sorted(self._effects)
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from hames.clock import iso_time
 from hames.journal import blobs, paths
@@ -19,6 +19,9 @@ from hames.kernel.waits import Waits
 from hames.permissions import allows
 from hames.store.journals import Appended
 from hames.store.records import RunRecord
+
+if TYPE_CHECKING:
+    from hames.kernel.understudy import Understudy
 
 # A wait this short costs less in memory than parking and resuming would.
 SHORT_WAIT_S = 1.0
@@ -78,6 +81,7 @@ class ActiveRun:
         self.waits = Waits(self.recorder, host.clock, record.uid)
         self.activity = Activity(self._on_quiet)
         self.order: JournalOrder
+        self.understudy: Understudy | None = None
         self.halted: Halt | None = None
         self.on_halt = asyncio.get_running_loop().create_future()
         self.draining = False

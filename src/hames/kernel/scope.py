@@ -14,6 +14,7 @@ from hames.kernel.deadlines import Deadline, worked_s
 from hames.kernel.effects import EffectInProgress
 from hames.kernel.run import ActiveRun, Finish
 from hames.kernel.steps import Attempt, Step, perform_read
+from hames.kernel.understudy import Asking
 
 T = TypeVar("T")
 Body: TypeAlias = Callable[["Scope"], Awaitable[T]]
@@ -48,7 +49,7 @@ class Scope:
         path = self._take(name)
         request = self.run.recorder.to_json(step.request, f"{path}: request")
         cause = None
-        if not await self._recall(path, step.type, request, step.itemized):
+        if not await self._recall(path, step.type, request, step):
             attempt = Attempt(self, path)
             if step.effect == "read" and path not in self.run.state.intents:
                 cause = await perform_read(attempt, step, request)
@@ -208,15 +209,17 @@ class Scope:
             raise UsageError(f"the path {path[:60]}... is over {MAX_PATH_CHARS} characters", code="path_too_long")
         return path
 
-    async def _recall(self, path: str, type: str, request: JsonObject, itemized: Iterable[str] = ()) -> bool:
+    async def _recall(self, path: str, type: str, request: JsonObject, step: Step | None = None) -> bool:
         """Take this path's turn in the journal. False once it is clear that there is no outcome yet."""
         run = self.run
         if asked := run.state.requests.get(path) or run.state.scopes.get(path):
-            await self._require_same(asked, type, request, tuple(itemized))
+            await self._require_same(asked, type, request, tuple(step.itemized) if step else ())
             await run.order.take_turns(self.branch, path)
         if path not in run.state.outcomes:
             await run.order.catch_up(self.branch)
             run.ensure_open()
+            if run.understudy and path not in run.state.outcomes:
+                await run.understudy.consider(Asking(self, path, type, request, step))
         return path in run.state.outcomes
 
     async def _require_same(self, asked: Event, type: str, request: JsonObject, itemized: tuple[str, ...]) -> None:
@@ -226,7 +229,8 @@ class Scope:
         if stored == current or stored == blobs.spill(current, itemized)[0]:
             return
         recorded = {"type": asked.data["type"], "request": (await recorder.load(asked, "request")).get("request")}
-        if recorded != current:
+        understudy = self.run.understudy
+        if recorded != current and not (understudy and recorded["type"] == type and understudy.excuses(asked)):
             message = f"the code reaches {paths.shown(asked.path)} with another request than the recorded one"
             self.run.diverge(asked.path, message, recorded=recorded, current=current)
 

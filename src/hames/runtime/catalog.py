@@ -1,7 +1,7 @@
 """One version of a project's definitions, joined with its Python objects: all that can be run by name."""
 
 import functools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hames.definitions.agents import AgentSpec
@@ -11,6 +11,8 @@ from hames.definitions.registry import Registry
 from hames.definitions.wording import unknown
 from hames.definitions.workflows import WorkflowSpec
 from hames.errors import DefinitionError, NotFound, Problem
+from hames.evals.canary import TOOL_PREFIX
+from hames.evals.one_model import only_model
 from hames.journal.blobs import Blob
 from hames.journal.secrets import Secrets
 from hames.journal.values import Json, JsonObject, encode
@@ -39,20 +41,37 @@ class Runnable:
 
 class Catalog:
     def __init__(
-        self, project: Project, objects: PythonObjects, discovered: JsonObject, models: ModelLayer, hub: ToolHub
+        self,
+        project: Project,
+        objects: PythonObjects,
+        discovered: JsonObject,
+        models: ModelLayer,
+        hub: ToolHub,
+        versions: Mapping[str, str] | None = None,
     ) -> None:
+        """`versions` says what a bare name means, where a rollout has decided that."""
         self.project = project
         self.objects = objects
         self.discovered = discovered
         self.secrets = Secrets(project.settings.secrets | project.secrets)
         self._hub = hub
         self._found: dict[str, Runnable] = {}
+        self._versions = versions or {}
+        self._variants: dict[bytes, Catalog] = {}
         for agent in objects.agents.values():
             if not (agent.model is None or isinstance(agent.model, str)):
                 models.add(agent.spec.model, agent.model)
         agents = {spec.name: spec for spec in (*project.agents, *(agent.spec for agent in objects.agents.values()))}
+        agents |= {
+            name: spec for name in agents if (spec := project.agents.get(self._held(name))) and name in self._versions
+        }
         gate = hub.gate(project, list(objects.tools.values()), list(objects.hooks.values()), discovered)
         gate.built_in["embed"] = embed_tool(models.media)
+        gate.versions = {
+            key.removeprefix(TOOL_PREFIX): version
+            for key, version in self._versions.items()
+            if key.startswith(TOOL_PREFIX)
+        }
         self.services = Services(project, models, gate, agents, self._invoke, self._including)
 
     @functools.cached_property
@@ -63,8 +82,28 @@ class Catalog:
     def find(self, ref: str) -> Runnable:
         """A workflow or an agent, as `name` or `name@version`."""
         if ref not in self._found:
-            self._found[ref] = self._look_up(ref)
+            self._found[ref] = self._look_up(self._held(ref))
         return self._found[ref]
+
+    def versions(self, name: str, *, tool: bool = False) -> list[str]:
+        """Those that a rollout can choose between, lowest first."""
+        if tool:
+            found = [each.version for each in Registry(self.services.tools.tools).versions(name)]
+        else:
+            found = [
+                each.version for each in self.project.workflows.versions(name) or self.project.agents.versions(name)
+            ]
+        return [version for version in found if version]
+
+    def for_run(self, started: JsonObject) -> "Catalog":
+        """With the `versions` and the one `model` that a run's start may name."""
+        versions, model = started.get("versions"), started.get("model")
+        if not (versions or model):
+            return self
+        if (key := encode([versions, model])) not in self._variants:
+            models = only_model(self.services.models, model) if model else self.services.models
+            self._variants[key] = Catalog(self.project, self.objects, self.discovered, models, self._hub, versions)
+        return self._variants[key]
 
     def find_to_resume(self, ref: str) -> Runnable:
         """As `find`, but it raises if a Python tool or a model that the definition names has gone since."""
@@ -111,6 +150,10 @@ class Catalog:
             if spec.name in self.objects.workflows or spec.name in self.objects.agents:
                 yield Problem(self.project.file_of(spec), "name", f"a Python file defines {spec.name!r} too")
 
+    def _held(self, ref: str) -> str:
+        version = self._versions.get(ref)
+        return label(ref, version) if version and version in self.versions(ref) else ref
+
     def _look_up(self, ref: str) -> Runnable:
         name, _, version = ref.partition("@")
         if (function := self.objects.workflows.get(name)) and version in ("", function.version):
@@ -125,6 +168,8 @@ class Catalog:
 
     async def _invoke(self, scope: Scope, ref: str, request: JsonObject) -> Finish:
         runnable = self.find(ref)
+        if ref in self._versions:
+            scope.note("version", name=ref, version=runnable.version)
         params = check_params(runnable.params, request.get("params") or {})
         return await runnable.run(self.services, scope, request | {"params": params})
 
@@ -132,7 +177,7 @@ class Catalog:
         if any(value is known for known in (*self.objects.tools.values(), *self.objects.agents.values())):
             return self.services
         objects = self.objects.including([value])
-        return Catalog(self.project, objects, self.discovered, self.services.models, self._hub).services
+        return Catalog(self.project, objects, self.discovered, self.services.models, self._hub, self._versions).services
 
 
 def from_function(workflow: PythonWorkflow) -> Runnable:

@@ -8,7 +8,7 @@ from pathlib import Path
 from hames.definitions.project import Project, load_project, python_files
 from hames.definitions.settings import Settings
 from hames.errors import DefinitionError, Problem
-from hames.journal.values import decode
+from hames.journal.values import JsonObject, decode
 from hames.models.layer import ModelLayer
 from hames.runtime.catalog import Catalog
 from hames.runtime.objects import PythonObjects
@@ -41,6 +41,7 @@ class Catalogs:
         self._hub = hub
         self._given = list(given)
         self._today: Catalog | None = None
+        self._offline: Catalog | None = None
         self._snapshots: dict[str, Catalog] = {}
         self._stored: set[str] = set()
         self._loading = asyncio.Lock()
@@ -61,9 +62,17 @@ class Catalogs:
         async with self._loading:
             python = self._import()
             self._today = await self._load(*python)
-            self._python = python
+            self._python, self._offline = python, None
             self._snapshots.clear()
         return self._today
+
+    async def offline(self, discovered: JsonObject) -> Catalog:
+        """Today's files, with what MCP servers offered at some other time."""
+        if self._today and self._today.discovered == discovered:
+            return self._today
+        if self._offline is None or self._offline.discovered != discovered:
+            self._offline = await self._load(*self._python, discovered)
+        return self._offline
 
     async def store_snapshot(self, catalog: Catalog) -> str:
         digest = catalog.snapshot.digest
@@ -91,9 +100,12 @@ class Catalogs:
         objects, problems = import_files(self._folder, python_files(self._folder))
         return objects.including(self._given), problems
 
-    async def _load(self, objects: PythonObjects, import_problems: list[Problem]) -> Catalog:
+    async def _load(
+        self, objects: PythonObjects, import_problems: list[Problem], discovered: JsonObject | None = None
+    ) -> Catalog:
         project = Project(self._folder or Path.cwd(), self._settings, None if self._folder else {})
-        catalog = Catalog(project, objects, await self._hub.discover(project), self._models, self._hub)
+        discovered = await self._hub.discover(project) if discovered is None else discovered
+        catalog = Catalog(project, objects, discovered, self._models, self._hub)
         if problems := import_problems + catalog.problems:
             raise DefinitionError(problems)
         return catalog

@@ -15,6 +15,8 @@ from hames.dispatch.fleet import make_worker
 from hames.dispatch.programs import Caller, NewRun, Program
 from hames.dispatch.worker import WorkerSettings
 from hames.errors import Forbidden, NotFound, ToolError, UsageError
+from hames.evals.rollouts import Rollouts, assignment
+from hames.evals.understudies import cast_understudy
 from hames.journal.blobs import Blob, to_json_with_files
 from hames.journal.values import BadValue, Json, JsonObject
 from hames.kernel.host import Host
@@ -75,6 +77,8 @@ class Engine:
             opened.push_async_callback(self.store.close)
             self.host = Host(self.store, self._clock, self._random)
             opened.callback(self.host.close)
+            self.rollouts = Rollouts(self.host)
+            opened.push_async_callback(self.rollouts.close)
             self.models = ModelLayer(self.host, settings.models, folder, self._given_models)
             opened.push_async_callback(self.models.close)
             self.tool_hub = ToolHub(self.host, settings, folder)
@@ -132,15 +136,16 @@ class Engine:
         context: JsonObject | None = None,
     ) -> RunRecord:
         """Check a request and store its run. Params may hold `File`s. `context` is recorded with the start."""
-        _require_may_run(caller, name.partition("@")[0])
+        require_may_run(caller, name.partition("@")[0])
         catalog = await self.catalog()
-        runnable = self.given.get(name) or catalog.find(name)
+        context = await self._versions(catalog, name, caller, thread, id) | (context or {})
+        runnable = self.given.get(name) or catalog.for_run(context).find(name)
         values, files = _with_files({} if params is None else params)
         request: JsonObject = {"params": check_params(runnable.params, values)}
         request |= {key: value for key, value in (("message", message), ("previous", previous)) if value is not None}
         new = NewRun(runnable.name, runnable.kind, await self.catalogs.store_snapshot(catalog), request, caller, id)
         new.thread, new.version, new.tasks = thread, runnable.version, runnable.tasks
-        new.context, new.files = context or {}, files
+        new.context, new.files = context, files
         return await self.control.start(new, here=here)
 
     async def start_tool(
@@ -155,7 +160,8 @@ class Engine:
     ) -> RunRecord:
         """One call through the gate, as a run. Bad arguments are refused before there is one."""
         catalog = await self.catalog()
-        gate = catalog.services.tools
+        context = await self._versions(catalog, name, caller, None, id) | (context or {})
+        gate = catalog.for_run(context).services.tools
         try:
             tool = gate.describe(name)
         except ToolError as error:
@@ -165,7 +171,7 @@ class Engine:
             details = {"violations": [violation._asdict() for violation in found]}
             raise UsageError(f"bad arguments for {name}: {explain(found)}", code="bad_arguments", details=details)
         new = NewRun(tool.name, "tool", await self.catalogs.store_snapshot(catalog), {"params": values}, caller, id)
-        new.version, new.context, new.files = tool.version, context or {}, files
+        new.version, new.context, new.files = tool.version, context, files
         return await self.control.start(new, here=here)
 
     async def start_plan(
@@ -179,10 +185,13 @@ class Engine:
         caller: Caller = LOCAL,
     ) -> RunRecord:
         """A run in which a model writes a workflow for the goal, which then runs."""
-        _require_may_run(caller, PLAN.name)
-        snapshot = await self.catalogs.store_snapshot(await self.catalog())
+        require_may_run(caller, PLAN.name)
+        catalog = await self.catalog()
+        snapshot = await self.catalogs.store_snapshot(catalog)
         params = {"goal": goal, "tools": list(tools), "model": model, "review": review}
-        return await self.control.start(NewRun(PLAN.name, PLAN.kind, snapshot, {"params": params}, caller, id))
+        new = NewRun(PLAN.name, PLAN.kind, snapshot, {"params": params}, caller, id)
+        new.context = await self._versions(catalog, PLAN.name, caller, None, id)
+        return await self.control.start(new)
 
     async def settle(self, run: RunRecord) -> RunRecord:
         """Follow a run, taking it over if need be, until it ends, needs someone or needs code that is not here."""
@@ -199,9 +208,23 @@ class Engine:
 
         async def body(scope: Scope) -> Finish:
             await self._narrow_grants(scope.run)
-            return await runnable.run(catalog.services, scope, scope.run.request)
+            await cast_understudy(scope.run)
+            return await runnable.run(catalog.for_run(scope.run.state.started.data).services, scope, scope.run.request)
 
         return Program(body, catalog.secrets)
+
+    async def _versions(
+        self, catalog: Catalog, ref: str, caller: Caller, thread: str | None, id: str | None
+    ) -> JsonObject:
+        """What the rollouts give a new run. One that names a version of its own takes no part in that rollout."""
+        chosen = []
+        for rollout in await self.rollouts.current():
+            version = rollout.version_for(caller.tenant, caller.user, thread, id or self.host.token())
+            if version in catalog.versions(rollout.name, tool=rollout.kind == "tool") and not ref.startswith(
+                f"{rollout.name}@"
+            ):
+                chosen.append((rollout, version))
+        return assignment(chosen)
 
     def _runnable_of(self, run: RunRecord, catalog: Catalog) -> Runnable:
         if run.kind == "tool":
@@ -236,7 +259,7 @@ class _Live:
         return iter(self._look_up())
 
 
-def _require_may_run(caller: Caller, name: str) -> None:
+def require_may_run(caller: Caller, name: str) -> None:
     if not allows(caller.permissions, f"run:{name}"):
         raise Forbidden(f"{caller.user} lacks the permission run:{name}")
 

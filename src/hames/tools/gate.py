@@ -32,6 +32,7 @@ class Gate:
         self.tools = list(tools)
         self.absent = absent  # optional MCP servers that were down, each with the reason
         self.built_in: dict[str, Tool] = {}  # found by name, and never listed or offered
+        self.versions: dict[str, str] = {}  # what a bare name means, where that is not the highest version
         self._registry = Registry(self.tools)
         self._hooks = list(hooks)
 
@@ -39,7 +40,8 @@ class Gate:
         return [tool.name for tool in self._registry]
 
     def find(self, ref: str) -> Tool:
-        if tool := self._registry.get(ref) or self.built_in.get(ref):
+        held = self._registry.get(f"{ref}@{self.versions[ref]}") if ref in self.versions else None
+        if tool := held or self._registry.get(ref) or self.built_in.get(ref):
             return tool
         if reason := self.absent.get(ref.partition(".")[0]):
             raise ToolError(f"{ref} cannot be called: {reason}", code="tool_down")

@@ -1,0 +1,1 @@
+"""Changing a project with confidence: recordings, replay, forks, datasets, scores and rollouts."""

@@ -1,0 +1,77 @@
+"""Recorded answers, which stand in for calls in a fork or an eval.
+
+An answer is `{type, request, output or error, effect}`. A run's answers are stored with its start, under `data`, and
+an outcome names the one that it used, so whichever worker has the run, none is used twice by mistake.
+"""
+
+from collections.abc import Callable, Iterator
+
+from hames.evals.recording import Recording
+from hames.journal.events import Kind
+from hames.journal.values import Json, JsonObject
+from hames.kernel.run import ActiveRun
+from hames.kernel.understudy import Asking
+
+
+def answers_of(recording: Recording) -> Iterator[tuple[int, JsonObject]]:
+    """Each with the number of its outcome's event."""
+    effects = {event.path for event in recording.events if event.kind == Kind.INTENT}
+    for type, request, outcome in recording.steps():
+        ending = {name: outcome.data[name] for name in ("output", "error", "masked") if name in outcome.data}
+        happened = "output" in ending or ending["error"].get("happened", False)
+        answer = {
+            "type": type,
+            "path": outcome.path,
+            "request": request,
+            "effect": outcome.path in effects and happened,
+        }
+        yield outcome.seq, answer | ending
+
+
+class Answers:
+    def __init__(self, run: ActiveRun, answers: list[JsonObject]) -> None:
+        self._run = run
+        self._answers = answers
+        details = (outcome.data.get("detail", {}) for outcome in run.state.outcomes.values())
+        self._used = {detail["answer"] for detail in details if "answer" in detail}
+
+    @classmethod
+    async def of(cls, run: ActiveRun) -> "Answers":
+        return cls(run, (await run.recorder.load(run.state.started, "data"))["data"])
+
+    def find(self, fits: Callable[[JsonObject], bool], *, again: bool = False) -> int | None:
+        """The first that fits and is unused or, with `again`, the last that fits if all are used."""
+        fitting = [number for number, answer in enumerate(self._answers) if fits(answer)]
+        unused = (number for number in fitting if number not in self._used)
+        return next(unused, fitting[-1] if fitting and again else None)
+
+    def same_as(self, asking: Asking) -> Callable[[JsonObject], bool]:
+        request = self._run.recorder.secrets.mask(asking.request)
+        return lambda answer: is_alike(answer, asking) and answer["request"] == request
+
+    def give(self, asking: Asking, number: int) -> None:
+        answer = self._answers[number]
+        self._used.add(number)
+        ending = {name: answer[name] for name in ("output", "error", "masked") if name in answer}
+        settle(asking, **ending, detail={"answer": number})
+
+
+def is_alike(answer: JsonObject, asking: Asking) -> bool:
+    """Of the same tool, signal or Python step, whatever the arguments."""
+    if answer["type"] != asking.type:
+        return False
+    if asking.type in ("function", "approval"):
+        return _last_name(answer.get("path", "")) == _last_name(asking.path)
+    return all(answer["request"].get(name) == asking.request.get(name) for name in ("tool", "signal"))
+
+
+def settle(asking: Asking, **fields: Json) -> None:
+    """Record an outcome, given its `output` or `error`, for a step that nothing executed."""
+    if "error" in fields:
+        fields["error"] = fields["error"] | {"path": asking.path}
+    kind = Kind.STEP_FAILED if "error" in fields else Kind.STEP_DONE
+    asking.scope.run.recorder.record(kind, asking.path, {"type": asking.type, "request": asking.request, **fields})
+
+
+def _last_name(path: str) -> str:
+    return path.rpartition("/")[2].partition("#")[0]

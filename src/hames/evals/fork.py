@@ -1,0 +1,177 @@
+"""A fork is a new run over the first part of another's journal.
+
+- It starts before the first event of a task or call. A step in flight beside that point keeps its later outcome.
+- A run with an effect in flight or in doubt cannot be forked.
+- An effect that the source did after that point is not done again unless the fork was told to: the same request gets
+  the recorded outcome, and another request of the same tool asks a person.
+- An approval is inherited only together with the outcome of what it approved.
+"""
+
+from dataclasses import dataclass, replace
+
+from hames.definitions.wording import suggest
+from hames.dispatch.programs import Caller
+from hames.errors import Conflict, NotFound, ToolError, UsageError
+from hames.evals.answers import Answers, answers_of, is_alike, settle
+from hames.evals.recording import Recording
+from hames.journal import blobs, paths
+from hames.journal.blobs import Blob
+from hames.journal.events import Event, Kind, error_to_json
+from hames.journal.state import RunState
+from hames.journal.usage import NO_USAGE
+from hames.journal.values import Json, JsonObject, encode
+from hames.kernel.scope import Scope
+from hames.kernel.understudy import Asking
+from hames.models.messages import assistant_message
+
+REDO = ":redo"
+UNEDITED: Json = object()
+
+
+@dataclass(frozen=True, slots=True)
+class ForkRequest:
+    at: str
+    id: str | None = None
+    version: str | None = None
+    model: str | None = None
+    output: Json = UNEDITED  # stands in for the outcome at `at`
+    redo_effects: bool = False
+
+
+def plan_fork(source: Recording, asked: ForkRequest, caller: Caller) -> tuple[list[Event], JsonObject]:
+    """The events that follow the fork's start, and what that start records besides the request."""
+    if source.state.intents:
+        listed = ", ".join(map(paths.shown, source.state.intents))
+        raise Conflict(f"run {source.run.id} has an effect in flight or in doubt ({listed}); resolve that first")
+    if "eval" in source.state.started.data:
+        raise Conflict(f"run {source.run.id} is a case of an eval, and a fork of it would have real effects")
+    at = paths.shown(asked.at)
+    cut = events_at(source.events, at)[0].seq
+    events = source.events[:cut]
+    in_flight = RunState(events).intents
+    ends = [next(event for event in source.events[cut:] if _closes(event, path)) for path in in_flight]
+    events += ends + ([] if asked.output is UNEDITED else _edited(source, at, asked.output))
+    events = _without_unused_approvals([replace(event, seq=seq) for seq, event in enumerate(events)])
+    events += _tidying(events)
+
+    started, kept = source.state.started.data, {event.seq for event in ends}
+    later = [answer for seq, answer in answers_of(source) if seq >= cut and seq not in kept and answer["effect"]]
+    limits = [*started.get("fork", {}).get("limits", ()), list(caller.permissions)]
+    fork = {"run": source.run.id, "at": at, "by": caller.user, "inherited": len(events), "limits": limits}
+    edit = [] if asked.output is UNEDITED else [asked.output]
+    identity = [source.run.uid, at, asked.version, asked.model, asked.redo_effects, edit]
+    fork["digest"] = Blob.of(encode(identity)).digest[:32]
+    context = {name: started[name] for name in ("key", "via", "model", "versions") if name in started}
+    # What the source itself was kept from repeating has happened too.
+    done = [] if asked.redo_effects else [*started.get("data", ()), *later]
+    context |= {"fork": fork, "data": done} | ({"model": asked.model} if asked.model else {})
+    return events[1:], context
+
+
+def stored(events: list[Event]) -> tuple[list[Event], list[Blob]]:
+    """With their large fields as blobs, most of which the store has already. A choice is always read in place."""
+    small, spilled = [], {}
+    for event in events:
+        data = event.data
+        if "instant" not in data:
+            data, new = blobs.spill(data, ("messages", "tools", "sent") if data.get("type") == "model" else ())
+            spilled |= {blob.digest: blob for blob in new}
+        small.append(replace(event, data=data))
+    return small, list(spilled.values())
+
+
+def events_at(events: list[Event], path: str) -> list[Event]:
+    """Those of a task or call and of all inside it."""
+    found = [event for event in events if path and (event.path == path or paths.is_inside(event.path, path))]
+    if not found:
+        known = list(dict.fromkeys(filter(None, (paths.shown(event.path) for event in events))))
+        hint = suggest(path, known) or f"; it has {', '.join(known[:20]) or 'none'}"
+        raise NotFound(f"the run has no step at {path!r}{hint}", code="unknown_path")
+    return found
+
+
+def inherited_events(started: JsonObject) -> int:
+    return int(started["fork"]["inherited"]) if "fork" in started else 0
+
+
+def is_inherited_model_call(started: JsonObject, asked: Event) -> bool:
+    """Its reply stands, so that an agent can go on under new instructions or another model."""
+    return asked.seq < inherited_events(started) and asked.data["type"] == "model"
+
+
+class ForkGuard:
+    def __init__(self, started: JsonObject, done: Answers) -> None:
+        self._started = started
+        self._done = done
+
+    async def consider(self, asking: Asking) -> None:
+        if asking.step is None or asking.step.effect == "read" or asking.path in asking.scope.run.state.intents:
+            return
+        if (same := self._done.find(self._done.same_as(asking))) is not None:
+            self._done.give(asking, same)
+        elif self._done.find(lambda answer: is_alike(answer, asking), again=True) is not None:
+            await self._ask(asking)
+
+    def excuses(self, asked: Event) -> bool:
+        return is_inherited_model_call(self._started, asked)
+
+    async def _ask(self, asking: Asking) -> None:
+        scope = asking.scope
+        message = f"run {self._started['fork']['run']} has done such an effect already; approve to do this one too"
+        place = Scope(scope.run, scope.branch, asking.path, scope)
+        answer = await place.wait_for_approval(REDO, asking.request, message=message)
+        if not answer["approved"]:
+            settle(asking, error=error_to_json(ToolError(f"{answer['by']} rejected it", code="rejected"), asking.path))
+
+
+def _closes(event: Event, path: str) -> bool:
+    return event.path == path and event.kind in (Kind.STEP_DONE, Kind.STEP_FAILED, Kind.WITHDRAWN)
+
+
+def _edited(source: Recording, at: str, output: Json) -> list[Event]:
+    state = source.state
+    if scope := state.scopes.get(at):
+        return [scope, replace(scope, kind=Kind.SCOPE_DONE, data={"status": "succeeded", "output": output})]
+    if (asked := state.requests.get(at)) is None or "request" not in asked.data:
+        raise UsageError(f"{at} has no outcome of its own to replace; name a task or a call that ended")
+    type = asked.data["type"]
+    data = {"type": type, "request": asked.data["request"], "output": _reply(output) if type == "model" else output}
+    # The gate's checks and the approval come before the call, and must not be asked for again.
+    before = [event for event in source.events[: asked.seq] if event.path in (f"{at}:check", f"{at}:approval")]
+    return [*before, replace(asked, kind=Kind.STEP_DONE, data=data | {"detail": {"edited": True}})]
+
+
+def _reply(output: Json) -> JsonObject:
+    message = assistant_message(output if isinstance(output, str) else encode(output).decode(errors="replace"))
+    reply = {"message": message, "output": output, "stop_reason": "stop", "model": "edited"}
+    return reply | {"usage": NO_USAGE.to_json(), "context_tokens": 0}
+
+
+def _without_unused_approvals(events: list[Event]) -> list[Event]:
+    state = RunState(events)
+    unused = {
+        path
+        for path, asked in state.requests.items()
+        if asked.data["type"] == "approval" and not _has_ended(state, paths.shown(path))
+    }
+    note = {"type": "fork", "message": "an approval is not inherited"}
+    return [replace(event, kind=Kind.NOTE, data=note) if event.path in unused else event for event in events]
+
+
+def _has_ended(state: RunState, place: str) -> bool:
+    """A failure could be retried, which would use the approval once more."""
+    return any(
+        "output" in state.outcomes[path].data for path in (place, *paths.ancestors(place)) if path in state.outcomes
+    )
+
+
+def _tidying(events: list[Event]) -> list[Event]:
+    """Waits open anew, with ids and deadlines of their own. Of the unused mail only signals stay."""
+    state = RunState(events)
+    closing: list[tuple[str, str, JsonObject]] = [(Kind.WAIT_CLOSED, path, {}) for path in state.waits]
+    closing += [
+        (Kind.MAIL_REFUSED, "", {"mail": seq, "reason": "it was sent to the run that this one was forked from"})
+        for seq, mail in state.mail.items()
+        if mail.kind != Kind.SIGNAL
+    ]
+    return [Event(seq, kind, path, events[-1].at, data) for seq, (kind, path, data) in enumerate(closing, len(events))]

@@ -1,0 +1,154 @@
+"""A run with all that it takes to replay it, apart from any store. Its file is a stored format."""
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from hames.errors import NotFound, UsageError
+from hames.journal.blobs import Blob
+from hames.journal.events import FORMAT, Event, Kind
+from hames.journal.state import RunState
+from hames.journal.values import Json, JsonObject, decode, is_file
+from hames.store.conversations import ThreadBlocks
+from hames.store.records import RunRecord
+from hames.store.store import Store
+
+MAX_FILE_BYTES = 512 * 2**20
+_IDENTITY = ("uid", "tenant", "id", "name", "kind", "version", "username", "created_at")
+
+
+@dataclass
+class Recording:
+    run: RunRecord
+    events: list[Event]  # with their large fields loaded
+    discovered: JsonObject = field(default_factory=dict)  # what MCP servers offered
+    files: list[Blob] = field(default_factory=list)
+    blocks: list[JsonObject] = field(default_factory=list)  # the earlier turns that were in an agent's memory
+
+    @cached_property
+    def state(self) -> RunState:
+        return RunState(self.events)
+
+    def steps(self) -> Iterator[tuple[str, JsonObject, Event]]:
+        """The type, request and outcome of each step and wait that has ended, in the order of their ends."""
+        for outcome in sorted(self.state.outcomes.values(), key=lambda event: event.seq):
+            if (asked := self.state.requests.get(outcome.path)) and "request" in asked.data:
+                yield asked.data["type"], asked.data["request"], outcome
+
+    def memory(self) -> JsonObject | None:
+        """For a turn of a conversation: its `thread`, and the `head` of what it carried over."""
+        carried = self.state.outcomes.get(":memory")
+        return carried.data.get("output") if carried else None
+
+    def to_json(self) -> JsonObject:
+        return {
+            "hames_recording": FORMAT,
+            "run": {name: getattr(self.run, name) for name in _IDENTITY},
+            "events": [asdict(event) | {"data": _without_detail(event.data)} for event in self.events],
+            "discovered": self.discovered,
+            "blocks": self.blocks,
+            "files": [
+                {"content_type": file.content_type, "base64": base64.b64encode(file.data).decode()}
+                for file in self.files
+            ],
+        }
+
+
+async def record(store: Store, run: RunRecord, events: list[Event], discovered: JsonObject) -> Recording:
+    recording = Recording(run, events, discovered)
+    recording.files = await load_files(store, run.tenant, [event.data for event in events])
+    if memory := recording.memory():
+        filed = ThreadBlocks(store.database, store.commits, run.tenant, memory["thread"])
+        recording.blocks = await filed.read(memory["head"]["start"], memory["head"]["end"])
+    return recording
+
+
+async def load_files(store: Store, tenant: str, value: Json) -> list[Blob]:
+    """Those that `value` names and the store has."""
+    found = []
+    for digest, content_type in dict(_files_in(value)).items():
+        try:
+            found.append(Blob(digest, await store.blobs.get(tenant, digest), content_type))
+        except NotFound:
+            continue  # a tool or a model may return what only looks like a file
+    return found
+
+
+class _StoredRun(BaseModel):
+    uid: str
+    tenant: str
+    id: str
+    name: str
+    kind: str
+    version: str | None
+    username: str
+    created_at: float
+
+
+class _StoredFile(BaseModel):
+    content_type: str
+    base64: str
+
+
+class _Stored(BaseModel):
+    hames_recording: Literal[1]
+    run: _StoredRun
+    events: list[Event] = Field(min_length=1)
+    discovered: JsonObject
+    blocks: list[JsonObject]
+    files: list[_StoredFile]
+
+
+def read_recording(path: Path) -> Recording:
+    try:
+        stored = _Stored.model_validate(decode(read_text(path).encode()))
+        run = RunRecord(**stored.run.model_dump(), snapshot="", request_digest="")
+        files = [Blob.of(base64.b64decode(file.base64), file.content_type) for file in stored.files]
+        recording = Recording(run, stored.events, stored.discovered, files, stored.blocks)
+        if stored.events[0].kind != Kind.RUN_STARTED or "request" not in recording.state.started.data:
+            raise ValueError("its first event is not a run's start")
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _unreadable(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _unreadable(path, f"{type(error).__name__}: {error}") from None
+    return recording
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text") from None
+
+
+def _unreadable(path: Path, reason: str) -> UsageError:
+    return UsageError(
+        f"{path} is not a run as this version of `hames export` writes it ({reason})", code="bad_recording"
+    )
+
+
+def _without_detail(data: JsonObject) -> JsonObject:
+    """Raw bodies and tracebacks are most of a journal, and no program reads them. A tool's caption it may."""
+    kept = {name: value for name, value in data.items() if name != "detail"}
+    return kept | {"detail": {"display": data["detail"]["display"]}} if "display" in data.get("detail", ()) else kept
+
+
+def _files_in(value: Json) -> Iterator[tuple[str, str]]:
+    if is_file(value):
+        digest = value["file"]
+        if isinstance(digest, str) and len(digest) == 2 * hashlib.sha256().digest_size and digest.isalnum():
+            yield digest, str(value["content_type"])
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _files_in(item)

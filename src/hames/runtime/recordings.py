@@ -1,0 +1,81 @@
+"""Recording, replaying and forking the runs of an engine."""
+
+from dataclasses import replace
+
+from hames.definitions.wording import unknown
+from hames.dispatch.programs import Caller, NewRun, Program
+from hames.errors import NotFound, UsageError
+from hames.evals.fork import UNEDITED, ForkRequest, plan_fork, stored
+from hames.evals.recording import Recording, load_files, record
+from hames.evals.replay import Replay, replay
+from hames.evals.understudies import cast_understudy
+from hames.journal.values import JsonObject, decode
+from hames.kernel.run import Finish
+from hames.kernel.scope import Scope
+from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool, label
+from hames.runtime.catalogs import SNAPSHOT_TENANT
+from hames.runtime.engine import Engine, require_may_run
+from hames.store.records import RunRecord
+
+
+async def recording_of(engine: Engine, run: RunRecord) -> Recording:
+    snapshot = await snapshot_of(engine, run)
+    return await record(engine.store, run, await engine.control.events(run), snapshot["discovered"])
+
+
+async def snapshot_of(engine: Engine, run: RunRecord) -> JsonObject:
+    snapshot: JsonObject = decode(await engine.store.blobs.get(SNAPSHOT_TENANT, run.snapshot))
+    return snapshot
+
+
+async def replay_today(engine: Engine, recording: Recording, version: str | None = None) -> Replay:
+    """MCP servers are taken to offer what they did then, so nothing is asked of them."""
+    started = recording.state.started.data
+    catalog = (await engine.catalogs.offline(recording.discovered)).for_run(started)
+    runnable = _todays(engine, catalog, recording.run, version)
+
+    async def body(scope: Scope) -> Finish:
+        await cast_understudy(scope.run)
+        return await runnable.run(catalog.services, scope, scope.run.request)
+
+    return await replay(recording, Program(body, catalog.secrets))
+
+
+async def fork(engine: Engine, run: RunRecord, asked: ForkRequest, caller: Caller, *, here: bool = True) -> RunRecord:
+    """The fork belongs to the source's user, and may do only what both that user and `caller` may."""
+    if run.kind != "tool":
+        require_may_run(caller, run.name)
+    catalog, source = await engine.catalog(), await recording_of(engine, run)
+    started = source.state.started.data
+    require_model(engine, asked.model)
+    runnable = _todays(engine, catalog, run, asked.version)
+    events, context = plan_fork(source, asked, caller)
+    starter = replace(caller, user=run.username, roles=tuple(started["roles"]), permissions=started["permissions"])
+    snapshot = await engine.catalogs.store_snapshot(catalog)
+    new = NewRun(runnable.name, runnable.kind, snapshot, started["request"], starter, asked.id)
+    new.version, new.tasks, new.context = runnable.version, runnable.tasks, context
+    new.inherited, spilled = stored(events)
+    edited = [] if asked.output is UNEDITED else await load_files(engine.store, run.tenant, asked.output)
+    new.files = [*source.files, *edited, *spilled]
+    return await engine.control.start(new, here=here)
+
+
+def require_model(engine: Engine, model: str | None) -> None:
+    if model is not None and model not in engine.models.names():
+        raise UsageError(unknown("model", model, engine.models.names()), code="unknown_model")
+
+
+def _todays(engine: Engine, catalog: Catalog, run: RunRecord, version: str | None) -> Runnable:
+    """The version asked for; else the run's own, while the project has it; else the highest."""
+    if run.kind == PLAN.kind:
+        return PLAN
+    if run.kind == "tool":
+        return from_tool(
+            run.name, version or (run.version if run.version in catalog.versions(run.name, tool=True) else None)
+        )
+    if version is None and run.name in engine.given:
+        return engine.given[run.name]
+    try:
+        return catalog.find(label(run.name, version or run.version))
+    except NotFound:
+        return catalog.find(label(run.name, version))
