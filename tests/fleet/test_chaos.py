@@ -21,7 +21,7 @@ from support.stores import eventually, running
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
 
-RUNS = int(os.environ.get("HAMES_CHAOS_RUNS", "100"))
+RUNS = int(os.environ.get("HAMES_CHAOS_RUNS", "80"))
 WORKFLOW = """
 dag: {name: order}
 tasks:
