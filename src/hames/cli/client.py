@@ -51,5 +51,8 @@ class Client(Protocol):
 
     async def retry(self, id: str) -> None: ...
 
+    async def fork(self, id: str, asked: JsonObject) -> JsonObject:
+        """`asked` is as the body over HTTP. Gives the new run."""
+
     async def download(self, file: JsonObject) -> bytes:
         """The contents of a file value."""

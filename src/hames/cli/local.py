@@ -9,9 +9,11 @@ from hames.cli.invocation import Invocation
 from hames.dispatch.programs import Caller
 from hames.dispatch.views import describe_event
 from hames.errors import Forbidden, NotFound, ToolError
+from hames.evals.fork import ForkRequest
 from hames.journal.values import Json, JsonObject
 from hames.permissions import allows
 from hames.runtime.engine import Engine
+from hames.runtime.recordings import fork
 from hames.store.records import RunRecord
 from hames.store.runs import RunFilter
 
@@ -111,6 +113,16 @@ class LocalClient:
 
     async def retry(self, id: str) -> None:
         await self._control.retry(await self._find(id), self._caller)
+
+    async def fork(self, id: str, asked: JsonObject) -> JsonObject:
+        if "output" in asked or asked["redo_effects"]:
+            self._require_one_of("runs:resolve")
+        source = await self._find(id)
+        if source.kind == "tool":
+            self._require_one_of("tools:call")
+        return await self._control.view(
+            await fork(self._engine, source, ForkRequest(**asked), self._caller), exact=False
+        )
 
     async def download(self, file: JsonObject) -> bytes:
         return await self._engine.store.blobs.get(self._caller.tenant, str(file["file"]))

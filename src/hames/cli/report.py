@@ -64,6 +64,18 @@ def details(call: Invocation, run: JsonObject) -> str:
     return "\n\n".join(filter(None, sections))
 
 
+def moment(run: JsonObject) -> str:
+    """A run as it stood at one of its steps."""
+    at = run["at"]
+    facts = [("id", run["id"]), ("at", at["path"]), ("time", at["time"]), ("usage", _usage(run["usage"]))]
+    tasks = [(name, status, at["values"].get(name)) for name, status in run["tasks"].items()]
+    sections = [table(fact for fact in facts if fact[1]), table([("TASK", "STATUS", "VALUE"), *tasks])]
+    for step in at["steps"]:
+        fields = (f"{name}: {as_json(step[name])}" for name in ("request", "output", "error") if name in step)
+        sections.append("\n".join([f"{step['path']} ({step['type']})", *fields]))
+    return "\n\n".join(sections)
+
+
 def _commands(call: Invocation, id: str, wait: JsonObject) -> list[str]:
     match wait["kind"]:
         case "approval":

@@ -30,13 +30,13 @@ async def existing_store(call: Invocation) -> AsyncIterator[tuple["Store", "Sett
         yield store, settings
 
 
-def time_before(age: str | float) -> float:
+def time_before(age: str | float, option: str = "--older-than") -> float:
     from hames.definitions.base import seconds
 
     try:
         return Clock().now() - seconds(age)
     except ValueError as error:
-        raise UsageError(f"--older-than: {error}") from None
+        raise UsageError(f"{option}: {error}") from None
 
 
 def runs(count: int) -> str:

@@ -2,5 +2,6 @@
 
 from hames.testing.clock import MovableClock
 from hames.testing.model import ScriptedModel
+from hames.testing.recorded import replay
 
-__all__ = ["MovableClock", "ScriptedModel"]
+__all__ = ["MovableClock", "ScriptedModel", "replay"]

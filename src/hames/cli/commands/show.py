@@ -1,5 +1,9 @@
 """Show one run: its tasks, its output and what it waits for."""
 
+from typing import Annotated
+
+import typer
+
 from hames.cli import report
 from hames.cli.command import RunArgument, client_command
 from hames.cli.files import OutOption, make_folder
@@ -8,10 +12,21 @@ from hames.cli.invocation import Invocation
 
 
 @client_command
-async def main(call: Invocation, run: RunArgument, out: OutOption = None) -> None:
+async def main(
+    call: Invocation,
+    run: RunArgument,
+    out: OutOption = None,
+    at: Annotated[str | None, typer.Option(metavar="PATH", help="As it stood after this task or call.")] = None,
+) -> None:
     make_folder(out)
     async with call.client() as client:
         found = await client.run(run)
-        call.terminal.result(found, report.details(call, found))
+        if at is None:
+            call.terminal.result(found, report.details(call, found))
+        else:
+            from hames.evals.moments import state_at
+
+            found |= state_at(await client.events(run), at)
+            call.terminal.result(found, report.moment(found))
         if out:
             await save_output(call, client, found, out)

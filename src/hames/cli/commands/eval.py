@@ -1,0 +1,93 @@
+"""Score a workflow or an agent on a dataset, or compare versions and models."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hames.cli.command import FAILED, TenantOption, command
+from hames.cli.figures import dollars, percent, seconds, spread, tokens
+from hames.cli.invocation import Invocation
+from hames.cli.terminal import one_line, table
+from hames.errors import UsageError
+from hames.evals.datasets import expression, read_cases
+from hames.journal.values import JsonObject
+from hames.runtime.evaluation import EvalPlan, Evaluation
+
+Many = list[str] | None
+
+
+@command
+async def main(
+    call: Invocation,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A workflow or an agent.")],
+    dataset: Annotated[Path, typer.Argument(metavar="DATASET", help="JSON Lines, one case to a line.")],
+    version: Annotated[Many, typer.Option(metavar="V", help="Repeat it to compare versions.")] = None,
+    model: Annotated[Many, typer.Option(metavar="M", help="Use only this model; repeat it to compare.")] = None,
+    expect: Annotated[Many, typer.Option(metavar="EXPR", help="Must be true of every case.")] = None,
+    scorer: Annotated[Many, typer.Option(metavar="FILE:FUNCTION", help="Python, given the case and its run.")] = None,
+    judge: Annotated[str | None, typer.Option(metavar="TEXT", help="A criterion for a model to judge by.")] = None,
+    judge_model: Annotated[str | None, typer.Option(metavar="M", help="The model that judges.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Runs of each case.")] = 1,
+    concurrency: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Runs at once.")] = 4,
+    threshold: Annotated[
+        float | None, typer.Option(min=0, max=1, metavar="RATE", help="Exit 1 if the last variant passes fewer.")
+    ] = None,
+    effects: Annotated[bool, typer.Option("--effects", help="Let effects happen for real.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an unfinished eval.")] = False,
+    tenant: TenantOption = "default",
+) -> int:
+
+    try:
+        expressions = [expression(each) for each in expect or ()]
+    except ValueError as error:
+        raise UsageError(f"--expect: {error}") from None
+    plan = EvalPlan(
+        *(name, str(dataset), version or (), model or (), repeats, effects),
+        *(expressions, scorer or (), judge, judge_model),
+    )
+    cases = read_cases(dataset)
+
+    def show(result: JsonObject, done: int, total: int) -> None:
+        verdict = "passed" if result["passed"] else f"failed: {'; '.join(result['reasons'])} (run {result['run']})"
+        line = f"[{done}/{total}] {result['variant']}, case {result['case']} {verdict}"
+        call.terminal.note(one_line(line, 600), "dim" if result["passed"] else "red")
+
+    async with call.engine() as engine:
+        engine.shutdown_grace_s = engine.shutdown_grace_s if effects else 0
+        evaluation = Evaluation(engine, plan, cases, engine.caller(tenant=tenant))
+        report = await evaluation.run(concurrency, show, fresh=fresh)
+    call.terminal.result(report, table(_rows(report)))
+    last = report["variants"][-1]
+    if threshold is not None and not last["pass_rate"] >= threshold:
+        call.terminal.note(
+            f"{last['label']} passes {percent(last['pass_rate'])}; the threshold is {percent(threshold)}.", "red"
+        )
+        return FAILED
+    return 0
+
+
+def _rows(report: JsonObject) -> Iterator[list[str]]:
+    variants = report["variants"]
+    rows: dict[str, Callable[[JsonObject], Any]] = {
+        "": lambda each: each["label"],
+        "passed": lambda each: f"{each['passed']} of {each['runs']} ({percent(each['pass_rate'])})",
+        "95% interval": lambda each: spread(each["interval"]),
+        "against the first": lambda each: _against(each["against_first"]),
+        "stable cases": lambda each: percent(each["stability"]),
+        "tokens a run": lambda each: tokens(each["tokens"]),
+        "cost a run": lambda each: dollars(each["usd"]),
+        "latency p50": lambda each: seconds(each["p50_s"]),
+        "latency p95": lambda each: seconds(each["p95_s"]),
+    }
+    for title, cell in rows.items():
+        if any(cells := [cell(each) for each in variants]):
+            yield [title, *cells]
+    for scorer in dict.fromkeys(name for each in variants for name in each["scores"]):
+        title = "judge (model-labelled)" if scorer == "judge" and report["model_labelled"] else scorer
+        yield [f"score: {title}", *(percent(each["scores"].get(scorer)) for each in variants)]
+
+
+def _against(first: JsonObject | None) -> str:
+    return f"{first['better']} better, {first['worse']} worse (p = {first['p_value']:.2g})" if first else ""

@@ -1,0 +1,117 @@
+"""Write runs as files that replay, as a dataset, or as fine-tuning data."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import quote
+
+import typer
+
+from hames.cli.command import TenantOption, command
+from hames.cli.files import make_folder
+from hames.cli.invocation import Invocation
+from hames.cli.upkeep import runs as count_runs
+from hames.cli.upkeep import time_before
+from hames.errors import NotFound, UsageError
+from hames.evals.datasets import as_case, as_chats
+from hames.evals.recording import Recording
+from hames.evals.redaction import Redactor
+from hames.evals.results import EVAL_RUN_PREFIX
+from hames.journal.values import JsonObject
+from hames.runtime.engine import Engine
+from hames.runtime.recordings import recording_of, replay_today, snapshot_of
+from hames.store.records import RunRecord
+from hames.store.runs import RunFilter
+
+Format = Literal["run", "dataset", "chat"]
+Status = Literal["succeeded", "failed", "cancelled", "waiting", "blocked"]
+PAGE = 200
+
+
+@command
+async def main(
+    call: Invocation,
+    to: Annotated[Path, typer.Option(metavar="PATH", help="The file to write; for several runs, a folder.")],
+    runs: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Or choose by --name and so on.")] = None,
+    format: Annotated[Format, typer.Option(help="dataset and chat write one JSON Lines file.")] = "run",
+    redact: Annotated[
+        list[str] | None, typer.Option(metavar="RULE", help="email, user, field:NAME or a regular expression.")
+    ] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Only this workflow or agent.")] = None,
+    status: Annotated[Status | None, typer.Option(help="For chat, succeeded by default.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="U", help="Only this user's runs.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="AGE", help='Only runs younger than this, such as "7d".')] = None,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="At most the newest N.")] = 1000,
+    tenant: TenantOption = "default",
+) -> None:
+
+    if bool(runs) == bool(name or status or user or since):
+        raise UsageError("name either runs, or at least one of --name, --status, --user and --since")
+    statuses = [status] if status else ["succeeded"] if format == "chat" else []
+    wanted = RunFilter(tenant, statuses, name, user, since=time_before(since, "--since") if since else None)
+    async with call.engine() as engine:
+        records = (
+            [await engine.control.find(tenant, id) for id in runs] if runs else await _newest(engine, wanted, limit)
+        )
+        if not records:
+            raise NotFound("no run fits")
+        written = await _Export(call, engine, format, redact or []).write(records, to)
+    call.terminal.result(
+        {"runs": len(records), "files": list(map(str, written))}, f"Wrote {count_runs(len(records))} to {to}."
+    )
+    if not runs and len(records) == limit:
+        call.terminal.note(f"These are the newest {limit:,}; --limit takes more.")
+
+
+async def _newest(engine: Engine, wanted: RunFilter, limit: int) -> list[RunRecord]:
+    """Oldest first, and without the runs of evals."""
+
+    found: list[RunRecord] = []
+    while len(found) < limit and (page := await engine.store.runs.newest(wanted, PAGE)):
+        found += [run for run in page if not run.id.startswith(EVAL_RUN_PREFIX)]
+        wanted = replace(wanted, before_uid=page[-1].uid)
+    return found[:limit][::-1]
+
+
+class _Export:
+    def __init__(self, call: Invocation, engine: Engine, format: Format, rules: list[str]) -> None:
+
+        self._terminal = call.terminal
+        self._engine = engine
+        self._format = format
+        self._redact = Redactor(rules) if rules else None
+
+    async def write(self, records: list[RunRecord], to: Path) -> list[Path]:
+
+        if self._format == "run":
+            is_file = len(records) == 1 and to.suffix == ".json"
+            return [await self._write_run(record, to, is_file) for record in records]
+        lines: list[JsonObject] = []
+        for record in records:
+            recording = await self._recording(record)
+            lines += [as_case(recording)] if self._format == "dataset" else as_chats(recording)
+        return [_save(to, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))]
+
+    async def _write_run(self, record: RunRecord, to: Path, is_file: bool) -> Path:
+
+        recording = await self._recording(record)
+        file = to if is_file else to / f"{quote(recording.run.id, safe='')[:240]}.json"
+        _save(file, json.dumps(recording.to_json(), ensure_ascii=False, indent=1) + "\n")
+        if self._redact and (difference := (await replay_today(self._engine, recording)).difference):
+            self._terminal.note(f"warning: {file} does not replay: {difference}", "yellow")
+        return file
+
+    async def _recording(self, record: RunRecord) -> Recording:
+
+        recording = await recording_of(self._engine, record)
+        if self._redact is None:
+            return recording
+        return self._redact(recording, "\n".join((await snapshot_of(self._engine, record))["sources"].values()))
+
+
+def _save(file: Path, text: str) -> Path:
+    """A lone surrogate becomes the escape that JSON has for it."""
+    make_folder(file.parent)
+    file.write_text(text, "utf-8", "backslashreplace")
+    return file

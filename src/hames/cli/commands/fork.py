@@ -1,0 +1,35 @@
+"""Start a new run from a step of another, on today's definitions."""
+
+from typing import Annotated
+
+import typer
+
+from hames.cli.client import Client
+from hames.cli.command import RunArgument, VersionOption, client_command
+from hames.cli.files import OutOption
+from hames.cli.following import act_and_follow
+from hames.cli.invocation import Invocation
+from hames.cli.values import parse_json
+from hames.journal.values import JsonObject
+
+
+@client_command
+async def main(
+    call: Invocation,
+    run: RunArgument,
+    at: Annotated[str, typer.Option(metavar="PATH", help="The task or call to take again.")],
+    model: Annotated[str | None, typer.Option(metavar="M", help="Put every question to this model.")] = None,
+    version: VersionOption = None,
+    output: Annotated[str | None, typer.Option(metavar="JSON", help="Use this as the outcome at PATH.")] = None,
+    redo_effects: Annotated[bool, typer.Option("--redo-effects", help="Do the later effects again.")] = False,
+    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The new run's id.")] = None,
+    out: OutOption = None,
+) -> int:
+    asked: JsonObject = {"at": at, "id": id, "version": version, "model": model, "redo_effects": redo_effects}
+    if output is not None:
+        asked["output"] = parse_json(output, "--output")
+
+    async def act(client: Client) -> str:
+        return str((await client.fork(run, asked))["id"])
+
+    return await act_and_follow(call, act, out)

@@ -1,0 +1,38 @@
+"""Check that today's definitions make a run's recorded requests."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hames.cli.command import FAILED, TenantOption, VersionOption, command
+from hames.cli.invocation import Invocation
+from hames.evals.recording import read_recording
+from hames.runtime.recordings import recording_of, replay_today
+from hames.store.store import IN_MEMORY
+
+
+@command
+async def main(
+    call: Invocation,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The run's id, or a file from `hames export`.")],
+    version: VersionOption = None,
+    strict: Annotated[bool, typer.Option("--strict", help="The run must also end as it did.")] = False,
+    tenant: TenantOption = "default",
+) -> int:
+
+    file = Path(run) if run.endswith(".json") else None
+    async with call.engine(store=IN_MEMORY if file else None) as engine:
+        if file:
+            recording = read_recording(file)
+        else:
+            recording = await recording_of(engine, await engine.control.find(tenant, run))
+        result = await replay_today(engine, recording, version)
+    if difference := result.difference:
+        text = f"Run {result.run} does not replay: {difference}"
+    else:
+        count = f"{result.requests:,} recorded request{'' if result.requests == 1 else 's'}"
+        text = f"Run {result.run} replays: today's definitions make its {count}."
+        text += f"\nBut {result.ending}" if result.ending else ""
+    call.terminal.result(result.to_json(), text)
+    return FAILED if difference or (strict and result.ending) else 0

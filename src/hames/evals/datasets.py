@@ -1,0 +1,159 @@
+"""A dataset is JSON Lines, one case to a line. Recordings become cases, or examples for fine-tuning."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from hames.definitions.templates import is_template, mistake
+from hames.definitions.wording import unknown
+from hames.errors import DefinitionError, Problem, UsageError
+from hames.evals.answers import answers_of
+from hames.evals.recording import Recording, read_text
+from hames.evals.rehearsal import CALLS
+from hames.journal.values import Json, JsonObject
+from hames.models.outputs import as_text
+from hames.models.tool_calls import wire_name, wire_schema
+
+MAX_CASES = 100_000
+MAX_PROBLEMS = 20
+_SHORT_FORMS = {"tool": "tool", "url": "http_get", "signal": "signal"}
+
+
+def expression(text: Json) -> str:
+    """With or without its braces."""
+    if not isinstance(text, str):
+        raise ValueError("an expression is text")
+    template = text if is_template(text) else f"{{{{ {text} }}}}"
+    if reason := mistake(template):
+        raise ValueError(reason)
+    return template
+
+
+def _answer(given: Json) -> JsonObject:
+    if not (isinstance(given, dict) and len(given.keys() & {"output", "error"}) == 1):
+        raise ValueError("an answer is an object with either an output or an error")
+    ending = {name: given[name] for name in ("output", "error", "masked") if name in given}
+    if isinstance(error := ending.get("error"), str):
+        ending["error"] = {"code": "tool_failed", "message": error, "class": "tool"}
+    elif "error" in ending and not (isinstance(error, dict) and error.keys() >= {"code", "message"}):
+        raise ValueError("an error is text, or an object with a code and a message")
+    if isinstance(given.get("type"), str) and isinstance(given.get("request"), dict):
+        return given | ending
+    if (key := next((key for key in _SHORT_FORMS if key in given), None)) is None:
+        raise ValueError("an answer names a tool, a url or a signal")
+    return {
+        "type": _SHORT_FORMS[key],
+        "request": {name: given[name] for name in (key, "args") if name in given},
+    } | ending
+
+
+def _call(given: Json) -> JsonObject:
+    call = {"tool": given} if isinstance(given, str) else given
+    if not (isinstance(call, dict) and "tool" in call and call.keys() <= {"tool", "args"}):
+        raise ValueError("a tool call is a tool's name, or {tool, args}")
+    return call
+
+
+class Case(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    id: str
+    params: dict[str, Any] = {}
+    message: str | None = None
+    user: str | None = None
+    status: Literal["succeeded", "failed", "waiting"] = "succeeded"
+    expected: Any = None
+    expect: Annotated[
+        list[Annotated[str, BeforeValidator(expression)]],
+        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    ] = []
+    tool_calls: list[Annotated[dict[str, Any], BeforeValidator(_call)]] | None = None
+    answers: list[Annotated[dict[str, Any], BeforeValidator(_answer)]] = []
+    meta: Any = Field(None, description="Free for expressions and scorers")
+
+
+def read_cases(path: Path) -> list[Case]:
+    # Not splitlines, which also splits at separators that JSON allows inside a string.
+    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if not 0 < len(lines) <= MAX_CASES:
+        raise UsageError(f"{path} has {len(lines):,} cases; a dataset has 1 to {MAX_CASES:,}", code="bad_dataset")
+    cases, problems = [], []
+    for number, line in lines:
+        try:
+            cases.append(_case(line, number))
+        except (ValueError, RecursionError) as error:
+            problems.append(Problem(str(path), f"line {number}", _reason(error)))
+    repeated = [id for id, count in Counter(case.id for case in cases).items() if count > 1]
+    problems += [Problem(str(path), "", f"several cases have the id {id!r}") for id in repeated]
+    if problems:
+        raise DefinitionError(problems[:MAX_PROBLEMS])
+    return cases
+
+
+def _case(line: str, number: int) -> Case:
+    given = json.loads(line)
+    json.dumps(given, allow_nan=False)
+    if not isinstance(given, dict):
+        raise ValueError("a case is a JSON object on one line")
+    if strange := given.keys() - Case.model_fields.keys():
+        raise ValueError(unknown("key", min(strange), Case.model_fields))
+    return Case.model_validate({"id": number} | given)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}"
+    return f"not JSON: {error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
+
+
+def calls_of(recording: Recording) -> list[JsonObject]:
+    return [request for type, request, _ in recording.steps() if type == "tool"]
+
+
+def as_case(recording: Recording) -> JsonObject:
+    """A run that succeeded sets what is expected, save an agent's free text. One that failed is to succeed."""
+    run, state = recording.run, recording.state
+    request = state.started.data["request"]
+    case = {"id": run.id, "user": run.username} | {key: request[key] for key in ("params", "message") if key in request}
+    if state.ended and state.status == "succeeded":
+        output = state.ended.data["output"]
+        case |= {} if run.kind == "agent" and isinstance(output, str) else {"expected": output}
+        case["tool_calls"] = [call["tool"] for call in calls_of(recording)] if run.kind == "agent" else None
+    answers = [answer for _, answer in answers_of(recording) if answer["type"] in (*CALLS, "signal", "approval")]
+    case["answers"] = [{name: value for name, value in answer.items() if name != "effect"} for answer in answers]
+    return {key: value for key, value in case.items() if value is not None or key == "expected"}
+
+
+def as_chats(recording: Recording) -> Iterator[JsonObject]:
+    """In the Chat Completions format. A call that the next one continues is part of that one's example."""
+    chats: list[tuple[list[JsonObject], list[JsonObject]]] = []
+    for type, request, outcome in recording.steps():
+        if type == "model" and "output" in outcome.data and not any("files" in each for each in request["messages"]):
+            messages = [_message(each) for each in (*request["messages"], outcome.data["output"]["message"])]
+            tools = request.get("tools", [])
+            chats = [chat for chat in chats if chat != (messages[: len(chat[0])], tools)] + [(messages, tools)]
+    for messages, tools in chats:
+        yield {"messages": messages} | ({"tools": [_tool(tool) for tool in tools]} if tools else {})
+
+
+def _message(message: JsonObject) -> JsonObject:
+    written = {name: message[name] for name in ("role", "content", "tool_call_id") if name in message}
+    calls = [
+        {"id": call["id"], "type": "function", "function": _function(call, arguments=as_text(call["args"]))}
+        for call in message.get("tool_calls", ())
+    ]
+    return written | ({"tool_calls": calls} if calls else {})
+
+
+def _tool(tool: JsonObject) -> JsonObject:
+    parameters = wire_schema(tool["input_schema"])
+    return {"type": "function", "function": _function(tool, description=tool["description"], parameters=parameters)}
+
+
+def _function(named: JsonObject, **fields: Json) -> JsonObject:
+    return {"name": wire_name(named["name"]), **fields}

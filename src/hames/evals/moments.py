@@ -1,0 +1,32 @@
+"""The state of a run at one of its steps."""
+
+from datetime import datetime
+
+from hames.evals.fork import events_at
+from hames.journal import paths
+from hames.journal.events import Event
+from hames.journal.state import RunState
+from hames.journal.summary import summarize
+from hames.journal.values import JsonObject
+
+
+def state_at(described: list[JsonObject], path: str) -> JsonObject:
+    """Just after the last event of that task or call. The events are as callers get them."""
+    events = [Event(**event | {"at": datetime.fromisoformat(event["at"]).timestamp()}) for event in described]
+    last = events_at(events, path)[-1]
+    state = RunState(events[: last.seq + 1])
+    steps = [
+        _step(state, place, asked)
+        for place, asked in state.requests.items()
+        if "request" in asked.data and (place == path or paths.is_inside(place, path))
+    ]
+    ended = {name: state.outcomes[name].data for name in state.tasks if name in state.outcomes}
+    values = {name: data["output"] for name, data in ended.items() if "output" in data}
+    moment = {"path": path, "time": described[last.seq]["at"], "values": values, "steps": steps}
+    return summarize(state) | {"status": state.status, "ended_at": None, "at": moment}
+
+
+def _step(state: RunState, path: str, asked: Event) -> JsonObject:
+    outcome = state.outcomes[path].data if path in state.outcomes else {}
+    ending = {name: outcome[name] for name in ("output", "error") if name in outcome}
+    return {"path": path, "type": asked.data["type"], "request": asked.data["request"]} | ending

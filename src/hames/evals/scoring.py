@@ -1,0 +1,92 @@
+"""The scorers that need no model. Each gives None if the run passes, and otherwise the reason why not."""
+
+import asyncio
+import inspect
+import runpy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from hames.definitions.templates import guard
+from hames.errors import StepError, UsageError
+from hames.evals.datasets import Case
+from hames.evals.matching import contains
+from hames.journal.values import Json, JsonObject, copy
+from hames.models.outputs import as_text
+
+Verdicts: TypeAlias = dict[str, str | None]
+
+QUOTED_CHARS = 200
+
+
+def load_scorer(ref: str) -> Callable[..., Any]:
+    """`FILE.py:FUNCTION`."""
+    file, _, name = ref.rpartition(":")
+    if not Path(file).is_file():
+        raise UsageError(f"--scorer takes FILE.py:FUNCTION, and there is no file {file or ref!r}")
+    try:
+        function: Callable[..., Any] | None = runpy.run_path(file).get(name)
+    except Exception as error:
+        raise UsageError(f"cannot import {file}: {type(error).__name__}: {error}") from None
+    if not callable(function):
+        raise UsageError(f"{file} has no function {name!r}")
+    return function
+
+
+async def score(
+    case: Case, run: JsonObject, expressions: Sequence[str], functions: dict[str, Callable[..., Any]]
+) -> Verdicts:
+    """`run` is the run as `hames show` gives it, with its tool `calls`."""
+    verdicts: Verdicts = {"status": _status(case, run)}
+    if "expected" in case.model_fields_set:
+        fits = contains(run["output"], case.expected)
+        verdicts["expected"] = None if fits else f"expected {_quoted(case.expected)}, got {_quoted(run['output'])}"
+    if case.tool_calls is not None:
+        verdicts["tool_calls"] = _tool_calls(case.tool_calls, run["calls"])
+    given = case.model_dump(exclude={"answers"})
+    if all_expressions := [*case.expect, *expressions]:
+        names = given | {"output": run["output"], "calls": run["calls"], "run": run}
+        verdicts["expect"] = next(filter(None, (_holds(each, names) for each in all_expressions)), None)
+    for name, function in functions.items():
+        verdicts[name] = await _call(name, function, copy(given), copy(run))
+    return verdicts
+
+
+def _status(case: Case, run: JsonObject) -> str | None:
+    if run["status"] == case.status:
+        return None
+    waits = ", ".join(f"{wait['kind']} at {wait['path']}" for wait in run["waits"])
+    cause = run["error"]["message"] if run["error"] else waits
+    return f"its status is {run['status']}: {cause}".removesuffix(": ")
+
+
+def _tool_calls(expected: list[JsonObject], made: list[JsonObject]) -> str | None:
+    """In this order, with any others between them. An empty list allows none."""
+    unmatched = iter(made)
+    for wanted in expected:
+        if not any(contains(call, wanted) for call in unmatched):
+            return f"expected the call {_quoted(wanted)}; it called {_quoted([call['tool'] for call in made])}"
+    return f"expected no call, and it called {made[0]['tool']}" if made and not expected else None
+
+
+def _holds(expression: str, names: JsonObject) -> str | None:
+    try:
+        return None if guard(expression, names) else f"not true: {expression}, with {_quoted(names['output'])}"
+    except StepError as error:
+        return error.message
+
+
+async def _call(name: str, function: Callable[..., Any], case: JsonObject, run: JsonObject) -> str | None:
+    try:
+        verdict = await asyncio.to_thread(function, case, run)
+        verdict = await verdict if inspect.isawaitable(verdict) else verdict
+    except Exception as error:
+        return f"{name} raised {type(error).__name__}: {error}".removesuffix(": ")
+    if not isinstance(verdict, bool):
+        return f"{name} must return True or False, not {verdict!r:.100}"
+    return None if verdict else f"{name} returned False"
+
+
+def _quoted(value: Json) -> str:
+    text = repr(value) if isinstance(value, str) else as_text(value)
+    return text if len(text) <= QUOTED_CHARS else f"{text[:QUOTED_CHARS]}..."

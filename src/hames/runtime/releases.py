@@ -1,0 +1,78 @@
+"""Steering rollouts: what is checked against today's definitions before a rollout changes."""
+
+from hames.definitions.wording import unknown
+from hames.errors import Conflict, NotFound, UsageError
+from hames.evals.canary import Rollout
+from hames.runtime.engine import Engine
+
+
+async def hold(engine: Engine, name: str, version: str | None, *, tool: bool = False) -> None:
+    """Keep new runs on one version, so that a higher one can be added without getting any."""
+    kind, versions = await _versions(engine, name, tool, version)
+    await engine.rollouts.begin(
+        _new(engine, name, kind, version or await _served(engine, name, versions) or versions[-1])
+    )
+
+
+async def start(
+    engine: Engine,
+    name: str,
+    canary: str,
+    share: float,
+    *,
+    stable: str | None = None,
+    sticky: str = "user",
+    tool: bool = False,
+) -> None:
+    """By default `stable` is the version that is held, or else the highest other one."""
+    kind, versions = await _versions(engine, name, tool, canary, stable)
+    others = [version for version in versions if version != canary]
+    if not others or stable == canary:
+        raise UsageError(f"a rollout needs two versions of {name}, each in a definition of its own")
+    rollout = _new(engine, name, kind, stable or await _served(engine, name, others) or others[-1])
+    rollout.canary, rollout.state, rollout.share, rollout.sticky = canary, "running", share, sticky
+    await engine.rollouts.begin(rollout)
+
+
+async def set_share(engine: Engine, name: str, share: float) -> None:
+    def change(rollout: Rollout) -> None:
+        if rollout.state != "running":
+            raise Conflict(f"{name} has no rollout under way")
+        rollout.share = share
+
+    await engine.rollouts.change(name, change)
+
+
+async def conclude(engine: Engine, name: str, state: str) -> None:
+    """A promotion can be rolled back, and a rollback overruled."""
+
+    def change(rollout: Rollout) -> None:
+        if rollout.canary is None:
+            raise Conflict(f"{name} is held at version {rollout.stable}, and has no canary")
+        rollout.state, rollout.reason = state, None
+
+    await engine.rollouts.change(name, change)
+
+
+def _new(engine: Engine, name: str, kind: str, stable: str) -> Rollout:
+    return Rollout(engine.host.token(), name, kind, stable, engine.host.clock.now())
+
+
+async def _served(engine: Engine, name: str, among: list[str]) -> str | None:
+    current = await engine.rollouts.current()
+    return next((each.serves for each in current if each.name == name and each.serves in among), None)
+
+
+async def _versions(engine: Engine, name: str, tool: bool, *needed: str | None) -> tuple[str, list[str]]:
+    catalog = await engine.catalog()
+    kinds = dict.fromkeys(catalog.services.tools.names(), "tool")
+    kinds |= {} if tool else {entry.name: entry.kind for entry in catalog.entries()}
+    if name not in kinds:
+        raise NotFound(unknown("tool" if tool else "workflow, agent or tool", name, kinds))
+    if not (versions := catalog.versions(name, tool=kinds[name] == "tool")):
+        raise UsageError(
+            f"{name} has no versions: a rollout is between tools or definition files that give a `version`"
+        )
+    if strange := next((version for version in needed if version not in (None, *versions)), None):
+        raise NotFound(f"{name} has no version {strange!r}; it has {', '.join(versions)}")
+    return kinds[name], versions

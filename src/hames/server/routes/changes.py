@@ -1,0 +1,51 @@
+"""Forks, and the figures of evals and rollouts."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path
+from pydantic import Field
+
+from hames.evals.fork import ForkRequest
+from hames.evals.results import Evals
+from hames.server.dependencies import Reply, ThisCall, VisibleRun
+from hames.server.responses import JsonResponse
+from hames.server.shapes import Body, Cursor, Label, Page, PageSize, Run
+
+router = APIRouter(prefix="/v1", tags=["changes"])
+
+
+class Fork(Body):
+    at: str = Field(min_length=1, max_length=2000, description="The path of the task or call to take again")
+    id: Label | None = Field(None, description="The new run's")
+    version: Label | None = None
+    model: Label | None = Field(None, description="Put every question to this model")
+    output: Any = Field(None, description="If it is given, the outcome at that path. It needs runs:resolve")
+    redo_effects: bool = Field(False, description="Do the later effects again. It needs runs:resolve")
+
+
+@router.post("/runs/{id}/fork", response_model=Run)
+async def fork_run(call: ThisCall, run: VisibleRun, reply: Reply, fork: Fork) -> JsonResponse:
+    """Answers with the new run, which has no more permissions than the caller."""
+    return await reply(await call.access.fork(run, ForkRequest(**fork.model_dump(exclude_unset=True))))
+
+
+@router.get("/evals", response_model=Page[dict[str, Any]])
+async def list_evals(call: ThisCall, cursor: Cursor = None, limit: PageSize = 20) -> JsonResponse:
+    """Newest first, each with the figures of its variants."""
+    call.access.require_overview()
+    found = await Evals(call.engine.host, call.access.caller.tenant).newest(limit + 1, cursor)
+    return JsonResponse({"items": found[:limit], "next": found[limit - 1]["id"] if len(found) > limit else None})
+
+
+@router.get("/evals/{id}", response_model=dict[str, Any])
+async def get_eval(call: ThisCall, id: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]) -> JsonResponse:
+    """With the `results` of its runs."""
+    call.access.require_overview()
+    return JsonResponse(await Evals(call.engine.host, call.access.caller.tenant).report(id))
+
+
+@router.get("/rollouts", response_model=Page[dict[str, Any]])
+async def list_rollouts(call: ThisCall) -> JsonResponse:
+    """With the figures of this tenant's runs."""
+    call.access.require_overview()
+    return JsonResponse({"items": await call.engine.rollouts.report(call.access.caller.tenant), "next": None})

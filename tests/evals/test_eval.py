@@ -1,0 +1,105 @@
+import json
+
+import pytest
+
+from hames.errors import DefinitionError
+from hames.evals import statistics
+from hames.evals.datasets import Case, as_case, read_cases
+from hames.runtime.engine import LOCAL
+from hames.runtime.evaluation import EvalPlan, Evaluation
+from hames.testing import ScriptedModel
+from support.server import Served
+
+call = ScriptedModel.call
+
+
+async def evaluate(project, name, cases, on_result=lambda *_: None, **plan):
+    cases = [Case.model_validate({"id": number} | case) for number, case in enumerate(cases)]
+    evaluation = Evaluation(await project.engine(), EvalPlan(name, "cases.jsonl", **plan), cases, LOCAL)
+    return await evaluation.run(1, on_result, fresh=False)
+
+
+async def test_tools_answer_from_the_recording_and_no_effect_fires_unless_asked(shop, project):
+    shop.script("20", "20", "500", "20")
+    case = as_case(await shop.recording(await project.run("triage", {"id": "A17"})))
+    report = await evaluate(project, "triage", [case], repeats=2)
+    assert [result["passed"] for result in report["results"]] == [True, True]
+    assert (shop.found, shop.paid) == (["A17"], ["20"])
+    assert (await shop.replay(report["results"][1]["run"])).difference is None
+    await evaluate(project, "triage", [case], effects=True)
+    assert (shop.found, shop.paid) == (["A17"], ["20", "20"])
+
+
+async def test_with_effects_nothing_is_approved_by_itself(shop, project):
+    shop.script("500")
+    [result] = (await evaluate(project, "triage", [{"params": {"id": "A"}}], effects=True))["results"]
+    assert (result["reasons"], shop.paid) == (["its status is waiting: approval at pay"], [])
+    assert (await project.record(result["run"])).status == "cancelled"
+
+
+async def test_each_kind_of_scorer(shop, project):
+    model = shop.script(call("find_order", id="A17"), call("refund", amount="5"), "Refunded.")
+    judge = shop.script({"meets": False}, name="judge")
+    project.write({"score.py": "def short(case, run):\n    return len(run['output']) < case['meta']\n"})
+    case = {
+        "message": "Refund A17",
+        "answers": [{"tool": "find_order", "output": "from the case"}],
+        "expected": "Sorry.",
+        "expect": "'Refund' in output and calls | length == 2",
+        "tool_calls": ["find_order", {"tool": "refund", "args": {"amount": "5"}}],
+        "meta": 20,
+    }
+    scorers = [f"{project.folder}/score.py:short"]
+    report = await evaluate(project, "support", [case], scorers=scorers, judge="It apologises", judge_model="judge")
+    [result] = report["results"]
+    passed = dict.fromkeys(("status", "tool_calls", "expect", "short"), True)
+    assert result["scores"] == passed | {"expected": False, "judge": False}
+    assert report["model_labelled"] and "It apologises" in judge.requests[0].prompt
+    assert "from the case" in model.requests[1].prompt and shop.found == shop.paid == []
+
+
+async def test_two_models_compare_case_by_case_and_the_server_shows_it(shop, project):
+    shop.script(lambda _: "1")
+    shop.script(*"1222" * 2, name="old")
+    shop.script(*"1111", *"1112", name="new")
+    cases = [{"params": {"id": "A"}, "expect": "calls[-1].args.amount == '1'"}] * 4
+    report = await evaluate(project, "triage", cases, models=["old", "new"], repeats=2)
+    old, new = report["variants"]
+    assert (old["pass_rate"], old["stability"], new["pass_rate"], new["stability"]) == (0.25, 1, 0.875, 0.75)
+    assert new["against_first"] == {"better": 3, "worse": 0, "p_value": 0.25}
+    async with Served(project) as server:
+        admin, stranger = await server.client(), await server.client(tenant="other")
+        assert await admin.ok("GET", f"/v1/evals/{report['id']}") == report
+        assert (await admin.ok("GET", "/v1/evals"))["items"][0]["variants"] == report["variants"]
+        assert (await stranger.get(f"/v1/evals/{report['id']}")).status_code == 404
+
+
+async def test_an_interrupted_eval_goes_on_where_it_was(shop, project):
+    def interrupt(result, done, total):
+        if done == 2:
+            raise InterruptedError
+
+    model, cases = shop.script(lambda _: "1"), [{"params": {"id": "A"}}] * 3
+    with pytest.raises(ExceptionGroup):
+        await evaluate(project, "triage", cases, interrupt)
+    await project.restart()
+    report = await evaluate(project, "triage", cases)
+    assert (report["variants"][0]["passed"], len(model.requests)) == (3, 3)
+    assert (await evaluate(project, "triage", cases))["id"] != report["id"]
+
+
+def test_a_dataset_may_come_from_windows_and_its_mistakes_name_their_lines(tmp_path):
+    file = tmp_path / "cases.jsonl"
+    file.write_bytes(f"\ufeff{json.dumps({'message': '退款' + chr(0x2028)}, ensure_ascii=False)}\r\n\r\n{{}}".encode())
+    assert [(case.id, case.message) for case in read_cases(file)] == [("1", "退款\u2028"), ("3", None)]
+    file.write_text('{"expcted": 1}\n[]\n{"expect": "1 +"}\n{"answers": [{"tool": "x"}]}\n{oops')
+    with pytest.raises(DefinitionError) as raised:
+        read_cases(file)
+    causes = ["expected", "JSON object", "bad template", "output or an error", "not JSON"]
+    for line, (problem, cause) in enumerate(zip(raised.value.problems, causes, strict=True), 1):
+        assert problem.place == f"line {line}" and cause in problem.message
+
+
+def test_the_interval_is_wilsons():
+    assert statistics.interval(0.8, 10) == (0.4902, 0.9433)
+    assert statistics.interval(0, 20) == (0, 0.1611)

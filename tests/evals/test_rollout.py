@@ -1,0 +1,109 @@
+import itertools
+from random import Random
+
+import pytest
+
+import hames
+from hames.errors import Conflict, NotFound
+from hames.evals.canary import Rollout
+from hames.runtime import releases
+from hames.runtime.engine import Engine
+
+GREET = """
+    dag: {name: greet, version: "VERSION", output: "{{ said }}"}
+    tasks:
+      - {name: pause, type: wait, condition: "{{ params.pause is defined }}"}
+      - {name: said, type: value, value: vVERSION, depends_on: [pause, start], join: any,
+         assert: "{{ params.breaks | default('') != output }}"}
+      - {name: start, type: value, value: 1}
+"""
+OUTER = """
+    dag: {name: outer, output: "{{ inner }} {{ price }}"}
+    tasks:
+      - {name: inner, type: workflow, workflow: greet}
+      - {name: price, type: tool, tool: price, on_error: continue}
+"""
+
+
+def canary_runs_until_rollback(seed, share, stable_rate, canary_rate, limit):
+    """None if it survives `limit` of its runs."""
+    random, runs = Random(seed), 0
+    rollout = Rollout("id", "greet", "workflow", "1", 0, "2", "running", share)
+    while runs < limit:
+        on_canary = random.random() < share
+        runs += on_canary
+        rollout.count(on_canary, random.random() < (canary_rate if on_canary else stable_rate))
+        if rollout.state == "rolled_back":
+            return runs
+    return None
+
+
+def test_a_canary_that_fails_30_percent_against_2_is_rolled_back_within_50_of_its_runs():
+    assert all(canary_runs_until_rollback(seed, 0.1, 0.02, 0.3, 50) for seed in range(100))
+
+
+@pytest.mark.parametrize(("share", "rate"), [(0.1, 0.02), (0.5, 0.02), (0.5, 0.3)])
+def test_an_equal_canary_survives_1000_runs_in_95_of_100_seeds(share, rate):
+    assert sum(canary_runs_until_rollback(seed, share, rate, rate, 1000) is None for seed in range(100)) >= 95
+
+
+def test_a_user_keeps_the_canary_as_its_share_grows():
+    def on_canary(share):
+        rollout = Rollout("id", "greet", "workflow", "1", 0, "2", "running", share)
+        return {
+            user for user in range(2000) if rollout.version_for("t", str(user), None, str(Random().random())) == "2"
+        }
+
+    assert 160 < len(on_canary(0.1)) < 240 and on_canary(0.1) < on_canary(0.5)
+
+
+@pytest.fixture
+async def engine(project, store_url):
+    @hames.tool(effect="read", name="price", version="1")
+    def old() -> int:
+        return 1
+
+    @hames.tool(effect="read", name="price", version="2")
+    def new() -> int:
+        raise hames.ToolError("no")
+
+    project.write({f"workflows/greet{number}.yaml": GREET.replace("VERSION", number) for number in "12"})
+    project.write({"workflows/outer.yaml": OUTER})
+    opened = Engine(project.folder, store=store_url, clock=project.clock, objects=[old, new], random=Random(1))
+    project._engine = await opened.__aenter__()
+    return opened
+
+
+async def until_rolled_back(project, engine, name, params):
+    alerts = []
+    with engine.store.hints.listen("alert", alerts.append):
+        for user in itertools.takewhile(lambda _: not alerts, range(80)):
+            await project.run(name, params, caller=engine.caller(f"user{user}"))
+            await engine.rollouts.close()
+    assert [alert["name"] for alert in alerts] == ["canary_rolled_back"]
+    [rollout] = await engine.rollouts.report()
+    assert (rollout["state"], rollout["stable"]["failed"]) == ("rolled_back", 0)
+    assert rollout["canary"]["failed"] == rollout["canary"]["runs"] > 0
+
+
+async def test_a_failing_canary_rolls_back_with_an_alert_and_runs_in_flight_stay(project, engine):
+    await releases.hold(engine, "greet", "2")
+    in_flight = await project.run("greet", {"pause": True})
+    await releases.start(engine, "greet", "2", 0.3)
+    with pytest.raises(Conflict):
+        await releases.start(engine, "greet", "2", 0.5)
+    await until_rolled_back(project, engine, "greet", {"breaks": "v2"})
+    assert (await project.signal(in_flight, "pause"))["output"] == "v2"
+    assert [(await project.run(name))["output"][:2] for name in ("greet", "outer", "greet@2")] == ["v1", "v1", "v2"]
+    await releases.conclude(engine, "greet", "promoted")
+    assert (await project.run("greet"))["version"] == "2"
+
+
+async def test_a_tool_is_rolled_back_although_the_runs_get_over_its_failures(project, engine):
+    with pytest.raises(NotFound, match="it has 1, 2"):
+        await releases.start(engine, "price", "3", 0.3)
+    await releases.start(engine, "price", "2", 0.3)
+    await until_rolled_back(project, engine, "outer", {})
+    assert (await project.run("outer"))["output"] == "v2 1"
+    await engine.rollouts.release("price")
+    assert (await project.run("outer"))["tasks"]["price"] == "failed"
