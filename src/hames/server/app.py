@@ -11,10 +11,23 @@ from hames.server import problems
 from hames.server.door import Door, is_guarded
 from hames.server.node import Node
 from hames.server.responses import JsonResponse
-from hames.server.routes import chat, definitions, events, files, health, mcp, runs, tools, waits
+from hames.server.routes import (
+    chat,
+    console,
+    definitions,
+    events,
+    files,
+    health,
+    mcp,
+    runs,
+    stats,
+    timeline,
+    tools,
+    waits,
+)
 from hames.server.shapes import Problem
 
-ROUTES = (runs, events, waits, definitions, tools, files, chat, mcp, health)
+ROUTES = (runs, events, timeline, stats, waits, definitions, tools, files, chat, mcp, health, console)
 
 
 def create_app(node: Node) -> FastAPI:
