@@ -15,12 +15,14 @@ from hames.dispatch.control import require_label
 from hames.dispatch.programs import Caller
 from hames.dispatch.schedules import RUN_ID_PREFIX
 from hames.errors import Forbidden, HamesError, NotFound, ToolError, UsageError
+from hames.evals.fork import UNEDITED, ForkRequest
 from hames.journal.blobs import Blob
 from hames.journal.events import BLOCKING_WAITS
 from hames.journal.values import Json, JsonObject
 from hames.permissions import allows
 from hames.runtime.catalog import Runnable
 from hames.runtime.engine import ADMIN, Engine
+from hames.runtime.recordings import fork
 from hames.server.pressure import Pressure
 from hames.store.keys import Key
 from hames.store.owners import uploader
@@ -104,6 +106,10 @@ class Access:
     @property
     def sees_all(self) -> bool:
         return not self._acting and (self.may("runs:read") or self.may("runs:manage"))
+
+    def require_overview(self) -> None:
+        if not self.sees_all:
+            raise Forbidden("this needs the permission runs:read")
 
     # Looking
 
@@ -190,6 +196,17 @@ class Access:
     async def retry(self, run: RunRecord) -> None:
         self.require_steering(run.username)
         await self._control.retry(run, self.caller)
+
+    async def fork(self, run: RunRecord, asked: ForkRequest) -> RunRecord:
+        """To say what a step gave, or that an effect may happen again, is to resolve it."""
+        self.require_steering(run.username)
+        if run.kind == "tool":
+            await self.tool(run.name)
+        if asked.redo_effects or asked.output is not UNEDITED:
+            self.require("runs:resolve")
+        await self._check_start(asked.id, {"output": asked.output})
+        async with self._pressure.admit(self.caller.tenant, asked.id):
+            return await fork(self._engine, run, asked, self.caller)
 
     async def approve(self, run: RunRecord, wait: str, approved: bool, comment: str | None) -> None:
         found = await self._control.find_wait(run, ("approval",), wait)
