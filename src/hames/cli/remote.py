@@ -111,6 +111,9 @@ class RemoteClient:
     async def retry(self, id: str) -> None:
         await self._json("POST", ["runs", id, "retry"])
 
+    async def fork(self, id: str, asked: JsonObject) -> JsonObject:
+        return await self._json("POST", ["runs", id, "fork"], asked)
+
     async def download(self, file: JsonObject) -> bytes:
         return await self._request("GET", ["files", str(file["file"])])
 

@@ -12,6 +12,7 @@ from hames.server.door import Door, is_guarded
 from hames.server.node import Node
 from hames.server.responses import JsonResponse
 from hames.server.routes import (
+    changes,
     chat,
     console,
     definitions,
@@ -27,7 +28,7 @@ from hames.server.routes import (
 )
 from hames.server.shapes import Problem
 
-ROUTES = (runs, events, timeline, stats, waits, definitions, tools, files, chat, mcp, health, console)
+ROUTES = (runs, changes, events, timeline, stats, waits, definitions, tools, files, chat, mcp, health, console)
 
 
 def create_app(node: Node) -> FastAPI:
