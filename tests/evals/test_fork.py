@@ -51,7 +51,7 @@ async def test_an_agent_goes_on_with_new_instructions_on_another_model(shop, pro
     await shop.edit("agents/support.yaml", "orders.", "parcels.")
     forked = await shop.fork(run, "turn#2", model="other")
     assert (forked["output"], forked["thread"], shop.found) == ("It has shipped.", None, ["A17"])
-    assert "parcels" in other.requests[0].prompt and "Kim Park" in other.requests[0].prompt
+    assert "parcels" in other.requests[0].messages[0]["content"] and "Kim Park" in other.requests[0].prompt
     assert (await shop.replay(forked)).difference is None
     assert (await shop.fork(run, "turn#2", output="Edited."))["output"] == "Edited."
 

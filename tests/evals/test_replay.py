@@ -35,7 +35,7 @@ async def test_a_replay_executes_nothing_and_leaves_the_journal_alone(shop, proj
         ("{amount: ", "{sum: ", "changed", "pay", 'args.sum: {+"20"+}'),
         ("tasks:", "tasks:\n  - {name: more, type: llm, prompt_template: Hello}", "new", "more", "Hello"),
         ("{name: pay,", "{name: pay, condition: false,", "missing", "pay", "no longer made"),
-        ("{{ amount }}", "{{ order.sum }}", "missing", "amount", "the run fails"),
+        ("{{ amount }}", "{{ amount ~ order.sum }}", "missing", "pay", "the run fails"),
     ],
 )
 async def test_the_first_difference_is_shown(shop, run, old, new, kind, path, shown):

@@ -61,7 +61,7 @@ def plan_fork(source: Recording, asked: ForkRequest, caller: Caller) -> tuple[li
     edit = [] if asked.output is UNEDITED else [asked.output]
     identity = [source.run.uid, at, asked.version, asked.model, asked.redo_effects, edit]
     fork["digest"] = Blob.of(encode(identity)).digest[:32]
-    context = {name: started[name] for name in ("key", "via", "model", "versions") if name in started}
+    context: JsonObject = {name: started[name] for name in ("key", "via", "model", "versions") if name in started}
     # What the source itself was kept from repeating has happened too.
     done = [] if asked.redo_effects else [*started.get("data", ()), *later]
     context |= {"fork": fork, "data": done} | ({"model": asked.model} if asked.model else {})
@@ -70,7 +70,8 @@ def plan_fork(source: Recording, asked: ForkRequest, caller: Caller) -> tuple[li
 
 def stored(events: list[Event]) -> tuple[list[Event], list[Blob]]:
     """With their large fields as blobs, most of which the store has already. A choice is always read in place."""
-    small, spilled = [], {}
+    small: list[Event] = []
+    spilled: dict[str, Blob] = {}
     for event in events:
         data = event.data
         if "instant" not in data:

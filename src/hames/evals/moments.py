@@ -12,7 +12,7 @@ from hames.journal.values import JsonObject
 
 def state_at(described: list[JsonObject], path: str) -> JsonObject:
     """Just after the last event of that task or call. The events are as callers get them."""
-    events = [Event(**event | {"at": datetime.fromisoformat(event["at"]).timestamp()}) for event in described]
+    events = [_event(**event) for event in described]
     last = events_at(events, path)[-1]
     state = RunState(events[: last.seq + 1])
     steps = [
@@ -24,6 +24,10 @@ def state_at(described: list[JsonObject], path: str) -> JsonObject:
     values = {name: data["output"] for name, data in ended.items() if "output" in data}
     moment = {"path": path, "time": described[last.seq]["at"], "values": values, "steps": steps}
     return summarize(state) | {"status": state.status, "ended_at": None, "at": moment}
+
+
+def _event(seq: int, kind: str, path: str, at: str, data: JsonObject) -> Event:
+    return Event(seq, kind, path, datetime.fromisoformat(at).timestamp(), data)
 
 
 def _step(state: RunState, path: str, asked: Event) -> JsonObject:

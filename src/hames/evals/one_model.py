@@ -16,11 +16,11 @@ class _OneModel:
         self._layer = layer
         self._name = name
 
-    def ask(self, *args: Any, **options: Any) -> Any:
-        return self._layer.ask(*args, **options | {"model": self._name})
+    def ask(self, *args: Any, model: str | None = None, **options: Any) -> Any:
+        return self._layer.ask(*args, model=self._name, **options)
 
-    def chat(self, *args: Any, **options: Any) -> Any:
-        return self._layer.chat(*args, **options | {"model": self._name})
+    def chat(self, *args: Any, model: str | None = None, **options: Any) -> Any:
+        return self._layer.chat(*args, model=self._name, **options)
 
     def context_window(self, model: str | None = None) -> int:
         return self._layer.context_window(self._name)

@@ -67,7 +67,7 @@ class Redactor:
         return lambda text: whole.get(text) or anywhere.sub(lambda match: inside[match[0]], text)
 
     def _event(self, data: JsonObject, change: Callable[[str], str]) -> JsonObject:
-        changed = data | self._map({name: data[name] for name in _CONTENT if name in data}, change, False)
+        changed: JsonObject = data | self._map({name: data[name] for name in _CONTENT if name in data}, change, False)
         if "error" in data:
             told = {name: value for name, value in data["error"].items() if name in ("message", "details")}
             changed["error"] = data["error"] | self._map(told, change, False)

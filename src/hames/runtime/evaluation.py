@@ -131,7 +131,10 @@ class Evaluation:
 
     async def _try(self, id: str, trial: _Trial) -> JsonObject:
         engine, case = self._engine, trial.case
-        context = {"eval": {"id": id, "user": case.user, "effects": self._plan.effects}, "data": case.answers}
+        context: JsonObject = {
+            "eval": {"id": id, "user": case.user, "effects": self._plan.effects},
+            "data": case.answers,
+        }
         context |= {"versions": self._versions, "rollouts": [], "model": trial.variant.model}
         record = await self._settled(trial.variant.ref, case.params, trial.run_id, context, case.message)
         run = await engine.control.view(record)
