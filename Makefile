@@ -21,8 +21,13 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 -m "not heavy"
 
-test-heavy: install
+test-heavy: install .venv/schemathesis
 	$(BIN)/pytest -q -m heavy
+
+# In an environment of its own, since it needs an older jsonschema-rs than Hames does.
+.venv/schemathesis: | install
+	$(BIN)/uv venv --quiet --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $@/bin/python schemathesis==4.32.5
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 import pytest
 
-from hames.errors import DefinitionError, Forbidden
+from hames.errors import DefinitionError, Forbidden, UsageError
 
 APPROVED = """
     [dag]
@@ -87,3 +87,8 @@ async def test_python_files_import_each_other_and_may_have_a_bom(project):
     )
     project.write({"workflows/greet.py": source.encode("utf-8-sig"), "workflows/_words.py": "GREETING = '你好'"})
     assert (await project.run("greet"))["output"] == "你好"
+
+
+async def test_a_message_for_a_workflow_is_refused_and_not_dropped(project):
+    with pytest.raises(UsageError, match="no message"):
+        await project.start("note", message="Hello")

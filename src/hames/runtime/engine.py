@@ -7,6 +7,7 @@ from random import Random
 from typing import Any, Self, TypeAlias
 
 from hames.clock import Clock
+from hames.definitions.agents import AgentSpec
 from hames.definitions.params import check_params
 from hames.definitions.schemas import explain
 from hames.definitions.settings import Settings, load_settings
@@ -140,6 +141,8 @@ class Engine:
         catalog = await self.catalog()
         context = await self._versions(catalog, name, caller, thread, id) | (context or {})
         runnable = self.given.get(name) or catalog.for_run(context).find(name)
+        if message is not None and not isinstance(runnable.spec, AgentSpec):
+            raise UsageError(f"{runnable.name} is a workflow, which takes params and no message")
         values, files = _with_files({} if params is None else params)
         request: JsonObject = {"params": check_params(runnable.params, values)}
         request |= {key: value for key, value in (("message", message), ("previous", previous)) if value is not None}
