@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import hames
 from hames.definitions.tools import NamedTool
 from hames.errors import OutcomeUnknown, ToolError
 from hames.journal.values import JsonObject, decode, encode
@@ -47,7 +46,7 @@ class Processes:
 
     def python(self, tool: PythonTool) -> Transport:
         spec, source = tool.spec, Path(inspect.getfile(inspect.unwrap(tool.function))).absolute()
-        package = Path(hames.__file__).parent
+        package = Path(__file__).parents[1]
         libraries = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
         root = self._project if source.is_relative_to(self._project) else source.parent
         module = ".".join(source.relative_to(root).with_suffix("").parts)
