@@ -153,6 +153,14 @@ async def test_a_model_with_no_native_tools_works_through_a_schema(shop):
     assert ((await shop.say())["output"], shop.calls, shop.offered()) == ("Found", [("find_order", "A1")], [])
 
 
+@pytest.mark.parametrize("closing", [{"answer": "Refunded"}, "Refunded"])
+async def test_such_a_model_can_only_answer_once_the_goal_holds(shop, closing):
+    goal = 'goal = "{{ results.refund is defined }}"'
+    shop.define({"tool": "refund", "args": {"amount": 5}}, closing, keys=goal, tool_calls="schema")
+    assert (await shop.say())["output"] == "Refunded"
+    assert [choice["required"] for choice in shop.model.requests[-1].output_schema["anyOf"]] == [["answer"]]
+
+
 async def test_sub_agents_draw_on_their_parents_budget(shop):
     orders = new_orders()
 

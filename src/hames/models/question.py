@@ -36,14 +36,13 @@ class Question:
     detail: JsonObject = field(default_factory=dict)
 
     def is_choice(self, dialect: Dialect) -> bool:
-        """Whether tool calls go through a JSON schema."""
-        return bool(self.tools) and not dialect.native_tools
+        """Whether replies go through the schema of tool calls. With no tool left, a model would imitate its last."""
+        return not dialect.native_tools and (bool(self.tools) or any(each["role"] == "tool" for each in self.messages))
 
     def request(self, spec: ModelSpec, dialect: Dialect, corrections: Sequence[Message]) -> Request:
         messages, tools, schema = self.messages, self.tools, self.output_schema
-        if not dialect.native_tools and (tools or any(message["role"] == "tool" for message in messages)):
-            messages = schema_tools.as_plain_turns(messages, answers_are_json=schema is not None)
         if self.is_choice(dialect):
+            messages = schema_tools.as_plain_turns(messages, answers_are_json=schema is not None)
             messages = with_instructions(messages, schema_tools.instructions(tools, schema))
             tools, schema = (), schema_tools.choice_schema(tools, schema)
         elif schema is not None and (tools or dialect.output_mode != "schema"):
@@ -71,6 +70,9 @@ class Question:
         if not is_choice:
             return outputs.read_output(completion.text, problems_of, may_be_text=outputs.takes_text(schema or {}))
         reading = outputs.read_output(completion.text, schema_tools.choice_checker(problems_of))
+        if reading.problems and not self.tools:  # there is nothing to choose, so a bare answer will do
+            may_be_text = schema is None or outputs.takes_text(schema)
+            return outputs.read_output(completion.text, problems_of, may_be_text=may_be_text)
         if reading.problems:
             return reading
         choice = reading.value

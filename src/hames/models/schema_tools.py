@@ -27,7 +27,8 @@ def _embeddable(schema: JsonObject) -> JsonObject:
 def instructions(tools: Sequence[Tool], output_schema: JsonObject | None) -> str:
     lines = [f"- {tool['name']}: {tool['description']} Arguments: {_signature(tool['input_schema'])}" for tool in tools]
     shape = [] if output_schema is None else [f"The answer must match this JSON Schema: {as_text(output_schema)}"]
-    return "\n".join(["You have these tools:", *lines, REMINDER, *shape])
+    how = ["You have these tools:", *lines, REMINDER] if tools else ['Reply with JSON alone: {"answer": ...}.']
+    return "\n".join([*how, *shape])
 
 
 def _signature(schema: JsonObject) -> str:
