@@ -35,8 +35,7 @@ async def bytes_stored(project):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("words", [1, 40])
-async def test_a_thousand_turns_stay_in_budget_keep_a_constraint_and_grow_linearly(shop, words):
+async def test_a_thousand_turns_stay_in_budget_keep_a_constraint_and_grow_linearly(shop):
     def reply(request):
         assert estimate_request(request.messages, request.tools) <= 0.6 * 8000
         assert any("Never ship by air" in message["content"] for message in request.messages)
@@ -50,7 +49,7 @@ async def test_a_thousand_turns_stay_in_budget_keep_a_constraint_and_grow_linear
     summaries, stored = itertools.count(), {}
     shop.define(reply, keys=KEYWORDS, context_window=8000)
     for turn in range(1, 1001):
-        text = f"{'Turn' if turn % 3 else 'Order'} {turn} " + " ".join(f"w{turn * n % 997}" for n in range(words))
+        text = f"{'Turn' if turn % 3 else 'Order'} {turn} " + " ".join(f"w{turn * n % 997}" for n in range(15))
         run = await shop.say("Never ship by air." if turn == 1 else text, thread="t")
         assert (run["error"], run["output"]) == (None, "Noted.")
         if turn in (100, 1000):

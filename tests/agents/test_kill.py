@@ -20,7 +20,7 @@ TOOLS = """
 
     @hames.tool(effect="read")
     def look(number: int) -> str:
-        return f"order {number} " * 40
+        return f"order {number} " * 30
 
     @hames.tool(effect="once", reconcile="find_payment")
     def pay(number: int) -> str:
@@ -55,7 +55,7 @@ DRIVER = """
             if (commits_left := commits_left - 1) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        model, clock = ScriptedModel(reply, context_window=1600), MovableClock(time.time() + 3600 * hours_later)
+        model, clock = ScriptedModel(reply, context_window=1200), MovableClock(time.time() + 3600 * hours_later)
         async with Engine(".", models={"default": model}, clock=clock) as engine:
             engine.host.observers.append(on_commit)
             for turn in range(3):

@@ -10,7 +10,7 @@ from hames.agents.memory import Block, Memory
 from hames.agents.window import QUOTE_SHARE, clip
 from hames.journal import blobs
 from hames.journal.events import Kind
-from hames.journal.values import Json, JsonObject
+from hames.journal.values import File, Json, JsonObject, decode, encode
 from hames.kernel.run import ActiveRun
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
@@ -34,7 +34,7 @@ class Conversation:
             return cls(Memory())
         carried = await scope.step(STEP, Step("memory", {}, lambda _: _carry_over(run), retries=3))
         filed = _filed(run, carried["thread"])
-        return cls(await _load(filed, carried["head"]), filed)
+        return cls(await _load(filed, carried, (await scope.read_file(carried["notes"])).data), filed)
 
     async def change(self, scope: Scope, beside: str = "", **change: Json) -> None:
         """Apply a change as `Memory.apply` does. Branches that share a path name the step that theirs is `beside`."""
@@ -67,7 +67,8 @@ class Conversation:
         return Block(**stored[0]) if stored else None
 
 
-async def _load(filed: ThreadBlocks, head: JsonObject) -> Memory:
+async def _load(filed: ThreadBlocks, carried: JsonObject, notes: bytes) -> Memory:
+    head = carried["head"] | decode(notes)
     blocks = [Block(**stored) for stored in await filed.read(head["start"], head["end"])]
     # A fork outlives the thread that it came from, whose blocks may have been erased.
     return Memory(blocks, **head | {"start": head["end"] - len(blocks)})
@@ -77,13 +78,16 @@ async def _carry_over(run: ActiveRun) -> JsonObject:
     thread = run.record.thread or ""
     filed, memory = _filed(run, thread), Memory()
     if steps := await _memory_steps_of_last_turn(run):
-        memory = await _load(filed, steps[0]["head"])
+        memory = await _load(filed, steps[0], await run.read_file(steps[0]["notes"]["file"]))
         known = memory.end
         for change in steps[1:]:
             memory.apply(change)
         new = memory.between(known, memory.end)
         await filed.file(known, [(block.to_json(), index_terms(block.text())) for block in new])
-    return {"thread": thread, "head": memory.head()}
+    head = memory.head()
+    # These change only at a compaction. As a file, they are stored once for all the turns in between.
+    notes = encode({name: head.pop(name) for name in ("opening", "backbone", "summaries")})
+    return {"thread": thread, "head": head, "notes": File(notes, "notes.json", "application/json")}
 
 
 async def _memory_steps_of_last_turn(run: ActiveRun) -> list[JsonObject]:

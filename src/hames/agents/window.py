@@ -27,7 +27,7 @@ FULL_SHARE = 0.85  # compaction starts early, so that one that fails costs the n
 
 MIN_ROOM_TOKENS = 200
 # Each request records a reference to each message. Counting no block as less bounds those, however short they are.
-MIN_BLOCK_TOKENS = 64
+MIN_BLOCK_TOKENS = 96
 CUT_MARK = " [...]"
 
 
