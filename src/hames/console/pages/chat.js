@@ -81,7 +81,7 @@ function createComposer({ params: schema }, earlierParams, send) {
     event.preventDefault();
     message.form.requestSubmit();
   };
-  const message = h("textarea", { rows: 1, required: true, autofocus: true, "aria-label": "Message", placeholder: "Message", onkeydown });
+  const message = h("textarea", { rows: 1, required: true, "data-focus": true, "aria-label": "Message", placeholder: "Message", onkeydown });
   async function act() {
     await send(message.value, await params?.read());
     message.value = "";

@@ -35,7 +35,6 @@ async function startForm(name, signal) {
   }
   const content = [definition.description && h("p.muted", definition.description), graph && graph.element];
   const fields = card(null, form(start, message?.element, params.element, h(".row", submit("Start"))));
-  fields.classList.add("reading");
   return page(`Start ${name}`, message && h("a.button", { href: link("chat", name) }, "Chat with it"), content, fields);
 }
 

@@ -36,7 +36,7 @@ export function createShell(sections) {
     show(page) {
       fill(main, page).ariaBusy = false;
       scrollTo(0, 0);
-      (main.querySelector("[autofocus]") ?? main).focus({ preventScroll: true });
+      (main.querySelector("[data-focus]") ?? main).focus({ preventScroll: true });
     },
   };
 }

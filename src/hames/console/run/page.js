@@ -49,9 +49,9 @@ class RunPage {
       const drawing = await api.get(runPath(this.id, "graph"), {}, this.signal).catch(() => null);
       this.graph = drawing && createGraph(drawing, (name) => this.select(name));
     }
-    const steps = h("section.steps", this.toolbar(), this.timeline.element);
+    const steps = h("section.steps", this.toolbar(), this.timeline.element, this.live.element);
     const workbench = h(".workbench", steps, this.inspector.element);
-    this.element = h(".page.run", head, waits, this.graph?.element, this.live.element, workbench);
+    this.element = h(".page.run", head, waits, this.graph?.element, workbench);
     this.draw();
     requestAnimationFrame(() => this.reveal());
     follow(this.id, this.trace.last.seq, this.signal, () => !isEnded(this.run), (event) => {
@@ -106,7 +106,8 @@ class RunPage {
     const isPresent = seq === Infinity;
     const sinceStartS = (Date.now() - Date.parse(run.created_at)) / 1000;
     const totalS = Math.max(trace.last.offset, run.status === "running" ? sinceStartS : 0, 0.001);
-    const nowS = this.frames.find((frame) => frame.event.seq === seq)?.event.offset ?? totalS;
+    const frame = this.frames.find(({ event }) => event.seq === seq);
+    const nowS = frame?.event.offset ?? (isEnded(run) ? totalS : Math.max(sinceStartS, totalS));
     const view = { run, trace, rows, seq, totalS, nowS, selected: this.selected, hasEnded: isPresent && isEnded(run) };
     const statusOf = (task) => (isPresent ? run.tasks[task] : trace.spans.get(task)?.statusAt(seq)) ?? "pending";
     this.showHead({ ...run, tasks: null, output: null });

@@ -62,7 +62,7 @@ export function createTimeline(onSelect) {
 function line(view, index, isSelected) {
   const { name, depth, kind, status, tokens, from, to } = index ? describeRow(view, view.rows[index - 1]) : describeRun(view);
   const end = to ?? view.nowS;
-  const bar = { "--from": from / view.totalS, "--to": end / view.totalS };
+  const bar = { "--from": from / view.totalS, "--to": Math.min(end / view.totalS, 1) };
   const isBegun = status !== "pending";
   return h(
     ".line",

@@ -3,7 +3,7 @@
 // A span is all that happened at one path. A task that is one step shows as one row, with the step as its `inner`.
 // A frame is a moment at which a row ended or began to wait.
 
-const INTERNAL = new Set(["choice", "memory", "poll"]);
+const INTERNAL = new Set(["choice", "memory", "poll", "check"]);
 const OUTCOMES = new Set(["step.done", "step.failed", "scope.done", "scope.failed", "scope.retried"]);
 const BOUNDARIES = /[/[:]/g;
 
@@ -30,7 +30,7 @@ export class Trace {
       const children = shown(span.children);
       const inner = children.length === 1 && children[0].isPartOf(span) ? children[0] : null;
       const name = span.path.slice(span.parent?.path.length).replace(/^\//, "");
-      rows.push({ span, depth, name, inner, isParent: !inner && children.length > 0 });
+      rows.push({ span, depth, name, inner });
       if (!inner) for (const child of children) visit(child, depth + 1);
     };
     for (const span of shown(this.roots)) visit(span, 0);
@@ -68,7 +68,7 @@ class Span {
     this.events.push(event);
     this.type ??= event.type;
     this.tool ??= event.tool;
-    this.isInternal ||= Boolean(event.hidden) || INTERNAL.has(event.type);
+    this.isInternal = !event.code && Boolean(this.isInternal || event.hidden || INTERNAL.has(event.type));
   }
 
   isPartOf(parent) {
@@ -97,7 +97,7 @@ class Span {
   extentAt(seq) {
     const [first] = this.events;
     const last = this.events.findLast((event) => event.seq <= seq);
-    const isOver = last && (/\.(done|failed|closed)$/.test(last.kind));
+    const isOver = last && /\.(done|failed|closed)$/.test(last.kind);
     return { from: Math.max(first.offset - (first.took ?? 0), 0), to: isOver ? last.offset : null };
   }
 

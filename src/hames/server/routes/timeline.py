@@ -46,7 +46,8 @@ async def read_timeline(
 
 def _outline(event: Event, created_at: float) -> JsonObject:
     data = event.data
-    outline = {"seq": event.seq, "kind": event.kind, "path": event.path, "offset": round(event.at - created_at, 4)}
+    offset_s = max(round(event.at - created_at, 4), 0)  # what a fork inherits is older than the fork
+    outline = {"seq": event.seq, "kind": event.kind, "path": event.path, "offset": offset_s}
     if event.kind == Kind.NOTE:  # its fields are free
         return outline
     outline |= {name: data[name] for name in ("type", "status", "took", "hidden") if data.get(name)}
