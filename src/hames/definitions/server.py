@@ -17,4 +17,5 @@ class ServerSettings(Spec):
     max_streams_per_tenant: int = Field(1000, ge=1, description="Open streams and waiting requests in one process")
     max_body_bytes: int = Field(4 * MEBIBYTE, ge=1)
     max_upload_bytes: int = Field(50 * MEBIBYTE, ge=1)
+    max_sync_bytes: int = Field(256 * MEBIBYTE, ge=1, description="For one synced run with its files, unpacked")
     shutdown_grace: Duration = Field(25.0, description="How long steps in flight may take to finish after SIGTERM")

@@ -11,6 +11,7 @@ from hames.definitions.fleet import ArchiveSettings, TemporalSettings
 from hames.definitions.models import ModelSpec, fallback_problems
 from hames.definitions.server import ServerSettings
 from hames.definitions.sources import Origin, Sources, read_environment
+from hames.definitions.sync import SyncSettings
 from hames.definitions.tools import EgressSettings, SmtpSettings, ToolSettings
 from hames.definitions.validation import validate
 from hames.errors import DefinitionError, Problem
@@ -37,6 +38,7 @@ class Settings(Spec):
     server: ServerSettings = Field(default_factory=ServerSettings)
     temporal: TemporalSettings | None = None
     archive: ArchiveSettings = Field(default_factory=ArchiveSettings)
+    sync: SyncSettings | None = None
 
     _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
 

@@ -145,6 +145,7 @@ class Policy(Spec):
     sla: Sla | None = None
     health_check: HealthCheck | None = None
     fallback: Fallback | None = None
+    offline: Literal["fail", "wait"] = Field("fail", description="What a call does while its host cannot be reached")
 
     def policy_problems(self, has_tool: Callable[[str], bool], tools: Iterable[str]) -> Findings:
         fallback, approval = self.fallback or Fallback.model_construct(), self.approval or Approval.model_construct()
@@ -189,7 +190,14 @@ class NamedTool(Policy):
     def _check_health_endpoint(self) -> Self:
         if self.health_check and not self.has_host and "://" not in self.health_check.endpoint:
             raise ValueError("this tool has no host of its own, so its health check needs a whole URL")
+        self._require_host_to_wait_for(self)
         return self
+
+    def _require_host_to_wait_for(self, policy: Policy) -> None:
+        if policy.offline == "wait" and not self.has_host:
+            if not (check := policy.health_check or self.health_check):
+                raise ValueError('offline = "wait" needs a host: give this tool a health_check with a whole URL')
+            check_url(check.endpoint)
 
     @property
     def has_host(self) -> bool:
@@ -243,6 +251,8 @@ class ToolSpec(NamedTool):
             raise ValueError(
                 "an MCP server takes headers (with no templates) if it is a URL, and env if it is a command"
             )
+        for policy in self.overrides.values():
+            self._require_host_to_wait_for(policy)
         return self
 
     def problems(self, known: "Known") -> Findings:

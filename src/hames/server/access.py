@@ -28,6 +28,8 @@ from hames.store.keys import Key
 from hames.store.owners import uploader
 from hames.store.records import RunRecord
 from hames.store.runs import RunFilter
+from hames.sync.parcels import Parcel
+from hames.sync.receiving import receive
 from hames.tools.contract import ToolInfo
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -181,6 +183,15 @@ class Access:
 
     async def upload(self, blob: Blob) -> None:
         await self._store.blobs.put(self.caller.tenant, uploader(self.caller.user), blob)
+
+    def require_syncing(self) -> None:
+        self.require("runs:sync")
+
+    async def sync(self, parcel: Parcel) -> str:
+        """The run belongs to the key's user, unless the key may act for others."""
+        self.require_syncing()
+        owner = parcel.run.username if self.may("users:act") and not self._acting else self.caller.user
+        return await receive(self._store, parcel, tenant=self.caller.tenant, owner=owner, sender=self._key.user)
 
     # Steering a run that `run` gave
 

@@ -22,13 +22,14 @@ from hames.server.routes import (
     mcp,
     runs,
     stats,
+    sync,
     timeline,
     tools,
     waits,
 )
 from hames.server.shapes import Problem
 
-ROUTES = (runs, changes, events, timeline, stats, waits, definitions, tools, files, chat, mcp, health, console)
+ROUTES = (runs, changes, events, timeline, stats, waits, definitions, tools, files, sync, chat, mcp, health, console)
 
 
 def create_app(node: Node) -> FastAPI:

@@ -15,6 +15,7 @@ from hames.server.node import Node
 from hames.server.problems import answer_error
 
 UPLOADS = "/v1/files"
+SYNC = "/v1/sync"
 _GUARDED = re.compile(r"/(v1|mcp)(/|$)")
 
 
@@ -31,10 +32,11 @@ class Door:
         scope["path"] = _keeping_escaped_slashes(scope["raw_path"])
         request, limits = Request(scope), self._node.engine.settings.server
         is_upload = scope["path"] == UPLOADS
+        larger_limits = {UPLOADS: limits.max_upload_bytes, SYNC: limits.max_sync_bytes}
         try:
             if is_guarded(scope["path"]):
                 request.state.access = await self._authenticate(request)
-            receive = _limited(request, receive, limits.max_upload_bytes if is_upload else limits.max_body_bytes)
+            receive = _limited(request, receive, larger_limits.get(scope["path"], limits.max_body_bytes))
         except (HamesError, HTTPException) as error:
             await (await answer_error(request, error))(scope, receive, send)
             return

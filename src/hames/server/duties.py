@@ -13,7 +13,9 @@ from hames.journal.values import Json
 from hames.server.access import with_roles
 from hames.server.node import Node
 from hames.store.archive.duty import keep_archiving
+from hames.sync.sending import keep_sending
 from hames.tools.gate import Gate
+from hames.tools.offline import watch_awaited_hosts
 
 Duty: TypeAlias = Callable[[Node], Awaitable[None]]
 
@@ -49,12 +51,28 @@ async def check_tool_health(node: Node) -> None:
     await engine.tool_hub.watch_health(todays_gate)
 
 
+async def wake_offline_runs(node: Node) -> None:
+    await watch_awaited_hosts(node.engine.store, node.engine.host.clock)
+
+
 async def archive_old_runs(node: Node) -> None:
     await keep_archiving(node.engine.store, node.engine.settings.archive, node.engine.host.clock)
 
 
+async def sync_finished_runs(node: Node) -> None:
+    if settings := node.engine.settings.sync:
+        await keep_sending(node.engine.store, settings, node.engine.host.clock)
+
+
 # Each runs in every process, so it must bear company. One that has nothing to do returns; one that raises starts again.
-DUTIES: tuple[Duty, ...] = (reload_definitions, fire_schedules, check_tool_health, archive_old_runs)
+DUTIES: tuple[Duty, ...] = (
+    reload_definitions,
+    fire_schedules,
+    check_tool_health,
+    wake_offline_runs,
+    sync_finished_runs,
+    archive_old_runs,
+)
 
 
 @asynccontextmanager

@@ -8,7 +8,7 @@ from hames.journal.values import JsonObject, decode, encode
 from hames.store import threads
 from hames.store.commits import GroupCommit
 from hames.store.database import Database, Transaction
-from hames.store.records import RunRecord
+from hames.store.records import RunRecord, require_native
 
 
 class Mail(NamedTuple):
@@ -23,6 +23,7 @@ class Inbox:
 
     async def post(self, run: RunRecord, mail: Mail, *, nonce: str, id: str | None = None) -> bool:
         """False if other mail with this `id` came first. `nonce` is unique to this call."""
+        require_native(run)
 
         async def work(transaction: Transaction) -> bool:
             [(status, held, posted, wake_at, ended_at)] = await transaction.execute(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from operator import attrgetter
 
+from hames.errors import Conflict
 from hames.journal.events import FORMAT
 
 
@@ -33,11 +34,18 @@ class RunRecord:
     ended_at: float | None = None
     summary: bytes | None = None
     needs_answer: bool = False  # it has an open wait other than a timer
+    synced_by: str | None = None  # it ran elsewhere, and this user's key sent its record
 
     @property
     def is_settled(self) -> bool:
         """Nothing is advancing it, and nothing that was sent to it is unread."""
         return self.status not in ("queued", "running") and self.mail_read == self.mail_posted
+
+
+def require_native(run: RunRecord) -> None:
+    if run.synced_by is not None:
+        message = f"run {run.id} was synced by {run.synced_by}, and can be retried or forked only where it ran"
+        raise Conflict(message, code="synced_run")
 
 
 _NAMES = [field.name for field in fields(RunRecord)]

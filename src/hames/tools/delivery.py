@@ -12,6 +12,7 @@ from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt
 from hames.tools.contract import BadArguments, Tool, UnusableReply, violation_details
 from hames.tools.monitor import Monitor
+from hames.tools.offline import wait_for_host
 from hames.tools.status import Sample
 
 EXCERPT_CHARS = 500
@@ -51,6 +52,8 @@ class Delivery:
         self._unusable: UnusableReply | None = None
 
     async def __aenter__(self) -> None:
+        if self._tool.policy.offline == "wait":
+            await wait_for_host(self._place, self._tool)
         capacity = self._capacity
         queued = capacity.slots.locked()
         await capacity.slots.acquire()

@@ -22,10 +22,12 @@ def key_of(uid: str, event_count: int) -> str:
     return f"{prefix_of(uid)}{event_count}.zip"
 
 
-def pack(run: RunRecord, events: Sequence[Event], blobs: Mapping[str, bytes]) -> bytes:
+def pack(
+    run: RunRecord, events: Sequence[Event], blobs: Mapping[str, bytes], more: Mapping[str, bytes] | None = None
+) -> bytes:
     about = dataclasses.asdict(run) | {"summary": run.summary and decode(run.summary)}
     lines = (encode({name: getattr(event, name) for name in Event.__slots__}) + b"\n" for event in events)
-    files = {"run.json": encode(about), "events.jsonl": b"".join(lines)}
+    files = {"run.json": encode(about), "events.jsonl": b"".join(lines), **(more or {})}
     files |= {f"blobs/{digest}": blobs[digest] for digest in sorted(blobs)}
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as bundle:
@@ -42,15 +44,16 @@ class Bundle:
             self._zip = zipfile.ZipFile(io.BytesIO(packed))
         except zipfile.BadZipFile as error:
             raise self._damaged(error) from error
+        self.unpacked_size = sum(entry.file_size for entry in self._zip.infolist())
         self.digests = {name.removeprefix("blobs/") for name in self._zip.namelist() if name.startswith("blobs/")}
 
     def events(self) -> list[Event]:
-        return [Event(**decode(line)) for line in self._read("events.jsonl").splitlines()]
+        return [Event(**decode(line)) for line in self.read("events.jsonl").splitlines()]
 
     def blob(self, digest: str) -> bytes:
-        return self._read(f"blobs/{digest}")
+        return self.read(f"blobs/{digest}")
 
-    def _read(self, name: str) -> bytes:
+    def read(self, name: str) -> bytes:
         try:
             return self._zip.read(name)
         except (zipfile.BadZipFile, zlib.error, KeyError) as error:

@@ -1,0 +1,43 @@
+"""Send finished runs and their files to a central server."""
+
+from typing import Annotated
+
+import typer
+
+from hames.cli.command import FAILED, command
+from hames.cli.invocation import Invocation
+from hames.cli.upkeep import existing_store, runs
+from hames.definitions.sync import SyncSettings
+from hames.definitions.tools import check_url
+from hames.errors import UsageError
+
+
+@command
+async def main(
+    call: Invocation,
+    url: Annotated[str | None, typer.Argument(metavar="URL", help="By default, url under [sync].")] = None,
+    tenant: Annotated[str | None, typer.Option(metavar="T", help="The tenant of the local store.")] = None,
+    again: Annotated[bool, typer.Option("--again", help="Also send what the server has acknowledged.")] = False,
+) -> int:
+    from hames.sync.sending import send_finished_runs
+
+    async with existing_store(call) as (store, settings):
+        chosen = _choose(url, settings.sync)
+        chosen = chosen.model_copy(update={"tenant": tenant or chosen.tenant})
+        report = await send_finished_runs(store, chosen, again=again)
+    lines = [f"Sent {runs(report.sent)} to {chosen.url}."]
+    lines += [f"Run {id} was not sent: {reason}" for id, reason in report.refused.items()]
+    call.terminal.result({"sent": report.sent, "refused": report.refused}, "\n".join(lines))
+    return FAILED if report.refused else 0
+
+
+def _choose(url: str | None, configured: SyncSettings | None) -> SyncSettings:
+    """The key in hames.toml goes to no other server than its own."""
+    if configured and (url or configured.url).rstrip("/") == configured.url.rstrip("/"):
+        return configured
+    if url is None:
+        raise UsageError("give the server's URL, or set url under [sync] in hames.toml")
+    try:
+        return SyncSettings.model_validate({"url": check_url(url)})
+    except ValueError as error:
+        raise UsageError(f"{url}: {error}") from None

@@ -1,0 +1,1 @@
+"""Sending finished runs from a device to a central server."""

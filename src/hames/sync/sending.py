@@ -1,0 +1,117 @@
+"""The device's side. A run is marked as sent only once the server has it on disk, so a crash can only repeat it."""
+
+import hashlib
+import logging
+import math
+import os
+from collections.abc import Container
+from dataclasses import dataclass, field
+from functools import partial
+
+import aiohttp
+
+from hames.clock import Clock
+from hames.definitions.sync import SyncSettings
+from hames.errors import HamesError, UsageError
+from hames.journal.values import JsonObject, encode
+from hames.store.archive.mover import finished_runs
+from hames.store.database import Transaction
+from hames.store.records import RunRecord
+from hames.store.store import Store
+from hames.sync.parcels import MEDIA_TYPE, pack
+
+RUNS_PER_PAGE = 100
+_ABOUT_ONE_RUN = (400, 409, 413)
+_TIMEOUT = aiohttp.ClientTimeout(total=3600, sock_connect=10, sock_read=120)
+
+log = logging.getLogger("hames.sync")
+
+
+class Interrupted(HamesError):
+    """No run can be sent for now."""
+
+    code = "server_unavailable"
+
+
+@dataclass(slots=True)
+class Report:
+    sent: int = 0
+    refused: dict[str, str] = field(default_factory=dict)  # why, by the run's id
+
+
+async def send_finished_runs(
+    store: Store, settings: SyncSettings, *, again: bool = False, skipping: Container[str] = ()
+) -> Report:
+    """With `again`, also those that the server has acknowledged. A refused run holds back no other."""
+    url, report = f"{settings.url.rstrip('/')}/v1/sync", Report()
+    async with aiohttp.ClientSession(headers=_authorization(settings), timeout=_TIMEOUT) as session:
+        terms = await _ask(session, url)
+        target = hashlib.sha256(encode([url, terms["tenant"]])).hexdigest()[:32]
+        wanted = "synced_by IS NULL" if again else f"synced_by IS NULL AND NOT {_acknowledged_by(target)}"
+        async for page in finished_runs(store, math.inf, RUNS_PER_PAGE, wanted):
+            for run in (run for run in page if run.tenant == settings.tenant and run.id not in skipping):
+                try:
+                    if packed := await pack(store, run, terms["max_bytes"]):
+                        await _ask(session, url, packed)
+                        await store.commits.write(partial(_mark_sent, run, target))
+                        report.sent += 1
+                except Interrupted:
+                    raise
+                except HamesError as error:
+                    report.refused[run.id] = error.message
+    return report
+
+
+async def keep_sending(store: Store, settings: SyncSettings, clock: Clock) -> None:
+    """Two workers that do this at once only waste work. A refused run is offered again after a restart."""
+    refused: set[str] = set()
+    last_trouble = None
+    while True:
+        try:
+            report, last_trouble = await send_finished_runs(store, settings, skipping=refused), None
+        except HamesError as error:
+            if error.code != last_trouble:  # on a device, an outage is routine
+                log.warning("runs are not being synced: %s", error.message)
+            last_trouble = error.code
+        else:
+            refused |= report.refused.keys()
+            for id, reason in report.refused.items():
+                log.warning("run %s was not synced: %s", id, reason)
+                alert = {"name": "sync_refused", "severity": "warning", "subject": id, "resolved": False}
+                store.hints.publish("alert", alert | {"message": reason})
+        await clock.sleep(settings.interval)
+
+
+def _authorization(settings: SyncSettings) -> dict[str, str]:
+    key = (settings.key or os.environ.get("HAMES_KEY", "")).strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise UsageError("sync needs a key in HAMES_KEY, of a role with the permission runs:sync", code="unauthorized")
+    return {"Authorization": f"Bearer {key}"}
+
+
+async def _ask(session: aiohttp.ClientSession, url: str, parcel: bytes | None = None) -> JsonObject:
+    method, body = ("POST", aiohttp.BytesPayload(parcel, content_type=MEDIA_TYPE)) if parcel else ("GET", None)
+    try:
+        async with session.request(method, url, data=body, allow_redirects=False) as reply:
+            is_json = reply.content_type in ("application/json", "application/problem+json")
+            answer = await reply.json(content_type=None) if is_json else None
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        raise Interrupted(f"cannot reach {url}: {str(error) or type(error).__name__}") from None
+    answer = answer if isinstance(answer, dict) else {}
+    if reply.status == 200 and answer.keys() >= ({"id"} if parcel else {"tenant", "max_bytes"}):
+        return answer
+    kind = UsageError if parcel and reply.status in _ABOUT_ONE_RUN else Interrupted
+    detail = answer.get("detail", "it is not the answer of a Hames server")
+    raise kind(f"{url} answered {reply.status}: {detail}", code=answer.get("code"))
+
+
+def _acknowledged_by(target: str) -> str:
+    return f"EXISTS (SELECT 1 FROM synced_runs WHERE run = uid AND target = '{target}' AND event_count = next_seq)"
+
+
+async def _mark_sent(run: RunRecord, target: str, transaction: Transaction) -> None:
+    await transaction.execute(
+        "INSERT INTO synced_runs VALUES ($1, $2, $3) "
+        "ON CONFLICT (run, target) DO UPDATE SET event_count = excluded.event_count",
+        *(run.uid, target, run.next_seq),
+    )
