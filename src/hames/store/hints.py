@@ -13,11 +13,14 @@ class Hints:
         self._listeners: dict[str, list[Callable[[Json], object]]] = {}
         self._watched: list[str] = []
         self.always_watched = False  # on a server, a watcher may come in the middle of a step, or in another process
+        self.on_published: dict[str, Callable[[Json], None]] = {}  # by topic; it hears this process's hints alone
         self.relay: Callable[[str, Json], None] | None = None  # carries hints to other processes
 
     def publish(self, topic: str, payload: Json = None) -> None:
         """On a run's topic, no payload means that it changed, and a payload is live output such as a token."""
         self.deliver(topic, payload)
+        if topic in self.on_published:
+            self.on_published[topic](payload)
         if self.relay:
             self.relay(topic, payload)
 

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from hames.journal.blobs import Blob
-from hames.journal.events import ENDED, PARKED, Event
+from hames.journal.events import ENDED, PARKED, Event, Kind
 from hames.journal.values import decode
 from hames.store import records, threads
 from hames.store.archive.reader import Archive
@@ -76,6 +76,15 @@ class Journals:
             return events
         archived = await self._archive.events(uid, start_seq, events[0].seq if events else start_seq + limit)
         return (archived + events)[:limit]
+
+    async def intent_before(self, uid: str, outcome: Event) -> Event | None:
+        """The latest intent of an effect, which holds its request."""
+        rows = await self._database.read(
+            "SELECT seq, at, data FROM events WHERE run = $1 AND seq < $2 AND path = $3 AND kind = $4 "
+            "ORDER BY seq DESC LIMIT 1",
+            *(uid, outcome.seq, outcome.path, str(Kind.INTENT)),
+        )
+        return next((Event(seq, Kind.INTENT, outcome.path, at, decode(data)) for seq, at, data in rows), None)
 
 
 async def _create_all(transaction: Transaction, appends: list[Append]) -> list[RunRecord]:

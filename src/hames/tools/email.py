@@ -4,13 +4,14 @@ import os
 import re
 import smtplib
 import ssl
+import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from email import policy
 from email.header import Header
 from email.headerregistry import Address
 from email.message import EmailMessage
-from email.utils import formatdate
+from email.utils import formatdate, make_msgid
 from pathlib import Path
 
 from hames.definitions.templating.engine import as_text
@@ -23,6 +24,7 @@ from hames.tools.contract import BadArguments, preparing_to_send
 MAX_RECIPIENTS = 100
 MAX_SUBJECT_CHARS = 900
 IMPLICIT_TLS_PORT = 465
+NOTICE_TIMEOUT_S = 10
 _POLICY = policy.SMTP.clone(cte_type="7bit", refold_source="none")
 _ADDRESS = re.compile(r"(?P<local>[A-Za-z0-9#$&'*+/=^_`{|}~.-]{1,64})@(?P<domain>[\w-]+(\.[\w-]+)*)")
 _NAMED = re.compile(r"(?P<name>[^<>@\x00-\x1f]{0,200})<(?P<address>[^<>]*)>")
@@ -55,6 +57,17 @@ def email_step(settings: SmtpSettings, folder: Path, fields: JsonObject) -> Step
 
     step = Step("email_send", fields, send, effect="once", reconcile=look_in_outbox if outbox else None)
     return step
+
+
+def send_notice(settings: SmtpSettings, folder: Path, to: list[str], subject: str, body: str) -> None:
+    """An email of the runtime's own, outside any run. It blocks."""
+    message = _compose(settings.sender, {"to": to, "subject": subject, "body": body}, [])
+    message["Message-ID"] = make_msgid(domain=_address(settings.sender).domain)
+    message["Date"] = formatdate(usegmt=True)
+    if settings.outbox:
+        _write(folder / settings.outbox / f"notice-{uuid.uuid4().hex}.eml", message)
+    else:
+        _deliver(settings, message, NOTICE_TIMEOUT_S)
 
 
 def _compose(sender: str, fields: JsonObject, files: list[File]) -> EmailMessage:

@@ -1,0 +1,137 @@
+"""The runtime's own alerts. Those that stand are kept in the store, so that of several processes only one sends each.
+
+An alert is `{name, severity, subject, message, resolved}`, and its name and subject say which it is.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from hames.clock import iso_time
+from hames.definitions.settings import Settings
+from hames.definitions.telemetry import Severity
+from hames.errors import HamesError
+from hames.journal import paths
+from hames.journal.events import BLOCKING_WAITS, Event, Kind
+from hames.journal.secrets import Secrets
+from hames.journal.values import Json, JsonObject, encode
+from hames.kernel.host import Host
+from hames.store.records import RunRecord
+from hames.telemetry.backlog import Backlog
+from hames.telemetry.calls import Call
+from hames.tools.email import send_notice
+
+if TYPE_CHECKING:
+    from hames.telemetry.posting import Poster
+
+KEY = "alerts"
+STANDS_FOR_S = 86400  # unless it is resolved or raised again
+MAX_STANDING = 200
+MAX_WAITING = 1000
+SEVERITIES: tuple[str, ...] = get_args(Severity)
+
+log = logging.getLogger("hames.alerts")
+
+
+def alert_about(run: RunRecord, event: Event, call: Call | None) -> JsonObject | None:
+    """It quotes nothing that a user or a model wrote. Its subject is a name, so a hundred runs make one alert."""
+    data = event.data
+    if event.kind == Kind.RUN_ENDED and data["status"] == "failed":
+        name, severity, trouble = "run_failed", "warning", f"failed with {data['error']['code']}"
+    elif event.kind == Kind.WAIT_OPENED and data["kind"] == "in_doubt":
+        name, severity, trouble = "effect_in_doubt", "critical", f"has an effect in doubt at {paths.shown(event.path)}"
+    elif event.kind == Kind.WAIT_OPENED and data["kind"] in BLOCKING_WAITS:
+        name, severity, trouble = "run_blocked", "error", f"is blocked: {data['kind']}"
+    elif call and call.met_content_filter:
+        name, severity, trouble = "content_filter", "info", f"met a content filter at {paths.shown(event.path)}"
+    else:
+        return None
+    message = f"run {run.id} of {run.name} {trouble}"
+    return {"name": name, "severity": severity, "subject": run.name, "message": message, "resolved": False}
+
+
+class Alerts:
+    def __init__(self, host: Host, settings: Settings, folder: Path, on_dropped: Callable[[str, int], None]) -> None:
+        self.backlog = Backlog(host.clock, self._handle, MAX_WAITING, 0)
+        self.poster: Poster | None = None
+        self._host = host
+        self._settings = settings.alerts
+        self._secrets = Secrets(settings.secrets)
+        self._service = settings.telemetry.service_name
+        self._send_email = partial(send_notice, settings.smtp, folder, settings.alerts.email)
+        self._on_dropped = on_dropped
+        if settings.alerts.webhook:
+            from hames.telemetry import posting  # aiohttp would slow every command down
+
+            headers = settings.alerts.webhook_headers | {"Content-Type": "application/json"}
+            self.poster = posting.Poster(host.clock, settings.alerts.webhook, headers)
+
+    def add(self, alert: JsonObject) -> None:
+        if not self.backlog.add(alert):
+            self._on_dropped("alerts", 1)
+
+    async def standing(self) -> list[JsonObject]:
+        """Each has `name`, `severity`, `subject` and `raised_at`."""
+        return list(self._unexpired(await self._host.store.shared.get(KEY)).values())
+
+    async def _handle(self, alerts: list[JsonObject]) -> None:
+        news = [alert for alert in alerts if await self._change(partial(self._note, alert))]
+        for alert in news:
+            if not await self._deliver(self._secrets.mask(alert)):
+                self._on_dropped("alerts", 1)
+                await self._change(partial(_forget_sending, alert))
+
+    async def _change(self, change: Callable[[JsonObject], bool]) -> bool:
+        def changed(stored: Json) -> tuple[Json, bool]:
+            standing = self._unexpired(stored)
+            result = change(standing)
+            return dict(list(standing.items())[-MAX_STANDING:]), result
+
+        return await self._host.store.shared.update(KEY, changed, max(STANDS_FOR_S, self._settings.repeat_after))
+
+    def _unexpired(self, stored: Json) -> JsonObject:
+        oldest = self._host.clock.now() - max(STANDS_FOR_S, self._settings.repeat_after)
+        return {key: alert for key, alert in (stored or {}).items() if alert["raised_at"] > oldest}
+
+    def _note(self, alert: JsonObject, standing: JsonObject) -> bool:
+        """True if it is news, which this process must then send."""
+        now, settings = self._host.clock.now(), self._settings
+        sent_at = standing.pop(_identity(alert), {}).get("sent_at")
+        if alert["resolved"]:
+            return sent_at is not None
+        is_wanted = SEVERITIES.index(alert["severity"]) >= SEVERITIES.index(settings.min_severity)
+        is_due = sent_at is None or now - sent_at >= settings.repeat_after
+        is_news = bool(settings.webhook or settings.email) and is_wanted and is_due
+        kept = self._secrets.mask({name: alert[name] for name in ("name", "severity", "subject")})
+        standing[_identity(alert)] = kept | {"raised_at": now, "sent_at": now if is_news else sent_at}
+        return is_news
+
+    async def _deliver(self, alert: JsonObject) -> bool:
+        """True if it got through by some way."""
+        title = f"[{self._service}] {'resolved' if alert['resolved'] else alert['severity']}: {alert['name']}"
+        title += f" ({alert['subject']})"
+        sendings = {}
+        if self.poster:
+            added = {"service": self._service, "at": iso_time(self._host.clock.now())}
+            text = f"{title}: {alert['message']}".replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+            sendings["the webhook"] = self.poster.post(encode(alert | added | {"text": text}))
+        if self._settings.email:
+            sendings["email"] = asyncio.to_thread(self._send_email, title, alert["message"])
+        results = await asyncio.gather(*sendings.values(), return_exceptions=True)
+        for way, result in zip(sendings, results, strict=True):
+            if result is not None:
+                reason = result.message if isinstance(result, HamesError) else repr(result)
+                log.warning("could not send the alert %s by %s: %s", alert["name"], way, reason)
+        return None in results
+
+
+def _identity(alert: JsonObject) -> str:
+    return f"{alert['name']}:{alert['subject']}"
+
+
+def _forget_sending(alert: JsonObject, standing: JsonObject) -> bool:
+    """So that it is sent when it is next raised."""
+    return standing.get(_identity(alert), {}).pop("sent_at", None) is not None

@@ -1,0 +1,76 @@
+"""Work that nobody waits for."""
+
+import asyncio
+import contextvars
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+from hames.clock import Clock, Timer
+
+T = TypeVar("T")
+log = logging.getLogger("hames.telemetry")
+
+
+class Backlog(Generic[T]):
+    """A bounded queue, handled in order by a task that exists only while there is work.
+
+    Items gather for `delay_s`, and `handle` gets all that have gathered.
+    """
+
+    def __init__(self, clock: Clock, handle: Callable[[list[T]], Awaitable[None]], limit: int, delay_s: float) -> None:
+        self._clock = clock
+        self._handle = handle
+        self._limit = limit
+        self._delay_s = delay_s
+        self._items: deque[T] = deque()
+        self._timer: Timer | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def add(self, item: T) -> bool:
+        """False if there is no room."""
+        if self._closed or len(self._items) >= self._limit:
+            return False
+        self._items.append(item)
+        if self._timer is None and self._task is None:
+            self._timer = self._clock.call_later(self._delay_s, self._start)
+        return True
+
+    async def flush(self) -> None:
+        """Return once all that was added before is handled."""
+        if self._task:
+            await asyncio.wait([self._task])
+        self._start()
+        if self._task:
+            await asyncio.wait([self._task])
+
+    async def abandon(self) -> None:
+        self._closed = True
+        self._items.clear()
+        if self._timer:
+            self._timer.cancel()
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def _start(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._items and self._task is None:
+            # A fresh context, or its logs would carry the ids of whichever run came first.
+            self._task = asyncio.create_task(self._work(), context=contextvars.Context())
+
+    async def _work(self) -> None:
+        items = list(self._items)
+        self._items.clear()
+        try:
+            await self._handle(items)
+        except Exception:
+            log.exception("some telemetry is lost")
+        finally:
+            self._task = None
+        if self._items:
+            self._timer = self._clock.call_later(self._delay_s, self._start)

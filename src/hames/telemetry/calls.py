@@ -1,0 +1,82 @@
+"""What the journal says of a call to a model or a tool, in the terms that metrics and traces share."""
+
+from dataclasses import dataclass
+
+from hames.journal import blobs
+from hames.journal.events import Event
+from hames.journal.values import JsonObject
+from hames.store.store import Store
+
+MODEL_STEPS = frozenset({"model", "speech", "transcription"})
+TOOL_STEPS = frozenset({"tool", "http_get", "email_send"})
+CALL_STEPS = MODEL_STEPS | TOOL_STEPS
+
+# No tool saw these calls, and their tool's name may be a model's invention.
+REFUSALS = ("unknown_tool", "not_in_stage", "forbidden", "bad_arguments", "template")
+_TOOL_OUTCOMES = {
+    None: "ok",
+    "bad_output": "invalid_output",
+    "not_ok": "invalid_output",
+    "timeout": "timeout",
+    "tool_down": "skipped",
+    "tool_busy": "skipped",
+}
+
+
+@dataclass(slots=True)
+class Call:
+    outcome: JsonObject  # its event's data
+    request: JsonObject
+    detail: JsonObject
+
+    @property
+    def is_model(self) -> bool:
+        return self.outcome["type"] in MODEL_STEPS
+
+    @property
+    def error_code(self) -> str | None:
+        return self.outcome["error"]["code"] if "error" in self.outcome else None
+
+    @property
+    def tool(self) -> str:
+        return str(self.request.get("tool") or self.outcome["type"])
+
+    @property
+    def tool_outcome(self) -> str:
+        return "refused" if self.error_code in REFUSALS else _TOOL_OUTCOMES.get(self.error_code, "error")
+
+    @property
+    def retries(self) -> int:
+        """A chat records every attempt, and other steps those that were followed by another."""
+        noted = len(self.detail.get("attempts", ()))
+        return max(noted - 1, 0) if self.outcome["type"] == "model" else noted
+
+    @property
+    def model_attempts(self) -> list[JsonObject]:
+        """As `models.record` describes them. A step for sound records less, and stands as one attempt."""
+        if self.outcome["type"] == "model":
+            return list(self.detail.get("attempts", ()))
+        if not self.is_model or "entry" not in self.detail:
+            return []
+        fields = {"took": self.outcome.get("took"), "usage": self.outcome.get("usage"), "code": self.error_code}
+        return [self.detail | {name: value for name, value in fields.items() if value is not None}]
+
+    @property
+    def met_content_filter(self) -> bool:
+        return self.is_model and any(each.get("code") == "content_filter" for each in self.model_attempts)
+
+
+async def load_call(store: Store, tenant: str, outcome: Event, asked: Event | None) -> Call:
+    """`asked` is the call's intent, if it had one. A conversation's messages stay in their blobs."""
+    request = await _field(store, tenant, (asked or outcome).data, "request")
+    return Call(outcome.data, request, await _field(store, tenant, outcome.data, "detail"))
+
+
+def holds_request(event: Event) -> bool:
+    return "request" in event.data or "request" in event.data.get(blobs.REFERENCES, ())
+
+
+async def _field(store: Store, tenant: str, data: JsonObject, name: str) -> JsonObject:
+    if digest := data.get(blobs.REFERENCES, {}).get(name):
+        data = await store.blobs.restore(tenant, {blobs.REFERENCES: {name: digest}})
+    return data.get(name) or {}

@@ -1,0 +1,111 @@
+"""What Prometheus scrapes: the totals, and gauges that are read from the store as it asks."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import Metric as Family
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from hames.journal import blobs
+from hames.journal.values import decode
+from hames.kernel.host import Host
+from hames.store.store import Store
+from hames.telemetry.metrics import MAX_SERIES, METRICS, Labels, Metric, Series
+from hames.telemetry.observer import Telemetry
+from hames.tools.gate import Gate
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_UNENDED = ("queued", "running", "waiting", "blocked")
+_TOOL_STATES = ("healthy", "degraded", "down")
+# It hops from tenant to tenant in the index, and so passes over the runs that have ended.
+_COUNT_UNENDED = """
+    WITH RECURSIVE tenants (name) AS (
+        SELECT min(tenant) FROM runs
+        UNION ALL SELECT (SELECT min(tenant) FROM runs WHERE tenant > tenants.name) FROM tenants
+        WHERE tenants.name IS NOT NULL
+    )
+    SELECT status, count(*) FROM runs WHERE tenant IN (SELECT name FROM tenants) AND status = ANY($1) GROUP BY status
+"""
+
+
+@dataclass(frozen=True)
+class _Scrape:
+    families: list[Family]
+
+    def collect(self) -> Iterable[Family]:
+        return self.families
+
+
+async def expose(host: Host, telemetry: Telemetry, gate: Gate) -> bytes:
+    await telemetry.catch_up()
+    families = [_family(metric, await telemetry.tally.totals(metric)) for metric in METRICS]
+    families += [*await _run_gauges(host), await _tool_states(gate), await _standing_alerts(telemetry)]
+    return await asyncio.to_thread(generate_latest, _Scrape(families))
+
+
+def _family(metric: Metric, series: Series) -> Family:
+    if not metric.buckets:
+        counter = CounterMetricFamily(metric.name, metric.help, labels=metric.labels)
+        for labels, [value] in series.items():
+            counter.add_metric(labels, value)
+        return counter
+    histogram = HistogramMetricFamily(metric.name, metric.help, labels=metric.labels)
+    bounds = [*(str(float(bound)) for bound in metric.buckets), "+Inf"]
+    for labels, [*counts, total] in series.items():
+        histogram.add_metric(labels, list(zip(bounds, accumulate(counts), strict=True)), total)
+    return histogram
+
+
+def _gauge(name: str, help: str, labels: Labels, series: Mapping[Labels, float]) -> Family:
+    gauge = GaugeMetricFamily(name, help, labels=labels)
+    for values, value in series.items():
+        gauge.add_metric(values, value)
+    return gauge
+
+
+async def _run_gauges(host: Host) -> list[Family]:
+    database, now = host.store.database, host.clock.now()
+    counted = {status: count for status, count in await database.scan(_COUNT_UNENDED, list(_UNENDED))}
+    due = await database.scan(
+        "SELECT wake_at FROM runs WHERE wake_at <= $1 AND owner IS NULL AND NOT held ORDER BY wake_at LIMIT 1", now
+    )
+    return [
+        _gauge("hames_runs", "Runs that have not ended", ("status",), {(s,): counted.get(s, 0) for s in _UNENDED}),
+        _gauge(
+            "hames_queue_delay_seconds", "How long a due run has had no worker", (), {(): now - due[0][0] if due else 0}
+        ),
+        _gauge("hames_effects_in_doubt", "Effects that a person must resolve", (), {(): await _doubts(host.store)}),
+    ]
+
+
+async def _doubts(store: Store) -> int:
+    """Doubt outlasts a run's end. A run that is merely waiting has none."""
+    count = 0
+    for tenant, summary in await store.database.scan(
+        "SELECT tenant, summary FROM runs WHERE needs_answer AND status <> 'waiting'"
+    ):
+        waits = (await store.blobs.restore(tenant, blobs.only(decode(summary), "waits")))["waits"]
+        count += sum(wait["kind"] == "in_doubt" for wait in waits)
+        await asyncio.sleep(0)
+    return count
+
+
+async def _tool_states(gate: Gate) -> Family:
+    """If there are too many tools, those in trouble come first."""
+    tools = sorted(await gate.report(), key=lambda tool: tool["state"] == "healthy")[:MAX_SERIES]
+    series: dict[Labels, float] = {
+        (tool["name"], str(tool.get("version") or ""), state): tool["state"] == state
+        for tool in tools
+        for state in _TOOL_STATES
+    }
+    return _gauge("hames_tool_state", "1 for the state that a tool is in", ("tool", "version", "state"), series)
+
+
+async def _standing_alerts(telemetry: Telemetry) -> Family:
+    labels = ("name", "subject", "severity")
+    series = {tuple(alert[each] for each in labels): alert["raised_at"] for alert in await telemetry.alerts.standing()}
+    return _gauge("hames_alert_raised_timestamp_seconds", "When an unresolved alert was last raised", labels, series)

@@ -1,0 +1,101 @@
+"""The counters and histograms. Their totals are in the store, so every process reports the same ones.
+
+A process adds up what it sees in a `Tally`, and merges that into the totals about once a second.
+"""
+
+import asyncio
+import secrets
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+from hames.journal.values import Json
+from hames.store.shared import SharedValues
+
+Labels: TypeAlias = tuple[str, ...]
+Series: TypeAlias = dict[Labels, list[float]]  # a counter's value, or the count in each bucket and then the sum
+
+MAX_SERIES = 500
+MAX_LABEL_CHARS = 100
+OVERFLOW = "_other"
+KEEP_IDLE_S = 30 * 86400
+REMEMBERED_MERGES = 100
+
+_CALL_BUCKETS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_RUN_BUCKETS_S = (0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 7200, 86400)
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    name: str
+    help: str
+    labels: Labels
+    buckets: tuple[float, ...] = ()
+
+
+RUNS_STARTED = Metric("hames_runs_started_total", "Runs that were started", ("name", "kind"))
+RUNS_ENDED = Metric("hames_runs_ended_total", "Runs that ended; a retried one ends again", ("name", "kind", "status"))
+RUN_FAILURES = Metric("hames_run_failures_total", "Failed runs, by error code", ("name", "code"))
+RUN_DURATION = Metric("hames_run_duration_seconds", "From a run's start to its end", ("name",), _RUN_BUCKETS_S)
+TASKS = Metric("hames_tasks_total", "Tasks that ended, by the name of their run", ("name", "status"))
+MODEL_REQUESTS = Metric("hames_model_requests_total", "Requests to models, retries included", ("model", "outcome"))
+MODEL_DURATION = Metric("hames_model_duration_seconds", "Time of a request to a model", ("model",), _CALL_BUCKETS_S)
+MODEL_TOKENS = Metric("hames_model_tokens_total", "Input and output tokens", ("model", "type"))
+MODEL_COST = Metric("hames_model_cost_usd_total", "Cost of the requests that have a price", ("model",))
+FIRST_OUTPUTS = Metric("hames_model_first_outputs_total", "First replies under a JSON schema", ("model", "result"))
+TOOL_CALLS = Metric("hames_tool_calls_total", "Calls of tools, after their retries", ("tool", "outcome"))
+TOOL_DURATION = Metric("hames_tool_duration_seconds", "Time of a call, with its retries", ("tool",), _CALL_BUCKETS_S)
+TOOL_REFUSALS = Metric("hames_tool_refusals_total", "Calls that were refused before any tool saw them", ("reason",))
+DROPPED = Metric("hames_telemetry_dropped_total", "Events, traces and alerts that were given up", ("what",))
+
+METRICS = (
+    *(RUNS_STARTED, RUNS_ENDED, RUN_FAILURES, RUN_DURATION, TASKS),
+    *(MODEL_REQUESTS, MODEL_DURATION, MODEL_TOKENS, MODEL_COST, FIRST_OUTPUTS),
+    *(TOOL_CALLS, TOOL_DURATION, TOOL_REFUSALS, DROPPED),
+)
+
+
+class Tally:
+    def __init__(self, shared: SharedValues) -> None:
+        self._shared = shared
+        self._unsaved: defaultdict[Metric, Series] = defaultdict(dict)
+
+    def count(self, metric: Metric, *labels: str, by: float = 1) -> None:
+        self._unsaved[metric].setdefault(labels, [0])[0] += by
+
+    def time(self, metric: Metric, label: str, took_s: float) -> None:
+        series = self._unsaved[metric]
+        values = series.get((label,)) or series.setdefault((label,), [0] * (len(metric.buckets) + 2))
+        values[bisect_left(metric.buckets, took_s)] += 1
+        values[-1] += max(took_s, 0)
+
+    async def save(self, now: float) -> None:
+        unsaved, self._unsaved = self._unsaved, defaultdict(dict)
+        merges = {metric: partial(_merge, series, secrets.token_hex(6), now) for metric, series in unsaved.items()}
+        await asyncio.gather(*(self._shared.update(_key(each), merge, KEEP_IDLE_S) for each, merge in merges.items()))
+
+    async def totals(self, metric: Metric) -> Series:
+        stored = await self._shared.get(_key(metric))
+        return {tuple(labels): values for labels, values, _ in stored["series"]} if stored else {}
+
+
+def _key(metric: Metric) -> str:
+    """It names the shape, so that a version with other labels or buckets starts afresh."""
+    return f"metric:{metric.name}:{metric.labels}:{metric.buckets}"
+
+
+def _merge(added: Series, token: str, now: float, stored: Json) -> tuple[Json, None]:
+    stored = stored or {"series": [], "merges": []}
+    if token in stored["merges"]:  # this very merge committed before, and the reply was lost
+        return stored, None
+    rows = {tuple(labels): (values, at) for labels, values, at in stored["series"] if now - at < KEEP_IDLE_S}
+    for given, values in added.items():
+        labels = tuple(label[:MAX_LABEL_CHARS].encode(errors="replace").decode() for label in given)
+        if labels not in rows and len(rows) >= MAX_SERIES:
+            labels = (OVERFLOW,) * len(labels)
+        before = rows[labels][0] if labels in rows else [0] * len(values)
+        rows[labels] = [old + new for old, new in zip(before, values, strict=True)], now
+    series = [[list(labels), values, at] for labels, (values, at) in rows.items()]
+    return {"series": series, "merges": [*stored["merges"], token][-REMEMBERED_MERGES:]}, None

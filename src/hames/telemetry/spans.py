@@ -1,0 +1,146 @@
+"""A run's spans, as a fold over its journal. So a trace is whole however many processes advanced the run.
+
+- The trace id is the run's uid, and a span's id follows from its path: that is what tools got as `traceparent`.
+- A path that is taken again after a retry gets another id, so that no id is used twice.
+- A retried run gets a further span under its first one.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from hames.journal import blobs, paths
+from hames.journal.events import Event, Kind
+from hames.journal.values import Json, JsonObject
+from hames.store.records import RunRecord
+from hames.store.store import Store
+from hames.telemetry import genai
+from hames.telemetry.calls import CALL_STEPS, Call, load_call
+from hames.tools.tracing import span_id
+
+MAX_MARKS = 128
+_ATTEMPT_FIELDS = ("entry", "request_id", "status", "code", "stop_reason", "took")
+
+
+@dataclass(slots=True)
+class Span:
+    id: str
+    parent_id: str | None
+    name: str
+    started_at: float
+    attributes: JsonObject  # those that are None are left out
+    ended_at: float = 0.0
+    is_client: bool = False
+    error: str | None = None
+    marks: list[tuple[str, float, JsonObject]] = field(default_factory=list)
+
+    def mark(self, name: str, at: float, attributes: JsonObject) -> None:
+        if len(self.marks) < MAX_MARKS:
+            self.marks.append((name, at, attributes))
+
+
+class SpanFold:
+    def __init__(self, store: Store, run: RunRecord, with_content: bool) -> None:
+        self._store = store
+        self._run = run
+        self._with_content = with_content
+        self._open: dict[str, Span] = {}
+        self._intents: dict[str, Event] = {}
+        self._uses: Counter[str] = Counter()
+        self._retries: Counter[str] = Counter()
+        self._start_run(run.created_at)
+
+    async def add(self, event: Event) -> list[Span]:
+        """The spans that the event ends."""
+        if event.at < self._run.created_at:  # a fork inherited it
+            return []
+        match event.kind:
+            case Kind.STEP_DONE | Kind.STEP_FAILED if "instant" not in event.data:
+                return [await self._end_step(event)]
+            case Kind.SCOPE_DONE | Kind.SCOPE_FAILED if not event.path.endswith(":try"):
+                return [self._end_task(event)]
+            case Kind.RUN_ENDED:
+                return self._end_run(event)
+        self._note(event)
+        return []
+
+    def _note(self, event: Event) -> None:
+        path, data = event.path, event.data
+        match event.kind:
+            case Kind.SCOPE_STARTED if data["type"] != "try":
+                self._span_at(path, event.at, "task").attributes["hames.task.type"] = data["type"]
+            case Kind.INTENT:
+                self._intents[path] = event
+                self._span_at(path, event.at, data["type"]).attributes["hames.effect"] = data["effect"]
+            case Kind.WAIT_OPENED if "type" in data or path in self._open:
+                self._span_at(path, event.at, data["kind"]).mark(f"wait.{data['kind']}", event.at, {})
+            case Kind.SCOPE_RETRIED:
+                self._retries[paths.shown(path)] += 1
+                if not path:
+                    self._start_run(event.at)
+            case Kind.RUN_RESUMED | Kind.RUN_PARKED if "" in self._open:
+                self._open[""].mark(event.kind, event.at, blobs.only(data, "status", "worker"))
+
+    def _span_at(self, path: str, started_at: float, type: str) -> Span:
+        if path not in self._open:
+            uid, uses = self._run.uid, self._uses[path]
+            self._uses[path] += 1
+            around = [self._open[each].id for each in ("", *paths.ancestors(path)) if each in self._open]
+            parent_id = around[-1] if around else span_id(uid, "") if path or uses else None
+            id = span_id(uid, f"{path}\0{uses}" if uses else path)
+            name = f"{type} {paths.top(path)}".strip()
+            self._open[path] = Span(id, parent_id, name, started_at, {"hames.path": path or None})
+        return self._open[path]
+
+    def _start_run(self, at: float) -> None:
+        run, span = self._run, self._span_at("", at, "run")
+        span.name, span.attributes = genai.describe_run(run)
+        facts = {"id": run.id, "name": run.name, "kind": run.kind, "version": run.version, "tenant": run.tenant}
+        span.attributes |= {f"hames.run.{name}": value for name, value in facts.items()}
+        span.attributes["hames.retries"] = self._retries[""]
+
+    def _end(self, path: str, at: float, state: str, error: JsonObject | None = None) -> Span:
+        span = self._open.pop(path)
+        span.ended_at = max(at, span.started_at)
+        span.attributes["hames.state"] = state
+        if error:
+            span.attributes["error.type"] = error["code"]
+            span.error = error["message"] if self._with_content else error["code"]  # a message may quote a reply
+        return span
+
+    def _end_run(self, event: Event) -> list[Span]:
+        stopped = [self._end(path, event.at, "stopped") for path in list(self._open) if path]
+        self._span_at("", event.at, "run").attributes["hames.run.stop_reason"] = event.data.get("stop_reason")
+        return [*stopped, self._end("", event.at, event.data["status"], event.data.get("error"))]
+
+    def _end_task(self, event: Event) -> Span:
+        self._span_at(event.path, event.at, "task").attributes["hames.retries"] = self._retries[event.path]
+        return self._end(event.path, event.at, event.data.get("status", "failed"), event.data.get("error"))
+
+    async def _end_step(self, event: Event) -> Span:
+        path, data = event.path, event.data
+        span = self._span_at(path, event.at - data.get("took", 0), data.get("type", "step"))
+        intent = self._intents.pop(path, None)
+        if data.get("type") in CALL_STEPS:
+            call = await load_call(self._store, self._run.tenant, event, intent)
+            await self._describe_call(span, call, event)
+            self._retries[paths.shown(path)] += call.retries
+        return self._end(path, event.at, "failed" if "error" in data else "succeeded", data.get("error"))
+
+    async def _describe_call(self, span: Span, call: Call, event: Event) -> None:
+        output = await self._load(event, "output") if call.is_model or self._with_content else None
+        span.is_client = call.is_model
+        span.name, attributes = (
+            genai.describe_model_call(call, output) if call.is_model else genai.describe_tool_call(call)
+        )
+        span.attributes |= attributes | {"hames.retries": call.retries}
+        for attempt in call.detail.get("attempts", ()):
+            span.mark("attempt", event.at, {f"hames.attempt.{name}": attempt.get(name) for name in _ATTEMPT_FIELDS})
+        if self._with_content and event.data["type"] == "model":
+            span.attributes |= genai.chat_content(
+                (await self._load(event, "request") or {}).get("messages", []), output
+            )
+        elif self._with_content and not call.is_model:
+            span.attributes |= genai.tool_content(call, output)
+
+    async def _load(self, event: Event, name: str) -> Json:
+        return (await self._store.blobs.restore(self._run.tenant, blobs.only(event.data, name))).get(name)

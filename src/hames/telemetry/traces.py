@@ -1,0 +1,107 @@
+"""Exports the trace of each run that ends in this process, if its outcome makes it worth keeping."""
+
+import asyncio
+import gzip
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+
+from hames.definitions.telemetry import TelemetrySettings
+from hames.journal.events import Event, Kind
+from hames.kernel.host import Host
+from hames.store.records import RunRecord
+from hames.telemetry import otlp
+from hames.telemetry.backlog import Backlog
+from hames.telemetry.calls import CALL_STEPS, Call, load_call
+from hames.telemetry.posting import NotDelivered, Poster
+from hames.telemetry.sampling import Verdict
+from hames.telemetry.spans import SpanFold
+
+MAX_WAITING_RUNS = 10_000
+MAX_FOLLOWED_RUNS = 20_000
+EVENTS_AT_ONCE = 25  # between two of these pages, runs get their turn
+BATCH_BYTES = 1024 * 1024
+
+log = logging.getLogger("hames.telemetry")
+
+
+class Traces:
+    def __init__(self, host: Host, settings: TelemetrySettings, on_dropped: Callable[[str, int], None]) -> None:
+        url = (settings.otlp_endpoint or "").rstrip("/").removesuffix(otlp.PATH) + otlp.PATH
+        headers = settings.otlp_headers | {"Content-Type": otlp.CONTENT_TYPE, "Content-Encoding": "gzip"}
+        self.poster = Poster(host.clock, url, headers)
+        self.backlog = Backlog(host.clock, self._export, MAX_WAITING_RUNS, 0)
+        self._store = host.store
+        self._settings = settings
+        self._on_dropped = on_dropped
+        self._verdicts: dict[str, Verdict] = {}  # of runs seen from their start; others' journals must be read
+        self._is_failing = False
+
+    def see(self, run: RunRecord, event: Event, call: Call | None) -> None:
+        if event.kind == Kind.RUN_STARTED and run.owner:
+            if len(self._verdicts) >= MAX_FOLLOWED_RUNS:  # runs that were taken from this process never end here
+                self._verdicts.clear()
+            self._verdicts[run.uid] = Verdict(self._settings)
+        if verdict := self._verdicts.get(run.uid):
+            verdict.add(event, call)
+        if event.kind in (Kind.RUN_PARKED, Kind.RUN_ENDED):
+            self._verdicts.pop(run.uid, None)
+        if event.kind == Kind.RUN_ENDED:
+            is_kept = verdict.keeps(run.uid) if verdict and run.epoch == 1 else None
+            if is_kept is not False and not self.backlog.add((run, event.seq, is_kept)):
+                self._on_dropped("traces", 1)
+
+    async def _export(self, ended: list[tuple[RunRecord, int, bool | None]]) -> None:
+        batch, sent = otlp.Batch(self._settings.service_name), 0
+        kept = [(run, end_seq) for run, end_seq, is_kept in ended if is_kept or await self._judge(run, end_seq)]
+        try:
+            for done, (run, end_seq) in enumerate(kept):
+                async with aclosing(self._fill(batch, run, end_seq)) as bodies:
+                    async for body in bodies:
+                        await self._send(body)
+                        sent = done
+            if batch.size_bytes:
+                await self._send(batch.take())
+        except NotDelivered as error:
+            self._on_dropped("traces", len(kept) - sent)
+            if not self._is_failing:
+                log.warning("traces are dropped until the OTLP receiver takes them: %s", error.message)
+            self._is_failing = True
+
+    async def _judge(self, run: RunRecord, end_seq: int) -> bool:
+        verdict, intents = Verdict(self._settings), dict[str, Event]()
+        async for event in self._events(run, end_seq):
+            call = None
+            if event.kind == Kind.INTENT:
+                intents[event.path] = event
+            elif event.kind == Kind.STEP_DONE and event.data.get("type") in CALL_STEPS:
+                call = await load_call(self._store, run.tenant, event, intents.pop(event.path, None))
+            verdict.add(event, call)
+        return verdict.keeps(run.uid)
+
+    async def _fill(self, batch: otlp.Batch, run: RunRecord, end_seq: int) -> AsyncGenerator[bytes, None]:
+        """Add the run's spans, and give the batch's body each time that it is full."""
+        fold, since_seq = SpanFold(self._store, run, self._settings.export_prompts), await self._last_end(run, end_seq)
+        async for event in self._events(run, end_seq):
+            spans = await fold.add(event)
+            for span in spans if event.seq > since_seq else ():
+                batch.add(run.uid, span)
+            if batch.size_bytes >= BATCH_BYTES:
+                yield batch.take()
+
+    async def _last_end(self, run: RunRecord, end_seq: int) -> int:
+        """A retried run had failed, so all up to then has been exported."""
+        if run.epoch == 1:
+            return -1
+        ends = [event.seq async for event in self._events(run, end_seq - 1) if event.kind == Kind.RUN_ENDED]
+        return max(ends, default=-1)
+
+    async def _events(self, run: RunRecord, last_seq: int) -> AsyncIterator[Event]:
+        for start in range(0, last_seq + 1, EVENTS_AT_ONCE):
+            await asyncio.sleep(0)
+            for event in await self._store.journals.read(run.uid, start, min(EVENTS_AT_ONCE, last_seq + 1 - start)):
+                yield event
+
+    async def _send(self, body: bytes) -> None:
+        await self.poster.post(await asyncio.to_thread(gzip.compress, body, 1))
+        self._is_failing = False
