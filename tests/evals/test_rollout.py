@@ -1,4 +1,6 @@
 import itertools
+import runpy
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -23,28 +25,16 @@ OUTER = """
       - {name: inner, type: workflow, workflow: greet}
       - {name: price, type: tool, tool: price, on_error: continue}
 """
-
-
-def canary_runs_until_rollback(seed, share, stable_rate, canary_rate, limit):
-    """None if it survives `limit` of its runs."""
-    random, runs = Random(seed), 0
-    rollout = Rollout("id", "greet", "workflow", "1", 0, "2", "running", share)
-    while runs < limit:
-        on_canary = random.random() < share
-        runs += on_canary
-        rollout.count(on_canary, random.random() < (canary_rate if on_canary else stable_rate))
-        if rollout.state == "rolled_back":
-            return runs
-    return None
+canary_runs_until_rollback = runpy.run_path(Path(__file__).parents[2] / "bench/canary.py")["canary_runs_until_rollback"]
 
 
 def test_a_canary_that_fails_30_percent_against_2_is_rolled_back_within_50_of_its_runs():
-    assert all(canary_runs_until_rollback(seed, 0.1, 0.02, 0.3, 50) for seed in range(100))
+    assert all(canary_runs_until_rollback(seed, 0.1, (0.02, 0.3), 50) for seed in range(100))
 
 
 @pytest.mark.parametrize(("share", "rate"), [(0.1, 0.02), (0.5, 0.02), (0.5, 0.3)])
 def test_an_equal_canary_survives_1000_runs_in_95_of_100_seeds(share, rate):
-    assert sum(canary_runs_until_rollback(seed, share, rate, rate, 1000) is None for seed in range(100)) >= 95
+    assert sum(canary_runs_until_rollback(seed, share, (rate, rate), 1000) is None for seed in range(100)) >= 95
 
 
 def test_a_user_keeps_the_canary_as_its_share_grows():

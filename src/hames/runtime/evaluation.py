@@ -167,7 +167,8 @@ class Evaluation:
 
 
 def _result(trial: _Trial, record: RunRecord, run: JsonObject, verdicts: Verdicts) -> JsonObject:
-    reasons = list(filter(None, verdicts.values()))
+    # A run that ended the wrong way fails the other scorers too, which says nothing more.
+    reasons = [verdicts["status"]] if verdicts["status"] else list(filter(None, verdicts.values()))
     return {
         "variant": trial.variant.label,
         "case": trial.case.id,

@@ -9,7 +9,9 @@ from hames.cli.command import RunArgument, VersionOption, client_command
 from hames.cli.files import OutOption
 from hames.cli.following import act_and_follow
 from hames.cli.invocation import Invocation
+from hames.cli.terminal import one_line
 from hames.cli.values import parse_json
+from hames.journal import paths
 from hames.journal.values import JsonObject
 
 
@@ -30,6 +32,11 @@ async def main(
         asked["output"] = parse_json(output, "--output")
 
     async def act(client: Client) -> str:
-        return str((await client.fork(run, asked))["id"])
+        forked: str = (await client.fork(run, asked))["id"]
+        call.terminal.note(f"Run {forked} goes on from {at} of run {run}")
+        if done := (await client.events(forked))[0]["data"]["data"]:
+            listed = one_line(", ".join(paths.shown(effect["path"]) for effect in done))
+            call.terminal.note(f"These effects have happened, and only --redo-effects repeats them: {listed}", "yellow")
+        return forked
 
     return await act_and_follow(call, act, out)
