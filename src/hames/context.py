@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias, TypeVar, get_args
@@ -11,7 +11,7 @@ from hames.definitions.base import Effect, seconds
 from hames.definitions.templates import render_text
 from hames.errors import UsageError
 from hames.journal import paths
-from hames.journal.values import Json, JsonObject, to_json
+from hames.journal.values import File, Json, JsonObject, to_json
 from hames.kernel.scope import Body, Scope
 from hames.kernel.steps import Attempt, Step, current_attempt
 from hames.models.output_types import output_type
@@ -22,6 +22,7 @@ Item = TypeVar("Item")
 Duration: TypeAlias = float | str | timedelta
 
 MAX_MAP_ITEMS = 100_000
+_EFFECTS = get_args(Effect)
 
 # Each branch is a task with a value of its own, so one Context serves them all.
 _current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
@@ -53,11 +54,11 @@ class Context:
         **kwargs: Any,
     ) -> Json:
         """Call a function, sync or async, unless the journal has its result. The result is JSON either way."""
-        if effect not in get_args(Effect):
+        if effect not in _EFFECTS:
             raise UsageError(f"the effect of step {name!r} must be read, idempotent or once, not {effect!r}")
         if not callable(function):
             raise UsageError(f"step {name!r} needs a function and its arguments, not the result of calling one")
-        request = {"args": _recorded(args), "kwargs": _recorded(kwargs)} if kwargs else {"args": _recorded(args)}
+        request = {"args": [_recorded(arg) for arg in args]} | ({"kwargs": _recorded(kwargs)} if kwargs else {})
         bound = functools.partial(function, *args, **kwargs)
 
         def execute(attempt: Attempt) -> Awaitable[object]:
@@ -80,6 +81,7 @@ class Context:
         output: Any = None,
         model: Any = None,
         system: str | None = None,
+        files: Sequence[File | JsonObject] = (),
         temperature: float | None = None,
         max_tokens: int | None = None,
         name: str = "llm",
@@ -91,6 +93,7 @@ class Context:
             *(self._scope, _name(name), text),
             model=model if model is None or isinstance(model, str) else models.name_of(model),
             system=system,
+            files=self._root.run.recorder.to_json(files, "files"),
             output_schema=kind.schema,
             check=kind.problems,
             temperature=temperature,
@@ -190,9 +193,9 @@ def refuse_in_workflow_body(call: str, instead: str) -> None:
         raise UsageError(message, code="escapes_journal")
 
 
-def _recorded(arguments: object) -> Json:
+def _recorded(argument: object) -> Json:
     """An argument with no JSON form, such as a connection, is passed as it is and recorded by its type."""
-    return to_json(arguments, "arguments", lambda value, _: f"<{type(value).__name__}>")
+    return to_json(argument, "an argument", lambda value, _: f"<{type(value).__name__}>")
 
 
 def _name(name: str) -> str:

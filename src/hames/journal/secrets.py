@@ -25,7 +25,7 @@ class Secrets:
         return bool(self._values)
 
     def appear_in(self, encoded: bytes) -> bool:
-        return any(needle in encoded for needle in self._needles)
+        return any(map(encoded.__contains__, self._needles))
 
     def found_in(self, value: Json) -> list[str]:
         """The names of the secrets that `value` holds."""
