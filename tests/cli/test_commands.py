@@ -138,6 +138,23 @@ def test_check_finds_everything_at_once_and_stores_nothing(shop):
     assert not (shop.folder / ".hames").exists()
 
 
+def test_check_warns_of_a_dollar_budget_that_no_price_can_count(shop):
+    entry = 'provider = "openai"\nmodel = "own"\nbase_url = "http://127.0.0.1:1/v1"\n'
+    shop.write(
+        {
+            "hames.toml": f"[models.default]\n{entry}[models.priced]\n{entry}price = {{input = 1, output = 2}}",
+            "agents/a.yaml": "agent: {name: a, budget: {usd: 1}}",
+            "agents/priced.yaml": "agent: {name: priced, model: priced, budget: {usd: 1}}",
+            "agents/tokens.yaml": "agent: {name: tokens, budget: {tokens: 1000}}",
+            "workflows/w.yaml": "{dag: {name: w, budget: {usd: 1}}, tasks: [{name: t, type: llm, prompt_template: x}]}",
+        }
+    )
+    done = shop.cli("check", "--json")
+    warned = [(each["file"], each["place"]) for each in done.json["warnings"] if "no price" in each["message"]]
+    assert done.returncode == 0
+    assert warned == [("agents/a.yaml", "agent.budget.usd"), ("workflows/w.yaml", "dag.budget.usd")]
+
+
 @pytest.mark.heavy
 def test_check_shows_inferred_schemas_and_graph_draws(shop):
     rate = {"name": "rate", "type": "llm", "prompt_template": "Rate it"}

@@ -24,9 +24,18 @@ async def find_pricer(spec: ModelSpec) -> Pricer | None:
         return functools.partial(_by_entry, Price(input=0, output=0))
     # An open model on one's own server costs nothing like a vendor's, and the list takes a second to load.
     is_own = _OWN_HOST.fullmatch(urlsplit(spec.base_url or "").hostname or "") and not _VENDOR_MODEL.match(spec.model)
-    if (is_own and spec.provider not in _PROVIDER_IDS) or importlib.util.find_spec("genai_prices") is None:
+    if (is_own and spec.provider not in _PROVIDER_IDS) or not _has_price_list():
         return None
     return await asyncio.to_thread(_listed, spec)
+
+
+def how_to_price() -> str:
+    advice = "set price = {input = ..., output = ...} in its entry, in dollars for a million tokens"
+    return advice if _has_price_list() else f"{advice}, or install the 'providers' extra for the prices of known models"
+
+
+def _has_price_list() -> bool:
+    return importlib.util.find_spec("genai_prices") is not None
 
 
 def _by_entry(price: Price, input_tokens: int, output_tokens: int, cached_tokens: int, _: int) -> float:

@@ -10,6 +10,7 @@ from hames.journal.values import encode
 from hames.kernel.budget import Budget, BudgetExceeded
 from hames.models.entry import Entry
 from hames.models.exchange import Request
+from hames.models.prices import how_to_price
 from hames.models.tokens import FILE_TOKENS
 
 DEFAULT_MAX_TOKENS = 4096
@@ -21,8 +22,7 @@ TEMPLATE_TOKENS = 512  # what a provider may add to a prompt, such as its instru
 async def reserved(budget: Budget, entry: Entry, request: Request, estimated: int) -> AsyncIterator[None]:
     """Sets the request's `max_tokens` if it has none."""
     if entry.pricer is None and budget.left("usd") < math.inf:
-        message = "a budget in dollars needs its price: set price = {input = ..., output = ...} in its entry"
-        raise ModelError(f"{message}, or install the 'providers' extra for the prices of known models", code="no_price")
+        raise ModelError(f"a budget in dollars needs its price: {how_to_price()}", code="no_price")
     wanted = request.max_tokens
     async with AsyncExitStack() as stack:
         while True:

@@ -26,6 +26,7 @@ async def main(call: Invocation) -> int:
 
 async def _examine(call: Invocation) -> tuple[list[Problem], list[Problem], JsonObject]:
     from hames.definitions.settings import read_settings
+    from hames.models.price_checks import price_warnings
     from hames.store.store import IN_MEMORY
 
     settings, problems = read_settings(call.folder)
@@ -41,7 +42,7 @@ async def _examine(call: Invocation) -> tuple[list[Problem], list[Problem], Json
         "tools": catalog.services.tools.names(),
         "inferred_schemas": {spec.name: spec.inferred_schemas for spec in workflows if spec.inferred_schemas},
     }
-    return problems, catalog.warnings, found
+    return problems, [*catalog.warnings, *await price_warnings(catalog.project)], found
 
 
 def _describe(found: JsonObject) -> list[str]:
