@@ -35,7 +35,7 @@ async def test_a_run_starts_once_for_its_id(admin):
         ('{"name": "greet", "id": "schedule:greet:1"}', 400, "bad_request", "scheduled"),
         ('{"name": "greet", "thread": "\\u0000"}', 400, "bad_request", "thread"),
         ('{"name": "\\ud800"}', 400, "bad_request", "name"),
-        ('{"name": ', 400, "bad_request", "JSON"),
+        ('{"name": ', 400, "bad_request", "not JSON: Expecting value (char 9)"),
         pytest.param("[" * 100_000, 400, "bad_request", "body", id="deep"),
     ],
 )
@@ -130,6 +130,12 @@ async def test_a_tool_is_called_as_a_run(admin):
     assert problem(await admin.post("/v1/tools/find/call", json={})) == (404, "unknown_tool")
     assert (await admin.ok("POST", "/v1/tools/refund/call", {"order": "A17"}))["waits"][0]["kind"] == "approval"
     assert [tool["name"] for tool in (await admin.ok("GET", "/v1/tools"))["items"]] == ["find_order", "refund"]
+
+
+async def test_bad_params_and_arguments_are_listed_by_field(admin):
+    start = await admin.post("/v1/runs", json={"name": "greet"})
+    call = await admin.post("/v1/tools/find_order/call", json={"order": 17})
+    assert [[each["field"] for each in reply.json()["violations"]] for reply in (start, call)] == [["who"], ["order"]]
 
 
 async def test_a_file_comes_back_as_an_inert_download(admin):

@@ -45,12 +45,13 @@ async def answer_error(request: Request, error: Exception) -> JsonResponse:
     if isinstance(error, HamesError):
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
         extra = {"run": error.run} if isinstance(error, RunError) else {}
+        extra |= {"violations": error.details["violations"]} if "violations" in error.details else {}
         return _problem(request, status, error.code, error.message, _HEADERS.get(status), extra)
     if isinstance(error, HTTPException):
         code = _HTTP_CODES.get(error.status_code, UsageError.code)
         return _problem(request, error.status_code, code, error.detail, error.headers)
     if isinstance(error, RequestValidationError):
-        mistakes = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+        mistakes = [_describe_mistake(each) for each in error.errors()]
         return _problem(request, 400, UsageError.code, "; ".join(mistakes[:MAX_LISTED_MISTAKES]))
     if isinstance(error, ClientDisconnect):
         return _problem(request, 400, UsageError.code, "the body was cut off")
@@ -60,6 +61,12 @@ async def answer_error(request: Request, error: Exception) -> JsonResponse:
 def openai_error(code: str, message: str) -> JsonObject:
     """Where OpenAI's clients look for an error."""
     return {"error": {"message": message, "type": code, "code": code}}
+
+
+def _describe_mistake(mistake: JsonObject) -> str:
+    if mistake["type"] == "json_invalid":
+        return f"the body is not JSON: {mistake['ctx']['error']} (char {mistake['loc'][-1]})"
+    return f"{'.'.join(map(str, mistake['loc']))}: {mistake['msg']}"
 
 
 def _problem(
