@@ -3,6 +3,8 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from support import desk
+
 pytestmark = pytest.mark.heavy
 
 
@@ -92,6 +94,20 @@ async def test_a_chat_remembers_takes_an_approval_and_outlives_a_reload(page, mo
     said = ["Where is my order?", "Your grinder was delivered.", "Please refund it", "Refunded."]
     await expect(page.locator(".bubble")).to_have_text(said)
     assert "Where is my order?" in str(model.requests[-1])
+
+
+async def test_an_eval_compares_its_variants_and_a_rollout_its_versions(page, server):
+    await desk.compare_models(server.engine)
+    await desk.start_canary(server.engine)
+    await page.get_by_role("link", name="Rollouts").click()
+    await expect(page.get_by_role("main")).to_contain_text(re.compile("greet.*25%.*1 stable.*2 canary"))
+    await page.get_by_role("link", name="Evals").click()
+    await page.get_by_role("link", name="triage").click()
+    await expect(page.locator(".figure")).to_have_text(["50%", "100%"])
+    await page.get_by_label("Only cases where the variants differ").check()
+    await expect(page.locator("tbody tr")).to_have_text([re.compile("vague.*Failed.*Passed")])
+    await page.get_by_role("link", name="Failed").click()
+    await expect(page.get_by_role("region", name="Prompt")).to_contain_text("somehow wrong")
 
 
 async def test_signing_in_keeps_the_key_out_of_the_address_and_shows_only_what_it_may(page, server, admin):

@@ -5,6 +5,10 @@ import shutil
 
 from playwright.async_api import async_playwright
 
+from hames.evals.datasets import Case
+from hames.runtime import releases
+from hames.runtime.engine import LOCAL
+from hames.runtime.evaluation import EvalPlan, Evaluation
 from support.chat_server import call, says
 
 HOSTILE = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>[a](javascript:hacked=1)'
@@ -115,7 +119,7 @@ FILES = {
                 return 2 * number
 
             for number in range(steps):
-                await ctx.step("double", double, number)
+                await ctx.step("double", double, number, effect="read")
     """,
     "agents/support.yaml": """
         agent:
@@ -125,6 +129,11 @@ FILES = {
           tools: [find_order, refund]
     """,
 }
+
+GREET = """
+dag: {name: greet, version: "VERSION"}
+tasks: [{name: text, type: value, value: Hello}]
+"""
 
 
 def reply(body):
@@ -145,7 +154,19 @@ def reply(body):
 
 
 def furnish(project, model_url):
+    project.write({f"workflows/greet{version}.yaml": GREET.replace("VERSION", version) for version in "12"})
     project.write(FILES | {"hames.toml": SETTINGS.format(url=model_url)})
+
+
+async def compare_models(engine):
+    complaints = {"cracked": "It is cracked", "vague": "It is somehow wrong"}
+    cases = [Case(id=id, params={"complaint": text}) for id, text in complaints.items()]
+    plan = EvalPlan("triage", "claims.jsonl", models=["default", "careful"])
+    await Evaluation(engine, plan, cases, LOCAL).run(2, lambda *_: None, fresh=False)
+
+
+async def start_canary(engine):
+    await releases.start(engine, "greet", "2", 0.25)
 
 
 @contextlib.asynccontextmanager

@@ -3,6 +3,7 @@
 import { api } from "./api.js";
 
 const LEAST_PAUSE_MS = 200;
+const LONGEST_PAUSE_MS = 5000;
 const RECONNECT_MS = 2000;
 
 /** Calls `refresh` now and every so often, one call at a time. Gives a function that asks for one sooner. */
@@ -10,12 +11,16 @@ export async function keepFresh(signal, everyMs, refresh) {
   let wanted = new AbortController();
   await refresh();
   (async () => {
+    let tookMs = 0;
     while (!signal.aborted) {
-      await pause(LEAST_PAUSE_MS, signal);
+      // The server that answers also advances runs, so what is slow to answer is asked less often.
+      await pause(Math.min(Math.max(LEAST_PAUSE_MS, 3 * tookMs), LONGEST_PAUSE_MS), signal);
       await pause(everyMs, signal, wanted.signal);
       await untilVisible();
       wanted = new AbortController();
+      const startedAt = performance.now();
       if (!signal.aborted) await refresh().then(() => report(), (error) => signal.aborted || report(error));
+      tookMs = performance.now() - startedAt;
     }
   })();
   return () => wanted.abort();

@@ -29,7 +29,7 @@ async function overview(signal) {
 }
 
 async function comparison(id, signal) {
-  const [summary, cases] = [h(".stack"), h("div")];
+  const [summary, cases] = [h(".stack"), h(".cases")];
   const differing = checkbox("Only cases where the variants differ", { onchange: () => showCases() });
   let evaluation;
   const showCases = () => cases.replaceChildren(caseTable(evaluation, differing.control.checked));

@@ -35,6 +35,7 @@ export function createShell(sections) {
     },
     show(page) {
       fill(main, page).ariaBusy = false;
+      links.find((each) => each.ariaCurrent)?.scrollIntoView({ block: "nearest", inline: "center" });
       scrollTo(0, 0);
       (main.querySelector("[data-focus]") ?? main).focus({ preventScroll: true });
     },

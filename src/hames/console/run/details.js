@@ -99,5 +99,7 @@ function journal(run, events) {
       return place;
     });
   };
-  return fold(`Journal (${count(events.length)})`, () => events.slice(-NEWEST_EVENTS).map(entry));
+  const newest = events.slice(-NEWEST_EVENTS);
+  const size = newest.length < events.length ? `the last ${newest.length} of ${count(events.length)}` : events.length;
+  return fold(`Journal (${size})`, () => newest.map(entry));
 }
