@@ -107,7 +107,8 @@ class RunError(HamesError):
 
     def __init__(self, run: dict[str, Any]) -> None:
         cause = run["error"] or {"code": run["status"], "message": "; ".join(map(_describe, run["waits"]))}
-        super().__init__(f"run {run['id']} is {run['status']}: {cause['message']}", code=cause["code"])
+        state = {"failed": "failed", "cancelled": "was cancelled"}.get(run["status"], f"is {run['status']}")
+        super().__init__(f"run {run['id']} {state}: {cause['message']}", code=cause["code"])
         self.run = run
 
 

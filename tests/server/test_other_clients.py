@@ -1,6 +1,5 @@
 """The official OpenAI and MCP clients, against the server."""
 
-
 import openai
 import pytest
 from mcp import Client as McpClient

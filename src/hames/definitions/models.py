@@ -113,6 +113,6 @@ def fallback_problems(entries: Mapping[str, ModelSpec]) -> Iterator[tuple[tuple[
 
 def fallback_chain(entries: Mapping[str, ModelSpec], first: str) -> list[str]:
     chain = [first]
-    while (following := entries[chain[-1]].fallback) in entries and following not in chain:
+    while (following := entries[chain[-1]].fallback) and following in entries and following not in chain:
         chain.append(following)
     return chain

@@ -73,7 +73,7 @@ class Waits:
             self._recorder.record(Kind.STEP_DONE, wait.path, {"type": "wait", "output": None})
             return
         what = f"signal {wait.data['shown']['signal']!r}" if wait.data["kind"] == "signal" else "answer"
-        error = WaitTimeout(f"no {what} came within {wait.data['until'] - wait.at:.4g} s")
+        error = WaitTimeout(f"no {what} came within {round(wait.data['until'] - wait.at, 2):,.12g} s")
         self._recorder.record(Kind.STEP_FAILED, wait.path, {"type": "wait", "error": error_to_json(error, wait.path)})
 
     def _deliver_signal(self, mail: Event) -> None:

@@ -167,7 +167,7 @@ class ModelLayer:
             "temperature": question.temperature,
             "max_tokens": question.max_tokens,
         }
-        request = {"model": model.partition("#")[0], "messages": question.messages}
+        request: JsonObject = {"model": model.partition("#")[0], "messages": question.messages}
         request |= {key: value for key, value in optional.items() if value is not None}
         step = Step("model", request, execute, itemized=_ITEMIZED if itemized else (), error_class=ModelError)
         step.slot = self._local.slot(scope, self._specs[model]) if model in self._specs else None

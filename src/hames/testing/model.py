@@ -19,7 +19,8 @@ class ScriptedModel(Model):
     """
 
     def __init__(self, *replies: Any, **entry: Any) -> None:
-        super().__init__(**{"model": "scripted", "base_url": "http://scripted"} | entry)
+        entry = {"model": "scripted", "base_url": "http://scripted"} | entry
+        super().__init__(**entry)
         self.requests: list[Request] = []
         self.provider = _Script(replies, self.requests)
 

@@ -1,7 +1,6 @@
 """Messages and replies, to and from pydantic-ai's."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from pydantic import TypeAdapter
 from pydantic_ai import messages as ai
@@ -51,12 +50,10 @@ def _response(message: Message) -> ai.ModelResponse:
         return ai.ModelResponse([ai.TextPart(message["content"]), *calls] if message["content"] else calls)
     response = _RESPONSE.validate_json(as_text(message["private"]["response"]))
     settled = iter(calls)
-    response.parts = [
-        replace(part, tool_call_id=(call := next(settled)).tool_call_id, args=call.args)
-        if isinstance(part, ai.ToolCallPart)
-        else part
-        for part in response.parts
-    ]
+    for part in response.parts:
+        if isinstance(part, ai.ToolCallPart):
+            call = next(settled)
+            part.tool_call_id, part.args = call.tool_call_id, call.args
     return response
 
 
