@@ -89,6 +89,7 @@ async def test_a_stage_with_no_way_on_waits_once(shop):
         ("max_step = 3", "did you mean 'max_steps'"),
         ('goal = "{{ results.refnd is defined }}"', "unknown result 'refnd'; did you mean 'refund'"),
         ('goal = "{{ result.refund is defined }}"', "unknown name 'result'"),
+        ('goal = "{{ results.refund is defined }}"\n[[stages]]\nname = "a"', "results.refund can never come"),
         ('model = "big"', "unknown model 'big'"),
         ('[[stages]]\nname = "a"\ntools = ["refnd"]', "unknown tool 'refnd'"),
         ('[[stages]]\nname = "a"\nnext = [{to = "b"}]', "unknown stage 'b'"),

@@ -101,7 +101,7 @@ def next_move(spec: AgentSpec, stage: Stage, progress: Progress, names: JsonObje
         waits = stage.wait and (stage.next or not progress.was_signalled)
         return Wait(stage.wait) if stage.wait and waits else Answer(progress.answer.output)
     if progress.steps >= agent.max_steps * progress.rounds:
-        return Limit("max_steps", f"it has taken {progress.steps} steps")
+        return Limit("max_steps", f"it has used up its max_steps of {agent.max_steps}")
     if agent.timeout and progress.worked_s >= agent.timeout * progress.rounds:
         return Limit("budget", f"it has worked for {progress.worked_s:.4g} s, and its timeout is {agent.timeout:g} s")
     if progress.repeats >= STOP_AT_REPEATS:

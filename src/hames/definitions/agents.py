@@ -148,7 +148,7 @@ class AgentSpec(Spec):
         results = {name for stage in self.stages or [self.stage(None)] for name in self.refs(stage, known.tools)}
         results |= {stage.wait.signal for stage in self.stages if stage.wait}
         for where, template in self._templates():
-            yield from _name_problems(where, template, results)
+            yield from _name_problems(where, template, results, known)
         for index, stage in enumerate(self.stages):
             yield from self._stage_problems(("stages", index), stage, known)
 
@@ -209,10 +209,11 @@ def _tool_problems(place: Place, patterns: Sequence[str], known: "Known") -> Fin
             yield (*place, index), unknown("tool", ref, [*known.tools, *known.agents])
 
 
-def _name_problems(place: Place, template: Json, results: set[str]) -> Findings:
+def _name_problems(place: Place, template: Json, results: set[str], known: "Known") -> Findings:
     """A misspelt result matters most under `is defined`, where it would be false for ever."""
     for name, *fields in sorted(references(template)):
         if name not in TEMPLATE_NAMES:
             yield place, unknown("name", name, TEMPLATE_NAMES)
         elif name == "results" and fields and fields[0] not in results and not hasattr(dict, fields[0]):
-            yield place, unknown("result", fields[0], results)
+            unreachable = f"results.{fields[0]} can never come, since no stage or list of tools here offers that tool"
+            yield place, unreachable if known.has_tool(fields[0]) else unknown("result", fields[0], results)
