@@ -63,7 +63,12 @@ class Call:
 
     @property
     def met_content_filter(self) -> bool:
-        return self.is_model and any(each.get("code") == "content_filter" for each in self.model_attempts)
+        return self.is_model and any(attempt_outcome(each) == "content_filter" for each in self.model_attempts)
+
+
+def attempt_outcome(attempt: JsonObject) -> str:
+    """A filter may refuse the request, or stop the reply."""
+    return "content_filter" if attempt.get("stop_reason") == "content_filter" else str(attempt.get("code", "ok"))
 
 
 async def load_call(store: Store, tenant: str, outcome: Event, asked: Event | None) -> Call:

@@ -3,7 +3,7 @@
 from hames.journal.events import ENDED, Event, Kind
 from hames.store.records import RunRecord
 from hames.telemetry import metrics
-from hames.telemetry.calls import Call
+from hames.telemetry.calls import Call, attempt_outcome
 from hames.telemetry.metrics import Tally
 
 # Prometheus sees no increase in a series' first value, so those that rules divide by begin at zero.
@@ -43,7 +43,7 @@ def _count_requests(tally: Tally, call: Call) -> None:
         model = attempt["entry"]
         for outcome in _WATCHED_MODEL_OUTCOMES:
             tally.count(metrics.MODEL_REQUESTS, model, outcome, by=0)
-        tally.count(metrics.MODEL_REQUESTS, model, attempt.get("code", "ok"))
+        tally.count(metrics.MODEL_REQUESTS, model, attempt_outcome(attempt))
         if "took" in attempt:
             tally.time(metrics.MODEL_DURATION, model, attempt["took"])
         if usage := attempt.get("usage"):

@@ -69,7 +69,7 @@ def _gauge(name: str, help: str, labels: Labels, series: Mapping[Labels, float])
 
 async def _run_gauges(host: Host) -> list[Family]:
     database, now = host.store.database, host.clock.now()
-    counted = {status: count for status, count in await database.scan(_COUNT_UNENDED, list(_UNENDED))}
+    counted = {row[0]: row[1] for row in await database.scan(_COUNT_UNENDED, list(_UNENDED))}
     due = await database.scan(
         "SELECT wake_at FROM runs WHERE wake_at <= $1 AND owner IS NULL AND NOT held ORDER BY wake_at LIMIT 1", now
     )
