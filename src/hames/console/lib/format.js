@@ -44,7 +44,12 @@ export function refreshTimes() {
 
 function relative(iso) {
   const seconds = (Date.now() - Date.parse(iso)) / 1000;
-  const units = [[86_400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
+  const units = [
+    [86_400, "d"],
+    [3600, "h"],
+    [60, "min"],
+    [1, "s"],
+  ];
   if (Math.abs(seconds) < 10) return "just now";
   const [size, unit] = units.find(([size]) => Math.abs(seconds) >= size);
   const amount = `${Math.floor(Math.abs(seconds) / size)} ${unit}`;

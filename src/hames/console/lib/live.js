@@ -19,7 +19,11 @@ export async function keepFresh(signal, everyMs, refresh) {
       await untilVisible();
       wanted = new AbortController();
       const startedAt = performance.now();
-      if (!signal.aborted) await refresh().then(() => report(), (error) => signal.aborted || report(error));
+      if (!signal.aborted)
+        await refresh().then(
+          () => report(),
+          (error) => signal.aborted || report(error),
+        );
       tookMs = performance.now() - startedAt;
     }
   })();

@@ -27,14 +27,22 @@ export async function chartsPage({ query: { period: chosen, name }, signal }) {
     if (!stats.total.runs) return empty("No runs in this time");
     return [
       !stats.complete && notice("waiting", `Only the newest ${count(stats.total.runs)} runs are counted.`),
-      h(".charts", chartsOf(stats.total).map((each) => chart(each, stats.buckets, label))),
-      stats.total.unpriced > 0 && h("p.muted", `The cost leaves out ${plural(stats.total.unpriced, "run")} with a model that has no price.`),
+      h(
+        ".charts",
+        chartsOf(stats.total).map((each) => chart(each, stats.buckets, label)),
+      ),
+      stats.total.unpriced > 0 &&
+        h("p.muted", `The cost leaves out ${plural(stats.total.unpriced, "run")} with a model that has no price.`),
       table(columns(period)).show(stats.names),
     ];
   });
   await keepFresh(signal, 15_000, async () => show(await api.get("stats", { step, buckets, name }, signal)));
   const onchange = ({ target }) => go("charts", null, { period: target.value, name });
-  const periods = select([...PERIODS].map(([value, { text }]) => [value, text]), period, { "aria-label": "Time", onchange });
+  const periods = select(
+    [...PERIODS].map(([value, { text }]) => [value, text]),
+    period,
+    { "aria-label": "Time", onchange },
+  );
   const all = name && h("a", { href: link("charts", null, { period }) }, "Show all");
   return page(name ? `Charts of ${name}` : "Charts", [all, periods], content);
 }
@@ -48,7 +56,14 @@ function chartsOf(total) {
   const refusals = [of("Stopped by a content filter", "refusals", "bad")];
   return [
     { title: "Runs", headline: count(total.runs), series: outcomes, format: short },
-    { title: "Success rate", headline: percent(total.success_rate), series: rates, format: percent, lines: true, top: 1 },
+    {
+      title: "Success rate",
+      headline: percent(total.success_rate),
+      series: rates,
+      format: percent,
+      lines: true,
+      top: 1,
+    },
     { title: "Latency", headline: `${duration(total.p95_s)} p95`, series: latencies, format: duration, lines: true },
     { title: "Tokens", headline: short(tokensOf(total) ?? 0), series: tokens, format: short },
     { title: "Cost", headline: usd(total.usd), series: [of("US dollars", "usd", "series-3")], format: usd },

@@ -18,7 +18,10 @@ import { definitionTable, isDescribed } from "./start.js";
 export const chatPage = (route) => (route.name ? conversation(route) : overview(route));
 
 async function overview({ signal }) {
-  const [definitions, runs] = await Promise.all([api.get("definitions", {}, signal), api.get("runs", { limit: 200 }, signal)]);
+  const [definitions, runs] = await Promise.all([
+    api.get("definitions", {}, signal),
+    api.get("runs", { limit: 200 }, signal),
+  ]);
   const agents = definitions.items.filter((each) => each.kind === "agent");
   const turns = runs.items.filter((run) => run.thread && run.kind === "agent");
   const latest = [...Map.groupBy(turns, (run) => run.thread).values()].map(([run]) => run).slice(0, 20);
@@ -26,7 +29,11 @@ async function overview({ signal }) {
     rowLink(link("chat", run.name, { thread: run.thread }), run.name),
     h("small.clipped", h("code", run.thread), asText(run.output ?? "").slice(0, 300)),
   ];
-  const columns = [["Recent conversations", about, "main"], ["User", (run) => run.user, "wide"], ["Last turn", (run) => time(run.created_at), "number"]];
+  const columns = [
+    ["Recent conversations", about, "main"],
+    ["User", (run) => run.user, "wide"],
+    ["Last turn", (run) => time(run.created_at), "number"],
+  ];
   const none = empty("No agents", "The project has no agent that your key may start.");
   return page("Chat", null, definitionTable(agents, "chat", none), latest.length > 0 && table(columns).show(latest));
 }
@@ -69,7 +76,14 @@ async function conversation({ name, query, signal }) {
     refreshSoon();
   });
   const intro = definition.description && h("p.muted", definition.description);
-  const element = page(name, h("a.button", { href: link("chat", name) }, "New chat"), intro, log, live.element, composer);
+  const element = page(
+    name,
+    h("a.button", { href: link("chat", name) }, "New chat"),
+    intro,
+    log,
+    live.element,
+    composer,
+  );
   element.classList.add("reading", "chat");
   return element;
 }
@@ -81,7 +95,14 @@ function createComposer({ params: schema }, earlierParams, send) {
     event.preventDefault();
     message.form.requestSubmit();
   };
-  const message = h("textarea", { rows: 1, required: true, "data-focus": true, "aria-label": "Message", placeholder: "Message", onkeydown });
+  const message = h("textarea", {
+    rows: 1,
+    required: true,
+    "data-focus": true,
+    "aria-label": "Message",
+    placeholder: "Message",
+    onkeydown,
+  });
   async function act() {
     await send(message.value, await params?.read());
     message.value = "";
@@ -92,7 +113,11 @@ function createComposer({ params: schema }, earlierParams, send) {
 
 function turn(run, onChanged) {
   const { output, error, request } = run;
-  const footer = [status(run.status), h("a", { href: link("runs", run.id) }, "See its steps"), runActions(run, onChanged)];
+  const footer = [
+    status(run.status),
+    h("a", { href: link("runs", run.id) }, "See its steps"),
+    runActions(run, onChanged),
+  ];
   return h(
     ".turn",
     h(".bubble.mine", text(asText(request.message ?? request.params))),

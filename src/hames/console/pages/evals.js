@@ -13,17 +13,21 @@ const MOST_CASES = 500;
 
 export const evalsPage = ({ name, signal }) => (name ? comparison(name, signal) : overview(signal));
 
-const state = (evaluation) => evaluation.ended_at ? time(evaluation.created_at) : status("running");
+const state = (evaluation) => (evaluation.ended_at ? time(evaluation.created_at) : status("running"));
 
 async function overview(signal) {
-  const rate = ({ label, pass_rate }) => h(".rate", h("span.clipped", label), meter(pass_rate), h("b", percent(pass_rate)));
+  const rate = ({ label, pass_rate }) =>
+    h(".rate", h("span.clipped", label), meter(pass_rate), h("b", percent(pass_rate)));
   const columns = [
     ["Eval", (each) => [rowLink(link("evals", each.id), each.name), h("small.clipped", each.dataset)], "main"],
     ["Passed", (each) => each.variants.map(rate)],
     ["Cases", (each) => count(each.cases), "number wide"],
     ["Started", state, "number wide"],
   ];
-  const list = table(columns, empty("No evals yet", [h("code", "hames eval"), " runs a dataset, and its results appear here."]));
+  const list = table(
+    columns,
+    empty("No evals yet", [h("code", "hames eval"), " runs a dataset, and its results appear here."]),
+  );
   await keepFresh(signal, 5000, async () => list.show((await api.get("evals", { limit: 100 }, signal)).items));
   return page("Evals", null, list.element);
 }
@@ -39,7 +43,10 @@ async function comparison(id, signal) {
     const { dataset, repeats, variants } = evaluation;
     summary.replaceChildren(
       facts({ Dataset: dataset, Cases: count(evaluation.cases), Repeats: repeats, Started: state(evaluation) }),
-      h(".charts", variants.map((variant) => variantCard(variant, variants[0]))),
+      h(
+        ".charts",
+        variants.map((variant) => variantCard(variant, variants[0])),
+      ),
     );
     showCases();
   });
@@ -62,7 +69,11 @@ function variantCard(variant, first) {
       p50: duration(variant.p50_s),
       p95: duration(variant.p95_s),
     }),
-    against && h("p", `Against ${first.label}: ${plural(against.better, "case")} better, ${against.worse} worse (p = ${against.p_value.toPrecision(2)})`),
+    against &&
+      h(
+        "p",
+        `Against ${first.label}: ${plural(against.better, "case")} better, ${against.worse} worse (p = ${against.p_value.toPrecision(2)})`,
+      ),
   );
 }
 
@@ -76,7 +87,11 @@ function caseTable({ variants, results }, onlyDiffering) {
   const columns = variants.map(({ label }, index) => [label, (row) => outcomes(row.byVariant[index])]);
   const list = table([["Case", (row) => h("strong", row.name)], ...columns], empty("No such cases"));
   const left = shown.length - MOST_CASES;
-  return h(".stack", list.show(shown.slice(0, MOST_CASES)), left > 0 && h("p.muted", `${plural(left, "more case")} not shown.`));
+  return h(
+    ".stack",
+    list.show(shown.slice(0, MOST_CASES)),
+    left > 0 && h("p.muted", `${plural(left, "more case")} not shown.`),
+  );
 }
 
 function outcomes(results) {

@@ -26,10 +26,12 @@ export async function inboxPage({ query: { kind = "" }, signal }) {
       order.set(wait.id, order.get(wait.id) ?? order.size);
     }
     show(items.sort((one, other) => order.get(one.id) - order.get(other.id)).slice(0, SHOWN));
-    if (!items.length) fill(rest, empty("Nothing waits for you", "Approvals, signals and effects in doubt appear here."));
+    if (!items.length)
+      fill(rest, empty("Nothing waits for you", "Approvals, signals and effects in doubt appear here."));
     else fill(rest, (hasMore || items.length > SHOWN) && h("p.muted", "More appear as these are answered."));
   });
-  const tab = ([value, text]) => h("a", { href: link("inbox", null, { kind: value }), "aria-current": value === kind && "true" }, text);
+  const tab = ([value, text]) =>
+    h("a", { href: link("inbox", null, { kind: value }), "aria-current": value === kind && "true" }, text);
   const element = page("Inbox", h("nav.tabs", { "aria-label": "Kinds" }, TABS.map(tab)), cards, rest);
   element.classList.add("reading");
   return element;

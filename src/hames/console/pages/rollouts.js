@@ -6,7 +6,8 @@ import { count, duration, percent, short, time, usd } from "../lib/format.js";
 import { keepFresh } from "../lib/live.js";
 import { empty, facts, meter, page, status, table, tag } from "../parts/layout.js";
 
-const failures = (arm) => h(".rate", { "data-status": "failed" }, meter(arm.failure_rate, arm.interval), h("b", percent(arm.failure_rate)));
+const failures = (arm) =>
+  h(".rate", { "data-status": "failed" }, meter(arm.failure_rate, arm.interval), h("b", percent(arm.failure_rate)));
 
 const COLUMNS = [
   ["Version", (arm) => [h("strong", arm.version), " ", tag(arm.role)], "main"],
@@ -31,7 +32,12 @@ function rolloutCard({ name, state, serves, share, sticky, reason, started_at, s
     "section.card",
     h("header.row", h("h2", name), status(state)),
     reason && h("p", reason),
-    facts({ Serves: serves, "Canary's share": canary && percent(share), Sticky: sticky === true ? "yes" : sticky, Started: time(started_at) }),
+    facts({
+      Serves: serves,
+      "Canary's share": canary && percent(share),
+      Sticky: sticky === true ? "yes" : sticky,
+      Started: time(started_at),
+    }),
     table(COLUMNS).show(arms),
   );
 }

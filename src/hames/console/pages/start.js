@@ -12,13 +12,30 @@ export const startPage = ({ name, signal }) => (name ? startForm(name, signal) :
 
 /** Each links to its page in `section`. */
 export function definitionTable(definitions, section, whenEmpty) {
-  const name = (each) => [rowLink(link(section, each.name), each.name), " ", tag(each.version), h("small", each.description)];
-  return table([["Name", name, "main"], ["Kind", (each) => each.kind, "number"]], whenEmpty).show(definitions);
+  const name = (each) => [
+    rowLink(link(section, each.name), each.name),
+    " ",
+    tag(each.version),
+    h("small", each.description),
+  ];
+  return table(
+    [
+      ["Name", name, "main"],
+      ["Kind", (each) => each.kind, "number"],
+    ],
+    whenEmpty,
+  ).show(definitions);
 }
 
 async function catalogue(signal) {
   const { items, problems } = await api.get("definitions", {}, signal);
-  const broken = problems.length > 0 && [h("strong", "The files have problems, so the last good ones are in use"), h("ul", problems.map((each) => h("li", each)))];
+  const broken = problems.length > 0 && [
+    h("strong", "The files have problems, so the last good ones are in use"),
+    h(
+      "ul",
+      problems.map((each) => h("li", each)),
+    ),
+  ];
   const none = empty("Nothing to start", "The project has no workflow or agent that your key may start.");
   return page("Start a run", null, broken && notice("failed", broken), definitionTable(items, "start", none));
 }
@@ -38,4 +55,5 @@ async function startForm(name, signal) {
   return page(`Start ${name}`, message && h("a.button", { href: link("chat", name) }, "Chat with it"), content, fields);
 }
 
-export const isDescribed = (schema) => Boolean(Object.keys(schema?.properties ?? {}).length || schema?.required?.length);
+export const isDescribed = (schema) =>
+  Boolean(Object.keys(schema?.properties ?? {}).length || schema?.required?.length);

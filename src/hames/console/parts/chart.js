@@ -11,7 +11,11 @@ export function chart({ title, headline, series, format, lines = false, top }, b
   const ceiling = top ?? roundUp(Math.max(...heights));
   const readout = h(".legend", { "aria-live": "polite" });
   const columns = buckets.map((bucket, index) =>
-    h(".column", { onpointerenter: () => point(index) }, series.map((each) => mark(bucket[each.field], each, ceiling, lines))),
+    h(
+      ".column",
+      { onpointerenter: () => point(index) },
+      series.map((each) => mark(bucket[each.field], each, ceiling, lines)),
+    ),
   );
   let pointed = null;
 
@@ -19,7 +23,8 @@ export function chart({ title, headline, series, format, lines = false, top }, b
     pointed = index;
     columns.forEach((column, at) => column.classList.toggle("pointed", at === index));
     const bucket = buckets[index];
-    const entry = ({ name, field, colour }) => h("span", { style: { "--colour": colour } }, name, bucket && h("b", format(bucket[field])));
+    const entry = ({ name, field, colour }) =>
+      h("span", { style: { "--colour": colour } }, name, bucket && h("b", format(bucket[field])));
     fill(readout, series.map(entry), bucket && h("em", label(bucket)));
   }
 
@@ -30,14 +35,27 @@ export function chart({ title, headline, series, format, lines = false, top }, b
 
   point(null);
   const leave = () => point(null);
-  const plot = { tabindex: 0, role: "img", "aria-label": `${title} over time`, onkeydown, onpointerleave: leave, onblur: leave };
+  const plot = {
+    tabindex: 0,
+    role: "img",
+    "aria-label": `${title} over time`,
+    onkeydown,
+    onpointerleave: leave,
+    onblur: leave,
+  };
   return h(
     "section.card.chart",
     { "aria-label": title },
     h("header", h("h2", title), h("strong", headline)),
-    h(".y-axis", [ceiling, ceiling / 2, 0].map((value) => h("span", format(value)))),
+    h(
+      ".y-axis",
+      [ceiling, ceiling / 2, 0].map((value) => h("span", format(value))),
+    ),
     h(".plot", plot, lines && curves(series, buckets, ceiling), columns),
-    h(".x-axis", [0, buckets.length >> 1, buckets.length - 1].map((index) => h("span", label(buckets[index])))),
+    h(
+      ".x-axis",
+      [0, buckets.length >> 1, buckets.length - 1].map((index) => h("span", label(buckets[index]))),
+    ),
     readout,
   );
 }
@@ -49,7 +67,9 @@ function mark(value, { colour }, ceiling, lines) {
 
 function curves(series, buckets, ceiling) {
   const line = ({ field, colour }) => {
-    const points = buckets.flatMap((bucket, at) => (bucket[field] == null ? [] : [at + 0.5, 1 - bucket[field] / ceiling]));
+    const points = buckets.flatMap((bucket, at) =>
+      bucket[field] == null ? [] : [at + 0.5, 1 - bucket[field] / ceiling],
+    );
     return svg("polyline", { points: points.join(" "), style: { stroke: colour } });
   };
   return svg("svg", { viewBox: `0 0 ${buckets.length} 1`, preserveAspectRatio: "none" }, series.map(line));

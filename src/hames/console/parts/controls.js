@@ -12,7 +12,11 @@ export function checkbox(label, attributes) {
 
 /** `options` are [value, text] pairs. */
 export function select(options, chosen, attributes = {}) {
-  return h("select", attributes, options.map(([value, text]) => h("option", { value, selected: value === chosen }, text)));
+  return h(
+    "select",
+    attributes,
+    options.map(([value, text]) => h("option", { value, selected: value === chosen }, text)),
+  );
 }
 
 export const button = (text, onclick, kind) => h("button", { type: "button", class: kind, onclick }, text);
@@ -48,5 +52,8 @@ export const closeButton = (text) => button(text, ({ target }) => target.closest
 /** Asks before doing `act`. */
 export function confirm(title, content, actButton, act) {
   const buttons = h(".row.end", closeButton("Back"), actButton);
-  const element = dialog(title, form(() => act().then(() => element.close()), content, buttons));
+  const element = dialog(
+    title,
+    form(() => act().then(() => element.close()), content, buttons),
+  );
 }

@@ -21,7 +21,10 @@ export const notice = (state, ...content) => h(".notice", { "data-status": state
 /** Labelled values in a row. Those with no value are left out. */
 export function facts(entries) {
   const given = Object.entries(entries).filter(([, value]) => value || value === 0);
-  return h("dl.facts", given.map(([label, value]) => h("div", h("dt", label), h("dd", value))));
+  return h(
+    "dl.facts",
+    given.map(([label, value]) => h("div", h("dt", label), h("dd", value))),
+  );
 }
 
 /** Its content is made when it is first opened. */
@@ -39,7 +42,13 @@ export function table(columns, whenEmpty) {
   const body = h("tbody", { onclick: followRowLink });
   const cells = (item) => columns.map(([, cell, kind]) => h("td", { class: kind }, cell(item)));
   const showRows = keyed(body, (item) => h("tr", cells(item)));
-  const head = h("thead", h("tr", columns.map(([heading, , kind]) => h("th", { class: kind, scope: "col" }, heading))));
+  const head = h(
+    "thead",
+    h(
+      "tr",
+      columns.map(([heading, , kind]) => h("th", { class: kind, scope: "col" }, heading)),
+    ),
+  );
   const rest = h("div");
   const element = h(".table", h("table", head, body), rest);
   const show = (items) => {

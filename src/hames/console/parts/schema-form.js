@@ -33,7 +33,13 @@ function objectInput(schema, required) {
     const given = entries.filter(([, value]) => value !== undefined);
     return given.length || required ? Object.fromEntries(given) : undefined;
   }
-  return { element: h(".fields", inputs.map((input) => input.element)), read };
+  return {
+    element: h(
+      ".fields",
+      inputs.map((input) => input.element),
+    ),
+    read,
+  };
 }
 
 function controlFor(schema, label) {

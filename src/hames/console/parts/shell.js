@@ -8,7 +8,11 @@ import { closeButton, dialog } from "./controls.js";
 import { icon } from "./icons.js";
 
 const STORED_THEME = "hames.theme";
-const PAGE_KEYS = [["/", "Filter"], ["j k", "Next and previous row or step"], ["[ ]", "Previous and next frame"]];
+const PAGE_KEYS = [
+  ["/", "Filter"],
+  ["j k", "Next and previous row or step"],
+  ["[ ]", "Previous and next frame"],
+];
 
 export function createShell(sections) {
   const main = h("main", { tabindex: -1 });
@@ -96,6 +100,12 @@ function moveAmongRows(main, by) {
 
 function showShortcuts(sections) {
   const keys = [...Object.values(sections).map(({ key, title }) => [`g ${key}`, title]), ...PAGE_KEYS];
-  const entry = ([pressed, does]) => [h("dt", pressed.split(" ").map((key) => h("kbd", key))), h("dd", does)];
+  const entry = ([pressed, does]) => [
+    h(
+      "dt",
+      pressed.split(" ").map((key) => h("kbd", key)),
+    ),
+    h("dd", does),
+  ];
   dialog("Keyboard shortcuts", h("dl.shortcuts", keys.map(entry)), h(".row.end", closeButton("Close")));
 }

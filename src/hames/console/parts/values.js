@@ -77,7 +77,11 @@ function entry(key, value, depth) {
   const size = isNested(value) && !isFile(value) ? Object.keys(value).length : 0;
   if (!size) return h(".entry", h("span.key", key), tree(value, depth));
   const open = depth < OPEN_DEPTH && size <= 20;
-  const summary = h("summary", h("span.key", key), h("span.muted", plural(size, Array.isArray(value) ? "item" : "field")));
+  const summary = h(
+    "summary",
+    h("span.key", key),
+    h("span.muted", plural(size, Array.isArray(value) ? "item" : "field")),
+  );
   const ontoggle = () => branch.childElementCount > 1 || branch.append(tree(value, depth));
   const branch = h("details.branch", { open, ontoggle }, summary, open && tree(value, depth));
   return branch;

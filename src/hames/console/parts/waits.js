@@ -62,7 +62,10 @@ function signalForm(wait, post) {
 }
 
 function doubtForm(wait, post) {
-  const output = schemaInput({ description: "Later steps get this as the effect's result." }, "If it did: what it returned");
+  const output = schemaInput(
+    { description: "Later steps get this as the effect's result." },
+    "If it did: what it returned",
+  );
   const act = async (resolution) =>
     post(["waits", wait.id], { resolution, output: resolution === "done" ? output.read() : null });
   const choices = [submit("It happened", "primary", "done"), submit("It did not: send again", "", "retry")];

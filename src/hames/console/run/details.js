@@ -27,11 +27,14 @@ export async function runDetails({ run, trace }, signal) {
 
 export async function rowDetails({ run, selected, seq, hasEnded }, action, signal) {
   const { span, inner } = selected;
-  const [step, task] = await Promise.all([inner ?? span, inner && span].map((each) => each && load(run, each, seq, signal)));
+  const [step, task] = await Promise.all(
+    [inner ?? span, inner && span].map((each) => each && load(run, each, seq, signal)),
+  );
   const { detail = {}, usage } = step;
   const error = task?.error ?? step.error;
   const isModel = step.type === "model" && step.request?.messages;
-  const hasOwnOutput = task && "output" in task && !isModel && JSON.stringify(task.output) !== JSON.stringify(step.output);
+  const hasOwnOutput =
+    task && "output" in task && !isModel && JSON.stringify(task.output) !== JSON.stringify(step.output);
   const events = [...span.eventsUpTo(seq), ...(inner?.eventsUpTo(seq) ?? [])].sort((one, other) => one.seq - other.seq);
   return [
     h("header", h("h2", span.path), tag(span.type), status(span.statusAt(seq, hasEnded)), action),
@@ -80,7 +83,12 @@ function stepSections(step) {
 
 function failure({ code, message, details }) {
   const violations = details?.violations?.map?.((each) => h("li", Object.values(each).filter(Boolean).join(": ")));
-  return notice("failed", h("code", code), text(message), violations && [h("strong", "Validation errors"), h("ul", violations)]);
+  return notice(
+    "failed",
+    h("code", code),
+    text(message),
+    violations && [h("strong", "Validation errors"), h("ul", violations)],
+  );
 }
 
 function sections(entries) {

@@ -7,7 +7,12 @@ import { icon } from "../parts/icons.js";
 /** `onMove` gets a frame, or null for the present. */
 export function createSlider(onMove) {
   let frames = [];
-  const slider = h("input", { type: "range", min: 0, "aria-label": "Frame", oninput: () => moveTo(slider.valueAsNumber) });
+  const slider = h("input", {
+    type: "range",
+    min: 0,
+    "aria-label": "Frame",
+    oninput: () => moveTo(slider.valueAsNumber),
+  });
   const caption = h("span.frame-caption");
   const moveTo = (index) => onMove(frames[Math.max(index, 0)] ?? null);
   const stepper = (name, key, by) =>

@@ -14,7 +14,9 @@ export function createGraph({ nodes, edges }, onSelect) {
   const extent = (axis, size) => Math.max(0, ...[...places.values()].map((place) => place[axis])) + size;
   const [width, height] = [extent("x", WIDTH), extent("y", HEIGHT + 12)];
   const tasks = new Map(nodes.map((node) => [node.name, task(node, places.get(node.name), onSelect)]));
-  const lines = edges.map((edge) => svg("path", { d: curve(places.get(edge.from), places.get(edge.to)), class: edge.kind }));
+  const lines = edges.map((edge) =>
+    svg("path", { d: curve(places.get(edge.from), places.get(edge.to)), class: edge.kind }),
+  );
   const style = { width: `${width}px`, height: `${height}px` };
   const element = h(
     ".graph",
@@ -40,7 +42,12 @@ export function createGraph({ nodes, edges }, onSelect) {
 }
 
 function task(node, { x, y }, onSelect) {
-  const notes = [node.for_each != null && "each", node.condition != null && "if", node.approval && "approval", node.role];
+  const notes = [
+    node.for_each != null && "each",
+    node.condition != null && "if",
+    node.approval && "approval",
+    node.role,
+  ];
   const about = [node.target ?? node.type, ...notes].filter(Boolean).join(" · ");
   return h(
     onSelect ? "button.task" : ".task",

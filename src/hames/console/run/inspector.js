@@ -16,7 +16,7 @@ export function createInspector(signal) {
     if (isLoading) return;
     element.ariaBusy = isLoading = true;
     // While a slider is dragged, the frames that it passes during one load are skipped.
-    for (let loaded; loaded !== wanted; ) {
+    for (let loaded; loaded !== wanted;) {
       loaded = wanted;
       fill(element, await details(loaded.view).catch((error) => empty("This step could not be shown", error.message)));
       element.scrollTop = 0;

@@ -12,7 +12,10 @@ export function modelSections({ request, output, detail = {} }) {
   return [
     ["Context budget", detail.context && budget(detail.context)],
     ["Prompt", prompt(request)],
-    ["Reply", reply && [message(reply), output.output !== reply.content && "output" in output && valueBox(output.output)]],
+    [
+      "Reply",
+      reply && [message(reply), output.output !== reply.content && "output" in output && valueBox(output.output)],
+    ],
     ["Attempts", detail.attempts?.map((each, index) => attempt(detail, each, index, !reply))],
   ];
 }
@@ -41,15 +44,22 @@ function message({ role, name, content, files = [], tool_calls = [] }) {
 }
 
 function budget({ budget: limit, used, parts, blocks }) {
-  const shares = Object.entries(parts ?? {}).map(([name, tokens], index) => ({ name, tokens, colour: `var(--series-${index})` }));
-  const segment = ({ tokens, colour }) => h("span", { style: { width: `${(100 * tokens) / limit}%`, background: colour } });
-  const entry = ({ name, tokens, colour }) => h("span", { style: { "--colour": colour } }, words(name), h("b", count(tokens)));
+  const shares = Object.entries(parts ?? {}).map(([name, tokens], index) => ({
+    name,
+    tokens,
+    colour: `var(--series-${index})`,
+  }));
+  const segment = ({ tokens, colour }) =>
+    h("span", { style: { width: `${(100 * tokens) / limit}%`, background: colour } });
+  const entry = ({ name, tokens, colour }) =>
+    h("span", { style: { "--colour": colour } }, words(name), h("b", count(tokens)));
   return h(
     ".budget",
     h("p", `${count(used)} of ${count(limit)} tokens (${percent(used / limit)})`),
     h(".budget-bar", shares.map(segment)),
     h(".legend", shares.map(entry)),
-    blocks && h("p.muted", `${plural(blocks.shown, "block")} shown, ${blocks.left_out} left out, ${blocks.archived} archived`),
+    blocks &&
+      h("p.muted", `${plural(blocks.shown, "block")} shown, ${blocks.left_out} left out, ${blocks.archived} archived`),
   );
 }
 
@@ -59,7 +69,15 @@ function attempt(detail, made, index, hasFailed) {
   const summary = [`Attempt ${index + 1}`, status(isBad ? "failed" : "succeeded"), h("span.muted", made.model)];
   const body = () => [
     made.code && notice("failed", h("code", made.code), text(made.message)),
-    problems.length > 0 && notice("failed", h("strong", "Validation errors"), h("ul", problems.map((each) => h("li", each)))),
+    problems.length > 0 &&
+      notice(
+        "failed",
+        h("strong", "Validation errors"),
+        h(
+          "ul",
+          problems.map((each) => h("li", each)),
+        ),
+      ),
     facts({
       Entry: made.entry,
       HTTP: made.status,

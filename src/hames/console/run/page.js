@@ -54,10 +54,16 @@ class RunPage {
     this.element = h(".page.run", head, waits, this.graph?.element, workbench);
     this.draw();
     requestAnimationFrame(() => this.reveal());
-    follow(this.id, this.trace.last.seq, this.signal, () => !isEnded(this.run), (event) => {
-      this.live.handle(event);
-      if (event.seq) this.refreshSoon();
-    });
+    follow(
+      this.id,
+      this.trace.last.seq,
+      this.signal,
+      () => !isEnded(this.run),
+      (event) => {
+        this.live.handle(event);
+        if (event.seq) this.refreshSoon();
+      },
+    );
   }
 
   toolbar() {
@@ -126,7 +132,12 @@ class RunPage {
 
 function header(run, onChanged) {
   const filter = (name) => run[name] && h("a", { href: link("runs", null, { [name]: run[name] }) }, run[name]);
-  const title = [h("a.muted", { href: link("runs") }, "Runs /"), h("h1", run.name), tag(run.version), status(run.status)];
+  const title = [
+    h("a.muted", { href: link("runs") }, "Runs /"),
+    h("h1", run.name),
+    tag(run.version),
+    status(run.status),
+  ];
   return [
     h(".page-head", h(".row", title), runActions(run, onChanged)),
     facts({

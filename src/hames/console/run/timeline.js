@@ -12,7 +12,14 @@ export function createTimeline(onSelect) {
   const lines = h(".lines", { role: "presentation" });
   const element = h(
     ".timeline",
-    { role: "listbox", "aria-label": "Steps", tabindex: 0, onscroll: draw, onkeydown, style: { "--row": `${ROW_PX}px` } },
+    {
+      role: "listbox",
+      "aria-label": "Steps",
+      tabindex: 0,
+      onscroll: draw,
+      onkeydown,
+      style: { "--row": `${ROW_PX}px` },
+    },
     lines,
   );
   let view = null;
@@ -39,7 +46,10 @@ export function createTimeline(onSelect) {
     const first = Math.max(Math.floor(element.scrollTop / ROW_PX) - SPARE_ROWS, 0);
     const end = Math.min(first + Math.ceil(element.clientHeight / ROW_PX) + 2 * SPARE_ROWS, view.rows.length + 1);
     const selected = selectedIndex();
-    fill(lines, Array.from({ length: end - first }, (_, at) => line(view, first + at, first + at === selected)));
+    fill(
+      lines,
+      Array.from({ length: end - first }, (_, at) => line(view, first + at, first + at === selected)),
+    );
     element.setAttribute("aria-activedescendant", `line-${selected}`);
   }
 
@@ -60,7 +70,9 @@ export function createTimeline(onSelect) {
 }
 
 function line(view, index, isSelected) {
-  const { name, depth, kind, status, tokens, from, to } = index ? describeRow(view, view.rows[index - 1]) : describeRun(view);
+  const { name, depth, kind, status, tokens, from, to } = index
+    ? describeRow(view, view.rows[index - 1])
+    : describeRun(view);
   const end = to ?? view.nowS;
   const bar = { "--from": from / view.totalS, "--to": Math.min(end / view.totalS, 1) };
   const isBegun = status !== "pending";

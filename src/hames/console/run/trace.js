@@ -87,7 +87,9 @@ class Span {
     if (event.kind.endsWith(".done")) return event.status ?? "succeeded";
     if (event.kind === "wait.closed") return "cancelled";
     if (event.wait === "in_doubt" || event.wait === "diverged") return "blocked";
-    const inside = new Set(this.children.filter((span) => !span.isInternal).map((span) => span.statusAt(seq, hasEnded)));
+    const inside = new Set(
+      this.children.filter((span) => !span.isInternal).map((span) => span.statusAt(seq, hasEnded)),
+    );
     if (inside.has("blocked")) return "blocked";
     if (hasEnded) return "cancelled";
     return event.wait || (inside.has("waiting") && !inside.has("running")) ? "waiting" : "running";
