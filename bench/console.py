@@ -18,7 +18,7 @@ from support import desk
 from support.project import TestProject
 from support.server import Client, hames_process
 
-OPENINGS = 5
+OPENINGS = 3
 # Three events to an item, where a Python workflow's read has one.
 EACH = """
 dag: {name: each, output: done}

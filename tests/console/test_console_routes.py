@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 
 import hames
+from hames.runtime.engine import Engine
+from hames.store.failures import count_failed_steps
+from support import desk
 
 CONSOLE = Path(hames.__file__).with_name("console")
 
@@ -71,3 +74,13 @@ async def test_stats_count_only_the_runs_that_the_caller_sees(server, admin):
     callers = [alice, await server.client("rita", "reader"), await server.client(tenant="other")]
     totals = [(await caller.ok("GET", "/v1/stats"))["total"] for caller in callers]
     assert [(total["runs"], total["refusals"]) for total in totals] == [(1, 0), (2, 1), (0, 0)]
+
+
+async def test_refusals_are_counted_on_every_store(project, model, store_url):
+    desk.furnish(project, model.url)
+    async with Engine(project.folder, store=store_url) as engine:
+        runs = [await engine.start("triage", {"complaint": text}) for text in ("forbidden words", "somehow wrong")]
+        for run in runs:
+            await engine.control.follow(run, lambda run: run.status == "failed")
+        counted = await count_failed_steps(engine.store.database, [run.uid for run in runs], "content_filter")
+    assert counted == {runs[0].uid: 1}

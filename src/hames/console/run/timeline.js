@@ -94,7 +94,8 @@ function line(view, index, isSelected) {
   );
 }
 
-function describeRow({ seq, hasEnded }, { span, inner, name, depth }) {
+function describeRow({ seq, hasEnded }, { span, inner, depth }) {
+  const { name } = span;
   const kind = (inner ?? span).tool ?? span.type;
   const status = span.statusAt(seq, hasEnded);
   return { name, depth: depth + 1, kind: kind !== name && kind, status, tokens: span.tokens, ...span.extentAt(seq) };

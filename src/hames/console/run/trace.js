@@ -5,7 +5,7 @@
 
 const INTERNAL = new Set(["choice", "memory", "poll", "check"]);
 const OUTCOMES = new Set(["step.done", "step.failed", "scope.done", "scope.failed", "scope.retried"]);
-const BOUNDARIES = /[/[:]/g;
+const BOUNDARIES = new Set("/[:");
 
 export class Trace {
   spans = new Map();
@@ -22,15 +22,14 @@ export class Trace {
     }
   }
 
-  /** Depth first, as { span, depth, name, inner }. */
+  /** Depth first, as { span, depth, inner }. */
   rows(withInternal) {
     const rows = [];
     const shown = (spans) => (withInternal ? spans : spans.filter((span) => !span.isInternal));
     const visit = (span, depth) => {
       const children = shown(span.children);
       const inner = children.length === 1 && children[0].isPartOf(span) ? children[0] : null;
-      const name = span.path.slice(span.parent?.path.length).replace(/^\//, "");
-      rows.push({ span, depth, name, inner });
+      rows.push({ span, depth, inner });
       if (!inner) for (const child of children) visit(child, depth + 1);
     };
     for (const span of shown(this.roots)) visit(span, 0);
@@ -45,13 +44,19 @@ export class Trace {
   #spanAt(path) {
     let span = this.spans.get(path);
     if (!span) {
-      const ends = [...path.matchAll(BOUNDARIES)].map((found) => found.index);
-      const parent = ends.map((end) => this.spans.get(path.slice(0, end))).findLast(Boolean);
+      const parent = this.#around(path);
       span = new Span(path, parent);
       this.spans.set(path, span);
       (parent?.children ?? this.roots).push(span);
     }
     return span;
+  }
+
+  #around(path) {
+    for (let end = path.length - 1; end > 0; end--) {
+      const span = BOUNDARIES.has(path[end]) && this.spans.get(path.slice(0, end));
+      if (span) return span;
+    }
   }
 }
 
@@ -69,6 +74,10 @@ class Span {
     this.type ??= event.type;
     this.tool ??= event.tool;
     this.isInternal = !event.code && Boolean(this.isInternal || event.hidden || INTERNAL.has(event.type));
+  }
+
+  get name() {
+    return this.path.slice(this.parent?.path.length).replace(/^\//, "");
   }
 
   isPartOf(parent) {
@@ -113,19 +122,19 @@ export const isOutcome = (event) => OUTCOMES.has(event.kind);
 
 /** As { event, row }, in order. */
 export function framesOf(rows) {
-  const frames = rows.flatMap((row) => {
-    const waits = [...row.span.events, ...(row.inner?.events ?? [])].filter((event) => event.wait);
-    return [...row.span.events.filter(isOutcome), ...waits].map((event) => ({ event, row }));
-  });
+  const frames = [];
+  for (const row of rows) {
+    for (const event of row.span.events) if (event.wait || isOutcome(event)) frames.push({ event, row });
+    for (const event of row.inner?.events ?? []) if (event.wait) frames.push({ event, row });
+  }
   return frames.sort((one, other) => one.event.seq - other.event.seq);
 }
 
 /** The row at this path, or else the first part of it, or else the nearest around it. */
 export function findRow(rows, path) {
-  const startsWith = (whole, start, boundary) => whole.startsWith(start) && boundary.includes(whole[start.length]);
   return (
     rows.find((row) => row.span.path === path) ??
-    rows.find((row) => startsWith(row.span.path, path, [":"])) ??
-    rows.findLast((row) => startsWith(path, row.span.path, ["/", "[", ":"]))
+    rows.find((row) => row.span.path.startsWith(`${path}:`)) ??
+    rows.findLast(({ span }) => path.startsWith(span.path) && BOUNDARIES.has(path[span.path.length]))
   );
 }

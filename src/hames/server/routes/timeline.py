@@ -50,7 +50,9 @@ def _outline(event: Event, created_at: float) -> JsonObject:
     outline = {"seq": event.seq, "kind": event.kind, "path": event.path, "offset": offset_s}
     if event.kind == Kind.NOTE:  # its fields are free
         return outline
-    outline |= {name: data[name] for name in ("type", "status", "took", "hidden") if data.get(name)}
+    for name in ("type", "status", "took", "hidden"):
+        if value := data.get(name):
+            outline[name] = value
     if data.get("type") == "tool" and "request" in data:
         outline["tool"] = data["request"]["tool"]
     if usage := data.get("usage"):
