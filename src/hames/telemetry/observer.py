@@ -40,7 +40,7 @@ class Telemetry:
                 from hames.telemetry import traces
             self._traces = traces.Traces(host, settings.telemetry, self._count_dropped)
         self._backlog = Backlog(host.clock, self._digest, MAX_WAITING_COMMITS, GATHER_FOR_S)
-        self._senders = [self.alerts, self._traces] if self._traces else [self.alerts]
+        self._senders: list[Alerts | Traces] = [self.alerts, self._traces] if self._traces else [self.alerts]
         host.observers.append(self._observe)
         host.store.hints.on_published["alert"] = self.alerts.add
 
