@@ -246,7 +246,7 @@ class Worker:
                 return await self._fail(record, run.halted.error)
             return run
         except Exception:
-            log.exception("could not advance run %s; it will be tried again", record.id)
+            log.exception("could not advance run %s; it will be tried again", record.id, extra={"run": record})
             await self._store.runs.take_from(self.id, self._host.clock.now() + self.settings.poll_s, uid=record.uid)
             return None
         finally:
