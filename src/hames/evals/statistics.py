@@ -8,7 +8,7 @@ Z_95 = 1.96
 RATIOS = (10.0, 2.0)
 WEIGHTS = (0.75, 0.25)
 # By Ville's inequality, an equal canary ever gets evidence this strong in at most 1 of so many rollouts.
-ENOUGH_EVIDENCE = 40
+ENOUGH_EVIDENCE = 25
 
 
 def interval(rate: float, count: int) -> tuple[float, float]:

@@ -15,16 +15,20 @@ from hames.kernel.scope import Scope
 from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool, label
 from hames.runtime.catalogs import SNAPSHOT_TENANT
 from hames.runtime.engine import Engine, require_may_run
-from hames.store.records import RunRecord
+from hames.store.records import RunRecord, require_native
 
 
 async def recording_of(engine: Engine, run: RunRecord) -> Recording:
     snapshot = await snapshot_of(engine, run)
-    return await record(engine.store, run, await engine.control.events(run), snapshot["discovered"])
+    recording = await record(engine.store, run, await engine.control.events(run), snapshot["discovered"])
+    if run.synced_by:  # templates saw the device's names, and its threads stayed there
+        recording.run, recording.blocks = replace(run, **snapshot["identity"]), snapshot["blocks"]
+    return recording
 
 
 async def snapshot_of(engine: Engine, run: RunRecord) -> JsonObject:
-    snapshot: JsonObject = decode(await engine.store.blobs.get(SNAPSHOT_TENANT, run.snapshot))
+    tenant = run.tenant if run.synced_by else SNAPSHOT_TENANT
+    snapshot: JsonObject = decode(await engine.store.blobs.get(tenant, run.snapshot))
     return snapshot
 
 
@@ -43,6 +47,7 @@ async def replay_today(engine: Engine, recording: Recording, version: str | None
 
 async def fork(engine: Engine, run: RunRecord, asked: ForkRequest, caller: Caller, *, here: bool = True) -> RunRecord:
     """The fork belongs to the source's user, and may do only what both that user and `caller` may."""
+    require_native(run)
     if run.kind != "tool":
         require_may_run(caller, run.name)
     catalog, source = await engine.catalog(), await recording_of(engine, run)

@@ -107,7 +107,7 @@ class _Export:
         recording = await recording_of(self._engine, record)
         if self._redact is None:
             return recording
-        return self._redact(recording, "\n".join((await snapshot_of(self._engine, record))["sources"].values()))
+        return self._redact(recording, "\n".join((await snapshot_of(self._engine, record)).get("sources", {}).values()))
 
 
 def _save(file: Path, text: str) -> Path:
