@@ -12,6 +12,7 @@ from hames.definitions.models import ModelSpec, fallback_problems
 from hames.definitions.server import ServerSettings
 from hames.definitions.sources import Origin, Sources, read_environment
 from hames.definitions.sync import SyncSettings
+from hames.definitions.telemetry import AlertSettings, TelemetrySettings
 from hames.definitions.tools import EgressSettings, SmtpSettings, ToolSettings
 from hames.definitions.validation import validate
 from hames.errors import DefinitionError, Problem
@@ -38,6 +39,8 @@ class Settings(Spec):
     server: ServerSettings = Field(default_factory=ServerSettings)
     temporal: TemporalSettings | None = None
     archive: ArchiveSettings = Field(default_factory=ArchiveSettings)
+    telemetry: TelemetrySettings = Field(default_factory=TelemetrySettings)
+    alerts: AlertSettings = Field(default_factory=AlertSettings)
     sync: SyncSettings | None = None
 
     _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
@@ -69,8 +72,10 @@ def read_settings(folder: Path) -> tuple[Settings, list[Problem]]:
     settings = reading.spec or Settings()
     settings = settings.model_copy(update={"store": store or settings.store})
     settings.secrets.update(environment.secrets)
-    fallbacks = [] if reading.problems else fallback_problems(settings.models)
-    return settings, reading.problems + [document.problem(*finding) for finding in fallbacks]
+    findings = (
+        [] if reading.problems else [*fallback_problems(settings.models), *settings.alerts.problems(settings.smtp)]
+    )
+    return settings, reading.problems + [document.problem(*finding) for finding in findings]
 
 
 def _read_document(folder: Path, sources: Sources) -> Document:

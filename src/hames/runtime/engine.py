@@ -30,6 +30,8 @@ from hames.runtime.catalogs import Catalogs
 from hames.runtime.following import settle
 from hames.store.records import RunRecord
 from hames.store.store import IN_MEMORY, open_store
+from hames.telemetry.logs import current_run
+from hames.telemetry.observer import Telemetry
 from hames.tools.hub import ToolHub
 
 # Given a run and its start event's data: what its starter may do today, or None for no opinion.
@@ -78,6 +80,8 @@ class Engine:
             opened.push_async_callback(self.store.close)
             self.host = Host(self.store, self._clock, self._random)
             opened.callback(self.host.close)
+            self.telemetry = Telemetry(self.host, settings, folder)
+            opened.push_async_callback(self.telemetry.close)
             self.rollouts = Rollouts(self.host)
             opened.push_async_callback(self.rollouts.close)
             self.models = ModelLayer(self.host, settings.models, folder, self._given_models)
@@ -210,6 +214,7 @@ class Engine:
         runnable = self._runnable_of(run, catalog)
 
         async def body(scope: Scope) -> Finish:
+            current_run.set(scope.run)
             await self._narrow_grants(scope.run)
             await cast_understudy(scope.run)
             return await runnable.run(catalog.for_run(scope.run.state.started.data).services, scope, scope.run.request)

@@ -30,6 +30,7 @@ from hames.store.records import RunRecord
 from hames.store.runs import RunFilter
 from hames.sync.parcels import Parcel
 from hames.sync.receiving import receive
+from hames.telemetry.logs import current_request_id
 from hames.tools.contract import ToolInfo
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -250,7 +251,9 @@ class Access:
         return owner == self.caller.user or (not self._acting and self.may("runs:manage"))
 
     def _provenance(self) -> JsonObject:
-        return {"key": self._key.id} | ({"via": self._key.user} if self._acting else {})
+        return {"key": self._key.id, "request_id": current_request_id.get()} | (
+            {"via": self._key.user} if self._acting else {}
+        )
 
     async def _check_start(self, id: str | None, params: JsonObject) -> None:
         if id is not None and require_label(id, "a run's id").startswith(RUN_ID_PREFIX):

@@ -20,6 +20,7 @@ from hames.server.routes import (
     files,
     health,
     mcp,
+    metrics,
     runs,
     stats,
     sync,
@@ -29,7 +30,23 @@ from hames.server.routes import (
 )
 from hames.server.shapes import Problem
 
-ROUTES = (runs, changes, events, timeline, stats, waits, definitions, tools, files, sync, chat, mcp, health, console)
+ROUTES = (
+    runs,
+    changes,
+    events,
+    timeline,
+    stats,
+    waits,
+    definitions,
+    tools,
+    files,
+    sync,
+    chat,
+    mcp,
+    health,
+    metrics,
+    console,
+)
 
 
 def create_app(node: Node) -> FastAPI:

@@ -9,6 +9,7 @@ import uvicorn
 
 from hames.server.app import create_app
 from hames.server.node import Node
+from hames.server.request_ids import with_request_ids
 
 # Longer than clients and proxies keep an idle connection, so that none posts on one that is being closed.
 KEEP_ALIVE_S = 75
@@ -26,7 +27,7 @@ class _Server(uvicorn.Server):
 async def serving(node: Node, listener: socket.socket) -> AsyncIterator[Callable[[], None]]:
     """Gives a function that stops new requests. Those that are open get their answers as the block ends."""
     config = uvicorn.Config(
-        create_app(node),
+        with_request_ids(create_app(node)),
         lifespan="off",
         ws="none",
         log_config=None,

@@ -13,10 +13,13 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from hames.definitions.settings import load_settings
 from hames.extras import needs_extra
+from hames.journal.secrets import Secrets
 from hames.runtime.engine import ADMIN, Engine
 from hames.server.duties import doing_duties
 from hames.server.node import Node
+from hames.telemetry.logs import log_to_stderr
 
 HEAD_START_S = 0.5
 GC_THRESHOLDS = (20_000, 20, 20)  # runs in flight are many live objects, which the defaults walk too often
@@ -27,7 +30,6 @@ log = logging.getLogger("hames.server")
 
 def run_process(folder: Path, listener: socket.socket | None, on_ready: Callable[[str | None], None]) -> None:
     """With no listener it only works. `on_ready` gets the admin key, if this is the store's first server."""
-    _log_to_stderr()
     with asyncio.Runner(loop_factory=_new_loop) as runner:
         runner.run(_live(folder, listener, on_ready))
     # Python waits for its threads as it exits, and a tool that outlasted the grace may never return.
@@ -38,7 +40,9 @@ def run_process(folder: Path, listener: socket.socket | None, on_ready: Callable
 
 async def _live(folder: Path, listener: socket.socket | None, on_ready: Callable[[str | None], None]) -> None:
     stop = _stop_on_signals()
-    async with Engine(folder) as engine, contextlib.AsyncExitStack() as serving:
+    settings = load_settings(folder)
+    log_to_stderr(settings.telemetry, Secrets(settings.secrets))
+    async with Engine(folder, settings=settings) as engine, contextlib.AsyncExitStack() as serving:
         node = Node(engine)
         await engine.catalog()
         node.take_all_runs()
@@ -83,8 +87,3 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 
             return uvloop.new_event_loop()
     return asyncio.new_event_loop()
-
-
-def _log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("hames").setLevel(logging.INFO)
