@@ -92,8 +92,8 @@ def _compiled(rule: str) -> "re2._Regexp":
     options.log_errors = False
     try:
         return re2.compile(_EMAIL if rule == "email" else rule, options)
-    except (re2.error, UnicodeError) as error:
-        raise UsageError(f"--redact {rule!r} is not email, user, field:NAME or a regular expression: {error}") from None
+    except (re2.error, UnicodeError):
+        raise UsageError(f"--redact {rule!r} is not email, user, field:NAME or a regular expression of RE2") from None
 
 
 def _content(data: JsonObject) -> list[Json]:
