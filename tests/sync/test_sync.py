@@ -7,8 +7,6 @@ import socket
 import zipfile
 
 import pytest
-from support.project import TestProject
-from support.server import Served
 
 from hames.definitions.sync import SyncSettings
 from hames.errors import Conflict, HamesError
@@ -23,6 +21,8 @@ from hames.store.erasure import erase_run
 from hames.sync.parcels import pack
 from hames.sync.sending import send_finished_runs
 from hames.testing import ScriptedModel
+from support.project import TestProject
+from support.server import Served
 
 FILES = {
     "workflows/inspect.yaml": """
