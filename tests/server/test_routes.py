@@ -132,6 +132,17 @@ async def test_a_tool_is_called_as_a_run(admin):
     assert [tool["name"] for tool in (await admin.ok("GET", "/v1/tools"))["items"]] == ["find_order", "refund"]
 
 
+@pytest.mark.parametrize(
+    ("args", "cause"), [({"id": "..", "order": 1}, "part of the URL"), ({"id": "7"}, "args.order")]
+)
+async def test_arguments_that_only_the_call_can_refuse_are_a_400_too(shop, server, admin, args, cause):
+    shop.write({"tools/t.yaml": "{name: t, endpoint: 'http://127.0.0.1:1/{id}', key: '{{ args.order }}'}"})
+    await server.node.reloader.check()
+    response = await admin.post("/v1/tools/t/call", json=args)
+    assert problem(response) == (400, "bad_arguments")
+    assert cause in response.json()["detail"]
+
+
 async def test_bad_params_and_arguments_are_listed_by_field(admin):
     start = await admin.post("/v1/runs", json={"name": "greet"})
     call = await admin.post("/v1/tools/find_order/call", json={"order": 17})

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from fastapi import Depends, Query, Request
 from pydantic import AfterValidator
 
+from hames.journal.values import JsonObject
 from hames.server.access import Access
 from hames.server.node import Node
 from hames.server.responses import JsonResponse
@@ -50,8 +51,11 @@ class RunReply:
         self._watch = call.watch() if wait_s else None
 
     async def __call__(self, run: RunRecord) -> JsonResponse:
+        return JsonResponse(await self.view(run))
+
+    async def view(self, run: RunRecord) -> JsonObject:
         run = await (self._watch.until_rest(run, self._wait_s) if self._watch else self._control.refresh(run))
-        return JsonResponse(await self._control.view(run))
+        return await self._control.view(run)
 
 
 async def _call(request: Request) -> AsyncIterator[Call]:

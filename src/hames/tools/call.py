@@ -112,7 +112,10 @@ class Call:
         return Step(type, request, execute, timeout_s=self._hub.settings.timeout, error_class=ToolError)
 
     def _render_key(self) -> str:
-        key = render(self._policy.key, self._names())
+        try:
+            key = render(self._policy.key, self._names())
+        except StepError as error:
+            raise BadArguments(f"the key of {self._tool.name} cannot be made from these arguments: {error}") from None
         if key is None or key == "":
             raise BadArguments(f"the key of {self._tool.name} is empty for these arguments")
         return key if isinstance(key, str) else json.dumps(key, sort_keys=True)

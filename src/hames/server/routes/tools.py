@@ -7,6 +7,7 @@ from fastapi import APIRouter, Body
 from hames.server.dependencies import RunReply, Segment, ThisCall, WaitSeconds
 from hames.server.responses import JsonResponse
 from hames.server.shapes import Label, Page, Run
+from hames.tools.contract import BadArguments
 
 router = APIRouter(prefix="/v1/tools", tags=["tools"])
 
@@ -36,4 +37,8 @@ async def call_tool(
     is_wrapped = list(args) == ["args"] and isinstance(args["args"], dict)
     if is_wrapped and "args" not in tool.input_schema.get("properties", ()):
         args = args["args"]
-    return await reply(await call.access.call_tool(name, args, id))
+    run = await reply.view(await call.access.call_tool(name, args, id))
+    # Some show only as the call is made: those that fit the schema, but not the tool's URL, headers or key.
+    if run["error"] and run["error"]["code"] == BadArguments.code:
+        raise BadArguments(run["error"]["message"])
+    return JsonResponse(run)
