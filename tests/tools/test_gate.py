@@ -239,6 +239,7 @@ def test_a_function_that_cannot_be_a_tool_is_named():
     ("keys", "words"),
     [
         ({}, "exactly one of endpoint"),
+        ({"mcp": {"url": "https://example.com"}}, "text or a list of words"),
         ({"endpoint": "ftp://example.com"}, "http://"),
         ({"endpoint": "https://{host}/a"}, "in the host"),
         ({"command": "true", "sla": {"availability": 99.9}}, "sla.availability"),

@@ -60,6 +60,8 @@ def _check_regex(pattern: str) -> str:
 
 
 def _as_words(command: Any) -> Any:
+    if isinstance(command, dict):
+        raise ValueError("must be text or a list of words, not a table")
     return shlex.split(command) if isinstance(command, str) else command
 
 
