@@ -67,13 +67,14 @@ async def test_stats_count_each_run_in_its_bucket(server, admin):
     assert (await admin.ok("GET", "/v1/stats", name="triage"))["total"]["runs"] == 2
 
 
-async def test_stats_count_only_the_runs_that_the_caller_sees(server, admin):
+async def test_stats_and_timelines_are_only_of_runs_that_the_caller_sees(server, admin):
     alice = await server.client("alice", "member")
     await alice.start("returns")
-    await admin.start("triage", {"complaint": "forbidden words"})
+    await admin.start("triage", {"complaint": "forbidden words"}, id="his")
     callers = [alice, await server.client("rita", "reader"), await server.client(tenant="other")]
     totals = [(await caller.ok("GET", "/v1/stats"))["total"] for caller in callers]
     assert [(total["runs"], total["refusals"]) for total in totals] == [(1, 0), (2, 1), (0, 0)]
+    assert [(await caller.get("/v1/runs/his/timeline")).status_code for caller in callers] == [404, 200, 404]
 
 
 async def test_refusals_are_counted_on_every_store(project, model, store_url):
