@@ -93,7 +93,9 @@ async def test_a_shared_key_in_doubt_holds_other_runs_and_a_failed_one_frees_the
     second = await rig.start(target.program("once", key="order-1"))
     await rig.control.follow(second, lambda record: record.summary is not None)
     assert len(target.keys) == 1
+    await rig.settle(second.id)
     await rig.resolve(first, "fail")
+    rig.clock.advance("1h")
     assert (await rig.settle(second.id))["output"] == "paid"
 
 
@@ -180,3 +182,13 @@ async def test_a_shared_key_is_given_back_when_its_step_gets_no_slot(rig):
 
     assert (await rig.run(program))["output"] == "charged"
     assert len(target.keys) == 1
+
+
+async def test_a_run_behind_a_key_that_is_in_doubt_says_that_it_needs_someone(rig):
+    target = Target(OutcomeUnknown("no reply"))
+    first = await rig.run(target.program("once", key="order-1"))
+    second = await rig.run(target.program("once", key="order-1"))
+    assert (second["waits"][0]["blocked_by"], (await rig.record(second)).needs_answer) == (first["id"], True)
+    await rig.resolve(first, "done", "charged")
+    rig.clock.advance("1h")
+    assert ((await rig.settle(second))["output"], len(target.keys)) == ("charged", 1)

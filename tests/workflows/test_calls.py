@@ -1,15 +1,25 @@
 import email
 import email.policy
+import io
 import threading
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
+from PIL import Image
 
 from hames.tools.python import tool
 from support.tasks import note
 
 OUTBOX = {"hames.toml": '[smtp]\noutbox = "outbox"'}
+
+
+def _png():
+    Image.new("RGB", (8, 8), "red").save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+LOGO = _png()
 
 
 @pytest.fixture
@@ -19,7 +29,7 @@ async def site():
             case "data":
                 return web.json_response({"key": request.headers.get("X-Key")})
             case "logo.png":
-                return web.Response(body=b"\x89PNG\x00", content_type="image/png")
+                return web.Response(body=LOGO, content_type="image/png")
         return web.Response(text="你好")
 
     app = web.Application()
@@ -65,7 +75,7 @@ async def test_pages_come_as_json_text_or_a_file_that_an_email_can_carry(flows, 
     assert run["output"]["pages"][:2] == [{"key": "7"}, "你好"]
     [message] = sent(project)
     assert message["Message-ID"] == run["output"]["mail"]["message_id"]
-    assert [part.get_content() for part in message.iter_attachments()] == [b"\x89PNG\x00"]
+    assert [part.get_content() for part in message.iter_attachments()] == [LOGO]
 
 
 async def test_an_image_task_shows_the_model_a_file_and_nothing_else(flows, project, site):

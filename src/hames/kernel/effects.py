@@ -15,7 +15,9 @@ from hames.journal import paths
 from hames.journal.events import as_step_error
 from hames.journal.values import JsonObject
 from hames.kernel.intents import finish_effect, intend, release_key, withdraw
+from hames.kernel.run import SHORT_WAIT_S
 from hames.kernel.steps import Attempt, Step, accept, admitted, back_off, execute, is_retryable, working
+from hames.store.effect_keys import KeyHolder
 
 # An intent's timeout allows this long for its own commit. A slower one is recorded anew before sending.
 COMMIT_ALLOWANCE_S = 2.0
@@ -85,11 +87,21 @@ class EffectInProgress:
                     holder.outcome["error"]["path"] = self._path
                 self._finish(request=self._request, **holder.outcome)
                 return False
-            wait = run.waits.open(self._path, "timer", {"message": f"run {holder.run_id} is doing the same effect"})
-            pause_s = min(max((run.clock.now() - wait.at) / 4, SHORTEST_KEY_POLL_S), LONGEST_KEY_POLL_S)
-            await run.waits.rest(self._branch, self._path, run.clock.now() + pause_s)
+            await self._wait_behind(holder)
         run.waits.close(self._path)
         return True
+
+    async def _wait_behind(self, holder: KeyHolder) -> None:
+        run, id = self._run, holder.run_id
+        shown, shortest_s = {"message": f"run {id} is doing the same effect"}, SHORTEST_KEY_POLL_S
+        if holder.is_stuck and id:
+            shown = {"message": f"the same effect is in doubt in run {id}; resolve it there", "blocked_by": id}
+            shortest_s = 2 * SHORT_WAIT_S  # long enough to park, which is when followers leave
+        if (wait := self._state.waits.get(self._path)) and wait.data["shown"] != shown:
+            run.waits.close(self._path)
+        wait = run.waits.open(self._path, "timer", shown)
+        pause_s = min(max((run.clock.now() - wait.at) / 4, shortest_s), LONGEST_KEY_POLL_S)
+        await run.waits.rest(self._branch, self._path, run.clock.now() + pause_s)
 
     async def _send(self) -> None:
         if self._error:

@@ -105,7 +105,8 @@ class Recorder:
         return await self._host.store.blobs.restore(self._run.tenant, blobs.only(event.data, *names))
 
     async def output_of(self, event: Event) -> Json:
-        output = copy((await self.load(event, "output"))["output"])  # since programs change what they get
+        data = await self.load(event, "output") if blobs.REFERENCES in event.data else event.data
+        output = copy(data["output"])  # since programs change what they get
         return self.secrets.unmask(output, event.data["masked"]) if "masked" in event.data else output
 
     def staged(self, digest: str) -> Blob | None:

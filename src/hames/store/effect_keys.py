@@ -20,6 +20,7 @@ class KeyChange(NamedTuple):
 class KeyHolder(NamedTuple):
     run_id: str | None
     outcome: JsonObject | None
+    is_stuck: bool  # its run is blocked or has ended, so with no outcome the effect is in doubt
 
 
 class EffectKeys:
@@ -40,7 +41,8 @@ class EffectKeys:
                 return None
             rows = await transaction.execute("SELECT id, status FROM runs WHERE uid = $1", holder)
             if sent or (rows and rows[0][1] not in ENDED):
-                return KeyHolder(rows[0][0] if rows else None, outcome and decode(outcome))
+                id, status = rows[0] if rows else (None, None)
+                return KeyHolder(id, outcome and decode(outcome), status in ("blocked", *ENDED))
             await transaction.execute(
                 "UPDATE effect_keys SET run = $3, path = $4 WHERE tenant = $1 AND key = $2",
                 *(run.tenant, key, run.uid, path),

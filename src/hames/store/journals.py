@@ -151,7 +151,7 @@ def _needs_answer(summary: bytes | None) -> bool | None:
     if summary is None:
         return None
     waits = decode(summary).get("waits")  # None if they were so many that they became a blob
-    return waits is None or any(wait["kind"] != "timer" for wait in waits)
+    return waits is None or any(wait["kind"] != "timer" or "blocked_by" in wait for wait in waits)
 
 
 def _placement(append: Append, result: Appended) -> tuple[str, str | None, float | None, float | None]:
