@@ -12,6 +12,7 @@ OPEN_PATHS = {"/healthz", "/openapi.json", "/metrics", "/"}
 
 async def dump(server, where=None):
     """Every row of every table, or those of the runs that fit `where`."""
+    await server.engine.telemetry.flush()
     read = server.engine.store.database.read
     if where:
         of_runs = f"WHERE run IN (SELECT uid FROM runs WHERE {where})"
