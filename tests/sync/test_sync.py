@@ -64,9 +64,9 @@ def device(project):
 
 
 @pytest.fixture
-async def central(tmp_path):
+async def central(tmp_path, store_url):
     project = TestProject(tmp_path / "central")
-    project.write(FILES | {"hames.toml": ROLES})
+    project.write(FILES | {"hames.toml": f'store = "{store_url}"{ROLES}'})
     async with Served(project) as server:
         server.admin = await server.client(tenant="acme")
         server.van = await server.client("van-1", "device", tenant="acme")

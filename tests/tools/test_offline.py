@@ -7,6 +7,7 @@ from aiohttp import web
 import hames
 from hames.errors import DefinitionError, UsageError
 from hames.tools.offline import watch_awaited_hosts
+from support.stores import rig_on_each_store as rig_on_each_store
 
 
 class Host:
