@@ -31,6 +31,7 @@ async def requests(server):
     run = await alice.start("helper", message=f"refund {SECRET}", thread="talk", id="hers")
     assert run["status"] == "waiting", run["error"]
     names = {"id": run["id"], "wait_id": run["waits"][0]["id"], "file": file["file"], "model": "helper"}
+    names["eval_id"] = "0" * 32
     arguments = {"name": "helper", "arguments": {"message": "What did I say?", "thread": "talk"}}
     bodies = {
         "start_run": {"name": "helper", "message": "What did I say?", "thread": "talk"},

@@ -37,11 +37,11 @@ async def list_evals(call: ThisCall, cursor: Cursor = None, limit: PageSize = 20
     return JsonResponse({"items": found[:limit], "next": found[limit - 1]["id"] if len(found) > limit else None})
 
 
-@router.get("/evals/{id}", response_model=dict[str, Any])
-async def get_eval(call: ThisCall, id: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]) -> JsonResponse:
+@router.get("/evals/{eval_id}", response_model=dict[str, Any])
+async def get_eval(call: ThisCall, eval_id: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]) -> JsonResponse:
     """With the `results` of its runs."""
     call.access.require_overview()
-    return JsonResponse(await Evals(call.engine.host, call.access.caller.tenant).report(id))
+    return JsonResponse(await Evals(call.engine.host, call.access.caller.tenant).report(eval_id))
 
 
 @router.get("/rollouts", response_model=Page[dict[str, Any]])
