@@ -1,5 +1,7 @@
 import json
 
+from hames.journal.secrets import Secrets
+from hames.telemetry.logs import Formatter
 from support.server import Client, hames_process
 from support.watched import furnish
 
@@ -19,3 +21,11 @@ async def test_a_tools_log_line_is_json_with_the_ids_of_its_run_and_request(proj
     assert (first["message"], first["run_id"], first["request_id"]) == ("looking up 订单\n", "first", "req-1")
     assert first["path"].startswith("find") and len(first["trace_id"]) == 32
     assert second["request_id"] != "req-1" and "very-secret" not in second["message"]
+
+
+async def test_a_text_line_names_its_run_and_step(project, model, caplog):
+    furnish(project, model)
+    caplog.set_level("INFO", "hames.shop")
+    caplog.handler.setFormatter(Formatter(Secrets(), as_text=True))
+    await project.run("order", {"order": "a"}, id="first")
+    assert "INFO hames.shop run_id=first path=find:call: looking up a\n" in caplog.text
