@@ -19,10 +19,10 @@ demo: install
 	$(BIN)/hames demo
 
 test: install
-	$(BIN)/pytest -q -n 2 -m "not heavy"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not heavy"
 
 test-heavy: install .venv/schemathesis
-	$(BIN)/pytest -q -m heavy
+	$(BIN)/pytest -q -n 2 --dist worksteal --timeout 400 -m heavy
 
 # In an environment of its own, since it needs an older jsonschema-rs than Hames does.
 .venv/schemathesis: | install
