@@ -25,10 +25,11 @@ CREATE TABLE runs (
     summary BYTEA
 );
 CREATE UNIQUE INDEX runs_by_id ON runs (id, tenant);
-CREATE INDEX runs_by_tenant ON runs (tenant, uid);
-CREATE INDEX runs_by_status ON runs (tenant, status, uid);
+-- Lists filter by the trailing columns without reading the rows that they pass over.
+CREATE INDEX runs_by_tenant ON runs (tenant, uid, created_at);
+CREATE INDEX runs_by_status ON runs (tenant, status, uid, name, username);
 CREATE INDEX runs_by_name ON runs (tenant, name, uid);
-CREATE INDEX runs_by_user ON runs (tenant, username, uid);
+CREATE INDEX runs_by_user ON runs (tenant, username, uid, name);
 CREATE INDEX runs_by_thread ON runs (tenant, thread, turn) WHERE thread IS NOT NULL;
 CREATE INDEX runs_by_wake ON runs (wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX runs_by_owner ON runs (owner) WHERE owner IS NOT NULL;

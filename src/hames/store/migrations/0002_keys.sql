@@ -14,11 +14,3 @@ CREATE INDEX runs_by_tenant_wake ON runs (tenant, wake_at) WHERE wake_at IS NOT 
 -- The run has an open wait other than a timer, whatever its status.
 ALTER TABLE runs ADD COLUMN needs_answer BOOLEAN NOT NULL DEFAULT FALSE;
 CREATE INDEX runs_needing_answers ON runs (tenant, uid) WHERE needs_answer;
-
--- Lists filter by the trailing columns without reading the rows that they pass over.
-DROP INDEX runs_by_tenant;
-CREATE INDEX runs_by_tenant ON runs (tenant, uid, created_at);
-DROP INDEX runs_by_status;
-CREATE INDEX runs_by_status ON runs (tenant, status, uid, name, username);
-DROP INDEX runs_by_user;
-CREATE INDEX runs_by_user ON runs (tenant, username, uid, name);
