@@ -92,7 +92,7 @@ class Engine:
             self.catalogs = Catalogs(project, settings, self.store, self.models, self.tool_hub, self._given_objects)
             temporal = None if self.store_url == IN_MEMORY else settings.temporal
             self.worker = make_worker(self.host, self, self._worker_settings, temporal, folder)
-            self.control: Control = Control(self.host, self.worker)
+            self.control = Control(self.host, self.worker)
             await self.worker.start()
             opened.push_async_callback(lambda: self.worker.stop(self.shutdown_grace_s))
             self._opened = opened.pop_all()

@@ -9,6 +9,7 @@ from fastapi import Depends, Query, Request
 from pydantic import AfterValidator
 
 from hames.journal.values import JsonObject
+from hames.runtime.engine import Engine
 from hames.server.access import Access
 from hames.server.node import Node
 from hames.server.responses import JsonResponse
@@ -33,7 +34,7 @@ class Call:
     def __init__(self, request: Request, cleanup: ExitStack) -> None:
         self.request = request
         self.node: Node = request.app.state.node
-        self.engine = self.node.engine
+        self.engine: Engine = self.node.engine
         self.access: Access = request.state.access
         self._cleanup = cleanup
 
