@@ -252,3 +252,55 @@ def test_a_function_that_cannot_be_a_tool_is_named():
 async def test_mistakes_in_a_tool_file_are_named(desk, keys, words):
     with pytest.raises(DefinitionError, match=words):
         await desk.open({"name": "t", **keys})
+
+
+HOOKS = """
+import functools
+import hames
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return function(*args)
+    return wrapper
+
+def adding(mark):
+    return hames.after_tool("other", "ec*")(lambda call, output: output + mark)
+
+@hames.tool(effect="read")
+def echo() -> str:
+    return ""
+
+@hames.after_tool
+@logged
+def a(call, output):
+    return output + "a"
+
+@hames.after_tool
+@logged
+def b(call, output):
+    return output + "b"
+
+c, d = adding("c"), adding("d")
+"""
+
+
+def test_each_hook_runs_once_however_it_was_made_and_imported(project):
+    imports = {"tools/relative.py": "from .hooks import *", "tools/with_its_name.py": "from tools.hooks import *"}
+    project.write({"tools/hooks.py": HOOKS, **imports})
+    assert project.cli("tools", "call", "echo", "--json").json["output"] == "abcd"
+
+
+@pytest.mark.parametrize(
+    "declare",
+    [
+        lambda function: before_tool("a")(before_tool("b")(function)),
+        lambda function: before_tool(["a", "b"])(function),
+        lambda function: before_tool(tool(function))(function),
+    ],
+)
+def test_a_hook_that_would_guard_less_than_it_says_is_refused(declare):
+    def guard(call): ...
+
+    with pytest.raises(UsageError, match="one decorator, with names or globs"):
+        declare(guard)

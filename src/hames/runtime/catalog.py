@@ -65,7 +65,7 @@ class Catalog:
         agents |= {
             name: spec for name in agents if (spec := project.agents.get(self._held(name))) and name in self._versions
         }
-        gate = hub.gate(project, list(objects.tools.values()), list(objects.hooks.values()), discovered)
+        gate = hub.gate(project, list(objects.tools.values()), objects.hooks, discovered)
         gate.built_in["embed"] = embed_tool(models.media)
         gate.versions = {
             key.removeprefix(TOOL_PREFIX): version

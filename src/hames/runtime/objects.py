@@ -25,7 +25,7 @@ class PythonObjects:
     workflows: dict[str, PythonWorkflow] = field(default_factory=dict)
     agents: dict[str, PythonAgent] = field(default_factory=dict)
     tools: dict[tuple[str, str | None], PythonTool] = field(default_factory=dict)
-    hooks: dict[tuple[str, int], Hook] = field(default_factory=dict)
+    hooks: list[Hook] = field(default_factory=list)
 
     def add(self, values: Iterable[object]) -> None:
         """Values of any other kind are passed over."""
@@ -35,15 +35,13 @@ class PythonObjects:
                 self.workflows[value.name] = value
             elif isinstance(value, PythonTool):
                 self.tools[value.spec.name, value.spec.version] = value
-            elif isinstance(value, Hook):
-                # By its place in the source, since a file that another one imports is executed twice.
-                code = value.function.__code__
-                self.hooks[code.co_filename, code.co_firstlineno] = value
+            elif isinstance(value, Hook) and not any(map(value.repeats, self.hooks)):
+                self.hooks.append(value)
             elif isinstance(value, PythonAgent) and self.agents.get(value.spec.name) is not value:
                 self.agents[value.spec.name] = value
                 self.add(value.tools)
 
     def including(self, values: Iterable[object]) -> "PythonObjects":
-        more = PythonObjects(dict(self.workflows), dict(self.agents), dict(self.tools), dict(self.hooks))
+        more = PythonObjects(dict(self.workflows), dict(self.agents), dict(self.tools), list(self.hooks))
         more.add(values)
         return more
