@@ -5,28 +5,23 @@ import { api, session } from "./lib/api.js";
 import { h } from "./lib/dom.js";
 import { refreshTimes } from "./lib/format.js";
 import { currentRoute } from "./lib/routes.js";
-import { chartsPage } from "./pages/charts.js";
-import { chatPage } from "./pages/chat.js";
-import { evalsPage } from "./pages/evals.js";
-import { inboxPage } from "./pages/inbox.js";
-import { rolloutsPage } from "./pages/rollouts.js";
-import { runsPage } from "./pages/runs.js";
 import { signInPage } from "./pages/sign-in.js";
-import { startPage } from "./pages/start.js";
-import { toolsPage } from "./pages/tools.js";
 import { empty } from "./parts/layout.js";
 import { applyTheme, createShell } from "./parts/shell.js";
-import { runPage } from "./run/page.js";
+
+// A page's code is fetched when it is first shown, so that a link to a run loads no other page.
+const lazy = (file, name) => async (route) => (await import(file))[name](route);
+const [runPage, runsPage] = [lazy("./run/page.js", "runPage"), lazy("./pages/runs.js", "runsPage")];
 
 const SECTIONS = {
   runs: { title: "Runs", key: "r", page: (route) => (route.name ? runPage(route) : runsPage(route)) },
-  inbox: { title: "Inbox", key: "i", page: inboxPage },
-  start: { title: "Start", key: "s", page: startPage },
-  chat: { title: "Chat", key: "c", page: chatPage },
-  charts: { title: "Charts", key: "h", page: chartsPage },
-  tools: { title: "Tools", key: "t", page: toolsPage },
-  evals: { title: "Evals", key: "e", page: evalsPage },
-  rollouts: { title: "Rollouts", key: "o", page: rolloutsPage },
+  inbox: { title: "Inbox", key: "i", page: lazy("./pages/inbox.js", "inboxPage") },
+  start: { title: "Start", key: "s", page: lazy("./pages/start.js", "startPage") },
+  chat: { title: "Chat", key: "c", page: lazy("./pages/chat.js", "chatPage") },
+  charts: { title: "Charts", key: "h", page: lazy("./pages/charts.js", "chartsPage") },
+  tools: { title: "Tools", key: "t", page: lazy("./pages/tools.js", "toolsPage") },
+  evals: { title: "Evals", key: "e", page: lazy("./pages/evals.js", "evalsPage") },
+  rollouts: { title: "Rollouts", key: "o", page: lazy("./pages/rollouts.js", "rolloutsPage") },
 };
 
 let shell;
