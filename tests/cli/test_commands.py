@@ -128,6 +128,25 @@ async def test_reject_cancel_list_and_show(shop):
     assert (shown.returncode, "cancelled" in shown.stdout, shop.cli("show", "c").returncode) == (0, True, 2)
 
 
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("list", 0),
+        ("show a", 2),
+        ("approve a", 2),
+        ("replay a", 2),
+        ("export a --to a.json", 2),
+        ("keys list", 0),
+        ("rollout status", 0),
+        ("tools list", 0),
+        ("run typo", 2),
+    ],
+)
+@pytest.mark.heavy
+def test_a_command_in_the_wrong_folder_leaves_nothing_there(project, line, code):
+    assert (project.cli(*line.split()).returncode, list(project.folder.iterdir())) == (code, [])
+
+
 def test_check_finds_everything_at_once_and_stores_nothing(shop):
     shop.write({"hames.toml": "stor = 1", "tools/bad.py": "def (", "tools/bad.yaml": "name: ["})
     shop.write({"workflows/w.yaml": "{dag: {name: w}, tasks: [{name: t, type: tool, tool: pai}]}"})

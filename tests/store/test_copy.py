@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from hames.errors import Conflict, UsageError
-from hames.store.copy import back_up, copy_to_postgres
+from hames.store.backup import back_up
+from hames.store.copy import copy_to_postgres
 from hames.store.store import open_store
 from hames.store.tables import describe_tables
 from support.rig import Rig, call

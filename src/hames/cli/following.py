@@ -22,7 +22,12 @@ _ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "": None, "l": None
 
 
 async def act_and_follow(
-    call: Invocation, act: Callable[[Client], Awaitable[str]], out: Path | None = None, *, detach: bool = False
+    call: Invocation,
+    act: Callable[[Client], Awaitable[str]],
+    out: Path | None = None,
+    *,
+    starts: bool = False,
+    detach: bool = False,
 ) -> int:
     """`act` starts or steers a run, and gives its id. Returns the exit code."""
     make_folder(out)
@@ -30,7 +35,7 @@ async def act_and_follow(
     id = None
     with _interruptible() as received:
         try:
-            async with call.client() as client:
+            async with call.client(starts=starts) as client:
                 id = await act(client)
                 run = await (client.run(id) if detach else follow(call, client, id, since))
                 await conclude(call, client, run, out)

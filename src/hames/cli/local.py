@@ -23,8 +23,8 @@ EFFECT_GRACE_S = 10.0
 
 
 @contextlib.asynccontextmanager
-async def connect(call: Invocation) -> AsyncIterator[Client]:
-    async with call.engine() as engine:
+async def connect(call: Invocation, starts: bool) -> AsyncIterator[Client]:
+    async with call.engine(makes_store=starts and call.has_definitions) as engine:
         try:
             yield LocalClient(engine, engine.caller(call.user, call.roles or (), call.tenant))
         finally:

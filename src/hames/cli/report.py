@@ -41,7 +41,7 @@ def describe_wait(wait: JsonObject) -> Iterator[str]:
     what = {
         "approval": "needs approval",
         "signal": f"waits for the signal {wait.get('signal')!r}",
-        "timer": "sleeps",
+        "timer": "waits" if wait.get("message") else "sleeps",
         "in_doubt": "is in doubt",
     }.get(wait["kind"], f"is blocked ({wait['kind']})")
     message = f": {wait['message']}" if wait.get("message") else ""

@@ -1,17 +1,8 @@
-"""Copying a SQLite store: into PostgreSQL, or to a backup file."""
-
-import asyncio
-import os
-from contextlib import closing
-from pathlib import Path
-
-import apsw
+"""Copying a SQLite store into PostgreSQL."""
 
 from hames.errors import Conflict, UsageError
-from hames.store.archive.buckets import sync_folder
 from hames.store.database import Transaction
 from hames.store.presence import FilePresence
-from hames.store.sqlite import BUSY_TIMEOUT_MS, SqliteDatabase
 from hames.store.store import Store
 from hames.store.tables import describe_tables
 
@@ -23,8 +14,9 @@ _MAY_HAVE_ROWS = ("blobs", "blob_holders", "shared_values")
 
 async def copy_to_postgres(source: Store, target: Store, now: float) -> dict[str, int]:
     """Copy every table in one transaction, while nothing can write to the source. Returns each table's row count."""
-    _file_of(source, "only a SQLite store can be copied")
-    await _require_no_workers(source)
+    if not isinstance(source.presence, FilePresence):
+        raise UsageError("only a SQLite store can be copied")
+    await _require_no_workers(source.presence)
     for dead_owner in await source.runs.owners():
         await source.runs.take_from(dead_owner, now)
     tables, target_tables = await describe_tables(source.database), await describe_tables(target.database)
@@ -48,32 +40,6 @@ async def copy_to_postgres(source: Store, target: Store, now: float) -> dict[str
     )
 
 
-async def back_up(store: Store, destination: Path) -> None:
-    """Write one consistent state of the store to a new file, while other processes go on writing."""
-    source = _file_of(store, "only a SQLite store is backed up this way; for PostgreSQL, use pg_dump or pg_basebackup")
-    if destination.exists():
-        raise Conflict(f"{destination} exists; a backup goes to a new file")
-    try:
-        await asyncio.to_thread(_back_up, source, destination)
-    except (OSError, apsw.Error) as error:
-        raise UsageError(f"cannot write the backup {destination}: {error}") from error
-
-
-def _back_up(source: Path, destination: Path) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    partial = destination.with_name(f"{destination.name}.{os.getpid()}.partial")
-    partial.touch(mode=0o600)
-    try:
-        with closing(apsw.Connection(str(source))) as original, closing(apsw.Connection(str(partial))) as copy:
-            original.set_busy_timeout(BUSY_TIMEOUT_MS)
-            with copy.backup("main", original, "main") as backup:
-                backup.step()  # every page in one step, so that no write makes it start over
-        partial.replace(destination)
-        sync_folder(destination.parent)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 async def _copy_table(reading: Transaction, writing: Transaction, table: str, columns: dict[str, str]) -> int:
     names = ", ".join(columns)
     select = f"SELECT rowid, {names} FROM {table} WHERE rowid > $1 ORDER BY rowid LIMIT $2"
@@ -91,14 +57,7 @@ def _convert(value: object, is_boolean: bool) -> object:
     return bool(value) if is_boolean and value is not None else value
 
 
-async def _require_no_workers(store: Store) -> None:
-    assert isinstance(store.presence, FilePresence)
-    for worker in store.presence.workers():
-        if await store.presence.is_alive(worker, lease_s=float("inf")):
+async def _require_no_workers(presence: FilePresence) -> None:
+    for worker in presence.workers():
+        if await presence.is_alive(worker, lease_s=float("inf")):
             raise Conflict("a Hames process is using this store. Stop it first, or its runs would go on in both stores")
-
-
-def _file_of(store: Store, otherwise: str) -> Path:
-    if not (isinstance(store.database, SqliteDatabase) and store.database.path):
-        raise UsageError(otherwise)
-    return store.database.path

@@ -6,8 +6,5 @@ from hames.cli.invocation import Invocation
 
 
 @client_command
-async def main(
-    call: Invocation,
-    run: RunArgument,
-) -> int:
+async def main(call: Invocation, run: RunArgument) -> int:
     return await steer_and_follow(call, run, lambda client: client.cancel(run))

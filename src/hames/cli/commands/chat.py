@@ -141,7 +141,7 @@ async def _connect(call: Invocation, agent: str) -> AsyncIterator[tuple[Client, 
         async with call.client() as client:
             yield client, lambda *_: contextlib.nullcontext()
         return
-    async with call.engine() as engine:
+    async with call.engine(makes_store=call.has_definitions) as engine:
         caller = engine.caller(call.user, call.roles or (), call.tenant)
         if (await engine.catalog()).find(agent).kind != "agent":
             raise UsageError(f"{agent} is a workflow; start it with `hames run {agent}`")

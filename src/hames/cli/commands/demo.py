@@ -41,7 +41,7 @@ async def main(
 
     outbox = call.folder / "outbox"
     earlier = set(outbox.glob("*.eml"))
-    code = await act_and_follow(call, start, call.folder / "report")
+    code = await act_and_follow(call, start, call.folder / "report", starts=True)
     for email in set(outbox.glob("*.eml")) - earlier:
         call.terminal.note(f"The email is {email}")
     return code

@@ -38,7 +38,6 @@ async def main(
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an unfinished eval.")] = False,
     tenant: TenantOption = "default",
 ) -> int:
-
     try:
         expressions = [expression(each) for each in expect or ()]
     except ValueError as error:
@@ -54,7 +53,7 @@ async def main(
         line = f"[{done}/{total}] {result['variant']}, case {result['case']} {verdict}"
         call.terminal.note(one_line(line, 600), "dim" if result["passed"] else "red")
 
-    async with call.engine() as engine:
+    async with call.engine(makes_store=call.has_definitions) as engine:
         engine.shutdown_grace_s = engine.shutdown_grace_s if effects else 0
         evaluation = Evaluation(engine, plan, cases, engine.caller(tenant=tenant))
         report = await evaluation.run(concurrency, show, fresh=fresh)

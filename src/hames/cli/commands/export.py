@@ -45,12 +45,11 @@ async def main(
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="At most the newest N.")] = 1000,
     tenant: TenantOption = "default",
 ) -> None:
-
     if bool(runs) == bool(name or status or user or since):
         raise UsageError("name either runs, or at least one of --name, --status, --user and --since")
     statuses = [status] if status else ["succeeded"] if format == "chat" else []
     wanted = RunFilter(tenant, statuses, name, user, since=time_before(since, "--since") if since else None)
-    async with call.engine() as engine:
+    async with call.engine(makes_store=False) as engine:
         records = (
             [await engine.control.find(tenant, id) for id in runs] if runs else await _newest(engine, wanted, limit)
         )
@@ -66,7 +65,6 @@ async def main(
 
 async def _newest(engine: Engine, wanted: RunFilter, limit: int) -> list[RunRecord]:
     """Oldest first, and without the runs of evals."""
-
     found: list[RunRecord] = []
     while len(found) < limit and (page := await engine.store.runs.newest(wanted, PAGE)):
         found += [run for run in page if not run.id.startswith(EVAL_RUN_PREFIX)]
@@ -76,14 +74,12 @@ async def _newest(engine: Engine, wanted: RunFilter, limit: int) -> list[RunReco
 
 class _Export:
     def __init__(self, call: Invocation, engine: Engine, format: Format, rules: list[str]) -> None:
-
         self._terminal = call.terminal
         self._engine = engine
         self._format = format
         self._redact = Redactor(rules) if rules else None
 
     async def write(self, records: list[RunRecord], to: Path) -> list[Path]:
-
         if self._format == "run":
             is_file = len(records) == 1 and to.suffix == ".json"
             return [await self._write_run(record, to, is_file) for record in records]
@@ -94,7 +90,6 @@ class _Export:
         return [_save(to, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))]
 
     async def _write_run(self, record: RunRecord, to: Path, is_file: bool) -> Path:
-
         recording = await self._recording(record)
         file = to if is_file else to / f"{quote(recording.run.id, safe='')[:240]}.json"
         _save(file, json.dumps(recording.to_json(), ensure_ascii=False, indent=1) + "\n")
@@ -103,7 +98,6 @@ class _Export:
         return file
 
     async def _recording(self, record: RunRecord) -> Recording:
-
         recording = await recording_of(self._engine, record)
         if self._redact is None:
             return recording

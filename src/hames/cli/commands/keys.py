@@ -41,7 +41,7 @@ async def list_keys(
     """Show each key's id, owner and roles."""
     from hames.dispatch.control import require_label
 
-    async with call.engine() as engine:
+    async with call.engine(makes_store=False) as engine:
         keys = await engine.store.keys.all(tenant and require_label(tenant, "--tenant"))
     listed = [
         {"id": key.id, "tenant": key.tenant, "user": key.user, "roles": key.roles}
@@ -61,6 +61,6 @@ async def revoke(
     from hames.dispatch.control import require_label
 
     id = require_label(id.removeprefix("hames_").partition("_")[0], "a key's id")
-    async with call.engine() as engine:
+    async with call.engine(makes_store=False) as engine:
         await engine.store.keys.revoke(id)
     call.terminal.result({"id": id, "revoked": True}, f"Revoked {id}")

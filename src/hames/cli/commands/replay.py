@@ -20,9 +20,8 @@ async def main(
     strict: Annotated[bool, typer.Option("--strict", help="The run must also end as it did.")] = False,
     tenant: TenantOption = "default",
 ) -> int:
-
     file = Path(run) if run.endswith(".json") else None
-    async with call.engine(store=IN_MEMORY if file else None) as engine:
+    async with call.engine(makes_store=False, store=IN_MEMORY if file else None) as engine:
         if file:
             recording = read_recording(file)
         else:

@@ -79,7 +79,7 @@ async def rollback(call: Invocation, name: Name) -> None:
 @command
 async def release(call: Invocation, name: Name) -> None:
     """Forget the rollout, so that new runs get the highest version."""
-    async with call.engine() as engine:
+    async with call.engine(makes_store=False) as engine:
         await engine.rollouts.release(name)
     call.terminal.result({"released": name}, f"New runs of {name} get its highest version.")
 
@@ -88,13 +88,13 @@ async def release(call: Invocation, name: Name) -> None:
 @command
 async def status(call: Invocation) -> None:
     """Show every rollout, with the figures of both versions."""
-    async with call.engine() as engine:
+    async with call.engine(makes_store=False) as engine:
         rollouts = await engine.rollouts.report()
     call.terminal.result(rollouts, "\n\n".join(map(_describe, rollouts)) or "There are no rollouts.")
 
 
 async def _steer(call: Invocation, name: str, change: Callable[[Engine], Awaitable[None]]) -> None:
-    async with call.engine() as engine:
+    async with call.engine(makes_store=call.has_definitions) as engine:
         await change(engine)
         found = next((each for each in await engine.rollouts.report() if each["name"] == name), None)
     if found is None:

@@ -35,4 +35,4 @@ async def main(
             call.terminal.result(run, run["id"])
         return str(run["id"])
 
-    return await act_and_follow(call, start, out, detach=detach)
+    return await act_and_follow(call, start, out, starts=True, detach=detach)

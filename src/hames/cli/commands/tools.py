@@ -46,7 +46,7 @@ async def call_tool(
         args = parse_params(pairs or [], params, await client.tool_schema(name) if pairs else None)
         return str((await client.call_tool(name, args, id=id))["id"])
 
-    return await act_and_follow(call, start, out)
+    return await act_and_follow(call, start, out, starts=True)
 
 
 @app.command()
@@ -59,7 +59,7 @@ async def search(
     """Show what an agent would be offered for TEXT."""
     from hames.agents.routing import search
 
-    async with call.engine() as engine:
+    async with call.engine(makes_store=call.has_definitions) as engine:
         found = await search((await engine.catalog()).services.tools, text, limit)
     rows = [(tool.name, tool.group, one_line(tool.description, 80)) for tool in found]
     call.terminal.result(list(map(vars, found)), table([("NAME", "GROUP", "DESCRIPTION"), *rows]) if found else "")
