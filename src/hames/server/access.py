@@ -3,11 +3,13 @@
 - A key with no role may do nothing.
 - What belongs to another tenant does not exist. Nor does what belongs to another user, without `runs:read` or
   `runs:manage`; with the first alone it can be seen and not steered.
+- `runs:approve` and `runs:resolve` reach only the runs that the caller sees, so users can confirm their own calls.
 - A key that acts for an end user sees only what that user owns, whatever else it holds.
 """
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -142,10 +144,13 @@ class Access:
         return tool
 
     async def run(self, id: str) -> RunRecord:
-        run = await self._control.find(self.caller.tenant, id)
-        if not self._sees(run.username):
-            raise NotFound(f"there is no run {id!r}")
-        return run
+        """The refusal is the same whether or not another user has such a run."""
+        with suppress(NotFound):
+            run = await self._control.find(self.caller.tenant, id)
+            if self._sees(run.username):
+                return run
+        hint = "" if self.sees_all or self._acting else " of yours; to reach another user's, a key needs runs:read"
+        raise NotFound(f"there is no run {id!r}{hint}")
 
     async def runs(self, limit: int, **wanted: Any) -> list[RunRecord]:
         """The newest that fit the fields of a `RunFilter`."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
+from hames.definitions.project import DEFINITION_SUFFIXES, KINDS
 from hames.errors import HamesError
 from hames.runtime.engine import Engine
 
@@ -15,8 +16,7 @@ Stamps: TypeAlias = dict[Path, tuple[int, int, int]]
 
 POLL_S = 0.5
 RETRY_BROKEN_S = 5  # the cure may be a file that nothing has read yet
-_FOLDERS = ("workflows", "agents", "tools")
-_SUFFIXES = (".toml", ".yaml", ".yml", ".py")
+_SUFFIXES = (*DEFINITION_SUFFIXES, ".py")
 
 log = logging.getLogger("hames.server")
 
@@ -70,7 +70,7 @@ def _stamps(folder: Path, sources: Iterable[str]) -> Stamps:
     paths = [folder / source for source in ("hames.toml", ".env", *sources)]
     stamps = {}
     with suppress(OSError):  # a folder went while it was listed, and the next look sees the result
-        paths += [path for name in _FOLDERS for path in (folder / name).rglob("*") if path.suffix in _SUFFIXES]
+        paths += [path for kind in KINDS for path in (folder / kind).rglob("*") if path.suffix.lower() in _SUFFIXES]
     for path in paths:
         with suppress(OSError):
             status = path.stat()
