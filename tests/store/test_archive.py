@@ -154,6 +154,16 @@ async def test_an_upload_that_reads_back_wrong_deletes_nothing(rig):
     assert await count(rig, "events") == (await rig.record(run)).next_seq
 
 
+async def test_a_run_that_cannot_move_holds_back_no_other(rig, monkeypatch):
+    monkeypatch.setattr("hames.store.archive.mover.RUNS_AT_ONCE", 2)
+    runs, bucket = [await rig.record(await rig.run(report)) for _ in range(5)], rig.store.archive.bucket
+    put, first = bucket.put, min(runs, key=lambda run: (run.ended_at, run.uid))
+    bucket.put = lambda key, data: put(key, b"" if first.uid in key else data)
+    with pytest.raises(ArchiveError, match=first.uid):
+        await archive_all(rig)
+    assert await count(rig, "runs WHERE archived_seq > 0") == 4
+
+
 async def test_without_its_archive_a_run_still_shows_and_its_events_say_what_is_missing(rig):
     run = await rig.run(report)
     await archive_all(rig)

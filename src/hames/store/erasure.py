@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from hames.errors import Conflict
 from hames.journal.values import encode
 from hames.store.archive.bundles import prefix_of
-from hames.store.archive.mover import finished_runs, is_finished, tombstone_of
+from hames.store.archive.mover import tombstone_of
 from hames.store.blobs import release_blobs
 from hames.store.database import Transaction
+from hames.store.finished import finished_runs, is_finished
 from hames.store.owners import uploader
 from hames.store.records import COLUMNS, RunRecord
 from hames.store.store import Store
@@ -34,7 +35,7 @@ async def erase_run(store: Store, run: RunRecord) -> None:
 async def erase_user(store: Store, tenant: str, user: str) -> int:
     """Erase a user's runs, threads, files and keys. Returns the number of runs."""
     of_user = f"SELECT {COLUMNS} FROM runs WHERE tenant = $1 AND username = $2"
-    open_rows = await store.database.scan(f"{of_user} AND ended_at IS NULL LIMIT 10", tenant, user)
+    open_rows = await store.database.scan(f"{of_user} AND (ended_at IS NULL OR needs_answer) LIMIT 10", tenant, user)
     _require_finished([RunRecord(*row) for row in open_rows])
     eraser, erased = await _Eraser.of(store, keeps_outcomes=False), 0
     while rows := await store.database.scan(f"{of_user} LIMIT {RUNS_PER_COMMIT}", tenant, user):
@@ -127,7 +128,6 @@ class _Eraser:
         ):
             await transaction.execute("DELETE FROM threads WHERE tenant = $1 AND id = $2", tenant, thread)
             await self._delete_rows(transaction, tenant=tenant, thread=thread)
-            await release_blobs(transaction, tenant, f"thread:{thread}")
 
     async def _delete_rows(self, transaction: Transaction, **values: str) -> None:
         where = " AND ".join(f"{column} = ${number}" for number, column in enumerate(values, 1))

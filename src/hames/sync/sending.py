@@ -14,8 +14,8 @@ from hames.clock import Clock
 from hames.definitions.sync import SyncSettings
 from hames.errors import HamesError, UsageError
 from hames.journal.values import JsonObject, encode
-from hames.store.archive.mover import finished_runs
 from hames.store.database import Transaction
+from hames.store.finished import finished_runs
 from hames.store.records import RunRecord
 from hames.store.store import Store
 from hames.sync.parcels import MEDIA_TYPE, pack

@@ -1,7 +1,6 @@
 """Moving ended runs to the archive: upload, read back, and only then delete what has not changed meanwhile."""
 
 import asyncio
-from collections.abc import AsyncIterator
 
 from hames.journal import blobs
 from hames.journal.values import decode
@@ -9,20 +8,24 @@ from hames.store.archive import bundles
 from hames.store.archive.buckets import ArchiveError
 from hames.store.blobs import drop_archived_contents, hold_blobs
 from hames.store.database import Transaction
-from hames.store.records import COLUMNS, RunRecord
+from hames.store.finished import finished_runs
+from hames.store.records import RunRecord
 from hames.store.store import Store
 
 RUNS_AT_ONCE = 16
 
 
 async def archive_runs(store: Store, ended_before: float) -> int:
-    """Returns how many runs moved."""
-    moved = 0
+    """Returns how many runs moved. One that cannot move holds back no other, and its error is raised at the end."""
+    moved, failure = 0, None
     async for page in finished_runs(store, ended_before, RUNS_AT_ONCE, "archived_epoch < epoch"):
-        for result in await asyncio.gather(*(archive_run(store, run) for run in page), return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
-            moved += result
+        results = await asyncio.gather(*(archive_run(store, run) for run in page), return_exceptions=True)
+        errors = [result for result in results if isinstance(result, BaseException)]
+        moved, failure = moved + results.count(True), errors[0] if errors else failure
+        if len(errors) == RUNS_AT_ONCE:  # then the fault is the archive's
+            break
+    if failure:
+        raise failure
     return moved
 
 
@@ -63,21 +66,3 @@ async def archive_run(store: Store, run: RunRecord) -> bool:
 def tombstone_of(run: RunRecord) -> str:
     """The holder that keeps a large output in the store, so that no list of runs waits for the archive."""
     return f"tombstone:{run.uid}"
-
-
-async def finished_runs(store: Store, before: float, size: int, where: str = "TRUE") -> AsyncIterator[list[RunRecord]]:
-    """Pages of the runs that ended before this time and that nobody has anything left to do about."""
-    after: tuple[float | None, str] = (0.0, "")
-    while rows := await store.database.scan(
-        f"SELECT {COLUMNS} FROM runs WHERE ended_at IS NOT NULL AND {where} AND ended_at < $1 "
-        "AND (ended_at, uid) > ($2, $3) ORDER BY ended_at, uid LIMIT $4",
-        *(before, *after, size),
-    ):
-        runs = [RunRecord(*row) for row in rows]
-        yield [run for run in runs if is_finished(run)]
-        after = (runs[-1].ended_at, runs[-1].uid)
-
-
-def is_finished(run: RunRecord) -> bool:
-    """It has ended, and has no effect in doubt."""
-    return run.ended_at is not None and run.owner is None and run.is_settled and not run.needs_answer
