@@ -8,7 +8,10 @@ import pytest
 from PIL import Image
 
 from hames import File
+from hames.definitions.models import ModelSpec
+from hames.models.local.defaults import DEFAULTS, suited_to
 from hames.models.media import pictures
+from hames.store.erasure import erase_run
 from hames.testing import ScriptedModel
 from support.chat_server import ChatServer
 
@@ -108,3 +111,32 @@ async def test_an_agent_sees_the_picture_in_its_params(project):
     assert run["output"] == "Red over blue."
     (sent,) = model.requests[0].files.values()
     assert Image.open(io.BytesIO(sent.data)).size == (1176, 1568)
+
+
+@pytest.mark.parametrize("fate", ["damaged", "erased"])
+async def test_a_thread_goes_on_without_a_picture_of_an_earlier_turn(project, fate):
+    model = project.models["default"] = ScriptedModel(lambda request: "Yes.")
+    project.write({"agents/eye.toml": '[agent]\nname = "eye"\ninstructions = "Describe."'})
+    photo = File(b"no picture" if fate == "damaged" else sideways_photo((80, 60)), "a.jpg", "image/jpeg")
+    first = await project.run("eye", {"photo": photo}, message="Look.", thread="t")
+    assert first["status"] == ("failed" if fate == "damaged" else "succeeded")
+    await project.run("eye", message="Again.", thread="t")
+    if fate == "erased":
+        await erase_run((await project.engine()).store, await project.record(first))
+    assert (await project.run("eye", message="Still there?", thread="t"))["output"] == "Yes."
+    assert model.requests[-1].messages[1] == {"role": "user", "content": "Look.\n[a.jpg is damaged or has been erased]"}
+
+
+@pytest.mark.parametrize(
+    ("entry", "sees"),
+    [
+        ({"model": "qwen.gguf"}, False),
+        ({"local": {"speculative": "draft", "draft": "small.gguf"}}, False),
+        ({"model": "qwen-vl.gguf", "local": {"projector": "eye.gguf"}}, True),
+        ({"model": "HuggingFaceTB/SmolVLM-500M-Instruct"}, True),
+    ],
+)
+def test_a_local_default_that_cannot_see_gives_way_to_the_embedded_vision_model(entry, sees):
+    spec = ModelSpec(provider="local", **entry)
+    expected = spec if sees else ModelSpec(provider="local", model=DEFAULTS["vision"][1])
+    assert suited_to("vision", spec, was_named=False).model_dump() == expected.model_dump()

@@ -9,6 +9,7 @@ from hames.journal.values import File, Json, JsonObject
 from hames.models.live import LiveOutput
 from hames.models.messages import Message, Tool
 
+CONNECT_TIMEOUT_S = 10
 MAX_REPLY_BYTES = 8 * 1024 * 1024
 MAX_STREAM_BYTES = 256 * 1024 * 1024  # each token comes in an envelope of some 300 bytes
 

@@ -11,6 +11,8 @@ from hames.errors import ModelError
 from hames.journal.values import Json, JsonObject
 
 MAX_QUOTED_CHARS = 600
+# What reading a reply of another shape raises.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 # These say that the provider is unwell, and not that it dislikes one request.
 OUTAGES = frozenset({"overloaded", "unreachable", "timeout", "stream_stalled", "stream_broken", "bad_reply"})

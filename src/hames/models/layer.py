@@ -17,8 +17,8 @@ from hames.models.entry import Entry
 from hames.models.exchange import Provider
 from hames.models.local import LocalModels
 from hames.models.local.defaults import Work, suited_to
+from hames.models.media.attachments import attached_to, is_picture, read_attached
 from hames.models.media.calls import MediaModels
-from hames.models.media.pictures import is_picture, read_attached
 from hames.models.messages import Message, Reply, Tool, system_message, user_message
 from hames.models.outputs import Check
 from hames.models.question import Question
@@ -98,7 +98,6 @@ class ModelLayer:
         files: Sequence[JsonObject] = (),
     ) -> Json:
         """Text, or checked JSON under `output_schema`. What `check` finds is fed back like a schema's violations."""
-        model = model or DEFAULT
 
         def question(text: str) -> Question:
             messages = [system_message(system), user_message(text, files)] if system else [user_message(text, files)]
@@ -111,7 +110,7 @@ class ModelLayer:
 
         if on_overflow == "fail":
             return (await self._step(scope, name, model, question(prompt))).output
-        room, step = scope.decide(f"{name}:room", lambda: self._room(model, question(""))), name
+        room, step = scope.decide(f"{name}:room", lambda: self._room(model or DEFAULT, question(""))), name
         refits = 0
         while True:
             try:
@@ -148,16 +147,20 @@ class ModelLayer:
         offered = [{key: tool[key] for key in ("name", "description", "input_schema")} for tool in tools]
         question = Question(list(messages), offered, output_schema, check, temperature, max_tokens, timeout_s, retries)
         question.detail = detail or {}
-        return await self._step(scope, name, model or DEFAULT, question)
+        return await self._step(scope, name, model, question)
 
-    async def _step(self, scope: Scope, name: str, model: str, question: Question) -> Reply:
+    async def _step(self, scope: Scope, name: str, named: str | None, question: Question) -> Reply:
+        model = named or DEFAULT
         # A lone prompt is cheaper to store whole. A conversation repeats itself, so its items are stored once each.
         itemized = len(question.messages) > 2 or bool(question.tools)
 
         async def execute(attempt: Attempt) -> JsonObject:
-            attached = [file for message in question.messages for file in message.get("files", ())]
-            entries = self._chain(model, "vision" if any(map(is_picture, attached)) else "chat")
-            question.files = await read_attached(scope, attached, min(entry.spec.max_image_edge for entry in entries))
+            entries = self._chain(named, "chat")
+            if attached_to(question.messages):
+                max_edge = min(entry.spec.max_image_edge for entry in entries)
+                question.messages, question.files = await read_attached(scope, question.messages, max_edge)
+                if any(map(is_picture, attached_to(question.messages))):
+                    entries = self._chain(named, "vision")
             call = ModelCall(attempt, question, CallRecord(attempt.detail, itemized=itemized))
             return await call.through(entries)
 

@@ -21,4 +21,7 @@ def suited_to(work: Work, spec: ModelSpec, *, was_named: bool) -> ModelSpec:
     """`was_named` is false where a task names no entry, and so gets one that was meant for chat."""
     if work == "chat" or spec.provider != "local" or (was_named and spec.model != EMBEDDED_MODEL):
         return spec
-    return spec.model_copy(update={"model": DEFAULTS[work][1]})
+    if work == "vision" and (spec.local.projector or "smolvlm" in spec.model.lower()):
+        return spec
+    options = spec.local.model_copy(update={"speculative": None, "draft": None})  # these were for the other model
+    return spec.model_copy(update={"model": DEFAULTS[work][1], "local": options})

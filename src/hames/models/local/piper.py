@@ -42,18 +42,7 @@ def _on_the_hub(model: str) -> str:
 def _synthesize(voice: Path, text: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         spoken = Path(folder, "speech.wav")
-        command = [
-            sys.executable,
-            "-P",
-            "-X",
-            "utf8",
-            "-m",
-            "piper",
-            "--model",
-            str(voice),
-            "--output-file",
-            str(spoken),
-        ]
+        command = [sys.executable, "-P", "-Xutf8", "-m", "piper", f"--model={voice}", f"--output-file={spoken}"]
         done = subprocess.run(command, input=text.encode(errors="replace"), capture_output=True, check=False)
         if done.returncode:
             cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]

@@ -17,7 +17,7 @@ from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step, back_off
 from hames.models.call import is_worth_retrying
 from hames.models.entry import Entry
-from hames.models.failures import failure
+from hames.models.failures import MALFORMED, failure
 from hames.models.local import LocalModels
 from hames.models.local.defaults import DEFAULTS, Work
 from hames.models.local.job import VOICE_NAME
@@ -173,7 +173,7 @@ class MediaModels:
             raise failure("timeout", f"no reply within {timeout_s:g} s") from None
         try:
             return order.read(body)
-        except replies.MALFORMED:
+        except MALFORMED:
             raise failure("bad_reply", f"the reply is no {order.work}: {body[:200]!r}") from None
 
 

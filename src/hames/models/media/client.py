@@ -1,24 +1,22 @@
 """One request to an OpenAI-style audio or embedding endpoint."""
 
-import os
 from collections.abc import Mapping
 
 import aiohttp
-from yarl import URL
 
 from hames.clock import Clock
 from hames.definitions.models import ModelSpec
 from hames.journal.values import File, Json
+from hames.models.exchange import CONNECT_TIMEOUT_S
 from hames.models.failures import failure, refusal
-from hames.models.providers.chat_client import CONNECT_TIMEOUT_S, OPENAI_URL, proxy_for
+from hames.models.providers.openai_http import endpoint, headers_for, proxy_for
 
 MAX_REPLY_BYTES = 100 * 2**20
 
 
 async def post(spec: ModelSpec, embedded_url: str | None, path: str, fields: Mapping[str, Json], clock: Clock) -> bytes:
     """The reply's body. The fields go as JSON or, if there is a file among them, as a form."""
-    base = URL(embedded_url or spec.base_url or OPENAI_URL)
-    url = base.with_path(base.raw_path.rstrip("/") + path, encoded=True, keep_query=True)
+    url = endpoint(embedded_url or spec.base_url, path)
     has_file = any(isinstance(value, File) for value in fields.values())
     try:
         async with (
@@ -26,7 +24,7 @@ async def post(spec: ModelSpec, embedded_url: str | None, path: str, fields: Map
             session.post(
                 url,
                 data=_form(fields) if has_file else aiohttp.JsonPayload(fields),
-                headers={} if embedded_url else _headers(spec),
+                headers=headers_for(spec),
                 proxy=None if embedded_url else proxy_for(url),
                 allow_redirects=False,
             ) as response,
@@ -39,12 +37,6 @@ async def post(spec: ModelSpec, embedded_url: str | None, path: str, fields: Map
     if response.status >= 300:
         raise refusal(response.status, body.decode(errors="replace"), response.headers, clock.now())
     return body
-
-
-def _headers(spec: ModelSpec) -> dict[str, str]:
-    key = spec.api_key or (spec.base_url is None and os.environ.get("OPENAI_API_KEY"))
-    own = {"User-Agent": "hames"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    return own | {name.title(): value for name, value in spec.headers.items()}
 
 
 def _form(fields: Mapping[str, Json]) -> aiohttp.FormData:

@@ -1,13 +1,10 @@
 """Makes a picture fit for a model: upright, no larger than the model reads, and in a format that every model takes."""
 
-import asyncio
 import io
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hames.extras import needs_extra
-from hames.journal.values import File, JsonObject
-from hames.kernel.scope import Scope
+from hames.journal.values import File
 from hames.models.media.refusals import bad_file, check_size
 
 if TYPE_CHECKING:
@@ -20,19 +17,6 @@ _JPEG_QUALITY = 90
 # Pillow reads more, some of it by running other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "HEIF", "AVIF", "BMP", "TIFF")
 _SENT_AS_THEY_ARE = {"JPEG": "image/jpeg", "PNG": "image/png"}
-
-
-def is_picture(file: JsonObject) -> bool:
-    return str(file["content_type"]).startswith("image/")
-
-
-async def read_attached(scope: Scope, attached: Sequence[JsonObject], max_edge: int) -> dict[str, File]:
-    """The files of some messages by digest, with the pictures among them made fit."""
-    files = {}
-    for digest, value in {value["file"]: value for value in attached}.items():
-        file = await scope.read_file(value)
-        files[digest] = await asyncio.to_thread(fit_picture, file, max_edge) if is_picture(value) else file
-    return files
 
 
 def fit_picture(file: File, max_edge: int) -> File:

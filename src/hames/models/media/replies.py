@@ -5,7 +5,6 @@ import math
 
 from hames.journal.values import File, JsonObject
 
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError)
 # Servers that cannot make the WAV that was asked for send another format, and often mislabel it.
 _SOUNDS = {
     b"RIFF": ("wav", "audio/wav"),

@@ -9,10 +9,9 @@ import httpx2
 from pydantic_ai.models import Model
 
 from hames.definitions.models import ModelSpec
-from hames.models.exchange import Request
+from hames.models.exchange import CONNECT_TIMEOUT_S, Request
 from hames.models.failures import failure
 
-CONNECT_TIMEOUT_S = 10
 UNLIMITED_S = 86_400  # the call's own timeout governs
 
 current_request: contextvars.ContextVar[Request] = contextvars.ContextVar("model_request")

@@ -1,26 +1,22 @@
 """The client for every server that speaks Chat Completions, the embedded one included."""
 
 import json
-import os
-import urllib.request
 from collections.abc import Awaitable, Callable
 
 import aiohttp
-from yarl import URL
 
 from hames.clock import Clock
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
 from hames.journal.values import JsonObject, encode
-from hames.models.exchange import MAX_REPLY_BYTES, MAX_STREAM_BYTES, Completion, Request
-from hames.models.failures import failure, refusal
+from hames.models.exchange import CONNECT_TIMEOUT_S, MAX_REPLY_BYTES, MAX_STREAM_BYTES, Completion, Request
+from hames.models.failures import MALFORMED, failure, refusal
 from hames.models.outputs import as_text
-from hames.models.providers.chat_reply import MALFORMED, read_reply
+from hames.models.providers.chat_reply import read_reply
 from hames.models.providers.chat_request import build_body
 from hames.models.providers.chat_stream import ChatStream
+from hames.models.providers.openai_http import CHAT_PATH, endpoint, headers_for, proxy_for
 
-OPENAI_URL = "https://api.openai.com/v1"
-CONNECT_TIMEOUT_S = 10
 MAX_EXCERPT_CHARS = 200
 MAX_KEPT_BYTES = 4096  # of a reply that was neither JSON nor events
 
@@ -33,19 +29,16 @@ class ChatClient:
         self._clock = clock
         self._embedded = embedded
         self._session: aiohttp.ClientSession | None = None
-        self._url = _endpoint(spec.base_url or OPENAI_URL)
+        self._url = endpoint(spec.base_url, CHAT_PATH)
         self._shown_url = "the embedded server" if embedded else str(self._url.with_query(None))
         self._proxy = None if embedded else proxy_for(self._url)
-        self._headers = {"Content-Type": "application/json", "User-Agent": "hames"}
+        self._headers = {"Content-Type": "application/json"} | headers_for(spec)
         if embedded:
             self._headers["Connection"] = "close"  # it now and then drops a connection that is kept after a stream
-        elif key := spec.api_key or (spec.base_url is None and os.environ.get("OPENAI_API_KEY")):
-            self._headers["Authorization"] = f"Bearer {key}"
-        self._headers |= {name.title(): value for name, value in spec.headers.items()}
 
     async def prepare(self) -> None:
         if self._embedded:
-            self._url = _endpoint(await self._embedded())
+            self._url = endpoint(await self._embedded(), CHAT_PATH)
 
     async def complete(self, request: Request) -> Completion:
         request.url, request.body = self._shown_url, build_body(self._spec, request)
@@ -136,21 +129,6 @@ class ChatClient:
             return failure("stream_broken", f"the connection broke in the middle of the reply ({reason})")
         through = f" through the proxy {self._proxy.host}" if self._proxy else ""
         return failure("unreachable", f"no reply from {self._shown_url}{through}: {reason}")
-
-
-def _endpoint(base_url: str) -> URL:
-    base = URL(base_url)
-    path = base.raw_path.rstrip("/").removesuffix("/chat/completions")
-    return base.with_path(f"{path}/chat/completions", encoded=True, keep_query=True)
-
-
-def proxy_for(url: URL) -> URL | None:
-    """Looked up once: aiohttp's own lookup costs every request a trip to a thread."""
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
-        return None
-    return URL(proxy if "://" in proxy else f"http://{proxy}")
 
 
 def _encode(body: JsonObject) -> bytes:

@@ -45,9 +45,6 @@ def read_reply(reply: JsonObject) -> Completion:
     return completion
 
 
-MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
-
-
 def text_of(content: Json) -> str:
     if isinstance(content, str):
         return content
