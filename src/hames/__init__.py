@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from hames.api.agent import Agent
     from hames.api.model import Model
     from hames.api.runtime import RunHandle, Runtime
-    from hames.context import Context, idempotency_key
+    from hames.context import Context
     from hames.errors import HamesError, ModelError, RunError, StepError, ToolError, UsageError, WaitTimeout
     from hames.journal.values import File
     from hames.runtime.python_workflow import workflow
     from hames.tools.contract import ToolCall
     from hames.tools.hooks import after_tool, before_tool
+    from hames.tools.keys import idempotency_key
     from hames.tools.python import tool
 
 __all__ = [
@@ -42,13 +43,14 @@ _MODULES = {
     "api.agent": ["Agent"],
     "api.model": ["Model"],
     "api.runtime": ["RunHandle", "Runtime"],
-    "context": ["Context", "idempotency_key"],
+    "context": ["Context"],
     "errors": ["HamesError", "ModelError", "RunError", "StepError", "ToolError", "UsageError", "WaitTimeout"],
     "journal.values": ["File"],
     "runtime.python_workflow": ["workflow"],
     "testing": ["testing"],
     "tools.contract": ["ToolCall"],
     "tools.hooks": ["after_tool", "before_tool"],
+    "tools.keys": ["idempotency_key"],
     "tools.python": ["tool"],
 }
 

@@ -1,4 +1,4 @@
-"""Durable Python: `@hames.workflow`, and the `Context` through which its body takes steps."""
+"""Durable Python: the `Context` through which a workflow's body takes steps."""
 
 import functools
 import inspect
@@ -7,8 +7,12 @@ from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias, TypeVar, get_args
 
+from hames.definitions.agents import AgentSpec
 from hames.definitions.base import Effect, seconds
+from hames.definitions.models import OnOverflow
+from hames.definitions.schemas import schema_mistake
 from hames.definitions.templates import render_text
+from hames.definitions.tools import NamedTool
 from hames.errors import UsageError
 from hames.journal import paths
 from hames.journal.values import File, Json, JsonObject, to_json
@@ -16,6 +20,7 @@ from hames.kernel.scope import Body, Scope
 from hames.kernel.steps import Attempt, Step, current_attempt
 from hames.models.output_types import output_type
 from hames.services import Services
+from hames.tools.contract import label_of
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -76,7 +81,7 @@ class Context:
     async def llm(
         self,
         prompt: str,
-        variables: Mapping[str, Any] | None = None,
+        values: Mapping[str, Any] | None = None,
         *,
         output: Any = None,
         model: Any = None,
@@ -84,11 +89,16 @@ class Context:
         files: Sequence[File | JsonObject] = (),
         temperature: float | None = None,
         max_tokens: int | None = None,
+        on_overflow: OnOverflow = "fail",
+        timeout: Duration | None = None,
+        retries: int | None = None,
         name: str = "llm",
     ) -> Any:
         """Ask a model, as `Model.ask` does. `model` is an entry of hames.toml or a `hames.Model`."""
+        if on_overflow not in get_args(OnOverflow):
+            raise UsageError(f"on_overflow must be one of {', '.join(get_args(OnOverflow))}")
         kind, models = output_type(output), self._services.models
-        text = prompt if variables is None else render_text(prompt, to_json(variables, "variables"))
+        text = prompt if values is None else render_text(prompt, to_json(values, "values"))
         reply = await models.ask(
             *(self._scope, _name(name), text),
             model=model if model is None or isinstance(model, str) else models.name_of(model),
@@ -98,6 +108,9 @@ class Context:
             check=kind.problems,
             temperature=temperature,
             max_tokens=max_tokens,
+            on_overflow=on_overflow,
+            timeout_s=_limit(timeout),
+            retries=retries,
         )
         return kind.build(reply)
 
@@ -116,10 +129,12 @@ class Context:
 
     async def wait(self, signal: str, *, timeout: Duration | None = None, schema: JsonObject | None = None) -> Json:
         """The data of the next signal of this name, or `WaitTimeout`. The run is parked meanwhile."""
+        if schema is not None and (mistake := schema_mistake(schema)):
+            raise UsageError(f"the schema of the wait {signal!r} is not a valid JSON Schema: {mistake}")
         return await self._scope.wait_for_signal(_name(signal), signal, schema=schema, timeout_s=_limit(timeout))
 
     async def sleep(self, duration: Duration) -> None:
-        await self._scope.sleep("sleep", seconds(duration))
+        await self._scope.sleep("sleep", _seconds(duration))
 
     def now(self) -> datetime:
         """The time in UTC when the run first came here."""
@@ -172,18 +187,10 @@ class Context:
     def _resolve(self, target: Any) -> tuple[Services, str]:
         if isinstance(target, str):
             return self._services, target
-        if not hasattr(target, "spec"):
+        spec = getattr(target, "spec", None)
+        if not isinstance(spec, NamedTool | AgentSpec):
             raise UsageError(f"{target!r} is not a name, a @hames.tool function or a hames.Agent")
-        spec = target.spec
-        return self._services.including(target), f"{spec.name}@{spec.version}" if spec.version else spec.name
-
-
-def idempotency_key() -> str:
-    """Inside an `idempotent` or `once` step or tool: a key that is the same for every attempt at it."""
-    attempt = current_attempt.get()
-    if attempt is None or attempt.key is None:
-        raise UsageError("only a step or tool whose effect is idempotent or once has an idempotency key")
-    return attempt.key
+        return self._services.including(target), label_of(spec.name, spec.version)
 
 
 def refuse_in_workflow_body(call: str, instead: str) -> None:
@@ -205,7 +212,14 @@ def _name(name: str) -> str:
 
 
 def _limit(duration: Duration | None) -> float | None:
-    return None if duration is None else seconds(duration)
+    return None if duration is None else _seconds(duration)
+
+
+def _seconds(duration: Duration) -> float:
+    try:
+        return seconds(duration)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def _identity(value: T) -> T:

@@ -15,6 +15,10 @@ class HamesError(Exception):
         self.code = code or self.code
         self.details = details or {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A process pool would rebuild it from its message, which is not what every kind is made from.
+        return type(self).__new__, (type(self), *self.args), vars(self)
+
 
 class UsageError(HamesError):
     """The caller must change the request."""

@@ -276,3 +276,33 @@ async def test_a_worker_goes_on_with_runs_that_another_process_left(tmp_path, cl
         assert (await handle.settled())["status"] == "queued"
     async with hames.Runtime(tmp_path, include=[later], worker=True):
         await done.wait()
+
+
+async def test_a_retried_run_goes_on_with_nobody_awaiting_it(runtime):
+    failures, done = [OSError("disk")], asyncio.Event()
+
+    async def flaky():
+        if failures:
+            raise failures.pop()
+        done.set()
+
+    @hames.workflow
+    async def job(ctx):
+        await ctx.step("flaky", flaky, effect="read")
+
+    handle = await runtime.start(job)
+    assert (await handle.settled())["status"] == "failed"
+    await handle.retry()
+    await done.wait()
+
+
+async def test_ctx_llm_takes_the_options_of_model_ask(runtime):
+    model = ScriptedModel("short", context_window=2000)
+
+    @hames.workflow
+    async def long(ctx):
+        values = {"text": "word " * 5000}
+        return await ctx.llm("{{ text }}", values=values, model=model, on_overflow="truncate", timeout="1m", retries=0)
+
+    assert await runtime.run(long) == "short"
+    assert len(model.requests[0].prompt) < 10_000

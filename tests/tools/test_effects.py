@@ -9,7 +9,6 @@ import hames.tools.python
 from hames.dispatch.programs import Caller
 from hames.errors import ToolError
 from hames.journal.values import File
-from hames.tools.contract import ToolCall
 
 
 def charge(site, **keys):
@@ -155,8 +154,8 @@ async def test_a_python_effect_that_raises_is_in_doubt_unless_it_raises_a_tool_e
     keys = []
 
     @hames.tools.python.tool
-    def pay(sure: bool, call: ToolCall):
-        keys.append(call.key)
+    def pay(sure: bool):
+        keys.append(hames.idempotency_key())
         raise ToolError("card declined") if sure else ConnectionResetError()
 
     await desk.open(pay)

@@ -148,6 +148,14 @@ async def test_a_python_tool_can_be_sandboxed(project):
     assert "FileNotFoundError" in run["error"]["message"]
 
 
+async def test_a_sandboxed_effect_has_its_idempotency_key(project):
+    source = "import hames\n@hames.tool(effect='once', sandbox=True)\ndef pay(): return hames.idempotency_key()"
+    project.write({"tools/pay.py": source})
+    run = await call_in(project, "pay", {})
+    [intent] = await project.events(run, "step.intent")
+    assert run["output"] == intent.data["key"]
+
+
 async def test_a_commands_script_is_not_imported_into_the_worker(project):
     script = "import os; assert os.getcwd() == '/scratch'; print(7)"
     project.write({"tools/seven.py": script, "tools/seven.yaml": "{name: seven, command: python3 ./seven.py}"})

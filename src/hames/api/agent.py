@@ -1,17 +1,15 @@
 """`hames.Agent`: a model with tools, in a bounded loop. It needs no project, and may also be defined in one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from pydantic import ValidationError
 
 from hames.api.model import Model
 from hames.api.standalone import Standalone
 from hames.context import refuse_in_workflow_body
 from hames.definitions.agents import AgentSpec, AgentTable
+from hames.definitions.keywords import from_keywords
 from hames.definitions.project import Known
-from hames.definitions.wording import unknown
 from hames.errors import ModelError, UsageError
 from hames.journal.usage import Usage
 from hames.kernel.run import Finish
@@ -48,8 +46,8 @@ class Agent(PythonAgent):
     ) -> None:
         if not isinstance(model, Model | str | None):
             raise UsageError("hames.Agent: model must be a hames.Model, or the name of an entry in hames.toml")
-        if strange := sorted(keys.keys() - AgentTable.model_fields.keys()):
-            raise UsageError(f"hames.Agent: {unknown('key', strange[0], AgentTable.model_fields)}")
+        if isinstance(tools, str) or not isinstance(tools, Iterable):
+            raise UsageError(f"hames.Agent: tools must be a list, not {tools!r}")
         self.model = model
         self.tools = [_as_tool(each) for each in tools]
         self._output = output_type(output)
@@ -59,10 +57,8 @@ class Agent(PythonAgent):
             "tools": [each if isinstance(each, str) else each.spec.name for each in self.tools],
             "output_schema": self._output.schema,
         }
-        try:
-            self.spec = AgentSpec.model_validate({"agent": table | keys, "stages": list(stages)})
-        except ValidationError as error:
-            raise _mistakes([(each["loc"], each["msg"]) for each in error.errors()]) from None
+        agent = from_keywords(AgentTable, table | keys, "hames.Agent")
+        self.spec = from_keywords(AgentSpec, {"agent": agent, "stages": list(stages)}, "hames.Agent")
         self._standalone: Standalone = model._standalone if isinstance(model, Model) else Standalone()
 
     def __repr__(self) -> str:
@@ -103,4 +99,4 @@ def _as_tool(value: Any) -> Any:
 
 def _mistakes(problems: Sequence[tuple[Sequence[str | int], str]]) -> UsageError:
     lines = (f"{'.'.join(map(str, place)).removeprefix('agent.')}: {message}" for place, message in problems)
-    return UsageError(f"hames.Agent: {'; '.join(lines)}")
+    return UsageError(f"hames.Agent: {'; '.join(lines)}", code="bad_definition")

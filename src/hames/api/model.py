@@ -1,21 +1,17 @@
 """`hames.Model`: one hardened call, with no project."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, get_args, overload
-
-from pydantic import ValidationError
+from typing import Any, TypeVar, overload
 
 from hames.api.standalone import Standalone
-from hames.context import refuse_in_workflow_body
-from hames.definitions.base import seconds
+from hames.context import Context, Duration, refuse_in_workflow_body
+from hames.definitions.keywords import from_keywords
 from hames.definitions.models import ModelSpec, OnOverflow
-from hames.definitions.templates import render_text
 from hames.errors import UsageError
-from hames.journal.values import File, to_json
+from hames.journal.values import File
 from hames.kernel.run import Finish
 from hames.kernel.scope import Scope
 from hames.models.exchange import Provider
-from hames.models.output_types import output_type
 from hames.services import Services
 
 T = TypeVar("T")
@@ -32,11 +28,7 @@ class Model:
     def __init__(self, model: str | None = None, *, fallback: "Model | None" = None, **entry: Any) -> None:
         if not isinstance(fallback, Model | None):
             raise UsageError("fallback must be another hames.Model")
-        try:
-            self.spec = ModelSpec.model_validate(entry if model is None else entry | {"model": model})
-        except ValidationError as error:
-            problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}".lstrip(": ") for each in error.errors())
-            raise UsageError(f"hames.Model: {'; '.join(problems)}") from None
+        self.spec = from_keywords(ModelSpec, entry if model is None else entry | {"model": model}, "hames.Model")
         self.fallback = fallback
         self._standalone = Standalone({"default": self})
 
@@ -62,35 +54,31 @@ class Model:
         temperature: float | None = None,
         max_tokens: int | None = None,
         on_overflow: OnOverflow = "fail",
-        timeout: float | str | None = None,
+        timeout: Duration | None = None,
         retries: int | None = None,
     ) -> Any:
         """With `values`, the prompt is a template. Gives text, or an `output`: a type, or a JSON Schema."""
         refuse_in_workflow_body("model.ask", "ctx.llm")
-        if on_overflow not in get_args(OnOverflow):
-            raise UsageError(f"on_overflow must be one of {', '.join(get_args(OnOverflow))}")
-        kind = output_type(output)
-        text = prompt if values is None else render_text(prompt, to_json(values, "values"))
-        timeout_s = None if timeout is None else seconds(timeout)
+        answers: list[Any] = []  # beside the finish, which holds only JSON
 
         async def body(services: Services, scope: Scope) -> Finish:
-            answer = await services.models.ask(
-                scope,
-                "ask",
-                text,
+            answer = await Context(services, scope).llm(
+                prompt,
+                values,
+                output=output,
                 system=system,
-                output_schema=kind.schema,
-                check=kind.problems,
+                files=files,
                 temperature=temperature,
                 max_tokens=max_tokens,
                 on_overflow=on_overflow,
-                timeout_s=timeout_s,
+                timeout=timeout,
                 retries=retries,
-                files=scope.run.recorder.to_json(files, "files"),
+                name="ask",
             )
-            return Finish(answer)
+            answers.append(answer)
+            return Finish(None)
 
         finish, _ = await self._standalone.run(body)
         if finish.error:
             raise finish.error
-        return kind.build(finish.output)
+        return answers[-1]

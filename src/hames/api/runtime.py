@@ -5,14 +5,16 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
+from hames.api.model import Model
 from hames.clock import Clock
 from hames.context import refuse_in_workflow_body
+from hames.dispatch.control import Control
 from hames.dispatch.programs import Caller
 from hames.errors import RunError, UsageError
 from hames.journal.events import Event, Kind
-from hames.journal.values import File, Json, JsonObject
+from hames.journal.values import File, Json, JsonObject, is_file
 from hames.kernel.run import Finish
 from hames.kernel.scope import Scope
 from hames.runtime.catalog import Runnable, from_agent, from_function
@@ -21,12 +23,15 @@ from hames.runtime.objects import PythonAgent
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.services import Services
 from hames.store.records import RunRecord
+from hames.tools.hooks import Hook
+from hames.tools.python import PythonTool
 
 Target = str | PythonWorkflow | PythonAgent
+Resolution = Literal["done", "retry", "fail"]
 
 
 class Runtime:
-    """Advances the runs that it starts or waits for. With `worker`, it advances every run of the store that it can.
+    """Advances the runs that it starts, retries or waits for. With `worker`, every run of the store that it can.
 
     `include` adds workflows, agents, tools and hooks that are defined outside the project's folders.
     `models` replaces entries of hames.toml by `Model` objects, and `store` replaces its URL.
@@ -37,12 +42,19 @@ class Runtime:
         project: str | Path = ".",
         *,
         include: Iterable[object] = (),
-        models: Mapping[str, Any] | None = None,
+        models: Mapping[str, Model] | None = None,
         store: str | None = None,
         clock: Clock | None = None,
         worker: bool = False,
     ) -> None:
-        self._engine = Engine(project, store=store, clock=clock, models=models, objects=include)
+        objects = list(include)
+        for each in objects:
+            if not isinstance(each, PythonWorkflow | PythonAgent | PythonTool | Hook):
+                raise UsageError(f"include takes workflows, agents, tools and hooks; {each!r} lacks its decorator")
+        for name, model in (models or {}).items():
+            if not isinstance(model, Model):
+                raise UsageError(f"models[{name!r}] must be a hames.Model, not a {type(model).__name__}")
+        self._engine = Engine(project, store=store, clock=clock, models=models, objects=objects)
         self._takes_all = worker
         self._open = False
         self._targets: dict[str, Target] = {}
@@ -87,16 +99,14 @@ class Runtime:
     ) -> "RunHandle":
         """As `run`, but returns as soon as the run is on disk."""
         handle = await self._start(target, params, message, id, thread, user, roles)
-        record = handle._record
-        if record.ended_at is None and record.uid not in self._started and not self._takes_all:
-            following = self._started[record.uid] = contextlib.ExitStack()
-            following.enter_context(self._engine.worker.following(record.uid))
+        if handle._record.ended_at is None:
+            self._keep_advancing(handle._record)
         return handle
 
     async def find(self, id: str, *, user: str | None = None) -> "RunHandle":
         """A handle on any run of the store. Its answers are recorded as `user`'s."""
         engine = self._opened()
-        return RunHandle(engine, await engine.control.find(LOCAL.tenant, id), engine.caller(user))
+        return RunHandle(self, await engine.control.find(LOCAL.tenant, id), engine.caller(user))
 
     async def _start(
         self,
@@ -112,7 +122,7 @@ class Runtime:
         engine = self._opened()
         caller = engine.caller(user, roles)
         record = await engine.start(self._name(target), params, message=message, id=id, thread=thread, caller=caller)
-        return RunHandle(engine, record, caller)
+        return RunHandle(self, record, caller)
 
     def _opened(self) -> Engine:
         if not self._open:
@@ -130,6 +140,11 @@ class Runtime:
             self._targets[name] = target
         return name
 
+    def _keep_advancing(self, run: RunRecord) -> None:
+        if run.uid not in self._started and not self._takes_all:
+            following = self._started[run.uid] = contextlib.ExitStack()
+            following.enter_context(self._engine.worker.following(run.uid))
+
     def _let_go_if_ended(self, run: RunRecord, events: list[Event]) -> None:
         if events[-1].kind is Kind.RUN_ENDED and (following := self._started.pop(run.uid, None)):
             following.close()
@@ -138,12 +153,14 @@ class Runtime:
 class RunHandle:
     """One run. Answers return once they are on disk."""
 
-    def __init__(self, engine: Engine, record: RunRecord, caller: Caller) -> None:
+    def __init__(self, runtime: Runtime, record: RunRecord, caller: Caller) -> None:
         self.id = record.id
-        self._engine = engine
-        self._control = engine.control
+        self._runtime = runtime
         self._record = record
         self._caller = caller
+
+    def __repr__(self) -> str:
+        return f"RunHandle({self.id!r})"
 
     async def result(self) -> Json:
         """The output, however long the run waits. Raises `RunError` if it fails, is cancelled or is blocked."""
@@ -175,21 +192,34 @@ class RunHandle:
     async def reject(self, wait: str | None = None, *, comment: str | None = None) -> None:
         await self._control.approve(await self._current(), wait, False, self._caller, comment)
 
-    async def resolve(
-        self, resolution: Literal["done", "retry", "fail"], output: Any = None, *, wait: str | None = None
-    ) -> None:
+    async def resolve(self, resolution: Resolution, output: Any = None, *, wait: str | None = None) -> None:
+        """Say what became of an effect that is in doubt. With "done", `output` stands for its result."""
+        if resolution not in get_args(Resolution):
+            raise UsageError(f"a resolution is done, retry or fail, not {resolution!r}")
         await self._control.resolve(await self._current(), wait, resolution, self._caller, output)
 
     async def cancel(self) -> None:
         await self._control.cancel(await self._current(), self._caller)
 
     async def retry(self) -> None:
+        """Go on from the failed steps. The runtime advances it from here, as if it had started it."""
         await self._control.retry(await self._current(), self._caller)
+        self._runtime._keep_advancing(self._record)
 
     async def read_file(self, file: JsonObject) -> File:
         """The bytes behind a file's value in the run's output."""
+        if not is_file(file):
+            raise UsageError(f"read_file takes a file's value, {{file, name, content_type, size}}, not {file!r:.200}")
         data = await self._engine.store.blobs.get(self._record.tenant, file["file"])
         return File(data, file["name"], file["content_type"])
+
+    @property
+    def _engine(self) -> Engine:
+        return self._runtime._opened()
+
+    @property
+    def _control(self) -> Control:
+        return self._engine.control
 
     async def _current(self) -> RunRecord:
         return await self._control.refresh(self._record)

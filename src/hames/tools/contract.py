@@ -84,12 +84,11 @@ class ToolCall:
     run_id: str
     user: str
     tenant: str
-    key: str | None = None  # an effect's idempotency key; hooks get none
 
 
-def describe_call(run: ActiveRun, tool: str, args: JsonObject, key: str | None = None) -> ToolCall:
+def describe_call(run: ActiveRun, tool: str, args: JsonObject) -> ToolCall:
     """With a copy of `args`: a user's function may change them, and the record and a retry must not see that."""
-    return ToolCall(tool, to_json(args), run.record.id, run.record.username, run.record.tenant, key)
+    return ToolCall(tool, to_json(args), run.record.id, run.record.username, run.record.tenant)
 
 
 class UnusableReply(ToolError):

@@ -2,11 +2,9 @@
 
 import os
 import re
-import smtplib
-import ssl
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from email import policy
 from email.header import Header
 from email.headerregistry import Address
@@ -19,11 +17,12 @@ from hames.definitions.tools import SmtpSettings
 from hames.errors import ToolError
 from hames.journal.values import File, Json, JsonObject, is_file
 from hames.kernel.steps import Attempt, Step
+from hames.store.archive.buckets import sync_folder
 from hames.tools.contract import BadArguments, preparing_to_send
+from hames.tools.smtp import deliver
 
 MAX_RECIPIENTS = 100
 MAX_SUBJECT_CHARS = 900
-IMPLICIT_TLS_PORT = 465
 NOTICE_TIMEOUT_S = 10
 _POLICY = policy.SMTP.clone(cte_type="7bit", refold_source="none")
 _ADDRESS = re.compile(r"(?P<local>[A-Za-z0-9#$&'*+/=^_`{|}~.-]{1,64})@(?P<domain>[\w-]+(\.[\w-]+)*)")
@@ -48,7 +47,7 @@ def email_step(settings: SmtpSettings, folder: Path, fields: JsonObject) -> Step
         if outbox:
             await attempt.call(_write, outbox / f"{attempt.key}.eml", message)
         else:
-            await attempt.call(_deliver, settings, message, step.timeout_s)
+            await attempt.call(deliver, settings, message, step.timeout_s)
         return receipt(attempt)
 
     async def look_in_outbox(attempt: Attempt) -> JsonObject:
@@ -67,7 +66,7 @@ def send_notice(settings: SmtpSettings, folder: Path, to: list[str], subject: st
     if settings.outbox:
         _write(folder / settings.outbox / f"notice-{uuid.uuid4().hex}.eml", message)
     else:
-        _deliver(settings, message, NOTICE_TIMEOUT_S)
+        deliver(settings, message, NOTICE_TIMEOUT_S)
 
 
 def _compose(sender: str, fields: JsonObject, files: list[File]) -> EmailMessage:
@@ -128,73 +127,4 @@ def _write(path: Path, message: EmailMessage) -> None:
     except OSError as error:
         raise ToolError(f"cannot write to the outbox: {error}", code="email_failed") from None
     with suppress(OSError):  # not every system can sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
-def _deliver(settings: SmtpSettings, message: EmailMessage, timeout_s: float) -> None:
-    """Nothing is sent before DATA, and then only to all recipients. A drop after DATA leaves the outcome unknown."""
-    sender = message["From"].addresses[0]
-    with _nothing_sent_on(OSError):
-        server = _connect(settings, sender.domain, timeout_s)
-    with closing(server):
-        with _nothing_sent_on(OSError):
-            _log_in(server, settings)
-            _expect_ok(server.mail(sender.addr_spec), sender)
-            for recipient in message["To"].addresses:
-                _expect_ok(server.rcpt(recipient.addr_spec), recipient)
-        with _nothing_sent_on(smtplib.SMTPDataError):
-            code, reply = server.data(message.as_bytes())
-            if 400 <= code < 600:
-                raise smtplib.SMTPDataError(code, reply)
-            if code != 250:
-                raise smtplib.SMTPServerDisconnected("the server's reply to the message was unreadable")
-        with suppress(OSError):
-            server.quit()
-
-
-def _tls(settings: SmtpSettings) -> str | None:
-    if isinstance(settings.tls, str):
-        return settings.tls
-    if settings.tls or (settings.tls is None and (settings.username or settings.port == IMPLICIT_TLS_PORT)):
-        return "implicit" if settings.port == IMPLICIT_TLS_PORT else "starttls"
-    return None
-
-
-def _connect(settings: SmtpSettings, domain: str, timeout_s: float) -> smtplib.SMTP:
-    host, tls = settings.host or "", _tls(settings)
-    if tls == "implicit":
-        port = settings.port or IMPLICIT_TLS_PORT
-        return smtplib.SMTP_SSL(host, port, domain, timeout=timeout_s, context=ssl.create_default_context())
-    return smtplib.SMTP(host, settings.port or (587 if tls else 25), domain, timeout_s)
-
-
-def _log_in(server: smtplib.SMTP, settings: SmtpSettings) -> None:
-    if _tls(settings) == "starttls":
-        server.starttls(context=ssl.create_default_context())
-    server.ehlo_or_helo_if_needed()
-    if settings.username and settings.password:
-        server.login(settings.username, settings.password)
-
-
-def _expect_ok(answer: tuple[int, bytes], address: Address) -> None:
-    code, reply = answer
-    if code not in (250, 251):
-        raise smtplib.SMTPResponseException(code, f"{address.addr_spec}: ".encode() + reply)
-
-
-@contextmanager
-def _nothing_sent_on(kind: type[OSError]) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        if isinstance(error, smtplib.SMTPResponseException):
-            reply = error.smtp_error
-            reason = f"{error.smtp_code} {reply.decode(errors='replace') if isinstance(reply, bytes) else reply}"
-            passing = 400 <= error.smtp_code < 500
-        else:
-            reason, passing = str(error), not isinstance(error, smtplib.SMTPNotSupportedError | ssl.SSLError)
-        raise ToolError(f"the mail server took no message: {reason}", code="email_failed", retryable=passing) from None
+        sync_folder(path.parent)

@@ -17,6 +17,7 @@ from hames.kernel.steps import Attempt
 from hames.tools import sandboxed_python
 from hames.tools.contract import Transport, UnusableReply, describe_call, preparing_to_send, reply_too_large
 from hames.tools.files import read_files
+from hames.tools.keys import KEY_VARIABLE
 from hames.tools.python import PythonTool
 from hames.tools.replies import json_or_text
 from hames.tools.sandbox import OPT_OUT, SCRATCH, SEARCH_PATH, sandboxed
@@ -57,7 +58,7 @@ class Processes:
         async def send(attempt: Attempt, args: JsonObject) -> object:
             with preparing_to_send():
                 values = await read_files(attempt.scope, args) if tool.signature.takes_files else args
-            call = dataclasses.asdict(describe_call(attempt.scope.run, spec.name, args, attempt.key))
+            call = dataclasses.asdict(describe_call(attempt.scope.run, spec.name, args))
             job = {"root": str(root), "module": module, "name": tool.function.__name__, "values": values, "call": call}
             readable = [source.parent, package, *libraries]
             reply = await self._run(attempt, spec, command, source.parent, readable, sandboxed_python.pack(job))
@@ -75,7 +76,7 @@ class Processes:
     async def _run(
         self, attempt: Attempt, spec: NamedTool, command: list[str], folder: Path, readable: list[Path], stdin: bytes
     ) -> bytes:
-        env = {"LANG": "C.UTF-8", **spec.env} | ({"HAMES_IDEMPOTENCY_KEY": attempt.key} if attempt.key else {})
+        env = {"LANG": "C.UTF-8", **spec.env} | ({KEY_VARIABLE: attempt.key} if attempt.key else {})
         if spec.sandbox:
             readable += [_beside(folder, path) for path in spec.sandbox.read]
             command = sandboxed(command, spec.sandbox, readable, self._secret_paths())

@@ -6,8 +6,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, overload
 
-from pydantic import ValidationError
-
+from hames.definitions.keywords import from_keywords
 from hames.definitions.tools import NamedTool, Schemas
 from hames.errors import ToolError, UsageError
 from hames.journal.values import JsonObject
@@ -15,20 +14,20 @@ from hames.kernel.steps import Attempt
 from hames.tools.contract import Transport, describe_call, preparing_to_send
 from hames.tools.files import read_files
 from hames.tools.hooks import Function
-from hames.tools.signatures import Signature, explain_invalid
+from hames.tools.signatures import Signature
 
 
 class PythonTool:
     """A function with a tool's contract. Calling it directly calls the function, past the gate."""
 
     def __init__(self, function: Function, options: JsonObject) -> None:
+        if not callable(function):
+            message = f"@hames.tool goes on a function, and takes keywords such as name=; it was given {function!r}"
+            raise UsageError(message, code="bad_definition")
         functools.update_wrapper(self, function)
         self.function = function
         defaults = {"name": getattr(function, "__name__", None), "description": inspect.getdoc(function) or ""}
-        try:
-            self._declared = NamedTool.model_validate(defaults | options)
-        except ValidationError as error:
-            raise UsageError(f"tool {defaults['name']}: {explain_invalid(error)}", code="bad_definition") from None
+        self._declared = from_keywords(NamedTool, defaults | options, f"tool {defaults['name']}")
         if self._declared.env and not self._declared.sandbox:
             raise UsageError(f"tool {self._declared.name}: env goes with sandbox=True", code="bad_definition")
 
@@ -71,7 +70,7 @@ def in_process(python: PythonTool, max_threads: int) -> Transport:
 
     async def send(attempt: Attempt, args: JsonObject) -> object:
         with preparing_to_send():
-            call = describe_call(attempt.scope.run, name, args, attempt.key)
+            call = describe_call(attempt.scope.run, name, args)
             values = await read_files(attempt.scope, args) if signature.takes_files else call.args
             keywords = signature.keywords(values, call)
         return signature.check_result(await attempt.call(functools.partial(function, **keywords)))

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapte
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
+from hames.definitions.keywords import explain_invalid
 from hames.errors import UsageError
 from hames.journal.values import File, JsonObject
 from hames.tools.contract import BadArguments, ToolCall, UnusableReply
@@ -83,7 +84,3 @@ class _UntitledSchema(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
-
-
-def explain_invalid(error: ValidationError) -> str:
-    return "; ".join(f"{'.'.join(map(str, found['loc']))}: {found['msg']}".lstrip(": ") for found in error.errors())

@@ -30,9 +30,9 @@ def review_terms(supplier: str) -> dict[str, list[str]]:
 
 
 @hames.tool(effect="idempotent", display="Reminded {{ args.supplier }}")
-def remind_supplier(supplier: str, missing: list[str], call: hames.ToolCall) -> str:
+def remind_supplier(supplier: str, missing: list[str]) -> str:
     """Write to a supplier about missing papers."""
-    letter = OUTBOX / f"reminder-{call.key}.txt"  # the same name on a second attempt, so there is one letter
+    letter = OUTBOX / f"reminder-{hames.idempotency_key()}.txt"  # a second attempt writes the same letter
     OUTBOX.mkdir(exist_ok=True)
     letter.write_text(f"To {supplier}: please send your {' and '.join(missing)}.\n", "utf-8")
     return letter.name

@@ -1,0 +1,28 @@
+"""Definitions that are written as keyword arguments in Python."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from hames.definitions.base import Spec
+from hames.definitions.wording import unknown
+from hames.errors import UsageError
+
+S = TypeVar("S", bound=Spec)
+
+
+def from_keywords(spec: type[S], keywords: Mapping[str, Any], owner: str) -> S:
+    """A mistake is a `UsageError` that starts with `owner`."""
+    keys = [field.alias or name for name, field in spec.model_fields.items()]
+    if strange := sorted(keywords.keys() - {*keys, *spec.model_fields}):
+        raise UsageError(f"{owner}: {unknown('key', strange[0], keys)}", code="bad_definition")
+    try:
+        return spec.model_validate(keywords)
+    except ValidationError as error:
+        raise UsageError(f"{owner}: {explain_invalid(error)}", code="bad_definition") from None
+
+
+def explain_invalid(error: ValidationError) -> str:
+    """Without the values, which may be secrets."""
+    return "; ".join(f"{'.'.join(map(str, found['loc']))}: {found['msg']}".lstrip(": ") for found in error.errors())
