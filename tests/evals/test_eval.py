@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from hames.errors import DefinitionError
+import hames
+from hames.errors import DefinitionError, UsageError
 from hames.evals import statistics
 from hames.evals.datasets import Case, as_case, read_cases
 from hames.runtime.engine import LOCAL
@@ -103,3 +104,61 @@ def test_a_dataset_may_come_from_windows_and_its_mistakes_name_their_lines(tmp_p
 def test_the_interval_is_wilsons():
     assert statistics.interval(0.8, 10) == (0.4902, 0.9433)
     assert statistics.interval(0, 20) == (0, 0.1611)
+
+
+async def test_a_case_from_a_conversation_brings_its_earlier_turns(shop, project):
+    model = shop.script(call("find_order", id="A17"), "It has shipped.", lambda _: "To Kim.")
+    await project.run("support", message="Where is A17?", thread="t")
+    exported = as_case(await shop.recording(await project.run("support", message="To whom?", thread="t")))
+    written = {"message": "And now?", "history": [{"role": "user", "content": "Hi"}]}
+    results = (await evaluate(project, "support", [exported, written]))["results"]
+    recorded, again, short = (request.messages for request in model.requests[2:])
+    assert again == recorded and [message["content"] for message in short[1:]] == ["Hi", "And now?"]
+    assert [(await shop.replay(result["run"])).difference for result in results] == [None, None]
+
+
+async def test_a_case_names_files_beside_its_dataset_and_may_have_null_columns(project):
+    @hames.workflow
+    async def measure(ctx, photo: hames.File):
+        return [photo.content_type, len(photo.data)]
+
+    project.objects.append(measure)
+    case = {"id": None, "params": None, "expect": None, "files": {"photo": "a.png"}, "expected": ["image/png", 3]}
+    project.write({"data/a.png": b"123", "data/cases.jsonl": json.dumps(case)})
+    [case] = read_cases(project.folder / "data/cases.jsonl")
+    assert (await evaluate(project, "measure", [case.model_dump()]))["variants"][0]["passed"] == 1
+
+
+async def test_cases_that_cannot_start_are_named_before_any_runs(shop, project):
+    model = shop.script("20")
+    with pytest.raises(DefinitionError) as raised:
+        await evaluate(project, "triage", [{"params": {"id": "A"}}, {"message": "Hi"}, {"files": {"a": "gone.png"}}])
+    assert [problem.place for problem in raised.value.problems] == ["case 1", "case 2"] and not model.requests
+
+
+async def test_scorers_of_one_name_do_not_hide_each_other(shop, project):
+    shop.script("20")
+    project.write({"a.py": "score = status = lambda *_: False", "b.py": "score = lambda *_: True"})
+    scorers = [f"{project.folder}/{ref}" for ref in ("a.py:score", "b.py:score", "a.py:status")]
+    [result] = (await evaluate(project, "triage", [{"params": {"id": "A"}}], scorers=scorers))["results"]
+    assert result["scores"] == {"status": True} | dict(zip(scorers, (False, True, False), strict=True))
+
+
+@pytest.mark.parametrize(
+    "edit", [{"tools/helper.py": "LIMIT = 2"}, {"hames.toml": '[models.default]\nmodel = "another"'}]
+)
+async def test_an_interrupted_eval_starts_over_if_its_code_or_model_changed(shop, project, edit):
+    model, cases = shop.script(lambda _: "1"), [{"params": {"id": "A"}}] * 2
+    with pytest.raises(ExceptionGroup):
+        await evaluate(project, "triage", cases, lambda *_: 1 / 0)
+    project.write(edit)
+    await project.restart()
+    await evaluate(project, "triage", cases)
+    assert len(model.requests) == 3
+
+
+@pytest.mark.parametrize(("text", "hint"), [("id,message\n1,Hi", "each line$"), ('[\n {\n "id": 1}]', "JSON list")])
+def test_a_file_in_another_format_gets_one_message(tmp_path, text, hint):
+    (file := tmp_path / "cases").write_text(text)
+    with pytest.raises(UsageError, match=hint):
+        read_cases(file)

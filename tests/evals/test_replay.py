@@ -5,9 +5,9 @@ import pytest
 
 import hames
 from hames.errors import UsageError
-from hames.evals.datasets import as_chats
 from hames.evals.difference import describe_difference
 from hames.evals.redaction import Redactor
+from hames.evals.tuning import as_chats, longest
 from hames.testing import ScriptedModel, replay
 
 call = ScriptedModel.call
@@ -78,7 +78,7 @@ async def test_a_step_that_a_failure_beside_it_stopped_is_no_difference(shop, pr
 
 async def test_a_later_turn_of_a_conversation_replays_from_its_file_elsewhere(shop, project, tmp_path):
     shop.script(call("find_order", id="A17"), "It has shipped.", call("refund", amount="5"), "Done.")
-    await project.run("support", message="Where is A17?", thread="t")
+    first = await shop.recording(await project.run("support", message="Where is A17?", thread="t"))
     recording = await shop.recording(await project.run("support", message="退款 please", thread="t"))
     file = tmp_path / "turn.json"
     file.write_text("\ufeff" + json.dumps(recording.to_json(), indent=1), newline="\r\n")
@@ -87,7 +87,7 @@ async def test_a_later_turn_of_a_conversation_replays_from_its_file_elsewhere(sh
     with pytest.raises(AssertionError, match=r"\[-orders-\]\{\+parcels\+\}"):
         replay(file, project.folder, objects=project.objects)
 
-    [chat] = as_chats(recording)
+    [chat] = longest([*as_chats(first), *as_chats(recording)])
     assert [message["role"] for message in chat["messages"]][-4:] == ["user", "assistant", "tool", "assistant"]
     assert json.loads(chat["messages"][-3]["tool_calls"][0]["function"]["arguments"]) == {"amount": "5"}
     assert [tool["function"]["name"] for tool in chat["tools"]] == ["find_order", "refund"]
@@ -113,3 +113,22 @@ def test_a_change_in_long_or_chinese_text_is_found():
     padding = "word " * 100_000
     [line] = describe_difference({"p": f"{padding}请退款{padding}"}, {"p": f"{padding}请付款{padding}"})
     assert "请[-退-]{+付+}款" in line and len(line) < 200
+
+
+async def test_a_file_replays_where_the_projects_secrets_are_not_set(shop, project, tmp_path):
+    project.write(
+        {
+            ".env": "API=http://127.0.0.1:9/v1\nAPI_KEY=key-123456\nSHOP=Acme Parcels\nPORT=25",
+            "hames.toml": '[models.other]\nmodel = "any"\nbase_url = "${API}"\napi_key = "${API_KEY}"',
+            "tools/ping.yaml": "{name: ping, endpoint: '${API}/ping', headers: {Authorization: 'Bearer ${API_KEY}'}}",
+        }
+    )
+    shop.script("20")
+    await shop.edit(FILE, "Be brief.", "Speak for ${SHOP}.")
+    recording = await shop.recording(await project.run("triage", {"id": "A17"}))
+    (file := tmp_path / "run.json").write_text(json.dumps(recording.to_json()))
+    (project.folder / ".env").unlink()
+    assert replay(file, project.folder, objects=project.objects, strict=True) == "paid 20"
+    project.write({"hames.toml": '[smtp]\nport = "${PORT}"'})
+    with pytest.raises(UsageError, match=r"smtp.port: \$\{PORT\} is not set"):
+        replay(file, project.folder, objects=project.objects)

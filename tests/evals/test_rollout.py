@@ -97,3 +97,13 @@ async def test_a_tool_is_rolled_back_although_the_runs_get_over_its_failures(pro
     assert (await project.run("outer"))["output"] == "v2 1"
     await engine.rollouts.release("price")
     assert (await project.run("outer"))["tasks"]["price"] == "failed"
+
+
+async def test_a_rollback_to_a_version_that_is_gone_warns(project, engine):
+    await releases.start(engine, "greet", "2", 0.3)
+    assert await releases.lost_versions(engine) == []
+    (project.folder / "workflows/greet1.yaml").unlink()
+    await engine.reload()
+    await releases.conclude(engine, "greet", "rolled_back")
+    [warning] = await releases.lost_versions(engine)
+    assert "no version 1 of greet" in warning

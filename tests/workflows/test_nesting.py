@@ -33,7 +33,8 @@ async def test_a_workflow_may_call_itself_up_to_the_limit(flows, project):
 
 
 async def test_a_workflow_that_calls_itself_twice_is_stopped_before_it_fills_the_run(flows, project):
-    run = await flows.run({"left": {"workflow": "flow"}, "right": {"workflow": "flow"}})
+    again = {"workflow": "flow", "condition": "{{ 1 > 0 }}"}
+    run = await flows.run({"left": again, "right": again})
     assert run["error"]["code"] == "too_deep" and (await project.record(run)).next_seq < 10_000
 
 

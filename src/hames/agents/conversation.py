@@ -30,8 +30,13 @@ class Conversation:
     async def open(cls, scope: Scope) -> "Conversation":
         """Only the run's own agent has the thread. A fork has it too, by the step that it inherited."""
         run = scope.run
-        if scope.path or (run.record.thread is None and STEP not in run.state.outcomes):
+        if scope.path:
             return cls(Memory())
+        if run.record.thread is None and STEP not in run.state.outcomes:
+            memory = Memory()
+            for change in run.state.started.data.get("memory", ()):  # a case of an eval may bring its earlier turns
+                memory.apply(change)
+            return cls(memory)
         carried = await scope.step(STEP, Step("memory", {}, lambda _: _carry_over(run), retries=3))
         filed = _filed(run, carried["thread"])
         return cls(await _load(filed, carried, (await scope.read_file(carried["notes"])).data), filed)

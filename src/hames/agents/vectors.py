@@ -57,9 +57,9 @@ def _load_once() -> Callable[[str], bytes] | str:
 def _load() -> Callable[[str], bytes] | str:
     """The model, or why there is none. It never changes, so all of a process's runs share it."""
     try:
-        from hames.agents.embedder import Embedder
+        from hames.agents.embedder import load_embedder
 
-        return Embedder().embed
+        return load_embedder()
     except ModuleNotFoundError:
         return _NO_EXTRA
     except Exception as error:

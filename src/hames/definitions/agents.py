@@ -6,18 +6,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hames.definitions.base import BudgetSpec, Duration, Schema, Spec
+from hames.definitions.base import NAME, VERSION, BudgetSpec, Duration, Schema, Spec, Text
+from hames.definitions.documents import Findings, Location
 from hames.definitions.sources import FileTemplate
 from hames.definitions.templates import Guard, Template, TextTemplate, references
-from hames.definitions.tools import Findings, Text
 from hames.definitions.wording import unknown
 from hames.journal.values import Json, JsonObject
 
 if TYPE_CHECKING:
     from hames.definitions.project import Known
 
-Place = tuple[str | int, ...]
-NAME = r"^\w[\w.-]{0,127}$"
 TEMPLATE_NAMES = ("params", "results", "run")
 # A signal of this name is a person's new message to an agent that is at work.
 REDIRECT_SIGNAL = "message"
@@ -75,7 +73,7 @@ class Stage(Spec):
 
 class AgentTable(Spec):
     name: str = Field(pattern=NAME)
-    version: Text | None = Field(None, pattern=r"^[\w.+-]{1,64}$")
+    version: Text | None = Field(None, pattern=VERSION)
     description: str = ""
     instructions: TextTemplate = ""
     instructions_file: FileTemplate | None = None
@@ -160,7 +158,7 @@ class AgentSpec(Spec):
         if self.agent.tools and self.stages and not any(stage.tools for stage in self.stages):
             yield ("agent", "tools"), "no stage lists a tool, so none can be called"
 
-    def _templates(self) -> Iterable[tuple[Place, Json]]:
+    def _templates(self) -> Iterable[tuple[Location, Json]]:
         yield ("agent", "instructions_file" if self.agent.instructions_file else "instructions"), self.instructions
         yield ("agent", "goal"), self.agent.goal
         for index, stage in enumerate(self.stages):
@@ -169,7 +167,7 @@ class AgentSpec(Spec):
             if stage.wait and stage.wait.remind:
                 yield ("stages", index, "wait", "remind", "args"), stage.wait.remind.args
 
-    def _stage_problems(self, place: Place, stage: Stage, known: "Known") -> Findings:
+    def _stage_problems(self, place: Location, stage: Stage, known: "Known") -> Findings:
         names = [each.name for each in self.stages]
         if self.stage(stage.name) is not stage:
             yield (*place, "name"), f"two stages are named '{stage.name}'"
@@ -202,14 +200,14 @@ def expand(patterns: Sequence[str], names: Iterable[str]) -> dict[str, str]:
     return refs
 
 
-def _tool_problems(place: Place, patterns: Sequence[str], known: "Known") -> Findings:
+def _tool_problems(place: Location, patterns: Sequence[str], known: "Known") -> Findings:
     for index, ref in enumerate(patterns):
         matches = is_glob(ref) and expand([ref], known.tools)
         if not (matches or known.has_tool(ref) or ref in known.agents):
             yield (*place, index), unknown("tool", ref, [*known.tools, *known.agents])
 
 
-def _name_problems(place: Place, template: Json, results: set[str], known: "Known") -> Findings:
+def _name_problems(place: Location, template: Json, results: set[str], known: "Known") -> Findings:
     """A misspelt result matters most under `is defined`, where it would be false for ever."""
     for name, *fields in sorted(references(template)):
         if name not in TEMPLATE_NAMES:

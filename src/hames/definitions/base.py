@@ -10,6 +10,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from hames.definitions.schemas import schema_mistake
 from hames.journal.values import JsonObject
 
+NAME = r"^\w[\w.-]{0,127}$"
+VERSION = r"^[\w.+-]{1,64}$"
 _UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|[smhdw])\s*"
 MAX_DURATION_S = 100 * 365 * 86400
@@ -40,6 +42,16 @@ def _check_schema(schema: JsonObject) -> JsonObject:
     return schema
 
 
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def as_list(given: Any) -> Any:
+    """Where a list of texts is expected, one may stand alone."""
+    return [given] if isinstance(given, str) else given
+
+
+Text: TypeAlias = Annotated[str, BeforeValidator(_as_text)]
 Duration: TypeAlias = Annotated[float, BeforeValidator(seconds, json_schema_input_type=float | str)]
 Schema: TypeAlias = Annotated[JsonObject, AfterValidator(_check_schema)]
 Effect: TypeAlias = Literal["read", "idempotent", "once"]

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
@@ -17,6 +17,7 @@ from hames.errors import DefinitionError, Problem
 from hames.journal.values import Json
 
 Location: TypeAlias = tuple[str | int, ...]
+Findings: TypeAlias = Iterator[tuple[Location, str]]
 
 MAX_NESTING = 64
 _DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[A-Za-z0-9_-]++|"[^"\n.]*+"|'[^'\n.]*+')[ \t]*+)++""")

@@ -41,9 +41,15 @@ class Expanded(str):
 
 
 class Environment:
-    """The process's variables over those of a .env file. `secrets` holds the ones that were asked for."""
+    """The process's variables over those of a .env file. `secrets` holds the ones that were asked for.
 
-    def __init__(self, dotenv: str = "") -> None:
+    With `makes_up`, a variable that is not set gets a value all the same. That is for a replay, which sends nothing:
+    the value fits where a URL or a key is expected, and a request holds it as the `${NAME}` that was recorded.
+    """
+
+    def __init__(self, dotenv: str = "", *, makes_up: bool = False) -> None:
+        self.made_up: dict[str, str] = {}  # each name, and what to tell if its value does not fit
+        self._makes_up = makes_up
         self._values = {**_parse_dotenv(dotenv), **os.environ}
         self.secrets: dict[str, str] = {}
 
@@ -67,9 +73,10 @@ class Environment:
         if not value and default is not None:
             return default
         if value is None:
-            raise ValueError(
-                f"${{{name}}} is not set; set it in the environment or .env, or write ${{{name}:-default}}"
-            )
+            message = f"${{{name}}} is not set; set it in the environment or .env, or write ${{{name}:-default}}"
+            if not self._makes_up:
+                raise ValueError(message)
+            value, self.made_up[name] = f"http://{name}.invalid", message
         self.secrets[name] = value
         return value
 

@@ -1,12 +1,13 @@
 """A `[models.NAME]` entry of hames.toml."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from hames.definitions.base import Duration, Spec
+from hames.definitions.documents import Findings
 from hames.definitions.local import LocalOptions
 from hames.journal.values import JsonObject
 
@@ -101,8 +102,8 @@ def _header_value(text: str) -> str:
     return text
 
 
-def fallback_problems(entries: Mapping[str, ModelSpec]) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Each `fallback` that names no entry or leads back to its own, as (location, message)."""
+def fallback_problems(entries: Mapping[str, ModelSpec]) -> Findings:
+    """Each `fallback` that names no entry or leads back to its own."""
     for name, spec in entries.items():
         if spec.fallback is not None and spec.fallback not in entries:
             yield ("models", name, "fallback"), f"unknown model {spec.fallback!r}; there are {', '.join(entries)}"

@@ -16,6 +16,7 @@ from hames.definitions.sources import Origin, Sources, read_environment
 from hames.definitions.tools import ToolSpec
 from hames.definitions.validation import Reading, by_line, describe, validate
 from hames.definitions.workflows import WorkflowSpec
+from hames.definitions.workflows_calls import Calls
 from hames.errors import DefinitionError, Problem
 
 Definition: TypeAlias = WorkflowSpec | AgentSpec | ToolSpec
@@ -51,7 +52,7 @@ class Project:
         """Reads the folder or, given a run's snapshot of `sources`, no file but .env."""
         self.folder = folder
         self.settings = settings
-        environment, sources = read_environment(folder), Sources(folder, snapshot)
+        environment, sources = read_environment(folder, for_replay=settings.for_replay), Sources(folder, snapshot)
         paths = _definition_paths(_files(folder) if snapshot is None else snapshot)
         self.readings = _without_attachments([_read(path, sources, environment) for path in paths], sources)
         self.sources = sources.texts
@@ -84,10 +85,11 @@ def check_project(project: Project, known: Known) -> tuple[list[Problem], list[P
     broken = [reading.document for reading in project.readings if reading.problems]
     refs = {kind: {*getattr(known, kind), *_possible_refs(broken, kind)} for kind in KINDS}
     known = Known(**refs, models=known.models)
-    problems, warnings = [], []
+    problems, warnings, calls = [], [], Calls(project.workflows)
     for reading in project.readings:
         document, spec = reading.document, reading.spec
         found = [each for each in (spec.problems(known) if spec else ()) if not reading.is_consequence(*each)]
+        found += calls.endless(spec) if isinstance(spec, WorkflowSpec) else ()
         problems += by_line(reading.problems + describe(document, found, project.secrets))
         if spec and not (found or reading.problems):
             warnings += describe(document, spec.warnings(), project.secrets)

@@ -13,7 +13,7 @@ from hames.definitions.server import ServerSettings
 from hames.definitions.sources import Origin, Sources, read_environment
 from hames.definitions.sync import SyncSettings
 from hames.definitions.telemetry import AlertSettings, TelemetrySettings
-from hames.definitions.tools import EgressSettings, SmtpSettings, ToolSettings
+from hames.definitions.tool_settings import EgressSettings, SmtpSettings, ToolSettings
 from hames.definitions.validation import validate
 from hames.errors import DefinitionError, Problem
 
@@ -44,25 +44,31 @@ class Settings(Spec):
     sync: SyncSettings | None = None
 
     _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
+    _for_replay: bool = False
 
     @property
     def secrets(self) -> dict[str, str]:
         """The `${NAME}`s that the file read."""
         return self._secrets
 
+    @property
+    def for_replay(self) -> bool:
+        """Nothing will be executed, so the project's variables need not be set."""
+        return self._for_replay
 
-def load_settings(folder: Path) -> Settings:
-    settings, problems = read_settings(folder)
+
+def load_settings(folder: Path, *, for_replay: bool = False) -> Settings:
+    settings, problems = read_settings(folder, for_replay=for_replay)
     if problems:
         raise DefinitionError(problems)
     return settings
 
 
-def read_settings(folder: Path) -> tuple[Settings, list[Problem]]:
+def read_settings(folder: Path, *, for_replay: bool = False) -> tuple[Settings, list[Problem]]:
     """If there are problems, the settings lack the bad keys: they serve to check the other files, never to run."""
     sources = Sources(folder)
     try:
-        environment = read_environment(folder)
+        environment = read_environment(folder, for_replay=for_replay)
         document = _read_document(folder, sources)
     except DefinitionError as error:
         return Settings(), error.problems
@@ -71,6 +77,7 @@ def read_settings(folder: Path) -> tuple[Settings, list[Problem]]:
     reading = validate(Settings, document, environment, Origin(document.path, sources))
     settings = reading.spec or Settings()
     settings = settings.model_copy(update={"store": store or settings.store})
+    settings._for_replay = for_replay
     settings.secrets.update(environment.secrets)
     findings = (
         [] if reading.problems else [*fallback_problems(settings.models), *settings.alerts.problems(settings.smtp)]

@@ -55,9 +55,10 @@ class Origin:
         return posixpath.normpath(posixpath.join(self.folder, path))
 
 
-def read_environment(folder: Path) -> Environment:
+def read_environment(folder: Path, *, for_replay: bool = False) -> Environment:
     # A folder called .env is somebody's virtual environment.
-    return Environment(_read_text(folder, ".env", MAX_FILE_BYTES) if (folder / ".env").is_file() else "")
+    dotenv = _read_text(folder, ".env", MAX_FILE_BYTES) if (folder / ".env").is_file() else ""
+    return Environment(dotenv, makes_up=for_replay)
 
 
 def _read_text(folder: Path, path: str, max_bytes: int) -> str:

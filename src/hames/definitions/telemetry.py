@@ -1,23 +1,16 @@
 """The [telemetry] and [alerts] sections of hames.toml."""
 
 import re
-from collections.abc import Iterator
 from typing import Annotated, Literal, TypeAlias
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hames.definitions.base import Duration, Spec
-from hames.definitions.tools import SmtpSettings
+from hames.definitions.base import Duration, Spec, as_list
+from hames.definitions.documents import Findings
+from hames.definitions.tool_settings import SmtpSettings
+from hames.definitions.tools import Url
 
 Severity: TypeAlias = Literal["info", "warning", "error", "critical"]
-
-
-def _check_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("must be an http:// or https:// URL")
-    return url
 
 
 def _check_headers(headers: dict[str, str]) -> dict[str, str]:
@@ -33,12 +26,11 @@ def _check_address(address: str) -> str:
     return address
 
 
-Url: TypeAlias = Annotated[str, AfterValidator(_check_url)]
 Headers: TypeAlias = Annotated[dict[str, str], AfterValidator(_check_headers)]
 Rate: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 Addresses: TypeAlias = Annotated[
     list[Annotated[str, AfterValidator(_check_address)]],
-    BeforeValidator(lambda given: [given] if isinstance(given, str) else given, json_schema_input_type=str | list[str]),
+    BeforeValidator(as_list, json_schema_input_type=str | list[str]),
 ]
 
 
@@ -61,6 +53,6 @@ class AlertSettings(Spec):
     min_severity: Severity = "warning"
     repeat_after: Duration = Field(3600, description="The same alert is sent no more often, unless it was resolved")
 
-    def problems(self, smtp: SmtpSettings) -> Iterator[tuple[tuple[str, ...], str]]:
+    def problems(self, smtp: SmtpSettings) -> Findings:
         if self.email and not (smtp.host or smtp.outbox):
             yield ("alerts", "email"), "to send email, set host or outbox under [smtp]"

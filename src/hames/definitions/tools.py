@@ -1,17 +1,18 @@
-"""A tool's file, and the [tools], [egress] and [smtp] sections of hames.toml."""
+"""A tool's file."""
 
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from hames.definitions.base import Duration, Effect, Schema, Spec
+from hames.definitions.base import NAME, VERSION, Duration, Effect, Schema, Spec, Text
+from hames.definitions.documents import Findings
 from hames.definitions.sources import FileDocument, Origin
 from hames.definitions.templates import Guard, Template, references
-from hames.definitions.wording import suggest
+from hames.definitions.wording import unknown
 
 if TYPE_CHECKING:
     from hames.definitions.project import Known
@@ -31,7 +32,6 @@ _KEYS_OF_KINDS = {
     "only": ("mcp", "openapi"),
     "overrides": ("mcp", "openapi"),
 }
-Findings: TypeAlias = Iterator[tuple[tuple[str | int, ...], str]]
 
 
 def check_url(url: str) -> str:
@@ -65,17 +65,12 @@ def _as_words(command: Any) -> Any:
     return shlex.split(command) if isinstance(command, str) else command
 
 
-def _as_text(value: Any) -> Any:
-    return str(value) if type(value) in (int, float) else value
-
-
 Url: TypeAlias = Annotated[str, AfterValidator(check_url)]
 Command: TypeAlias = Annotated[
-    list[Annotated[str, BeforeValidator(_as_text)]],
+    list[Text],
     BeforeValidator(_as_words, json_schema_input_type=str | list[str]),
     Field(min_length=1),
 ]
-Text: TypeAlias = Annotated[str, BeforeValidator(_as_text)]
 HeaderName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]
 
 
@@ -153,7 +148,7 @@ class Policy(Spec):
         fallback, approval = self.fallback or Fallback.model_construct(), self.approval or Approval.model_construct()
         for place, ref in ((("reconcile",), self.reconcile), (("fallback", "tool"), fallback.tool)):
             if ref and not has_tool(ref):
-                yield place, f"unknown tool '{ref}'{suggest(ref, tools)}"
+                yield place, unknown("tool", ref, tools)
         for key in ("key", "reconcile"):
             if self.effect == "read" and getattr(self, key) is not None:
                 yield (key,), f"a read has no effect for {key} to protect"
@@ -168,14 +163,14 @@ class Policy(Spec):
 
 def _unknown_names(place: tuple[str, ...], template: Any, names: tuple[str, ...]) -> Findings:
     for name in sorted({chain[0] for chain in references(template)} - set(names)):
-        yield place, f"unknown name '{name}'{suggest(name, names)}"
+        yield place, unknown("name", name, names)
 
 
 class NamedTool(Policy):
     """All that a Python tool declares, and what tool files share with it."""
 
-    name: str = Field(pattern=r"^\w[\w.-]{0,127}$")
-    version: Text | None = Field(None, pattern=r"^[\w.+-]{1,64}$")
+    name: str = Field(pattern=NAME)
+    version: Text | None = Field(None, pattern=VERSION)
     sandbox: Sandbox | None = None
     env: dict[str, Text] = Field({}, description="The variables that its process gets")
 
@@ -273,39 +268,3 @@ UNDECLARED_EFFECT = (
     'no effect is declared, so it is "once": a call whose outcome is unknown blocks its run. '
     'Declare effect = "read", "idempotent" or "once"'
 )
-
-
-class ToolSettings(Spec):
-    timeout: Duration = Field(60, gt=0, description="For each attempt, unless a tool or a task says otherwise")
-    max_reply_bytes: int = Field(10 * 2**20, gt=0, le=32 * 2**20)
-    concurrency: int = Field(256, ge=1, description="Calls in flight to one tool, in each process")
-    blocking_concurrency: int = Field(64, ge=1, description="The same, where a call takes a thread or a process")
-    window: Duration = Field(10, gt=0, description="The breaker judges calls in windows at least this long")
-    window_calls: int = Field(5, ge=1, description="A window stays open until it has this many calls")
-    slow_windows: int = Field(3, ge=1, description="Windows in a row over the p95 that degrade a tool")
-    min_failures: int = Field(5, ge=1, description="Fewer failures in a window never degrade a tool")
-    trial_interval: Duration = Field(5, gt=0, description="The pause between trial calls to a degraded tool")
-    trials: int = Field(2, ge=1, description="Good trial calls in a row that bring a tool back")
-    health_failures: int = Field(5, ge=1, description="Failed health checks in a row that take a tool down")
-
-
-class EgressSettings(Spec):
-    allow: list[str] = Field([], description="Private hosts, globs of hosts or networks that a URL from data may name")
-
-
-class SmtpSettings(Spec):
-    host: str | None = None
-    port: int | None = Field(None, ge=1, le=65535, description="By default 25, or 587 or 465 under TLS")
-    sender: str = "hames@localhost"
-    username: str | None = None
-    password: str | None = Field(None, repr=False)
-    tls: bool | Literal["starttls", "implicit"] | None = Field(None, description="By default, on if there is a login")
-    outbox: str | None = Field(None, description="A folder to write .eml files to, in place of sending")
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.host and self.outbox:
-            raise ValueError("give host or outbox, not both")
-        if bool(self.username) != bool(self.password):
-            raise ValueError("username and password go together")
-        return self

@@ -70,6 +70,7 @@ def validate(model: type[Model], document: Document, environment: Environment, o
         found = _by_location(fresh) | found
         for mistake in mistakes:
             reading.left_out += _repair(content, mistake)
+    found = {location: _made_up_at(document, location, environment) or message for location, message in found.items()}
     reading.problems = by_line(describe(document, found.items(), environment.secrets))
     reading.left_out += unset
     return reading
@@ -81,6 +82,12 @@ def describe(document: Document, findings: Iterable[tuple[Location, str]], secre
 
 def by_line(problems: list[Problem]) -> list[Problem]:
     return sorted(problems, key=lambda problem: [int(line) for line in re.findall(r"^line (\d+)", problem.place)])
+
+
+def _made_up_at(document: Document, location: Location, environment: Environment) -> str | None:
+    """A value that was made up and does not fit is no fault of the file's."""
+    written = str(value_at(document.content, location)) if environment.made_up else ""
+    return next((message for name, message in environment.made_up.items() if f"${{{name}}}" in written), None)
 
 
 def _expand(value: Json, location: Location, environment: Environment, unset: dict[Location, str]) -> Json:

@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MAX_LISTED = 12
 # Odd spaces, curly quotes and full-width signs, as word processors and input methods put in.
@@ -21,6 +21,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
         return f"; did you mean '{meant}'?"
     more = ", ..." if len(options) > MAX_LISTED else ""
     return f"; known: {', '.join(options[:MAX_LISTED])}{more}" if options else ""
+
+
+def arrows(names: Sequence[str]) -> str:
+    return " -> ".join(names if len(names) <= MAX_LISTED else [*names[: MAX_LISTED - 2], "...", names[-1]])
 
 
 def lookalike(text: str) -> str:

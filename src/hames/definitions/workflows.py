@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hames.definitions.base import BudgetSpec, Duration, Schema, Spec
+from hames.definitions.base import NAME, VERSION, BudgetSpec, Duration, Schema, Spec, Text
+from hames.definitions.documents import Findings
 from hames.definitions.params import check_params
 from hames.definitions.templates import Template
-from hames.definitions.tools import Findings, Text
 from hames.definitions.wording import unknown
 from hames.definitions.workflows_checks import Checks
 from hames.definitions.workflows_graph import Graph, build_graph
@@ -64,8 +64,8 @@ class ScheduleSpec(Spec):
 
 
 class DagSpec(Spec):
-    name: str = Field(pattern=r"^\w[\w.-]{0,127}$")
-    version: Text | None = Field(None, pattern=r"^[\w.+-]{1,64}$")
+    name: str = Field(pattern=NAME)
+    version: Text | None = Field(None, pattern=VERSION)
     description: str = ""
     params: Schema | None = None
     output: Template = Field(None, description="By default, an object of every task's value")

@@ -4,9 +4,8 @@ import graphlib
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-from hames.definitions.documents import Location
-from hames.definitions.tools import Findings
-from hames.definitions.wording import suggest, unknown
+from hames.definitions.documents import Findings, Location
+from hames.definitions.wording import arrows, suggest, unknown
 from hames.definitions.workflows_graph import Graph, Node, Read
 from hames.definitions.workflows_tasks import (
     AgentTask,
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
     from hames.definitions.project import Known
 
 MAX_CYCLES = 20
-MAX_NAMES_SHOWN = 12
 RUN_FIELDS = ("id", "user", "tenant", "started_at", "previous", "tasks")
 _MISPLACED = {
     "item": "is defined only in a task with for_each",
@@ -149,8 +147,7 @@ class Checks:
                 cycle: list[str] = error.args[1]
             else:
                 return
-            shown = cycle if len(cycle) <= MAX_NAMES_SHOWN else [*cycle[: MAX_NAMES_SHOWN - 2], "...", cycle[-1]]
-            yield self._place(cycle[0]), f"a cycle, in which each task waits for the one before: {' -> '.join(shown)}"
+            yield self._place(cycle[0]), f"a cycle, in which each task waits for the one before: {arrows(cycle)}"
             edges |= {name: {} for name in cycle}
 
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlia
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
-from hames.definitions.base import Duration, Schema, Spec, seconds
-from hames.definitions.documents import Location
+from hames.definitions.base import Duration, Schema, Spec, as_list, seconds
+from hames.definitions.documents import Findings, Location
 from hames.definitions.models import OnOverflow
 from hames.definitions.sources import FileTemplate
 from hames.definitions.templates import Guard, Template, TextTemplate, is_template
-from hames.definitions.tools import Approval, Findings, HeaderName
+from hames.definitions.tools import Approval, HeaderName
 from hames.definitions.wording import unknown
 from hames.journal.values import Json, JsonObject
 
@@ -26,10 +26,6 @@ def _check_name(name: str) -> str:
     return name
 
 
-def _as_list(names: Any) -> Any:
-    return [names] if isinstance(names, str) else names
-
-
 def _seconds_unless_template(duration: Any) -> Any:
     return duration if is_computed(duration) else seconds(duration)
 
@@ -38,7 +34,7 @@ def is_computed(value: Json) -> bool:
     return isinstance(value, str) and is_template(value)
 
 
-Names: TypeAlias = Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
+Names: TypeAlias = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
 
 
 class Slot(NamedTuple):

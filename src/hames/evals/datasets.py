@@ -1,22 +1,23 @@
-"""A dataset is JSON Lines, one case to a line. Recordings become cases, or examples for fine-tuning."""
+"""A dataset is JSON Lines, one case to a line. A recording becomes a case."""
 
 import json
+import mimetypes
 from collections import Counter
-from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from hames.agents.memory import Block
+from hames.definitions.base import as_list
 from hames.definitions.templates import is_template, mistake
 from hames.definitions.wording import unknown
 from hames.errors import DefinitionError, Problem, UsageError
 from hames.evals.answers import answers_of
 from hames.evals.recording import Recording, read_text
 from hames.evals.rehearsal import CALLS
-from hames.journal.values import Json, JsonObject
-from hames.models.outputs import as_text
-from hames.models.tool_calls import wire_name, wire_schema
+from hames.journal.values import File, Json, JsonObject
 
 MAX_CASES = 100_000
 MAX_PROBLEMS = 20
@@ -58,6 +59,18 @@ def _call(given: Json) -> JsonObject:
     return call
 
 
+def _block(given: Json) -> JsonObject:
+    """A message, or a block of an agent's memory as an export writes it."""
+    match given:
+        case {"role": "user" | "assistant" as role, "content": str()} if len(given) == 2:
+            return {"message": given, "by_user": role == "user"}
+        case {"message": {"role": "user" | "assistant", "content": str()}}:
+            with suppress(TypeError, AttributeError):
+                Block(**given).text()
+                return dict(given)
+    raise ValueError('an earlier message is {"role": "user" or "assistant", "content": TEXT}')
+
+
 class Case(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -65,26 +78,44 @@ class Case(BaseModel):
     params: dict[str, Any] = {}
     message: str | None = None
     user: str | None = None
+    files: dict[str, Path] = Field({}, description="Further params, each the path of a file")
+    history: list[Annotated[dict[str, Any], BeforeValidator(_block)]] = []
+    stage: str | None = None
+    results: dict[str, Any] = {}
     status: Literal["succeeded", "failed", "waiting"] = "succeeded"
     expected: Any = None
-    expect: Annotated[
-        list[Annotated[str, BeforeValidator(expression)]],
-        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
-    ] = []
+    expect: Annotated[list[Annotated[str, BeforeValidator(expression)]], BeforeValidator(as_list)] = []
     tool_calls: list[Annotated[dict[str, Any], BeforeValidator(_call)]] | None = None
     answers: list[Annotated[dict[str, Any], BeforeValidator(_answer)]] = []
     meta: Any = Field(None, description="Free for expressions and scorers")
 
+    def all_params(self) -> dict[str, Any]:
+        return self.params | {name: _read_file(path) for name, path in self.files.items()}
+
+    def memory(self) -> list[JsonObject]:
+        """What an agent remembers when the case begins, as changes to an empty memory."""
+        if not (self.history or self.stage or self.results):
+            return []
+        opening = next((block["message"]["content"] for block in self.history if block.get("by_user")), "")
+        head = {"opening": opening, "stage": self.stage, "results": self.results}
+        return [*({"add": block} for block in self.history), head]
+
+
+def _read_file(path: Path) -> File:
+    try:
+        return File(path.read_bytes(), path.name, mimetypes.guess_type(path.name)[0] or "application/octet-stream")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
 
 def read_cases(path: Path) -> list[Case]:
-    # Not splitlines, which also splits at separators that JSON allows inside a string.
-    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    lines = _lines(path)
     if not 0 < len(lines) <= MAX_CASES:
         raise UsageError(f"{path} has {len(lines):,} cases; a dataset has 1 to {MAX_CASES:,}", code="bad_dataset")
     cases, problems = [], []
     for number, line in lines:
         try:
-            cases.append(_case(line, number))
+            cases.append(_case(line, number, path.parent))
         except (ValueError, RecursionError) as error:
             problems.append(Problem(str(path), f"line {number}", _reason(error)))
     repeated = [id for id, count in Counter(case.id for case in cases).items() if count > 1]
@@ -94,14 +125,28 @@ def read_cases(path: Path) -> list[Case]:
     return cases
 
 
-def _case(line: str, number: int) -> Case:
+def _lines(path: Path) -> list[tuple[int, str]]:
+    # Not splitlines, which also splits at separators that JSON allows inside a string.
+    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if lines and not any(line.lstrip().startswith("{") and line.rstrip().endswith("}") for _, line in lines[:2]):
+        hint = {"[": "; `jq -c '.[]'` makes that of a JSON list", "{": "; `jq -c .` puts each on a line"}
+        message = f"{path} is not JSON Lines: a dataset has one JSON object on each line"
+        raise UsageError(message + hint.get(lines[0][1].lstrip()[0], ""), code="bad_dataset")
+    return lines
+
+
+def _case(line: str, number: int, folder: Path) -> Case:
     given = json.loads(line)
     json.dumps(given, allow_nan=False)
     if not isinstance(given, dict):
         raise ValueError("a case is a JSON object on one line")
     if strange := given.keys() - Case.model_fields.keys():
         raise ValueError(unknown("key", min(strange), Case.model_fields))
-    return Case.model_validate({"id": number} | given)
+    # Data frames write null for a column that a row lacks.
+    given = {key: value for key, value in given.items() if value is not None or key == "expected"}
+    case = Case.model_validate({"id": number} | given)
+    case.files.update({name: folder / path for name, path in case.files.items()})
+    return case
 
 
 def _reason(error: Exception) -> str:
@@ -125,35 +170,8 @@ def as_case(recording: Recording) -> JsonObject:
         case |= {} if run.kind == "agent" and isinstance(output, str) else {"expected": output}
         case["tool_calls"] = [call["tool"] for call in calls_of(recording)] if run.kind == "agent" else None
     answers = [answer for _, answer in answers_of(recording) if answer["type"] in (*CALLS, "signal", "approval")]
+    if memory := recording.memory():
+        carried = {"history": recording.blocks, "stage": memory["head"]["stage"], "results": memory["head"]["results"]}
+        case |= {name: value for name, value in carried.items() if value}
     case["answers"] = [{name: value for name, value in answer.items() if name != "effect"} for answer in answers]
     return {key: value for key, value in case.items() if value is not None or key == "expected"}
-
-
-def as_chats(recording: Recording) -> Iterator[JsonObject]:
-    """In the Chat Completions format. A call that the next one continues is part of that one's example."""
-    chats: list[tuple[list[JsonObject], list[JsonObject]]] = []
-    for type, request, outcome in recording.steps():
-        if type == "model" and "output" in outcome.data and not any("files" in each for each in request["messages"]):
-            messages = [_message(each) for each in (*request["messages"], outcome.data["output"]["message"])]
-            tools = request.get("tools", [])
-            chats = [chat for chat in chats if chat != (messages[: len(chat[0])], tools)] + [(messages, tools)]
-    for messages, tools in chats:
-        yield {"messages": messages} | ({"tools": [_tool(tool) for tool in tools]} if tools else {})
-
-
-def _message(message: JsonObject) -> JsonObject:
-    written = {name: message[name] for name in ("role", "content", "tool_call_id") if name in message}
-    calls = [
-        {"id": call["id"], "type": "function", "function": _function(call, arguments=as_text(call["args"]))}
-        for call in message.get("tool_calls", ())
-    ]
-    return written | ({"tool_calls": calls} if calls else {})
-
-
-def _tool(tool: JsonObject) -> JsonObject:
-    parameters = wire_schema(tool["input_schema"])
-    return {"type": "function", "function": _function(tool, description=tool["description"], parameters=parameters)}
-
-
-def _function(named: JsonObject, **fields: Json) -> JsonObject:
-    return {"name": wire_name(named["name"]), **fields}

@@ -2,29 +2,25 @@
 
 - It starts before the first event of a task or call. A step in flight beside that point keeps its later outcome.
 - A run with an effect in flight or in doubt cannot be forked.
-- An effect that the source did after that point is not done again unless the fork was told to: the same request gets
-  the recorded outcome, and another request of the same tool asks a person.
+- It records the effects that the source did after that point, and `fork_guard` keeps it from repeating them.
 - An approval is inherited only together with the outcome of what it approved.
 """
 
 from dataclasses import dataclass, replace
 
-from hames.definitions.wording import suggest
 from hames.dispatch.programs import Caller
-from hames.errors import Conflict, NotFound, ToolError, UsageError
-from hames.evals.answers import Answers, answers_of, is_alike, settle
+from hames.errors import Conflict, UsageError
+from hames.evals.answers import answers_of
+from hames.evals.moments import events_at
 from hames.evals.recording import Recording
 from hames.journal import blobs, paths
 from hames.journal.blobs import Blob
-from hames.journal.events import Event, Kind, error_to_json
+from hames.journal.events import Event, Kind
 from hames.journal.state import RunState
 from hames.journal.usage import NO_USAGE
 from hames.journal.values import Json, JsonObject, encode
-from hames.kernel.scope import Scope
-from hames.kernel.understudy import Asking
 from hames.models.messages import assistant_message
 
-REDO = ":redo"
 UNEDITED: Json = object()
 
 
@@ -79,50 +75,6 @@ def stored(events: list[Event]) -> tuple[list[Event], list[Blob]]:
             spilled |= {blob.digest: blob for blob in new}
         small.append(replace(event, data=data))
     return small, list(spilled.values())
-
-
-def events_at(events: list[Event], path: str) -> list[Event]:
-    """Those of a task or call and of all inside it."""
-    found = [event for event in events if path and (event.path == path or paths.is_inside(event.path, path))]
-    if not found:
-        known = list(dict.fromkeys(filter(None, (paths.shown(event.path) for event in events))))
-        hint = suggest(path, known) or f"; it has {', '.join(known[:20]) or 'none'}"
-        raise NotFound(f"the run has no step at {path!r}{hint}", code="unknown_path")
-    return found
-
-
-def inherited_events(started: JsonObject) -> int:
-    return int(started["fork"]["inherited"]) if "fork" in started else 0
-
-
-def is_inherited_model_call(started: JsonObject, asked: Event) -> bool:
-    """Its reply stands, so that an agent can go on under new instructions or another model."""
-    return asked.seq < inherited_events(started) and asked.data["type"] == "model"
-
-
-class ForkGuard:
-    def __init__(self, started: JsonObject, done: Answers) -> None:
-        self._started = started
-        self._done = done
-
-    async def consider(self, asking: Asking) -> None:
-        if asking.step is None or asking.step.effect == "read" or asking.path in asking.scope.run.state.intents:
-            return
-        if (same := self._done.find(self._done.same_as(asking))) is not None:
-            self._done.give(asking, same)
-        elif self._done.find(lambda answer: is_alike(answer, asking), again=True) is not None:
-            await self._ask(asking)
-
-    def excuses(self, asked: Event) -> bool:
-        return is_inherited_model_call(self._started, asked)
-
-    async def _ask(self, asking: Asking) -> None:
-        scope = asking.scope
-        message = f"run {self._started['fork']['run']} has done such an effect already; approve to do this one too"
-        place = Scope(scope.run, scope.branch, asking.path, scope)
-        answer = await place.wait_for_approval(REDO, asking.request, message=message)
-        if not answer["approved"]:
-            settle(asking, error=error_to_json(ToolError(f"{answer['by']} rejected it", code="rejected"), asking.path))
 
 
 def _closes(event: Event, path: str) -> bool:

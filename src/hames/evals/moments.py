@@ -2,7 +2,8 @@
 
 from datetime import datetime
 
-from hames.evals.fork import events_at
+from hames.definitions.wording import suggest
+from hames.errors import NotFound
 from hames.journal import paths
 from hames.journal.events import Event
 from hames.journal.state import RunState
@@ -24,6 +25,16 @@ def state_at(described: list[JsonObject], path: str) -> JsonObject:
     values = {name: data["output"] for name, data in ended.items() if "output" in data}
     moment = {"path": path, "time": described[last.seq]["at"], "values": values, "steps": steps}
     return summarize(state) | {"status": state.status, "ended_at": None, "at": moment}
+
+
+def events_at(events: list[Event], path: str) -> list[Event]:
+    """Those of a task or call and of all inside it."""
+    found = [event for event in events if path and (event.path == path or paths.is_inside(event.path, path))]
+    if not found:
+        known = list(dict.fromkeys(filter(None, (paths.shown(event.path) for event in events))))
+        hint = suggest(path, known) or f"; it has {', '.join(known[:20]) or 'none'}"
+        raise NotFound(f"the run has no step at {path!r}{hint}", code="unknown_path")
+    return found
 
 
 def _event(seq: int, kind: str, path: str, at: str, data: JsonObject) -> Event:

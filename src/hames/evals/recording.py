@@ -50,7 +50,7 @@ class Recording:
         return {
             "hames_recording": FORMAT,
             "run": {name: getattr(self.run, name) for name in _IDENTITY},
-            "events": [asdict(event) | {"data": _without_detail(event.data)} for event in self.events],
+            "events": [asdict(event) | {"data": without_detail(event.data)} for event in self.events],
             "discovered": self.discovered,
             "blocks": self.blocks,
             "files": [
@@ -138,7 +138,7 @@ def _unreadable(path: Path, reason: str) -> UsageError:
     )
 
 
-def _without_detail(data: JsonObject) -> JsonObject:
+def without_detail(data: JsonObject) -> JsonObject:
     """Raw bodies and tracebacks are most of a journal, and no program reads them. A tool's caption it may."""
     kept = {name: value for name, value in data.items() if name != "detail"}
     return kept | {"detail": {"display": data["detail"]["display"]}} if "display" in data.get("detail", ()) else kept

@@ -1,21 +1,37 @@
 """Taking personal data out of a recording. The same text always becomes the same stand-in, so the run still replays."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import re2
 
 from hames.errors import UsageError
-from hames.evals.recording import Recording
-from hames.journal.values import Json, JsonObject, is_file
+from hames.evals.recording import Recording, without_detail
+from hames.journal.blobs import Blob
+from hames.journal.events import Event
+from hames.journal.values import Json, JsonObject, decode, encode, is_file
+from hames.models.outputs import as_text
 
 FIELD = "field:"
 MIN_CHARS_INSIDE_TEXT = 4  # a shorter value is replaced only where it is a whole string
-_EMAIL = r"[\p{L}\p{N}._%+-]+@[\p{L}\p{N}-]+(?:\.[\p{L}\p{N}-]+)+"
+# Where no space parts an address from the words around it, a change of script does.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\x{30fc}"
+_SPACED = rf"[^\P{{L}}{_UNSPACED}]"
+_LABEL = rf"(?:(?:{_SPACED}|[\p{{N}}-])+|[{_UNSPACED}]+)"
+_EMAIL = rf"(?:(?:{_SPACED}|[\p{{N}}._%+-])+|[{_UNSPACED}]+)@{_LABEL}(?:\.{_LABEL})+"
 _SURROGATES = re.compile("[\ud800-\udfff]")
-# The fields of an event that hold users' data. The others are the journal's own.
-_CONTENT = ("request", "output", "data", "shown", "detail", "reason", "by", "via", "message", "eval")
+_JSON_BREAKS = re.compile(r"\\[nrt]")
+# What is the journal's own, or the definitions'. All else in an event may hold users' data, and so will a new field.
+_OWN_FIELDS = frozenset(
+    {"type", "kind", "id", "wait", "mail", "status", "stop_reason", "effect", "masked", "usage", "took", "until"}
+    | {"sent_at", "tasks", "roles", "permissions", "versions", "rollouts", "model"}
+)
+_OWN_PARTS = {
+    "request": ("tools", "output_schema"),
+    "error": ("code", "class"),
+    "fork": ("inherited", "limits", "digest"),
+}
 
 
 class Redactor:
@@ -29,18 +45,30 @@ class Redactor:
 
     def __call__(self, recording: Recording, definitions: str) -> Recording:
         """What the definitions spell out stays, since a replay would spell it again. Files are left out."""
-        contents = [[_content(event.data) for event in recording.events], recording.blocks]
-        found = {*self._find(contents, False), *(_users(recording) if self._users else ())}
-        change = self._replacer([text for text in found if text and not _spells(definitions, text)])
-        events = [replace(event, data=self._event(event.data, change)) for event in recording.events]
+        notes = _notes(recording)
+        contents = [list(_content(event).values()) for event in recording.events]
+        found = {*self._find([contents, recording.blocks, notes], False), *(_users(recording) if self._users else ())}
+        definitions += _offered(recording)
+        change = _Change(self._assign([each for each in found if not _spells(definitions, str(each))]), self._fields)
         run = replace(recording.run, username=change(recording.run.username), id=change(recording.run.id))
-        return Recording(run, events, recording.discovered, [], self._map(recording.blocks, change, False))
+        events = [_redacted(event, change) for event in recording.events]
+        redacted = Recording(run, events, recording.discovered, [], change(recording.blocks))
+        if memory := redacted.memory():
+            file = Blob.of(encode(change(notes)), memory["notes"]["content_type"])
+            memory["notes"] |= {"file": file.digest, "size": len(file.data)}
+            redacted.files.append(file)
+        return redacted
 
-    def _find(self, value: Json, in_field: bool) -> Iterator[str]:
+    def _find(self, value: Json, in_field: bool) -> Iterator[str | float]:
         if isinstance(value, str):
             yield from [value] if in_field else ()
             searchable = _SURROGATES.sub(" ", value)
-            yield from (match.group() for pattern in self._patterns for match in pattern.finditer(searchable))
+            for pattern in self._patterns:
+                # In a prompt that shows an object as JSON, the n of a line break is no part of an address.
+                text = _JSON_BREAKS.sub(" ", searchable) if pattern.pattern == _EMAIL else searchable
+                yield from (match.group() for match in pattern.finditer(text))
+        elif is_file(value):
+            yield from self._find(value["name"], in_field)
         elif isinstance(value, dict):
             for key, item in value.items():
                 yield from self._find(key, False)
@@ -48,43 +76,77 @@ class Redactor:
         elif isinstance(value, list):
             for item in value:
                 yield from self._find(item, in_field)
-        elif in_field and type(value) in (int, float):
-            yield str(value)
+        elif _is_number(value) and (in_field or any(pattern.fullmatch(str(value)) for pattern in self._patterns)):
+            yield value
 
-    def _replacer(self, texts: list[str]) -> Callable[[str], str]:
-        for text in sorted(texts):
+    def _assign(self, found: list[str | float]) -> dict[str, str]:
+        texts = sorted(each for each in found if each and isinstance(each, str))
+        for text in texts:
             # An address keeps its domain, which guards often look at.
             domain = text[text.index("@") :] if re2.fullmatch(_EMAIL, _SURROGATES.sub(" ", text)) else ""
             self._stand_ins.setdefault(text, f"redacted{len(self._stand_ins) + 1}{domain}")
-        whole = {text: self._stand_ins[text] for text in texts}
-        inside = {
+        numbers = [str(each) for each in found if _is_number(each) and len(str(each)) >= MIN_CHARS_INSIDE_TEXT]
+        return {text: self._stand_ins[text] for text in texts} | dict.fromkeys(numbers, "0")
+
+
+class _Change:
+    """Puts the stand-ins into any value."""
+
+    def __init__(self, stand_ins: dict[str, str], fields: set[str]) -> None:
+        self._whole = stand_ins
+        self._fields = fields
+        self._inside = {
             spelling: stand_in
-            for text, stand_in in whole.items()
+            for text, stand_in in stand_ins.items()
             if len(text) >= MIN_CHARS_INSIDE_TEXT
-            for spelling in (text, _as_in_json(text))
+            for spelling in (text, as_text(text)[1:-1])  # a prompt shows an object as JSON
         }
-        anywhere = re.compile("|".join(map(re.escape, sorted(inside, key=len, reverse=True))) or "(?!)")
-        return lambda text: whole.get(text) or anywhere.sub(lambda match: inside[match[0]], text)
+        self._anywhere = re.compile("|".join(map(re.escape, sorted(self._inside, key=len, reverse=True))) or "(?!)")
 
-    def _event(self, data: JsonObject, change: Callable[[str], str]) -> JsonObject:
-        changed: JsonObject = data | self._map({name: data[name] for name in _CONTENT if name in data}, change, False)
-        if "error" in data:
-            told = {name: value for name, value in data["error"].items() if name in ("message", "details")}
-            changed["error"] = data["error"] | self._map(told, change, False)
-        return changed | ({"fork": data["fork"] | {"by": change(data["fork"]["by"])}} if "fork" in data else {})
-
-    def _map(self, value: Json, change: Callable[[str], str], in_field: bool) -> Json:
+    def __call__(self, value: Json, in_field: bool = False) -> Json:
         if isinstance(value, str):
-            return change(value)
+            return self._whole.get(value) or self._anywhere.sub(lambda match: self._inside[match[0]], value)
         if is_file(value):
-            return value | {"name": self._map(value["name"], change, False)}
+            return value | {"name": self(value["name"])}
         if isinstance(value, dict):
-            return {
-                change(key): self._map(item, change, in_field or key in self._fields) for key, item in value.items()
-            }
+            return {self(key): self(item, in_field or key in self._fields) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._map(item, change, in_field) for item in value]
-        return 0 if in_field and type(value) in (int, float) else value
+            return [self(item, in_field) for item in value]
+        return 0 if _is_number(value) and (in_field or self._whole.get(str(value)) == "0") else value
+
+
+def _redacted(event: Event, change: _Change) -> Event:
+    data = without_detail(event.data)
+    for name, value in _content(event).items():
+        data[name] = data[name] | change(value) if name in _OWN_PARTS else change(value)
+    return replace(event, path=change(event.path), data=data)
+
+
+def _content(event: Event) -> JsonObject:
+    if event.path.endswith(":window"):  # the sizes of an agent's models
+        return {}
+    return {
+        name: {key: part for key, part in value.items() if key not in _OWN_PARTS[name]} if name in _OWN_PARTS else value
+        for name, value in without_detail(event.data).items()
+        if name not in _OWN_FIELDS
+    }
+
+
+def _notes(recording: Recording) -> Json:
+    """A conversation's first message and summaries, which are stored as a file."""
+    digest = memory["notes"]["file"] if (memory := recording.memory()) else None
+    return next((decode(file.data) for file in recording.files if file.digest == digest), {})
+
+
+def _offered(recording: Recording) -> str:
+    """The tools that models were told of, which Python code and MCP servers define too."""
+    return "\n".join({as_text(request["tools"]) for _, request, _ in recording.steps() if "tools" in request})
+
+
+def _users(recording: Recording) -> Iterator[str]:
+    for data in (event.data for event in recording.events):
+        names = data.get("by"), data.get("via"), data.get("fork", {}).get("by"), data.get("eval", {}).get("user")
+        yield from filter(None, names)
 
 
 def _compiled(rule: str) -> "re2._Regexp":
@@ -96,21 +158,9 @@ def _compiled(rule: str) -> "re2._Regexp":
         raise UsageError(f"--redact {rule!r} is not email, user, field:NAME or a regular expression of RE2") from None
 
 
-def _content(data: JsonObject) -> list[Json]:
-    """A model call's detail repeats its request and reply as JSON text, and is never exported."""
-    names = [name for name in _CONTENT if name != "detail" or data.get("type") != "model"]
-    return [*(data.get(name) for name in names), *(data.get("error", {}).get(name) for name in ("message", "details"))]
-
-
-def _users(recording: Recording) -> Iterator[str]:
-    for data in (event.data for event in recording.events):
-        yield from (holder[name] for holder in (data, data.get("fork", {})) for name in ("by", "via") if name in holder)
-
-
 def _spells(definitions: str, text: str) -> bool:
     return text in definitions and re.search(rf"(?<![\w.@-]){re.escape(text)}(?![\w@-])", definitions) is not None
 
 
-def _as_in_json(text: str) -> str:
-    """A prompt shows an object as JSON."""
-    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\r", "\\r").replace("\t", "\\t")
+def _is_number(value: Json) -> bool:
+    return type(value) in (int, float)

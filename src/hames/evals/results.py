@@ -1,5 +1,6 @@
 """Evals in the store, and their figures. A result goes when its run is erased."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -11,8 +12,15 @@ from hames.journal.values import JsonObject, decode, encode
 from hames.kernel.host import Host
 from hames.store.database import Row
 
-EVAL_RUN_PREFIX = "eval-"
 _SELECT = "SELECT id, plan, created_at, ended_at FROM evals WHERE tenant = $1"
+
+
+def trial_id(eval_id: str, number: int) -> str:
+    return f"eval-{eval_id[:16]}-{number}"
+
+
+def is_of_an_eval(run_id: str) -> bool:
+    return re.match(r"eval-[0-9a-f]{16}-\d", run_id) is not None
 
 
 class Evals:

@@ -49,6 +49,8 @@ class Rollouts:
             if old := await _locked(transaction, new.name):
                 if old.state == "running" and old.id != new.id:
                     raise Conflict(f"{new.name} has a rollout under way; promote it or roll it back first")
+                if old.key != new.key:
+                    raise Conflict(f"the {old.kind} {new.name} has a rollout; release it first")
                 await transaction.execute("DELETE FROM rollout_runs WHERE rollout = $1", old.id)
             await _save(transaction, new)
 

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import runpy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,11 +17,18 @@ from hames.models.outputs import as_text
 
 Verdicts: TypeAlias = dict[str, str | None]
 
+BUILT_IN = ("status", "expected", "tool_calls", "expect", "judge")
 QUOTED_CHARS = 200
 
 
-def load_scorer(ref: str) -> Callable[..., Any]:
-    """`FILE.py:FUNCTION`."""
+def load_scorers(refs: Sequence[str]) -> dict[str, Callable[..., Any]]:
+    """Each `FILE.py:FUNCTION` goes by its function's name, unless another scorer has that too."""
+    names = {ref: ref.rpartition(":")[2] for ref in refs}
+    taken = Counter([*BUILT_IN, *names.values()])
+    return {name if taken[name] == 1 else ref: _load_scorer(ref) for ref, name in names.items()}
+
+
+def _load_scorer(ref: str) -> Callable[..., Any]:
     file, _, name = ref.rpartition(":")
     if not Path(file).is_file():
         raise UsageError(f"--scorer takes FILE.py:FUNCTION, and there is no file {file or ref!r}")
@@ -43,7 +51,9 @@ async def score(
         verdicts["expected"] = None if fits else f"expected {_quoted(case.expected)}, got {_quoted(run['output'])}"
     if case.tool_calls is not None:
         verdicts["tool_calls"] = _tool_calls(case.tool_calls, run["calls"])
-    given = case.model_dump(exclude={"answers"})
+    given = case.model_dump(exclude={"answers", "files"}) | {
+        "files": {name: str(path) for name, path in case.files.items()}
+    }
     if all_expressions := [*case.expect, *expressions]:
         names = given | {"output": run["output"], "calls": run["calls"], "run": run}
         verdicts["expect"] = next(filter(None, (_holds(each, names) for each in all_expressions)), None)

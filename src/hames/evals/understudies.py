@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hames.evals.answers import Answers
-from hames.evals.fork import ForkGuard
+from hames.evals.fork_guard import ForkGuard
 from hames.evals.rehearsal import Rehearsal
 from hames.kernel.run import ActiveRun
 

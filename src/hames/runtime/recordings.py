@@ -1,12 +1,15 @@
 """Recording, replaying and forking the runs of an engine."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
+from hames.definitions.settings import load_settings
 from hames.definitions.wording import unknown
 from hames.dispatch.programs import Caller, NewRun, Program
 from hames.errors import NotFound, UsageError
 from hames.evals.fork import UNEDITED, ForkRequest, plan_fork, stored
-from hames.evals.recording import Recording, load_files, record
+from hames.evals.recording import Recording, load_files, read_recording, record
 from hames.evals.replay import Replay, replay
 from hames.evals.understudies import cast_understudy
 from hames.journal.values import JsonObject, decode
@@ -16,6 +19,7 @@ from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool, label
 from hames.runtime.catalogs import SNAPSHOT_TENANT
 from hames.runtime.engine import Engine, require_may_run
 from hames.store.records import RunRecord, require_native
+from hames.store.store import IN_MEMORY
 
 
 async def recording_of(engine: Engine, run: RunRecord) -> Recording:
@@ -43,6 +47,13 @@ async def replay_today(engine: Engine, recording: Recording, version: str | None
         return await runnable.run(catalog.services, scope, scope.run.request)
 
     return await replay(recording, Program(body, catalog.secrets))
+
+
+async def replay_file(file: Path, folder: Path, version: str | None, objects: Iterable[object] = ()) -> Replay:
+    """It needs neither the project's store nor its secrets."""
+    recording, settings = read_recording(file), load_settings(folder, for_replay=True)
+    async with Engine(folder, settings=settings, store=IN_MEMORY, objects=objects) as engine:
+        return await replay_today(engine, recording, version)
 
 
 async def fork(engine: Engine, run: RunRecord, asked: ForkRequest, caller: Caller, *, here: bool = True) -> RunRecord:

@@ -1,7 +1,7 @@
 """Steering rollouts: what is checked against today's definitions before a rollout changes."""
 
 from hames.definitions.wording import unknown
-from hames.errors import Conflict, NotFound, UsageError
+from hames.errors import Conflict, DefinitionError, NotFound, UsageError
 from hames.evals.canary import Rollout
 from hames.runtime.engine import Engine
 
@@ -52,6 +52,20 @@ async def conclude(engine: Engine, name: str, state: str) -> None:
         rollout.state, rollout.reason = state, None
 
     await engine.rollouts.change(name, change)
+
+
+async def lost_versions(engine: Engine) -> list[str]:
+    """A warning for each version that is to get runs, and that the project no longer has."""
+    try:
+        catalog = await engine.catalog()
+    except DefinitionError:  # broken files must not stand in the way of a rollback
+        return []
+    return [
+        f"the project has no version {version} of {rollout.name}, so its runs get the highest that there is"
+        for rollout in await engine.rollouts.current()
+        for version in (rollout.serves, rollout.canary if rollout.state == "running" else None)
+        if version and version not in catalog.versions(rollout.name, tool=rollout.kind == "tool")
+    ]
 
 
 def _new(engine: Engine, name: str, kind: str, stable: str) -> Rollout:

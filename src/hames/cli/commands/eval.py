@@ -38,6 +38,8 @@ async def main(
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an unfinished eval.")] = False,
     tenant: TenantOption = "default",
 ) -> int:
+    if judge_model and not judge:
+        raise UsageError("--judge-model needs --judge, the criterion to judge by")
     try:
         expressions = [expression(each) for each in expect or ()]
     except ValueError as error:

@@ -14,10 +14,11 @@ from hames.cli.invocation import Invocation
 from hames.cli.upkeep import runs as count_runs
 from hames.cli.upkeep import time_before
 from hames.errors import NotFound, UsageError
-from hames.evals.datasets import as_case, as_chats
+from hames.evals.datasets import as_case
 from hames.evals.recording import Recording
 from hames.evals.redaction import Redactor
-from hames.evals.results import EVAL_RUN_PREFIX
+from hames.evals.results import is_of_an_eval
+from hames.evals.tuning import as_chats, longest
 from hames.journal.values import JsonObject
 from hames.runtime.engine import Engine
 from hames.runtime.recordings import recording_of, replay_today, snapshot_of
@@ -45,6 +46,8 @@ async def main(
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="At most the newest N.")] = 1000,
     tenant: TenantOption = "default",
 ) -> None:
+    if format == "run" and to.suffix == ".jsonl":
+        raise UsageError(f"{to} is JSON Lines; add --format dataset or --format chat")
     if bool(runs) == bool(name or status or user or since):
         raise UsageError("name either runs, or at least one of --name, --status, --user and --since")
     statuses = [status] if status else ["succeeded"] if format == "chat" else []
@@ -55,7 +58,8 @@ async def main(
         )
         if not records:
             raise NotFound("no run fits")
-        written = await _Export(call, engine, format, redact or []).write(records, to)
+        export = _Export(call, engine, redact or [])
+        written = await (export.runs(records, to) if format == "run" else export.lines(records, to, format))
     call.terminal.result(
         {"runs": len(records), "files": list(map(str, written))}, f"Wrote {count_runs(len(records))} to {to}."
     )
@@ -67,26 +71,31 @@ async def _newest(engine: Engine, wanted: RunFilter, limit: int) -> list[RunReco
     """Oldest first, and without the runs of evals."""
     found: list[RunRecord] = []
     while len(found) < limit and (page := await engine.store.runs.newest(wanted, PAGE)):
-        found += [run for run in page if not run.id.startswith(EVAL_RUN_PREFIX)]
+        found += [run for run in page if not is_of_an_eval(run.id)]
         wanted = replace(wanted, before_uid=page[-1].uid)
     return found[:limit][::-1]
 
 
 class _Export:
-    def __init__(self, call: Invocation, engine: Engine, format: Format, rules: list[str]) -> None:
+    def __init__(self, call: Invocation, engine: Engine, rules: list[str]) -> None:
         self._terminal = call.terminal
         self._engine = engine
-        self._format = format
         self._redact = Redactor(rules) if rules else None
 
-    async def write(self, records: list[RunRecord], to: Path) -> list[Path]:
-        if self._format == "run":
-            is_file = len(records) == 1 and to.suffix == ".json"
-            return [await self._write_run(record, to, is_file) for record in records]
+    async def runs(self, records: list[RunRecord], to: Path) -> list[Path]:
+        is_file = to.suffix == ".json"
+        if is_file and len(records) > 1:
+            raise UsageError(f"{len(records):,} runs take a file each, so --to must name a folder, not {to}")
+        return [await self._write_run(record, to, is_file) for record in records]
+
+    async def lines(self, records: list[RunRecord], to: Path, format: Format) -> list[Path]:
         lines: list[JsonObject] = []
         for record in records:
             recording = await self._recording(record)
-            lines += [as_case(recording)] if self._format == "dataset" else as_chats(recording)
+            lines += [as_case(recording)] if format == "dataset" else as_chats(recording)
+        if not lines:
+            raise NotFound("none of these runs has a model's reply to learn from")
+        lines = longest(lines) if format == "chat" else lines  # each turn of a conversation repeats those before it
         return [_save(to, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))]
 
     async def _write_run(self, record: RunRecord, to: Path, is_file: bool) -> Path:

@@ -7,9 +7,7 @@ import typer
 
 from hames.cli.command import FAILED, TenantOption, VersionOption, command
 from hames.cli.invocation import Invocation
-from hames.evals.recording import read_recording
-from hames.runtime.recordings import recording_of, replay_today
-from hames.store.store import IN_MEMORY
+from hames.runtime.recordings import recording_of, replay_file, replay_today
 
 
 @command
@@ -20,13 +18,12 @@ async def main(
     strict: Annotated[bool, typer.Option("--strict", help="The run must also end as it did.")] = False,
     tenant: TenantOption = "default",
 ) -> int:
-    file = Path(run) if run.endswith(".json") else None
-    async with call.engine(makes_store=False, store=IN_MEMORY if file else None) as engine:
-        if file:
-            recording = read_recording(file)
-        else:
+    if run.endswith(".json"):
+        result = await replay_file(Path(run), call.folder, version)
+    else:
+        async with call.engine(makes_store=False) as engine:
             recording = await recording_of(engine, await engine.control.find(tenant, run))
-        result = await replay_today(engine, recording, version)
+            result = await replay_today(engine, recording, version)
     if difference := result.difference:
         text = f"Run {result.run} does not replay: {difference}"
     else:

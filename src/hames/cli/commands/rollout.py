@@ -89,17 +89,23 @@ async def release(call: Invocation, name: Name) -> None:
 async def status(call: Invocation) -> None:
     """Show every rollout, with the figures of both versions."""
     async with call.engine(makes_store=False) as engine:
-        rollouts = await engine.rollouts.report()
+        rollouts = await _report(call, engine)
     call.terminal.result(rollouts, "\n\n".join(map(_describe, rollouts)) or "There are no rollouts.")
 
 
 async def _steer(call: Invocation, name: str, change: Callable[[Engine], Awaitable[None]]) -> None:
     async with call.engine(makes_store=call.has_definitions) as engine:
         await change(engine)
-        found = next((each for each in await engine.rollouts.report() if each["name"] == name), None)
+        found = next((each for each in await _report(call, engine) if each["name"] == name), None)
     if found is None:
         raise NotFound(f"the rollout of {name} was released meanwhile")
     call.terminal.result(found, _describe(found))
+
+
+async def _report(call: Invocation, engine: Engine) -> list[JsonObject]:
+    for warning in await releases.lost_versions(engine):
+        call.terminal.note(f"warning: {warning}", "yellow")
+    return await engine.rollouts.report()
 
 
 def _describe(rollout: JsonObject) -> str:

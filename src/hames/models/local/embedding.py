@@ -5,15 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from aiohttp import web
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from hames.journal.values import Json
 from hames.models.local.checkpoint import WEIGHTS, read_json
 from hames.models.local.dinov2 import Dinov2
 from hames.models.local.job import Job, Report
+from hames.models.local.sentences import SentenceModel
 from hames.models.local.sources import Fetch, converted
 from hames.models.local.web import serve_route
 
@@ -23,7 +22,11 @@ _MAX_TOKENS = 512
 def serve(job: Job, report: Report, announce: Report) -> None:
     folder = converted(job.model, job.folder, "embedding", report, _gather)
     embed: Callable[[Json], NDArray[np.float32]]
-    embed = Dinov2(folder).embed if (folder / WEIGHTS).exists() else _SentenceModel(folder, job.threads).embed
+    if (folder / WEIGHTS).exists():
+        embed = Dinov2(folder).embed
+    else:
+        files = folder / "model.onnx", folder / "tokenizer.json"
+        embed = SentenceModel(*files, threads=job.threads, max_tokens=_MAX_TOKENS).embed
 
     async def answer(request: web.Request) -> web.Response:
         vectors = map(embed, (await request.json())["input"])
@@ -37,23 +40,3 @@ def _gather(fetch: Fetch, target: Path) -> None:
     names = ["preprocessor_config.json", WEIGHTS] if sees else ["tokenizer.json", "onnx/model.onnx"]
     for name, file in fetch(["config.json", *names]).items():
         shutil.copyfile(file, target / Path(name).name)
-
-
-class _SentenceModel:
-    def __init__(self, folder: Path, threads: int) -> None:
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        self._session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(_MAX_TOKENS)
-
-    def embed(self, text: Json) -> NDArray[np.float32]:
-        """The mean of the tokens' vectors."""
-        if not isinstance(text, str):
-            raise ValueError("this model embeds text, not pictures")
-        tokens = self._tokenizer.encode(text.encode(errors="replace").decode())
-        known = {"input_ids": tokens.ids, "attention_mask": tokens.attention_mask, "token_type_ids": tokens.type_ids}
-        inputs = {each.name: np.array([known[each.name]], np.int64) for each in self._session.get_inputs()}
-        return np.asarray(self._session.run(None, inputs)[0][0].mean(axis=0))
