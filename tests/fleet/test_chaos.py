@@ -12,9 +12,9 @@ import time
 from collections import Counter
 
 import pytest
-import servers
 from aiohttp import web
 
+import servers
 from hames.runtime.engine import Engine
 from support.server import hames_process
 from support.stores import eventually, running

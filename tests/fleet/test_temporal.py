@@ -8,7 +8,6 @@ import subprocess
 from collections import Counter
 
 import pytest
-from servers import HOST, free_ports
 from temporalio.client import Client
 
 from hames.definitions.fleet import TemporalSettings
@@ -16,6 +15,7 @@ from hames.dispatch.control import Control
 from hames.dispatch.fleet import make_worker
 from hames.errors import UsageError
 from hames.testing import MovableClock
+from servers import HOST, free_ports
 from support.rig import Rig, call
 from support.stores import eventually
 

@@ -114,7 +114,9 @@ async def test_reading_managing_and_approving_are_separate_rights(server):
 async def test_an_approver_without_runs_read_answers_only_their_own_and_is_told_so(server):
     alice, bob = [await server.client(user, "power") for user in ("alice", "bob")]
     [wait] = (await alice.start("twice", id="hers"))["waits"]
-    hidden, absent = [await bob.post(f"/v1/runs/{id}/waits/{wait['id']}", json={"approved": True}) for id in ("hers", "none")]
+    hidden, absent = [
+        await bob.post(f"/v1/runs/{id}/waits/{wait['id']}", json={"approved": True}) for id in ("hers", "none")
+    ]
     assert (hidden.status_code, "runs:read" in hidden.text) == (404, True)
     assert hidden.text.replace("hers", "none") == absent.text
     assert (await alice.post(f"/v1/runs/hers/waits/{wait['id']}", json={"approved": True})).status_code == 200

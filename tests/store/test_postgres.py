@@ -5,11 +5,11 @@ import contextlib
 import signal
 
 import pytest
-from servers import HOST, free_ports
 
 from hames.clock import Clock
 from hames.errors import UsageError
 from hames.store.store import open_store
+from servers import HOST, free_ports
 from support.rig import Rig, call
 
 pytestmark = pytest.mark.heavy

@@ -3,8 +3,8 @@
 import asyncio
 
 import pytest
-import servers
 
+import servers
 from hames.store.database import StoreUnavailable
 from support.rig import Rig
 

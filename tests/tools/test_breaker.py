@@ -3,7 +3,8 @@ import threading
 
 import pytest
 
-from hames.definitions.tools import Sla, ToolSettings
+from hames.definitions.tool_settings import ToolSettings
+from hames.definitions.tools import Sla
 from hames.tools.python import tool
 from hames.tools.status import Sample, Status
 

@@ -21,7 +21,7 @@ from hames.store.archive import bundles
 from hames.store.records import RunRecord
 from hames.store.store import Store
 
-MEDIA_TYPE = "application/zip"
+MEDIA_TYPE = "application/octet-stream"
 _EXTRAS = "sync.json"
 _YEAR_3000 = 32_503_680_000
 

@@ -13,7 +13,7 @@ from email.utils import formatdate, make_msgid
 from pathlib import Path
 
 from hames.definitions.templating.engine import as_text
-from hames.definitions.tools import SmtpSettings
+from hames.definitions.tool_settings import SmtpSettings
 from hames.errors import ToolError
 from hames.journal.values import File, Json, JsonObject, is_file
 from hames.kernel.steps import Attempt, Step

@@ -6,7 +6,8 @@ import re2
 from yarl import URL
 
 from hames.clock import Clock
-from hames.definitions.tools import HealthCheck, ToolSettings
+from hames.definitions.tool_settings import ToolSettings
+from hames.definitions.tools import HealthCheck
 from hames.errors import HamesError
 from hames.tools.contract import Tool
 from hames.tools.http import HttpClient, Request

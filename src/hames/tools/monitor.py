@@ -7,7 +7,8 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 from hames.clock import Timer
-from hames.definitions.tools import Policy, Sla, ToolSettings
+from hames.definitions.tool_settings import ToolSettings
+from hames.definitions.tools import Policy, Sla
 from hames.journal.values import Json
 from hames.kernel.host import Host
 from hames.tools.status import Sample, Status

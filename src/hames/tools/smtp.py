@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from email.headerregistry import Address
 from email.message import EmailMessage
 
-from hames.definitions.tools import SmtpSettings
+from hames.definitions.tool_settings import SmtpSettings
 from hames.errors import ToolError
 
 IMPLICIT_TLS_PORT = 465

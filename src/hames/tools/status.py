@@ -9,7 +9,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hames.definitions.tools import Sla, ToolSettings
+from hames.definitions.tool_settings import ToolSettings
+from hames.definitions.tools import Sla
 from hames.journal.values import JsonObject
 
 RECENT_CALLS = 100
