@@ -1,0 +1,102 @@
+"""Today's Hames opens the store of every release, and ends its runs."""
+
+import hashlib
+import json
+from collections import Counter
+from contextlib import closing
+from importlib.metadata import version
+
+import apsw
+import pytest
+
+from hames.store.store import open_store
+from hames.testing import replay
+from release.frozen import EXPORT, STORE_FILE, STORES, finish, ledger, look_at, thaw
+from support.server import Served
+
+
+@pytest.fixture(params=sorted(STORES.iterdir()), ids=lambda folder: folder.name)
+def frozen(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(frozen):
+    return json.loads((frozen / "expected.json").read_text("utf-8"))
+
+
+@pytest.fixture
+async def project(frozen, expected, tmp_path):
+    thawed = thaw(frozen, tmp_path / "another 文件夹", expected["frozen_at"])
+    yield thawed
+    await thawed.restart()
+
+
+def shaped_like(old, new):
+    """`new` without the fields that later releases added."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: shaped_like(old[key], new[key]) for key in old if key in new}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return list(map(shaped_like, old, new))
+    return new
+
+
+def test_this_version_has_a_frozen_store():
+    assert (STORES / version("hames") / "store.sql").exists(), "in tests/, run `python -m release.freeze`"
+
+
+async def test_its_runs_are_whole_and_end_with_nothing_repeated(project, expected, store_url, monkeypatch):
+    if store_url.startswith("postgres"):
+        project.cli("copy", store_url, check=True)
+        monkeypatch.setenv("HAMES_STORE", store_url)
+        for run in expected["runs"].values():  # the copy takes runs from their dead worker
+            run["status"] = "queued" if run["status"] == "running" else run["status"]
+    for id, run in expected["runs"].items():
+        assert shaped_like(run, await look_at(project, id)) == run
+    scan = expected["runs"]["file-finished"]["output"][0]
+    data = await (await project.engine()).store.blobs.get("default", scan["file"])
+    assert hashlib.sha256(data).hexdigest() == scan["file"]
+
+    endings = {id: await finish(project, id) for id in expected["runs"]}
+    assert endings == expected["endings"]
+    assert {ending["status"] for ending in endings.values()} == {"succeeded"}
+    assert endings["agent-queued"]["output"] == "Done: agent-finished, agent-approval, agent-queued"
+    assert len(project.models["default"].requests) == expected["model_calls"]
+
+    # A new run with a frozen run's `key` gets that charge's result, and makes none.
+    calls = ledger(project)
+    assert (await project.settle((await start_charge(project, "file-finished")).id))["output"] == "charged"
+    assert ledger(project) == calls
+
+    # Only the idempotent call that a kill cut off is sent twice, with one key.
+    due = Counter((action, id) for id in endings for action in ("invoice", "reserve", "charge", "ship"))
+    due.update([("reserve", "python-resent"), ("refuse", "file-failed"), ("refuse", "file-failed")])
+    due.update([("remind", "agent-signal")])
+    assert Counter(call[:2] for call in calls) == due
+    assert len(set(calls)) == len(due)
+
+
+async def start_charge(project, order):
+    return await (await project.engine()).start_tool("charge", {"order": order})
+
+
+async def test_its_api_key_still_starts_a_turn_of_its_thread(project, expected):
+    async with Served(project) as server:
+        ana = await server.client_with(expected["api_key"])
+        await finish(project, "agent-approval")
+        run = await ana.start("agent", {"order": "new"}, message="Order new", thread="chat")
+    assert (run["user"], run["output"]) == ("ana", "Done: agent-finished, agent-approval, agent-queued, new")
+
+
+def test_its_exported_run_still_replays(project, expected):
+    assert replay(project.folder / EXPORT, project.folder, strict=True) == expected["runs"]["file-finished"]["output"]
+
+
+async def test_its_migrations_have_not_been_edited(project, tmp_path):
+    def schema(file):
+        with closing(apsw.Connection(str(file))) as database:
+            return sorted(sql for (sql,) in database.execute("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL"))
+
+    await project.engine()
+    async with await open_store("sqlite:///new.db", tmp_path, project.clock):
+        assert schema(project.folder / STORE_FILE) == schema(tmp_path / "new.db")
