@@ -64,10 +64,9 @@ class Context:
         if not callable(function):
             raise UsageError(f"step {name!r} needs a function and its arguments, not the result of calling one")
         request = {"args": [_recorded(arg) for arg in args]} | ({"kwargs": _recorded(kwargs)} if kwargs else {})
-        bound = functools.partial(function, *args, **kwargs)
 
         def execute(attempt: Attempt) -> Awaitable[object]:
-            return attempt.call(bound)
+            return attempt.call(function, *args, **kwargs)
 
         return await self._scope.step(_name(name), Step("function", request, execute, effect, _limit(timeout), retries))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from hames.definitions.schemas import explain, violations
 from hames.errors import UsageError
-from hames.journal.values import MAX_DEPTH, Json, JsonObject
+from hames.journal.values import MAX_DEPTH, Json, JsonObject, encode
 
 
 def check_params(schema: JsonObject | None, params: Json) -> JsonObject:
@@ -14,7 +14,8 @@ def check_params(schema: JsonObject | None, params: Json) -> JsonObject:
         raise UsageError("bad params: they must be a JSON object", code="bad_params")
     if not schema:
         return params
-    filled: JsonObject = _with_defaults(schema, params, schema, MAX_DEPTH)
+    has_defaults = b'"default"' in encode(schema)
+    filled: JsonObject = _with_defaults(schema, params, schema, MAX_DEPTH) if has_defaults else params
     if found := violations(schema, filled):
         details = {"violations": [violation._asdict() for violation in found]}
         raise UsageError(f"bad params: {explain(found)}", code="bad_params", details=details)

@@ -27,6 +27,7 @@ from hames.store.journals import Append
 from hames.store.records import RunRecord
 
 FOLLOW_POLL_S = 0.25
+_canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 _LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
 
 
@@ -155,7 +156,7 @@ class Control:
             if label is not None:
                 require_label(label, what)
         forked = [new.context["fork"]["digest"]] if "fork" in new.context else []
-        identity = json.dumps([new.name, new.request, new.thread, caller.user, *forked], sort_keys=True)
+        identity = _canonical([new.name, new.request, new.thread, caller.user, *forked])
         record = RunRecord(
             *(uid, caller.tenant, new.id or uid[:20], new.name, new.kind, new.version, caller.user, new.snapshot),
             request_digest=hashlib.sha256(identity.encode()).hexdigest()[:32],

@@ -25,7 +25,10 @@ class Secrets:
         return bool(self._values)
 
     def appear_in(self, encoded: bytes) -> bool:
-        return any(map(encoded.__contains__, self._needles))
+        for needle in self._needles:  # noqa: SIM110 - every event passes here, and any() takes three times as long
+            if needle in encoded:
+                return True
+        return False
 
     def found_in(self, value: Json) -> list[str]:
         """The names of the secrets that `value` holds."""

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from uuid import UUID
 
 import pydantic_core
+from pydantic_core import core_schema
 
 from hames.errors import StepError
 
@@ -22,7 +23,17 @@ MAX_VALUE_BYTES = 32 * 1024 * 1024
 MAX_DEPTH = 100
 _SURELY_SMALL_CHARS = MAX_VALUE_BYTES // 8
 
-_to_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")).encode
+_PART = core_schema.definition_reference_schema("json")
+_PLAIN_PARTS: dict[Any, core_schema.CoreSchema] = {
+    **dict.fromkeys((str, int, bool, type(None)), core_schema.any_schema()),
+    float: core_schema.float_schema(allow_inf_nan=False),
+    list: core_schema.list_schema(_PART),
+    dict: core_schema.dict_schema(core_schema.str_schema(strict=True), _PART),
+}
+# Copies what is JSON already, and raises for all else, where the encoder would guess.
+_copy_plain = pydantic_core.SchemaValidator(
+    core_schema.definitions_schema(_PART, [core_schema.tagged_union_schema(_PLAIN_PARTS, type, ref="json")])
+).validate_python
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -47,7 +58,7 @@ def encode(value: Json) -> bytes:
     try:
         return pydantic_core.to_json(value)
     except pydantic_core.PydanticSerializationError:
-        return _encode_strictly(value)
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "surrogatepass")
 
 
 def decode(body: bytes) -> Json:
@@ -55,11 +66,6 @@ def decode(body: bytes) -> Json:
         return pydantic_core.from_json(body)
     except ValueError:
         return json.loads(body.decode("utf-8", "surrogatepass"))
-
-
-def _encode_strictly(value: object) -> bytes:
-    """Raises for all that is not JSON, where the fast encoder would guess."""
-    return _to_text(value).encode("utf-8", "surrogatepass")
 
 
 def refuse(value: object, field: str) -> Json:
@@ -71,12 +77,12 @@ def to_json(value: object, field: str = "value", otherwise: Callable[[object, st
     if value is None or type(value) in (bool, int) or (type(value) is str and len(value) < _SURELY_SMALL_CHARS):
         return value
     try:
-        body = _encode_strictly(value)
-    except (TypeError, ValueError, RecursionError):
-        body = encode(_convert(value, field, otherwise, MAX_DEPTH))
-    if len(body) > MAX_VALUE_BYTES:
-        raise BadValue(f"{field} is {len(body):,} bytes of JSON; the limit is {MAX_VALUE_BYTES:,}")
-    return decode(body)
+        plain = _copy_plain(value)
+    except pydantic_core.ValidationError:
+        plain = decode(encode(_convert(value, field, otherwise, MAX_DEPTH)))
+    if (size := len(encode(plain))) > MAX_VALUE_BYTES:
+        raise BadValue(f"{field} is {size:,} bytes of JSON; the limit is {MAX_VALUE_BYTES:,}")
+    return plain
 
 
 def _convert(value: Any, field: str, otherwise: Callable[[object, str], Json], depth: int) -> Json:
@@ -114,7 +120,9 @@ def _simplify(value: Any) -> Any:
 
 def _key(key: object, field: str) -> Json:
     simple = _simplify(key)
-    return simple if simple is None or isinstance(simple, str | int | float) else refuse(key, f"a key of {field}")
+    if simple is None or isinstance(simple, int | float):
+        return json.dumps(simple)
+    return simple if isinstance(simple, str) else refuse(key, f"a key of {field}")
 
 
 def copy(value: Json) -> Json:

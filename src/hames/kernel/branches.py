@@ -13,15 +13,16 @@ T = TypeVar("T")
 class Activity:
     """All branches of one run."""
 
-    def __init__(self, on_quiet: Callable[[], None]) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, on_quiet: Callable[[], None]) -> None:
+        self.loop = loop
         self.branches: dict[Branch[Any], None] = {}  # a set that keeps its order
         self.awake = 0
-        self._on_quiet = on_quiet
+        self.on_quiet: Callable[[], None] | None = on_quiet
 
     def one_less_awake(self) -> None:
         self.awake -= 1
-        if self.awake == 0 and self.branches:
-            self._on_quiet()
+        if self.awake == 0 and self.branches and self.on_quiet:
+            self.on_quiet()
 
 
 class Branch(Generic[T]):
@@ -36,12 +37,13 @@ class Branch(Generic[T]):
         self._shielded = False
         activity.branches[self] = None
         activity.awake += 1
-        self.task = asyncio.get_running_loop().create_task(self._run(body))
+        self._ended: tuple[T] | BaseException
+        self.task: asyncio.Task[T] | None = activity.loop.create_task(self._run(body))
         self.task.add_done_callback(self._end)
 
     async def rest(self) -> None:
         """Do nothing until `wake`. Callers check their condition in a loop."""
-        alarm = self._alarm = asyncio.get_running_loop().create_future()
+        alarm = self._alarm = self._activity.loop.create_future()
         try:
             self._activity.one_less_awake()
             await alarm
@@ -55,15 +57,13 @@ class Branch(Generic[T]):
 
     def cancel(self) -> None:
         self.stopping_gently = False
-        self._count_awake()
-        self.task.cancel()
+        self._interrupt()
 
     def stop_gently(self) -> None:
         """Cancel, but let an effect in flight finish first, so that it is not left in doubt."""
         self.stopping_gently = True
         if not self._shielded:
-            self._count_awake()
-            self.task.cancel()
+            self._interrupt()
 
     def shield(self) -> None:
         self._shielded = True
@@ -71,12 +71,17 @@ class Branch(Generic[T]):
     def unshield(self) -> None:
         self._shielded = False
         if self.stopping_gently:
-            self.task.cancel()  # lands at the next await, by when the effect's outcome is recorded
+            self._interrupt()  # lands at the next await, by when the effect's outcome is recorded
 
     def result(self) -> T:
-        if self.task.cancelled():
-            raise StepError("the workflow's own code raised CancelledError", code="exception")
-        return self.task.result()
+        if isinstance(self._ended, BaseException):
+            raise self._ended
+        return self._ended[0]
+
+    def _interrupt(self) -> None:
+        self._count_awake()
+        if self.task:
+            self.task.cancel()
 
     async def _run(self, body: Callable[["Branch[T]"], Awaitable[T]]) -> T:
         try:
@@ -91,8 +96,11 @@ class Branch(Generic[T]):
             self._activity.awake += 1
 
     def _end(self, task: asyncio.Task[T]) -> None:
-        if not task.cancelled():
-            task.exception()  # a stopped branch's failure concerns nobody; keep asyncio from logging it
+        if task.cancelled():
+            self._ended = StepError("the workflow's own code raised CancelledError", code="exception")
+        else:
+            self._ended = task.exception() or (task.result(),)
+        self.task = None  # its context leads back here, and a cycle would wait for the collector
         del self._activity.branches[self]
         self._on_end(self)
         self._activity.one_less_awake()

@@ -33,8 +33,8 @@ async def advance(run: ActiveRun, program: Body[Json]) -> None:
             Branch, run.activity, lambda branch: _main(run, branch, program), partial(_on_end, run)
         )
         await run.on_halt
-        if run.activity.branches:
-            await asyncio.wait([branch.task for branch in run.activity.branches], timeout=UNWIND_GRACE_S)
+        if unwinding := [branch.task for branch in run.activity.branches if branch.task]:
+            await asyncio.wait(unwinding, timeout=UNWIND_GRACE_S)
     try:
         await _conclude(run)
     except asyncio.CancelledError:

@@ -19,6 +19,7 @@ class Host:
         self.store = store
         self.clock = clock
         self.random = random
+        self.loop = asyncio.get_running_loop()  # kept, since each asking costs a system call before Python 3.12
         self.observers: list[Callable[[RunRecord, list[Event]], None]] = []  # told of events once they are on disk
         cores = os.cpu_count() or 1
         self.cpu_slots = asyncio.Semaphore(cores)

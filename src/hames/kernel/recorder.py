@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from hames.journal import blobs
 from hames.journal.blobs import Blob
@@ -16,6 +17,13 @@ from hames.store.journals import Append, Appended, Release
 from hames.store.records import RunRecord
 
 log = logging.getLogger("hames.kernel")
+
+
+@dataclass(slots=True)
+class _Sent:
+    append: Append
+    events: list[Event]
+    waiting: list[asyncio.Future[None]]
 
 
 class Recorder:
@@ -42,8 +50,8 @@ class Recorder:
         self._on_appended = on_appended
         self._events: list[Event] = []
         self._waiting: list[asyncio.Future[None]] = []
-        self._waiting_on_sent: list[asyncio.Future[None]] | None = None  # None: no append is under way
-        self._send_scheduled = False
+        self._appending: asyncio.Future[Appended] | None = None
+        self._sent: _Sent | None = None
         self._waits_changed = False
         self._broken = False
 
@@ -51,7 +59,7 @@ class Recorder:
         self, kind: Kind, path: str, data: JsonObject, *, itemized: Sequence[str] = (), inline: bool = False
     ) -> Event:
         body = encode(data)
-        if self.secrets and self.secrets.appear_in(body):
+        if self.secrets.appear_in(body):
             data = self._mask(data)
             body = encode(data)
         if not inline and (itemized or len(body) > blobs.INLINE_BYTES):
@@ -64,20 +72,19 @@ class Recorder:
         self._events.append(event)
         self._waits_changed |= kind is Kind.WAIT_OPENED or path in self.state.waits
         self.state.apply(event)
-        if self._waiting_on_sent is None and not self._send_scheduled:
-            self._send_scheduled = True
-            asyncio.get_running_loop().call_soon(self._send)
+        if self._appending is None:
+            self._queue()
         return event
 
     def commit(self) -> asyncio.Future[None]:
         """Cancelled, so that its caller goes no further, if the events cannot be stored."""
-        stored = asyncio.get_running_loop().create_future()
+        stored = self._host.loop.create_future()
         if self._broken:
             stored.cancel()
         elif self._events:
             self._waiting.append(stored)
-        elif self._waiting_on_sent is not None:
-            self._waiting_on_sent.append(stored)
+        elif self._sent:
+            self._sent.waiting.append(stored)
         else:
             stored.set_result(None)
         return stored
@@ -88,9 +95,12 @@ class Recorder:
         return self.commit()
 
     def abandon(self) -> None:
-        """Write nothing more."""
+        """Write nothing but what is queued."""
         self._broken = True
-        for stored in self._waiting + (self._waiting_on_sent or []):
+        self._on_appended = _ignore  # with no cycle left, the run is freed at once and spares the collector
+        if self.pending.seal:
+            self._seal()
+        for stored in self._waiting + (self._sent.waiting if self._sent else []):
             stored.cancel()
 
     def to_json(self, value: object, field: str) -> Json:
@@ -117,16 +127,19 @@ class Recorder:
         in_output = self.secrets.found_in(data.get("output"))
         return masked | {"masked": in_output} if in_output else masked
 
-    def _send(self) -> None:
-        self._send_scheduled = False
-        if self._broken or self._waiting_on_sent is not None or not self._events:
-            return
-        append, events = self.pending, self._events
+    def _queue(self) -> None:
+        if not self._broken:
+            self.pending.seal = self._seal
+            self._appending = self._host.store.journals.append(self.pending)
+            self._appending.add_done_callback(self._finish)
+
+    def _seal(self) -> None:
+        append = self.pending
+        append.seal = None
         if append.release or self._waits_changed:
             append.summary = self._summary()
-        self._waiting_on_sent = self._waiting
+        self._sent = _Sent(append, self._events, self._waiting)
         self.pending, self._events, self._waiting, self._waits_changed = Append(self._run), [], [], False
-        self._host.store.journals.append(append).add_done_callback(lambda sent: self._finish(sent, append, events))
 
     def _summary(self) -> bytes:
         summary = summarize(self.state)
@@ -136,20 +149,26 @@ class Recorder:
         self.pending.blobs += spilled
         return encode(summary)
 
-    def _finish(self, sent: asyncio.Future[Appended], append: Append, events: list[Event]) -> None:
-        result = Appended.FENCED if sent.cancelled() else sent.exception() or sent.result()
+    def _finish(self, appending: asyncio.Future[Appended]) -> None:
+        result = Appended.FENCED if appending.cancelled() else appending.exception() or appending.result()
         self._on_appended(result)
-        if result not in (Appended.OK, Appended.MAIL):
+        sent = self._sent
+        if sent is None or result not in (Appended.OK, Appended.MAIL):
             self.abandon()
             return
-        for stored in self._waiting_on_sent or ():
+        self._appending = self._sent = None
+        for stored in sent.waiting:
             if not stored.done():
                 stored.set_result(None)
-        self._waiting_on_sent = None
-        if self.on_progress and append.finished_a_step:
+        if self.on_progress and sent.append.finished_a_step:
             self.on_progress()
-        announce(self._host, self._run, events)
-        self._send()
+        announce(self._host, self._run, sent.events)
+        if self._events and self._appending is None:
+            self._queue()
+
+
+def _ignore(_: object) -> None:
+    pass
 
 
 def announce(host: Host, run: RunRecord, events: list[Event]) -> None:

@@ -79,11 +79,11 @@ class ActiveRun:
         self.grants: list[Iterable[str]] = [state.started.data["permissions"]]  # a permission needs all of them
         self.recorder = Recorder(host, record, state, secrets, self._on_appended)
         self.waits = Waits(self.recorder, host.clock, record.uid)
-        self.activity = Activity(self._on_quiet)
+        self.activity = Activity(host.loop, self._on_quiet)
         self.order: JournalOrder
         self.understudy: Understudy | None = None
         self.halted: Halt | None = None
-        self.on_halt = asyncio.get_running_loop().create_future()
+        self.on_halt: asyncio.Future[None] = host.loop.create_future()
         self.draining = False
         self.held_back = False  # a step did not start because the worker is draining
         self.unstopped: list[str] = []  # steps whose thread went on after they were cancelled
@@ -110,6 +110,7 @@ class ActiveRun:
         if self.halted is None:
             self.halted = halt
             self.on_halt.set_result(None)
+            self.activity.on_quiet = None
             for branch in self.activity.branches:
                 branch.cancel()
         elif isinstance(halt, Lost):
@@ -155,7 +156,7 @@ class ActiveRun:
     def notice_mail(self) -> None:
         self.has_mail = True
         if self._mail_reader is None and not self.halted:
-            self._mail_reader = asyncio.get_running_loop().create_task(self._read_mail_in_background())
+            self._mail_reader = self.host.loop.create_task(self._read_mail_in_background())
 
     async def read_mail(self) -> None:
         """Copy new mail from the inbox to the journal, and act on it."""
@@ -211,7 +212,7 @@ class ActiveRun:
             self.halt(Lost(result if isinstance(result, BaseException) else None))
 
     def _on_quiet(self) -> None:
-        if self.halted or self.order.pass_over_unclaimed():
+        if self.order.pass_over_unclaimed():
             return
         wake_at = self.waits.next_wake_at()
         if self.held_back:

@@ -195,7 +195,7 @@ class Scope:
 
     def _take(self, name: str) -> str:
         self.run.ensure_open()
-        if self.branch.in_step or asyncio.current_task() is not self.branch.task:
+        if self.branch.in_step or asyncio.current_task(self.run.host.loop) is not self.branch.task:
             raise UsageError(
                 f"step {name!r} was taken inside another step, or from a task that Hames did not start; "
                 "use ctx.gather or ctx.map for concurrency",

@@ -69,7 +69,7 @@ class Attempt:
         run = self.scope.run
         run.store.hints.publish(run.record.uid, run.recorder.secrets.mask({"kind": kind, "path": self.path, **fields}))
 
-    async def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a user's function, sync or async, without blocking the event loop."""
         if inspect.iscoroutinefunction(function):
             return await function(*args, **kwargs)

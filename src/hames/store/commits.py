@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 from hames.store.database import Database, StoreUnavailable, T, Transaction
 
@@ -18,7 +19,8 @@ LONGEST_RETRY_S = 1.0
 log = logging.getLogger("hames.store")
 
 
-class _Write(NamedTuple):
+@dataclass(slots=True)
+class _Write:
     bulk: BulkWork[Any, Any]
     item: Any
     done: asyncio.Future[Any]
@@ -38,11 +40,9 @@ class GroupCommit:
 
     def write_in_bulk(self, bulk: BulkWork[Item, T], item: Item) -> asyncio.Future[T]:
         """`bulk` gets all the items that share a commit, and returns a result for each."""
-        loop = asyncio.get_running_loop()
-        write = _Write(bulk, item, loop.create_future())
+        self._draining = self._draining or asyncio.create_task(self._drain())
+        write = _Write(bulk, item, self._draining.get_loop().create_future())
         self._pending.append(write)
-        if self._draining is None:
-            self._draining = loop.create_task(self._drain())
         return write.done
 
     async def close(self, grace_s: float) -> None:

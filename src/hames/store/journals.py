@@ -1,7 +1,7 @@
 """Creating runs and appending to their journals: the hot path, written to handle a whole commit's worth at once."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
@@ -32,6 +32,7 @@ class Append:
     mail_read: int | None = None
     summary: bytes | None = None
     release: "Release | None" = None
+    seal: Callable[[], None] | None = None  # called as its commit begins; until then, its writer may add to it
 
     def add(self, event: Event, encoded_data: bytes) -> None:
         self.rows.append((self.run.uid, event.seq, str(event.kind), event.path, event.at, encoded_data))
@@ -110,6 +111,9 @@ async def _create_all(transaction: Transaction, appends: list[Append]) -> list[R
 
 
 async def _append_all(transaction: Transaction, appends: list[Append]) -> list[Appended]:
+    for append in appends:
+        if append.seal:
+            append.seal()
     rows = await transaction.execute(
         "SELECT uid, epoch, next_seq, crashes, mail_posted, mail_read FROM runs WHERE uid = ANY($1) "
         "ORDER BY uid FOR UPDATE",
