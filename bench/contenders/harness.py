@@ -4,14 +4,15 @@ import asyncio
 import gc
 import json
 import os
+import statistics
 import sys
 import time
 
 import aiohttp
 import uvloop
 
+AT_LEAST_S = 5  # so that the fastest contender too meets its deferred work, and the machine's slow moments
 CHAIN_STEPS = 200
-CHAIN_REPEATS = 5
 FAN_RUNS, FAN_STEPS = 1000, 3
 TRIAGE_RUNS, TRIAGE_IN_FLIGHT = 2048, 512
 QUESTION = "Where is my order A17?"
@@ -48,9 +49,8 @@ class Client:
 async def chain(contender):
     """Steps a second."""
     started_at = time.perf_counter()
-    for _ in range(CHAIN_REPEATS):
-        assert await contender.count(CHAIN_STEPS) == CHAIN_STEPS
-    return CHAIN_REPEATS * CHAIN_STEPS / (time.perf_counter() - started_at)
+    assert await contender.count(CHAIN_STEPS) == CHAIN_STEPS
+    return CHAIN_STEPS / (time.perf_counter() - started_at)
 
 
 async def fan(contender):
@@ -79,7 +79,10 @@ def main(open_contender):
             await contender.triage(QUESTION)
             # As `hames serve` sets it. With the defaults, collecting takes a quarter of the time at 500 in flight.
             gc.freeze()
-            gc.set_threshold(20_000, 20, 20)
-            return await work(contender)
+            gc.set_threshold(100_000, 20, 20)
+            rates, until = [], time.perf_counter() + AT_LEAST_S
+            while time.perf_counter() < until:
+                rates.append(await work(contender))
+            return statistics.harmonic_mean(rates)
 
     print(uvloop.run(measure({"chain": chain, "fan": fan, "triage": triage}[sys.argv[1]])))
