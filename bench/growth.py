@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import itertools
 import statistics
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 import uvloop
 
 import hames
+from hames.server.process import GC_THRESHOLDS
 
 THREE_TASKS = """
 dag = { name = "three" }
@@ -53,6 +55,8 @@ async def latency(folder, _):
 
     async with hames.Runtime(folder) as runtime:
         await runtime.run("three", {"n": 0})
+        gc.freeze()  # as `hames serve` does
+        gc.set_threshold(*GC_THRESHOLDS)
         await at_a_steady_rate(500, 10, start)
     cuts = statistics.quantiles(taken_ms, n=100)
     print(f"a start is on disk, at 500 runs/s: p50 {cuts[49]:.1f} ms, p99 {cuts[98]:.1f} ms")

@@ -14,6 +14,8 @@ from hames.server.request_ids import with_request_ids
 # Longer than clients and proxies keep an idle connection, so that none posts on one that is being closed.
 KEEP_ALIVE_S = 75
 LAST_ANSWERS_S = 2
+# uvloop accepts one connection for each socket in a turn of the loop, so under load newcomers would wait for seconds.
+ACCEPTS_A_TURN = 32
 
 
 class _Server(uvicorn.Server):
@@ -37,7 +39,7 @@ async def serving(node: Node, listener: socket.socket) -> AsyncIterator[Callable
         timeout_keep_alive=KEEP_ALIVE_S,
     )
     server = _Server(config)
-    task = asyncio.create_task(server.serve([listener]))
+    task = asyncio.create_task(server.serve([listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))]))
 
     def stop_accepting() -> None:
         server.should_exit = True

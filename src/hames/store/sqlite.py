@@ -22,8 +22,6 @@ from hames.store.database import Row, StoreUnavailable, T, Transaction
 BUSY_TIMEOUT_MS = 10_000
 LOCK_RETRY_S = 0.001
 LOCK_RETRIES = 1000
-# A short log is soon overwritten in place, and syncing an overwrite takes half as long as syncing growth.
-CHECKPOINT_PAGES = 250
 
 _UNAVAILABLE = (apsw.BusyError, apsw.LockedError, apsw.FullError, apsw.IOError, apsw.ProtocolError)
 
@@ -114,7 +112,6 @@ def _connect(path: Path | None) -> apsw.Connection:
         connection.pragma("synchronous", "full")
         connection.pragma("fullfsync", True)  # on macOS, a plain fsync stops at the drive's cache
         connection.pragma("secure_delete", True)  # what is erased or archived leaves no trace in the file
-        connection.pragma("wal_autocheckpoint", CHECKPOINT_PAGES)
     except apsw.Error as error:
         raise UsageError(f"cannot open the store {path}: {error}", code="bad_store") from error
     return connection
