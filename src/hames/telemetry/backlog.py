@@ -10,6 +10,9 @@ from typing import Generic, TypeVar
 from hames.clock import Clock, Timer
 
 T = TypeVar("T")
+
+# A real pause: a loop that only yields never lets the commit's thread have the GIL.
+PAUSE_S = 0.001
 log = logging.getLogger("hames.telemetry")
 
 
@@ -28,6 +31,7 @@ class Backlog(Generic[T]):
         self._timer: Timer | None = None
         self._task: asyncio.Task[None] | None = None
         self._closed = False
+        self._until_pause = 0
 
     def add(self, item: T) -> bool:
         """False if there is no room."""
@@ -37,6 +41,14 @@ class Backlog(Generic[T]):
         if self._timer is None and self._task is None:
             self._timer = self._clock.call_later(self._delay_s, self._start)
         return True
+
+    async def pace(self, at_once: int) -> None:
+        """For `handle` to call before each item. It pauses for runs, and then outdoes what they added meanwhile."""
+        if not self._until_pause:
+            waiting = len(self._items)
+            await asyncio.sleep(PAUSE_S)
+            self._until_pause = at_once + 2 * max(len(self._items) - waiting, 0)
+        self._until_pause -= 1
 
     async def flush(self) -> None:
         """Return once all that was added before is handled."""

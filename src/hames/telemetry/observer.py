@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 GATHER_FOR_S = 1.0
 MAX_WAITING_COMMITS = 200_000
-COMMITS_AT_ONCE = 50  # between two of these slices, runs get their turn
+COMMITS_AT_ONCE = 50
 CLOSE_GRACE_S = 3
 
 log = logging.getLogger("hames.telemetry")
@@ -77,9 +77,8 @@ class Telemetry:
     async def _digest(self, commits: list[tuple[RunRecord, list[Event]]]) -> None:
         intents: dict[tuple[str, str], Event] = {}
         alerts: dict[tuple[str, str], JsonObject] = {}
-        for number, (run, events) in enumerate(commits):
-            if number % COMMITS_AT_ONCE == 0:
-                await asyncio.sleep(0)
+        for run, events in commits:
+            await self._backlog.pace(COMMITS_AT_ONCE)
             for event in events:
                 try:
                     call = await self._call_of(run, event, intents) if event.data.get("type") in CALL_STEPS else None

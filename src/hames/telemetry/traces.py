@@ -98,7 +98,7 @@ class Traces:
 
     async def _events(self, run: RunRecord, last_seq: int) -> AsyncIterator[Event]:
         for start in range(0, last_seq + 1, EVENTS_AT_ONCE):
-            await asyncio.sleep(0)
+            await self.backlog.pace(1)
             for event in await self._store.journals.read(run.uid, start, min(EVENTS_AT_ONCE, last_seq + 1 - start)):
                 yield event
 
