@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 GATHER_FOR_S = 1.0
 MAX_WAITING_COMMITS = 200_000
-COMMITS_AT_ONCE = 50
+COMMITS_AT_ONCE = 20
 CLOSE_GRACE_S = 3
 
 log = logging.getLogger("hames.telemetry")
