@@ -104,9 +104,12 @@ async def test_lost_commit_replies_repeat_nothing(rig):
 
 async def test_a_fenced_writer_is_refused(rig, other):
     run = await rig.store.runs.claim(await queue(rig), "first")
-    assert await rig.store.journals.append(note(run, 1)) is Appended.OK
+    results = asyncio.Queue()
+    rig.store.journals.append(note(run, 1), results.put_nowait)
+    assert await results.get() is Appended.OK
     await other.store.runs.take_from("first", 0.0)
-    assert await rig.store.journals.append(note(run, 2)) is Appended.FENCED
+    rig.store.journals.append(note(run, 2), results.put_nowait)
+    assert await results.get() is Appended.FENCED
     assert len(await rig.store.journals.read(run.uid)) == 2
 
 

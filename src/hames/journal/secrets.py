@@ -26,7 +26,7 @@ class Secrets:
 
     def appear_in(self, encoded: bytes) -> bool:
         for needle in self._needles:  # noqa: SIM110 - every event passes here, and any() takes three times as long
-            if needle in encoded:
+            if encoded.find(needle) >= 0:
                 return True
         return False
 

@@ -16,6 +16,8 @@ from hames.kernel.host import Host
 from hames.store.journals import Append, Appended, Release
 from hames.store.records import RunRecord
 
+_STORED = (Appended.OK, Appended.MAIL)
+
 log = logging.getLogger("hames.kernel")
 
 
@@ -38,7 +40,7 @@ class Recorder:
         run: RunRecord,
         state: RunState,
         secrets: Secrets,
-        on_appended: Callable[[Appended | BaseException], None],
+        on_appended: Callable[[Appended | Exception], None],
     ) -> None:
         self.state = state
         self.secrets = secrets
@@ -50,7 +52,7 @@ class Recorder:
         self._on_appended = on_appended
         self._events: list[Event] = []
         self._waiting: list[asyncio.Future[None]] = []
-        self._appending: asyncio.Future[Appended] | None = None
+        self._appending = False
         self._sent: _Sent | None = None
         self._waits_changed = False
         self._broken = False
@@ -72,7 +74,7 @@ class Recorder:
         self._events.append(event)
         self._waits_changed |= kind is Kind.WAIT_OPENED or path in self.state.waits
         self.state.apply(event)
-        if self._appending is None:
+        if not self._appending:
             self._queue()
         return event
 
@@ -129,9 +131,8 @@ class Recorder:
 
     def _queue(self) -> None:
         if not self._broken:
-            self.pending.seal = self._seal
-            self._appending = self._host.store.journals.append(self.pending)
-            self._appending.add_done_callback(self._finish)
+            self.pending.seal, self._appending = self._seal, True
+            self._host.store.journals.append(self.pending, self._finish)
 
     def _seal(self) -> None:
         append = self.pending
@@ -149,21 +150,20 @@ class Recorder:
         self.pending.blobs += spilled
         return encode(summary)
 
-    def _finish(self, appending: asyncio.Future[Appended]) -> None:
-        result = Appended.FENCED if appending.cancelled() else appending.exception() or appending.result()
+    def _finish(self, result: Appended | Exception) -> None:
         self._on_appended(result)
         sent = self._sent
-        if sent is None or result not in (Appended.OK, Appended.MAIL):
+        if sent is None or result not in _STORED:
             self.abandon()
             return
-        self._appending = self._sent = None
+        self._appending, self._sent = False, None
         for stored in sent.waiting:
             if not stored.done():
                 stored.set_result(None)
         if self.on_progress and sent.append.finished_a_step:
             self.on_progress()
         announce(self._host, self._run, sent.events)
-        if self._events and self._appending is None:
+        if self._events and not self._appending:
             self._queue()
 
 

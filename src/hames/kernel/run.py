@@ -205,11 +205,11 @@ class ActiveRun:
         finally:
             self._mail_reader = None
 
-    def _on_appended(self, result: Appended | BaseException) -> None:
+    def _on_appended(self, result: Appended | Exception) -> None:
         if result is Appended.MAIL:
             self.notice_mail()
         elif result is not Appended.OK:
-            self.halt(Lost(result if isinstance(result, BaseException) else None))
+            self.halt(Lost(result if isinstance(result, Exception) else None))
 
     def _on_quiet(self) -> None:
         if self.order.pass_over_unclaimed():

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from hames.store.database import Database, StoreUnavailable, T, Transaction
@@ -12,7 +13,8 @@ Item = TypeVar("Item")
 Work: TypeAlias = Callable[[Transaction], Awaitable[T]]
 BulkWork: TypeAlias = Callable[[Transaction, list[Item]], Awaitable[Sequence[T]]]
 
-MAX_WRITES_PER_COMMIT = 1000
+# With more, all runs would move in step, and the loop would idle while they wait together.
+MAX_WRITES_PER_COMMIT = 200
 FIRST_RETRY_S = 0.02
 LONGEST_RETRY_S = 1.0
 
@@ -23,7 +25,8 @@ log = logging.getLogger("hames.store")
 class _Write:
     bulk: BulkWork[Any, Any]
     item: Any
-    done: asyncio.Future[Any]
+    on_end: Callable[[Any], None]
+    future: asyncio.Future[Any] | None = None  # cancelling it withdraws a write that has not begun
 
 
 class GroupCommit:
@@ -40,16 +43,23 @@ class GroupCommit:
 
     def write_in_bulk(self, bulk: BulkWork[Item, T], item: Item) -> asyncio.Future[T]:
         """`bulk` gets all the items that share a commit, and returns a result for each."""
-        self._draining = self._draining or asyncio.create_task(self._drain())
-        write = _Write(bulk, item, self._draining.get_loop().create_future())
-        self._pending.append(write)
-        return write.done
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._add(_Write(bulk, item, partial(_settle, future), future))
+        return future
+
+    def submit(self, bulk: BulkWork[Item, T], item: Item, on_end: Callable[[T | Exception], None]) -> None:
+        """As `write_in_bulk`, without the cost of a future and its turn of the loop."""
+        self._add(_Write(bulk, item, on_end))
 
     async def close(self, grace_s: float) -> None:
         if draining := self._draining:
             await asyncio.wait([draining], timeout=grace_s)
             draining.cancel()
             await asyncio.wait([draining])
+
+    def _add(self, write: _Write) -> None:
+        self._pending.append(write)
+        self._draining = self._draining or asyncio.create_task(self._drain())
 
     async def _drain(self) -> None:
         try:
@@ -61,7 +71,7 @@ class GroupCommit:
 
     async def _commit(self, writes: list[_Write]) -> None:
         delay_s = FIRST_RETRY_S
-        while writes := [write for write in writes if not write.done.done()]:
+        while writes := [write for write in writes if not (write.future and write.future.done())]:
             try:
                 results = await self._database.transact(lambda transaction: _apply(transaction, writes))
             except StoreUnavailable as error:
@@ -70,19 +80,34 @@ class GroupCommit:
                 await asyncio.sleep(delay_s)
                 delay_s = min(delay_s * 2, LONGEST_RETRY_S)
             except Exception as error:
-                await self._isolate(writes, error)
+                return await self._isolate(writes, error)
             else:
-                for write, result in results:
-                    if not write.done.done():
-                        write.done.set_result(result)
+                return _report(results)
 
     async def _isolate(self, writes: list[_Write], error: Exception) -> None:
         """Halve the group until the bad write stands alone."""
         if len(writes) > 1:
             await self._commit(writes[: len(writes) // 2])
             await self._commit(writes[len(writes) // 2 :])
-        elif not writes[0].done.done():
-            writes[0].done.set_exception(error)
+        else:
+            _report([(writes[0], error)])
+
+
+def _report(results: list[tuple[_Write, Any]]) -> None:
+    for write, result in results:
+        try:
+            write.on_end(result)
+        except Exception:
+            log.exception("could not report a write's result")
+
+
+def _settle(future: asyncio.Future[T], result: T | Exception) -> None:
+    if future.done():
+        return
+    if isinstance(result, Exception):
+        future.set_exception(result)
+    else:
+        future.set_result(result)
 
 
 async def _apply(transaction: Transaction, writes: list[_Write]) -> list[tuple[_Write, Any]]:

@@ -62,9 +62,9 @@ class Journals:
         """Store a new run. If its id is taken, nothing is stored and the result is the run that has it."""
         return self._commits.write_in_bulk(_create_all, first)
 
-    def append(self, append: Append) -> asyncio.Future[Appended]:
+    def append(self, append: Append, on_end: Callable[[Appended | Exception], None]) -> None:
         """A run has at most one append under way."""
-        return self._commits.write_in_bulk(_append_all, append)
+        self._commits.submit(_append_all, append, on_end)
 
     async def read(self, uid: str, start_seq: int = 0, limit: int = 2**62) -> list[Event]:
         """Large fields stay blob references."""

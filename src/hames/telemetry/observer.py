@@ -68,7 +68,8 @@ class Telemetry:
             await poster.close()
 
     def _observe(self, run: RunRecord, events: list[Event]) -> None:
-        if not self._backlog.add((run, events)):
+        is_news = self._traces or any(event.data.get("type") != "function" for event in events)
+        if is_news and not self._backlog.add((run, events)):
             self._count_dropped("events", len(events))
 
     def _count_dropped(self, what: str, count: int) -> None:
