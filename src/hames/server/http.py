@@ -39,7 +39,8 @@ async def serving(node: Node, listener: socket.socket) -> AsyncIterator[Callable
         timeout_keep_alive=KEEP_ALIVE_S,
     )
     server = _Server(config)
-    task = asyncio.create_task(server.serve([listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))]))
+    sockets = [listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))]
+    task = asyncio.create_task(server.serve(sockets))
 
     def stop_accepting() -> None:
         server.should_exit = True

@@ -80,9 +80,11 @@ class GroupCommit:
                 await asyncio.sleep(delay_s)
                 delay_s = min(delay_s * 2, LONGEST_RETRY_S)
             except Exception as error:
-                return await self._isolate(writes, error)
+                await self._isolate(writes, error)
+                return
             else:
-                return _report(results)
+                _report(results)
+                return
 
     async def _isolate(self, writes: list[_Write], error: Exception) -> None:
         """Halve the group until the bad write stands alone."""
