@@ -79,7 +79,7 @@ def main(open_contender):
             await contender.triage(QUESTION)
             # As `hames serve` sets it. With the defaults, collecting takes a quarter of the time at 500 in flight.
             gc.freeze()
-            gc.set_threshold(100_000, 20, 20)
+            gc.set_threshold(200_000, 20, 20)
             rates, until = [], time.perf_counter() + AT_LEAST_S
             while time.perf_counter() < until:
                 rates.append(await work(contender))

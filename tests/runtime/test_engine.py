@@ -1,6 +1,9 @@
+import gc
+
 import pytest
 
 from hames.errors import DefinitionError, Forbidden, UsageError
+from hames.kernel.run import ActiveRun
 
 APPROVED = """
     [dag]
@@ -92,3 +95,19 @@ async def test_python_files_import_each_other_and_may_have_a_bom(project):
 async def test_a_message_for_a_workflow_is_refused_and_not_dropped(project):
     with pytest.raises(UsageError, match="no message"):
         await project.start("note", message="Hello")
+
+
+async def test_runs_that_park_or_end_are_freed_without_the_collector(project):
+    tasks = '[{name = "go", type = "wait"}, {name = "one", type = "value", value = 1}]'
+    project.write({"workflows/waits.toml": f'dag = {{name = "waits"}}\ntasks = {tasks}'})
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(isinstance(each, ActiveRun) for each in gc.get_objects())
+        for _ in range(10):
+            run = await project.run("waits")
+            assert (await project.signal(run, "go", 1))["status"] == "succeeded"
+        # The store's writer may still hold the context of the latest.
+        assert sum(isinstance(each, ActiveRun) for each in gc.get_objects()) <= before + 1
+    finally:
+        gc.enable()

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from hames.errors import StepError
@@ -32,14 +33,13 @@ class Branch(Generic[T]):
         self.in_step = False
         self.stopping_gently = False
         self._activity = activity
-        self._on_end = on_end
         self._alarm: asyncio.Future[None] | None = None
         self._shielded = False
         activity.branches[self] = None
         activity.awake += 1
         self._ended: tuple[T] | BaseException
         self.task: asyncio.Task[T] | None = activity.loop.create_task(self._run(body))
-        self.task.add_done_callback(self._end)
+        self.task.add_done_callback(partial(self._end, on_end))
 
     async def rest(self) -> None:
         """Do nothing until `wake`. Callers check their condition in a loop."""
@@ -95,14 +95,14 @@ class Branch(Generic[T]):
             self._alarm = None
             self._activity.awake += 1
 
-    def _end(self, task: asyncio.Task[T]) -> None:
+    def _end(self, on_end: Callable[["Branch[T]"], None], task: asyncio.Task[T]) -> None:
         if task.cancelled():
             self._ended = StepError("the workflow's own code raised CancelledError", code="exception")
         else:
             self._ended = task.exception() or (task.result(),)
         self.task = None  # its context leads back here, and a cycle would wait for the collector
         del self._activity.branches[self]
-        self._on_end(self)
+        on_end(self)
         self._activity.one_less_awake()
 
 

@@ -22,7 +22,7 @@ from hames.server.node import Node
 from hames.telemetry.logs import log_to_stderr
 
 HEAD_START_S = 0.5
-GC_THRESHOLDS = (100_000, 20, 20)  # runs in flight are many live objects, which the defaults walk too often
+GC_THRESHOLDS = (200_000, 20, 20)  # runs in flight are many live objects, which the defaults walk too often
 EXIT_WITHIN_S = 2
 
 log = logging.getLogger("hames.server")
