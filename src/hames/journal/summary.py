@@ -16,7 +16,7 @@ def summarize(state: RunState) -> JsonObject:
     waits = [wait for wait in state.waits.values() if not wait.data.get("hidden")]
     return {
         "output": None,
-        "error": _describe_error(ended["error"]) if "error" in ended else None,
+        "error": describe_error(ended["error"]) if "error" in ended else None,
         "stop_reason": ended.get("stop_reason"),
         "tasks": _describe_tasks(state, waits),
         "waits": [describe_wait(wait) for wait in waits],
@@ -33,7 +33,7 @@ def describe_wait(wait: Event) -> JsonObject:
     return described
 
 
-def _describe_error(error: JsonObject) -> JsonObject:
+def describe_error(error: JsonObject) -> JsonObject:
     return {"code": error["code"], "message": error["message"], "path": paths.shown(error["path"]) or None}
 
 

@@ -6,6 +6,7 @@ from itertools import count, takewhile
 from hames.journal import paths
 from hames.journal.events import Event
 from hames.journal.state import RunState
+from hames.journal.summary import describe_error
 from hames.journal.values import JsonObject
 
 TRY = ":try"  # the scope inside a task that its fallback or its retries stand around
@@ -19,10 +20,6 @@ def describe_task(state: RunState, path: str) -> JsonObject:
     status = outcome.data.get("status", "failed")
     error = next(_errors(state, path), None) if status in ("failed", "degraded") else None
     return {"status": status, "error": error and describe_error(error)}
-
-
-def describe_error(error: JsonObject) -> JsonObject:
-    return {"code": error["code"], "message": error["message"], "path": paths.shown(error["path"]) or None}
 
 
 def retries_around(state: RunState, path: str) -> list[Event]:

@@ -11,11 +11,12 @@ from hames.definitions.workflows_graph import Node
 from hames.errors import HamesError, StepError
 from hames.journal import paths
 from hames.journal.events import error_to_json
+from hames.journal.summary import describe_error
 from hames.journal.values import Json, JsonObject
 from hames.kernel.run import Finish
 from hames.kernel.scope import Scope
 from hames.services import Services
-from hames.workflows.history import describe_error, describe_task, retries_around
+from hames.workflows.history import describe_task, retries_around
 from hames.workflows.progress import Ended, Progress
 from hames.workflows.task import TaskRun, skip
 
