@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from hames import File
 from hames.definitions.models import ModelSpec
@@ -16,7 +16,7 @@ from hames.testing import ScriptedModel
 from support.chat_server import ChatServer
 
 LOOK = 'type = "image"\nimage = "{{ params.photo }}"\nprompt_template = "What is this?"\n'
-ORIENTATION, MAKE = 274, 271
+ORIENTATION, MAKE, X_RESOLUTION = 274, 271, 282
 
 
 def saved(picture, format, **options):
@@ -59,6 +59,23 @@ async def test_a_phone_photo_reaches_a_hosted_model_upright_scaled_and_without_e
     assert (kind, sent.size, dict(sent.getexif())) == ("data:image/jpeg;base64", (600, 800), {})
     assert is_red_above_blue(sent)
     assert data not in str([event.data for event in await project.events(run)])
+
+
+def test_a_photo_with_a_mistyped_exif_tag_is_read_upright():
+    as_text, as_fraction = (struct.pack(">HH", tag, 2) for tag in (MAKE, X_RESOLUTION))
+    picture = fitted(sideways_photo((80, 60)).replace(as_text, as_fraction, 1))
+    assert picture.size == (60, 80) and is_red_above_blue(picture)
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 10))
+def test_every_orientation_is_undone_once(format, orientation):
+    picture, exif = Image.new("RGB", (48, 32), "black"), Image.Exif()
+    picture.paste("white", (0, 0, 16, 16))
+    exif[ORIENTATION] = orientation
+    data = saved(picture, format, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert fitted(data).convert("1", dither=0).tobytes() == expected.convert("1", dither=0).tobytes()
 
 
 def test_an_iphone_photo_is_read_upright():

@@ -17,13 +17,23 @@ _JPEG_QUALITY = 90
 # Pillow reads more, some of it by running other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "HEIF", "AVIF", "BMP", "TIFF")
 _SENT_AS_THEY_ARE = {"JPEG": "image/jpeg", "PNG": "image/png"}
+_ORIENTATION = 274
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def fit_picture(file: File, max_edge: int) -> File:
     """The contents decide what it is, whatever its name says. EXIF data, which may hold a location, is left behind."""
     with needs_extra("media", "Reading a picture"):
         import pi_heif
-        from PIL import Image, ImageOps, UnidentifiedImageError
+        from PIL import Image, UnidentifiedImageError
 
     pi_heif.register_heif_opener()
     check_size(file, MAX_BYTES)
@@ -36,7 +46,7 @@ def fit_picture(file: File, max_edge: int) -> File:
         picture.load()
         if is_small and picture.format in _SENT_AS_THEY_ARE and picture.mode in ("RGB", "L") and not picture.getexif():
             return File(file.data, file.name, _SENT_AS_THEY_ARE[picture.format])
-        upright = _on_white(ImageOps.exif_transpose(picture))
+        upright = _on_white(_upright(picture))
     except Image.DecompressionBombError:
         raise bad_file(file, f"has more than {MAX_PIXELS:,} pixels, which is the limit") from None
     except UnidentifiedImageError:
@@ -47,6 +57,14 @@ def fit_picture(file: File, max_edge: int) -> File:
     saved = io.BytesIO()
     upright.save(saved, "JPEG", quality=_JPEG_QUALITY)
     return File(saved.getvalue(), file.name, "image/jpeg")
+
+
+def _upright(picture: "Image") -> "Image":
+    """Pillow's exif_transpose also writes the other tags anew, and fails on any that a camera gave a wrong type."""
+    from PIL.Image import Transpose
+
+    turn = _TURNS.get(picture.getexif().get(_ORIENTATION, 1))
+    return picture.transpose(Transpose[turn]) if turn else picture
 
 
 def _on_white(picture: "Image") -> "Image":
