@@ -1,6 +1,11 @@
 import asyncio
+import errno
+import io
+import itertools
 import signal
 import sys
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -11,7 +16,7 @@ from hames.errors import Conflict, NotFound, OutcomeUnknown
 from hames.journal.blobs import Blob
 from hames.journal.values import File
 from hames.store.archive.buckets import ArchiveError, open_bucket
-from hames.store.archive.bundles import key_of
+from hames.store.archive.bundles import Bundle, key_of
 from hames.store.archive.duty import keep_archiving
 from hames.store.archive.mover import archive_run, archive_runs
 from hames.store.blobs import hold_blobs
@@ -152,6 +157,45 @@ async def test_an_upload_that_reads_back_wrong_deletes_nothing(rig):
     with pytest.raises(ArchiveError, match="damaged"):
         await archive_all(rig)
     assert await count(rig, "events") == (await rig.record(run)).next_seq
+
+
+async def test_a_write_that_fails_leaves_no_file(rig, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    await rig.run(report)
+    monkeypatch.setattr("hames.store.archive.buckets.os.fsync", full)
+    with pytest.raises(ArchiveError, match="No space"):
+        await archive_all(rig)
+    assert objects(rig) == []
+
+
+def zipped(data, **claims):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as bundle:
+        bundle.writestr("events.jsonl", data)
+        for name, value in claims.items():
+            setattr(bundle.infolist()[0], name, value)
+    return packed.getvalue()
+
+
+def test_a_bundle_with_any_byte_wrong_reads_the_same_or_is_damaged():
+    sound = zipped(data := b"abc" * 50)
+    for place, byte in itertools.product(range(len(sound)), (0, 1, 12, 14, 255)):
+        try:
+            assert Bundle("key", sound[:place] + bytes([byte]) + sound[place + 1 :]).read("events.jsonl") == data
+        except ArchiveError as error:
+            assert error.code == "archive_damaged"
+
+
+def test_a_bundle_is_never_unpacked_past_the_size_that_it_claims():
+    bundle = Bundle("key", zipped(bytes(20 * 2**20), file_size=10))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ArchiveError, match="damaged"):
+            bundle.events()
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
 
 
 async def test_a_run_that_cannot_move_holds_back_no_other(rig, monkeypatch):

@@ -56,11 +56,15 @@ class FolderBucket:
 
     def _write(self, path: Path, data: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        Path(file.name).replace(path)
+        descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(descriptor)
+            Path(partial).replace(path)
+        finally:  # or each new try would leave one more on a full disk
+            Path(partial).unlink(missing_ok=True)
         for folder in path.parents:
             if folder.is_relative_to(self._root.parent):
                 sync_folder(folder)

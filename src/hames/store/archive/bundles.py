@@ -11,6 +11,8 @@ from hames.journal.values import decode, encode
 from hames.store.archive.buckets import ArchiveError
 from hames.store.records import RunRecord
 
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError, OverflowError)
+
 
 def prefix_of(uid: str) -> str:
     # The uid's end is random, and spreads runs over 256 folders.
@@ -42,7 +44,7 @@ class Bundle:
         self._key = key
         try:
             self._zip = zipfile.ZipFile(io.BytesIO(packed))
-        except zipfile.BadZipFile as error:
+        except _DAMAGE as error:
             raise self._damaged(error) from error
         self.unpacked_size = sum(entry.file_size for entry in self._zip.infolist())
         self.digests = {name.removeprefix("blobs/") for name in self._zip.namelist() if name.startswith("blobs/")}
@@ -54,9 +56,14 @@ class Bundle:
         return self.read(f"blobs/{digest}")
 
     def read(self, name: str) -> bytes:
+        """Unpacks no more than the entry's stated size. zipfile keeps to that only if asked, and only for deflate."""
         try:
-            return self._zip.read(name)
-        except (zipfile.BadZipFile, zlib.error, KeyError) as error:
+            entry = self._zip.getinfo(name)
+            if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError(f"{name} has an unknown compression")
+            with self._zip.open(entry) as file:
+                return file.read(entry.file_size + 1)  # the end is where its checksum is checked
+        except _DAMAGE as error:
             raise self._damaged(error) from error
 
     def _damaged(self, error: Exception) -> ArchiveError:
