@@ -17,7 +17,8 @@ from hames.runtime.recordings import fork, recording_of, replay_today
 from hames.server.duties import doing_duties
 from hames.server.node import Node
 from hames.store.archive.mover import archive_runs
-from hames.store.erasure import erase_run
+from hames.store.erasure import erase_run, erase_user
+from hames.store.finished import is_finished
 from hames.sync.parcels import pack
 from hames.sync.sending import send_finished_runs
 from hames.testing import ScriptedModel
@@ -117,6 +118,18 @@ async def test_a_later_turn_of_a_conversation_replays(device, central):
     central.engine = await central.project.engine()
     assert await replays(central, "two")
     assert await central.engine.store.owners.of_thread("acme", "t") is None
+
+
+async def test_a_synced_run_keeps_no_erased_conversation_of_its_thread_s_name(device, central):
+    store = central.engine.store
+    await device.run("inspect", thread="t")
+    await sync(device, central)
+    ann = await central.client("ann", "manager", tenant="acme")
+    own = await central.engine.control.find("acme", (await ann.start("inspect", thread="t"))["id"])
+    async with asyncio.timeout(60):
+        await central.engine.control.follow(own, is_finished)
+    assert await erase_user(store, "acme", "ann") == 1
+    assert await store.owners.of_thread("acme", "t") is None
 
 
 async def test_sending_again_adds_nothing(device, central):

@@ -117,14 +117,14 @@ class _Eraser:
                 "UPDATE effect_keys SET outcome = $2 WHERE run = $1 AND outcome IS NOT NULL",
                 *(run.uid, encode({"output": None})),
             )
-        if run.thread is not None:
+        if run.thread is not None and run.turn is not None:
             await self._delete_empty_thread(transaction, run.tenant, run.thread)
         return True
 
     async def _delete_empty_thread(self, transaction: Transaction, tenant: str, thread: str) -> None:
         await transaction.execute("SELECT 1 FROM threads WHERE tenant = $1 AND id = $2 FOR UPDATE", tenant, thread)
-        if not await transaction.execute(
-            "SELECT 1 FROM runs WHERE tenant = $1 AND thread = $2 LIMIT 1", tenant, thread
+        if not await transaction.execute(  # a synced run has no turn, and only shares the thread's name
+            "SELECT 1 FROM runs WHERE tenant = $1 AND thread = $2 AND turn IS NOT NULL LIMIT 1", tenant, thread
         ):
             await transaction.execute("DELETE FROM threads WHERE tenant = $1 AND id = $2", tenant, thread)
             await self._delete_rows(transaction, tenant=tenant, thread=thread)
