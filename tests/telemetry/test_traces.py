@@ -8,6 +8,9 @@ import pytest
 import hames
 from hames.definitions.telemetry import TelemetrySettings
 from hames.errors import ModelError
+from hames.evals.fork import ForkRequest
+from hames.runtime.engine import LOCAL
+from hames.runtime.recordings import fork
 from hames.telemetry import metrics
 from hames.telemetry.sampling import Verdict
 from hames.testing import ScriptedModel
@@ -104,6 +107,29 @@ async def test_a_content_filter_keeps_the_trace_although_a_fallback_answered(pro
     assert (await project.run("judge", {"text": "a"}))["status"] == "succeeded"
     await flush()
     assert receiver.named("chat scripted")[0].attributes["hames.model.content_filtered"]
+
+
+async def test_a_worker_whose_clock_is_behind_loses_no_span(project, traced, receiver, flush):
+    def set_the_clock_back(_):
+        project.clock._offset_s -= 5
+        return {"stars": 1}
+
+    traced()
+    project.models["default"] = ScriptedModel(set_the_clock_back)
+    await project.run("judge", {"text": "a"})
+    await flush()
+    assert [span.name for span in receiver.spans] == ["chat scripted", "task rate", "invoke_workflow judge"]
+
+
+async def test_a_fork_has_no_spans_of_what_it_inherited(project, traced, receiver, flush):
+    traced()
+    source = await project.record(await project.run("order", {"order": "a"}))
+    forked = await fork(await project.engine(), source, ForkRequest("charge", redo_effects=True), LOCAL)
+    await project.settle(forked.id)
+    await flush()
+    spans = [span for span in receiver.spans if span.trace == forked.uid]
+    assert [span.name for span in spans] == ["execute_tool pay", "task charge", "invoke_workflow order"]
+    assert_one_tree(spans)
 
 
 def test_one_success_in_twenty_is_kept_by_default():

@@ -47,11 +47,12 @@ class SpanFold:
         self._intents: dict[str, Event] = {}
         self._uses: Counter[str] = Counter()
         self._retries: Counter[str] = Counter()
+        self._first_own_seq = 0  # a fork inherited the events before it
         self._start_run(run.created_at)
 
     async def add(self, event: Event) -> list[Span]:
         """The spans that the event ends."""
-        if event.at < self._run.created_at:  # a fork inherited it
+        if event.seq < self._first_own_seq:
             return []
         match event.kind:
             case Kind.STEP_DONE | Kind.STEP_FAILED if "instant" not in event.data:
@@ -66,6 +67,8 @@ class SpanFold:
     def _note(self, event: Event) -> None:
         path, data = event.path, event.data
         match event.kind:
+            case Kind.RUN_STARTED if "fork" in data:
+                self._first_own_seq = data["fork"]["inherited"]
             case Kind.SCOPE_STARTED if data["type"] != "try":
                 self._span_at(path, event.at, "task").attributes["hames.task.type"] = data["type"]
             case Kind.INTENT:
