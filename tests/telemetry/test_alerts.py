@@ -5,6 +5,7 @@ import pytest
 from hames.definitions.settings import load_settings
 from hames.errors import DefinitionError
 from hames.runtime.engine import Engine
+from hames.telemetry import observer
 from support.watched import furnish
 
 DOWN = {"name": "tool_down", "severity": "critical", "subject": "pay", "message": "<b> is down", "resolved": False}
@@ -40,6 +41,19 @@ async def test_an_alert_that_did_not_get_through_goes_when_it_is_next_raised(rec
     assert await sound() == []
     assert "HTTP 404" in caplog.text and "/hook" not in caplog.text
     assert await sound() == [False]
+
+
+async def test_an_alert_that_an_exit_cut_off_goes_when_it_is_next_raised(project, receiver, sound, monkeypatch):
+    monkeypatch.setattr(observer, "CLOSE_GRACE_S", 0.05)
+    receiver.open.clear()
+    hints = (await project.engine()).store.hints
+    for subject in ("look", "pay"):
+        hints.publish("alert", DOWN | {"subject": subject})
+    await receiver.asked.wait()
+    await project.restart()
+    receiver.open.set()
+    await sound(subject="pay")
+    assert "pay" in [alert["subject"] for alert in receiver.alerts]
 
 
 async def test_doubts_and_failures_are_mailed_once_for_each_workflow(project, model, flush):

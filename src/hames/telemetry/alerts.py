@@ -6,9 +6,10 @@ An alert is `{name, severity, subject, message, resolved}`, and its name and sub
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, TypeVar, get_args
 
 from hames.clock import iso_time
 from hames.definitions.settings import Settings
@@ -27,10 +28,13 @@ from hames.tools.email import send_notice
 if TYPE_CHECKING:
     from hames.telemetry.posting import Poster
 
+T = TypeVar("T")
+
 KEY = "alerts"
 STANDS_FOR_S = 86400  # unless it is resolved or raised again
 MAX_STANDING = 200
 MAX_WAITING = 1000
+FORGET_WITHIN_S = 0.5
 SEVERITIES: tuple[str, ...] = get_args(Severity)
 
 log = logging.getLogger("hames.alerts")
@@ -78,14 +82,20 @@ class Alerts:
         return list(self._unexpired(await self._host.store.shared.get(KEY)).values())
 
     async def _handle(self, alerts: list[JsonObject]) -> None:
-        news = [alert for alert in alerts if await self._change(partial(self._note, alert))]
-        for alert in news:
-            if not await self._deliver(self._secrets.mask(alert)):
-                self._on_dropped("alerts", 1)
-                await self._change(partial(_forget_sending, alert))
+        unsent = [alert for alert in alerts if await self._change(partial(self._note, alert))]
+        try:
+            while unsent:
+                if not await self._deliver(self._secrets.mask(unsent[0])):
+                    self._on_dropped("alerts", 1)
+                    await self._change(partial(_forget_sending, unsent[:1]))
+                del unsent[0]
+        finally:
+            if unsent:  # the process exits, and the others must not take these for sent
+                with suppress(Exception):
+                    await asyncio.wait_for(self._change(partial(_forget_sending, unsent)), FORGET_WITHIN_S)
 
-    async def _change(self, change: Callable[[JsonObject], bool]) -> bool:
-        def changed(stored: Json) -> tuple[Json, bool]:
+    async def _change(self, change: Callable[[JsonObject], T]) -> T:
+        def changed(stored: Json) -> tuple[Json, T]:
             standing = self._unexpired(stored)
             result = change(standing)
             return dict(list(standing.items())[-MAX_STANDING:]), result
@@ -132,6 +142,7 @@ def _identity(alert: JsonObject) -> str:
     return f"{alert['name']}:{alert['subject']}"
 
 
-def _forget_sending(alert: JsonObject, standing: JsonObject) -> bool:
-    """So that it is sent when it is next raised."""
-    return standing.get(_identity(alert), {}).pop("sent_at", None) is not None
+def _forget_sending(alerts: list[JsonObject], standing: JsonObject) -> None:
+    """So that each is sent when it is next raised."""
+    for alert in alerts:
+        standing.get(_identity(alert), {}).pop("sent_at", None)
