@@ -55,10 +55,10 @@ async def test_a_fork_with_another_model_gets_past_the_failed_step(page, admin):
 
 
 async def test_a_hostile_tool_reply_is_shown_as_text(page, admin):
-    await admin.start("mirror", {"value": f"{desk.HOSTILE}\u202e"}, id=desk.HOSTILE)
+    await admin.start("mirror", {"value": f"{desk.HOSTILE}\u202e\x9b"}, id=desk.HOSTILE)
     await page.get_by_role("link", name="mirror").click()
     await page.get_by_role("option", name="reply").click()
-    await expect(section(page, "Output")).to_contain_text(f"Got {desk.HOSTILE}‹U+202E›")
+    await expect(section(page, "Output")).to_contain_text(f"Got {desk.HOSTILE}‹U+202E›‹U+009B›")
     assert await page.locator("main img, main script, main [href^=javascript]").count() == 0
     assert await page.evaluate("window.hacked") is None
 

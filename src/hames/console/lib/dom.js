@@ -1,7 +1,7 @@
 // Builds elements. Text only ever becomes a text node, so nothing that a model, tool or user wrote can be markup.
 
 // Controls and direction overrides could make an argument read as something else than what is approved.
-const DECEPTIVE = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u202a-\u202e\u2066-\u2069\u{e0000}-\u{e007f}]/gu;
+const DECEPTIVE = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u{e0000}-\u{e007f}]/gu;
 
 /** `h("a.button", { href, onclick }, ...children)`. Attributes are optional, and empty children are left out. */
 export function h(selector, ...rest) {
