@@ -198,8 +198,9 @@ def test_a_bundle_is_never_unpacked_past_the_size_that_it_claims():
         tracemalloc.stop()
 
 
-async def test_a_run_that_cannot_move_holds_back_no_other(rig, monkeypatch):
-    monkeypatch.setattr("hames.store.archive.mover.RUNS_AT_ONCE", 2)
+@pytest.mark.parametrize("page_size", [1, 2])
+async def test_a_run_that_cannot_move_holds_back_no_other(rig, monkeypatch, page_size):
+    monkeypatch.setattr("hames.store.archive.mover.RUNS_AT_ONCE", page_size)
     runs, bucket = [await rig.record(await rig.run(report)) for _ in range(5)], rig.store.archive.bucket
     put, first = bucket.put, min(runs, key=lambda run: (run.ended_at, run.uid))
     bucket.put = lambda key, data: put(key, b"" if first.uid in key else data)

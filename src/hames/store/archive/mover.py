@@ -22,11 +22,15 @@ async def archive_runs(store: Store, ended_before: float) -> int:
         results = await asyncio.gather(*(archive_run(store, run) for run in page), return_exceptions=True)
         errors = [result for result in results if isinstance(result, BaseException)]
         moved, failure = moved + results.count(True), errors[0] if errors else failure
-        if len(errors) == RUNS_AT_ONCE:  # then the fault is the archive's
+        if sum(map(_is_outage, errors)) == RUNS_AT_ONCE:
             break
     if failure:
         raise failure
     return moved
+
+
+def _is_outage(error: BaseException) -> bool:
+    return isinstance(error, ArchiveError) and error.code != "archive_damaged"
 
 
 async def archive_run(store: Store, run: RunRecord) -> bool:
