@@ -61,6 +61,11 @@ async def test_a_phone_photo_reaches_a_hosted_model_upright_scaled_and_without_e
     assert data not in str([event.data for event in await project.events(run)])
 
 
+def test_a_location_in_xmp_is_not_sent():
+    photo = saved(Image.new("RGB", (8, 8)), "JPEG", xmp=b"<exif:GPSLatitude>48,51N</exif:GPSLatitude>")
+    assert b"GPSLatitude" in photo and b"GPSLatitude" not in pictures.fit_picture(File(photo), 1000).data
+
+
 def test_a_photo_with_a_mistyped_exif_tag_is_read_upright():
     as_text, as_fraction = (struct.pack(">HH", tag, 2) for tag in (MAKE, X_RESOLUTION))
     picture = fitted(sideways_photo((80, 60)).replace(as_text, as_fraction, 1))

@@ -30,7 +30,7 @@ _TURNS = {
 
 
 def fit_picture(file: File, max_edge: int) -> File:
-    """The contents decide what it is, whatever its name says. EXIF data, which may hold a location, is left behind."""
+    """The contents decide what it is, whatever its name says. EXIF and XMP may hold a location, and stay behind."""
     with needs_extra("media", "Reading a picture"):
         import pi_heif
         from PIL import Image, UnidentifiedImageError
@@ -44,7 +44,8 @@ def fit_picture(file: File, max_edge: int) -> File:
         is_small = max(picture.size) <= max_edge and len(file.data) <= MAX_SENT_BYTES
         picture.draft(None, (max_edge, max_edge))  # a large JPEG is then decoded at a fraction of its size
         picture.load()
-        if is_small and picture.format in _SENT_AS_THEY_ARE and picture.mode in ("RGB", "L") and not picture.getexif():
+        is_plain = picture.mode in ("RGB", "L") and not picture.getexif() and "xmp" not in picture.info
+        if is_small and is_plain and picture.format in _SENT_AS_THEY_ARE:
             return File(file.data, file.name, _SENT_AS_THEY_ARE[picture.format])
         upright = _on_white(_upright(picture))
     except Image.DecompressionBombError:
