@@ -1,7 +1,7 @@
 import pytest
 
 import hames
-from hames.errors import Conflict, NotFound
+from hames.errors import Conflict, NotFound, UsageError
 from hames.testing import ScriptedModel
 from support.server import Served
 
@@ -63,7 +63,7 @@ async def test_an_approval_is_not_inherited_without_its_effect(shop, project):
     assert (forked["status"], shop.paid) == ("waiting", ["500"])
 
 
-async def test_doubt_an_unknown_path_and_a_taken_id_are_refused(shop, project):
+async def test_doubt_an_unknown_path_a_bad_output_and_a_taken_id_are_refused(shop, project):
     @hames.workflow
     async def lost(ctx):
         await ctx.step("send", lambda: 1 / 0, effect="once")
@@ -75,6 +75,8 @@ async def test_doubt_an_unknown_path_and_a_taken_id_are_refused(shop, project):
     run = await project.run("triage", {"id": "A17"})
     with pytest.raises(NotFound, match="amount"):
         await shop.fork(run, "amuont")
+    with pytest.raises(UsageError, match="JSON cannot hold"):
+        await shop.fork(run, "amount", output=float("nan"))
     assert await shop.fork(run, "pay", id="again") == await shop.fork(run, "pay", id="again")
     for id in ("again", run["id"]):
         with pytest.raises(Conflict):

@@ -112,7 +112,7 @@ class Control:
 
     async def signal(self, run: RunRecord, name: str, data: Json, caller: Caller) -> None:
         """A signal that no wait is open for is queued."""
-        data = _checked_json(data, "the signal's data")
+        data = checked_json(data, "the signal's data")
         for wait in await self.open_waits(run):
             if wait["kind"] == "signal" and wait["signal"] == name:
                 if found := violations(wait.get("schema", True), data):
@@ -141,7 +141,7 @@ class Control:
         found = await self.find_wait(run, BLOCKING_WAITS, wait)
         if resolution == "done" and found["kind"] != "in_doubt":
             raise UsageError(f"a {found['kind']} run has no effect to call done; retry it or fail it")
-        await self._answer(run, found, {"resolution": resolution, "output": _checked_json(output, "output")}, caller)
+        await self._answer(run, found, {"resolution": resolution, "output": checked_json(output, "output")}, caller)
 
     async def cancel(self, run: RunRecord, caller: Caller) -> None:
         await self._post(run, Kind.CANCEL, caller, {})
@@ -227,7 +227,7 @@ def require_label(text: str, what: str) -> str:
     return text
 
 
-def _checked_json(value: object, field: str) -> Json:
+def checked_json(value: object, field: str) -> Json:
     try:
         return to_json(value, field)
     except BadValue as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hames.definitions.settings import load_settings
 from hames.definitions.wording import unknown
+from hames.dispatch.control import checked_json
 from hames.dispatch.programs import Caller, NewRun, Program
 from hames.errors import NotFound, UsageError
 from hames.evals.fork import UNEDITED, ForkRequest, plan_fork, stored
@@ -59,6 +60,8 @@ async def replay_file(file: Path, folder: Path, version: str | None, objects: It
 async def fork(engine: Engine, run: RunRecord, asked: ForkRequest, caller: Caller, *, here: bool = True) -> RunRecord:
     """The fork belongs to the source's user, and may do only what both that user and `caller` may."""
     require_native(run)
+    if asked.output is not UNEDITED:
+        asked = replace(asked, output=checked_json(asked.output, "output"))
     if run.kind != "tool":
         require_may_run(caller, run.name)
     catalog, source = await engine.catalog(), await recording_of(engine, run)
