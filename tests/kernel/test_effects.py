@@ -6,6 +6,7 @@ import pytest
 from hames.errors import OutcomeUnknown, StepError
 from hames.kernel.steps import Step
 from support.rig import ME, call
+from support.stores import eventually
 
 
 class Target:
@@ -45,6 +46,24 @@ async def test_a_once_effect_in_doubt_waits_for_a_person(rig, resolution, output
     assert (run["status"], wait["kind"], wait["args"]) == ("blocked", "in_doubt", {"amount": 5})
     assert (await rig.resolve(run, resolution, "seen"))["output"] == output
     assert target.keys == [wait["key"]] * requests
+
+
+async def test_a_resolution_that_arrives_while_the_run_resumes_is_acted_on(rig):
+    target, resuming, go_on = Target(LOST, "ok"), asyncio.Event(), asyncio.Event()
+
+    async def program(scope):
+        if target.keys:
+            resuming.set()
+            await go_on.wait()
+        return await target.program("once")(scope)
+
+    run = await rig.run(program)
+    woken = asyncio.create_task(rig.signal(run, "anything"))
+    await resuming.wait()
+    await rig.control.resolve(await rig.record(run), None, "retry", ME)
+    await eventually(lambda: rig.events(run, "step.withdrawn"))
+    go_on.set()
+    assert (await woken)["output"] == "ok"
 
 
 async def test_an_idempotent_effect_is_sent_again_with_its_key(rig):

@@ -214,7 +214,7 @@ class Scope:
         run = self.run
         if asked := run.state.requests.get(path) or run.state.scopes.get(path):
             await self._require_same(asked, type, request, tuple(step.itemized) if step else ())
-            await run.order.take_turns(self.branch, path)
+        await run.order.take_turns(self.branch, path)  # also if mail has withdrawn the request since the resume began
         if path not in run.state.outcomes:
             await run.order.catch_up(self.branch)
             run.ensure_open()
