@@ -102,7 +102,7 @@ async def hames_process(project, *args):
             project.command(*args), cwd=project.folder, stdout=subprocess.PIPE, stderr=log, start_new_session=True
         )
     try:
-        process.banner = (await asyncio.to_thread(os.read, process.stdout.fileno(), 4096)).decode()
+        process.banner = await asyncio.to_thread(_banner, process)
         assert process.banner, (project.folder / "process.log").read_text()
         process.url, process.key = (_found(each, process.banner) for each in (r"http://[\d.:]+", r"hames_\w+"))
         yield process
@@ -111,6 +111,14 @@ async def hames_process(project, *args):
             os.killpg(process.pid, 9)
         process.wait()
         process.stdout.close()
+
+
+def _banner(process):
+    """Unbuffered, print writes its text and the last line break apart."""
+    text = b""
+    while not text.endswith(b"\n") and (more := os.read(process.stdout.fileno(), 4096)):
+        text += more
+    return text.decode()
 
 
 def _found(pattern, text):
