@@ -145,6 +145,17 @@ async def test_updates_from_two_processes_are_not_lost(rig, other):
     assert await rig.store.shared.get("n") is None
 
 
+async def test_writes_over_many_commits_are_reported_in_order_and_before_the_store_closes(rig):
+    async def echo(transaction, numbers):
+        return numbers
+
+    reported = []
+    for number in range(1000):
+        rig.store.commits.submit(echo, number, reported.append)
+    await rig.store.commits.close(grace_s=60)
+    assert reported == list(range(1000))
+
+
 async def test_one_bad_write_fails_alone(rig):
     async def bad(transaction):
         await transaction.execute("INSERT INTO threads VALUES ('t', 'half done', 'u', 1)")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,9 @@ Work: TypeAlias = Callable[[Transaction], Awaitable[T]]
 BulkWork: TypeAlias = Callable[[Transaction, list[Item]], Awaitable[Sequence[T]]]
 
 # With more, all runs would move in step, and the loop would idle while they wait together.
-MAX_WRITES_PER_COMMIT = 200
+MAX_WRITES_PER_COMMIT = 400
+# Each result wakes a run. With a few to a turn of the loop, the next transaction goes on between them.
+RESULTS_PER_TURN = 16
 FIRST_RETRY_S = 0.02
 LONGEST_RETRY_S = 1.0
 
@@ -36,6 +39,7 @@ class GroupCommit:
         self._database = database
         self._pending: list[_Write] = []
         self._draining: asyncio.Task[None] | None = None
+        self._unreported: deque[tuple[_Write, Any]] = deque()
 
     def write(self, work: Work[T]) -> asyncio.Future[T]:
         """If `work` raises, its changes are undone and its caller alone gets the error."""
@@ -56,6 +60,8 @@ class GroupCommit:
             await asyncio.wait([draining], timeout=grace_s)
             draining.cancel()
             await asyncio.wait([draining])
+        while self._unreported:
+            self._report_some()
 
     def _add(self, write: _Write) -> None:
         self._pending.append(write)
@@ -83,7 +89,7 @@ class GroupCommit:
                 await self._isolate(writes, error)
                 return
             else:
-                _report(results)
+                self._report(results)
                 return
 
     async def _isolate(self, writes: list[_Write], error: Exception) -> None:
@@ -92,15 +98,23 @@ class GroupCommit:
             await self._commit(writes[: len(writes) // 2])
             await self._commit(writes[len(writes) // 2 :])
         else:
-            _report([(writes[0], error)])
+            self._report([(writes[0], error)])
 
+    def _report(self, results: list[tuple[_Write, Any]]) -> None:
+        is_reporting = bool(self._unreported)
+        self._unreported += results
+        if not is_reporting:
+            self._report_some()
 
-def _report(results: list[tuple[_Write, Any]]) -> None:
-    for write, result in results:
-        try:
-            write.on_end(result)
-        except Exception:
-            log.exception("could not report a write's result")
+    def _report_some(self) -> None:
+        for _ in range(min(len(self._unreported), RESULTS_PER_TURN)):
+            write, result = self._unreported.popleft()
+            try:
+                write.on_end(result)
+            except Exception:
+                log.exception("could not report a write's result")
+        if self._unreported:
+            asyncio.get_running_loop().call_soon(self._report_some)
 
 
 def _settle(future: asyncio.Future[T], result: T | Exception) -> None:
