@@ -20,10 +20,11 @@ from hames.store.archive.mover import archive_runs
 from hames.store.erasure import erase_run, erase_user
 from hames.store.finished import is_finished
 from hames.sync.parcels import pack
-from hames.sync.sending import send_finished_runs
-from hames.testing import ScriptedModel
+from hames.sync.sending import keep_sending, send_finished_runs
+from hames.testing import MovableClock, ScriptedModel
 from support.project import TestProject
 from support.server import Served
+from support.stores import eventually
 
 FILES = {
     "workflows/inspect.yaml": """
@@ -217,6 +218,21 @@ async def test_a_worker_syncs_unattended(device, central):
         while not await listed(central):
             await asyncio.sleep(0.02)
     assert [each["id"] for each in await listed(central)] == [run["id"]]
+
+
+async def test_a_run_whose_archive_was_away_is_offered_again(device, central):
+    await device.run("inspect")
+    store, clock, refused = (await device.engine()).store, MovableClock(), asyncio.Event()
+    await archive_runs(store, math.inf)
+    away = (device.folder / "archive").rename(device.folder / "away")
+    with store.hints.listen("alert", lambda _: refused.set()):
+        sending = asyncio.create_task(keep_sending(store, SyncSettings(url=central.url, key=central.van.key), clock))
+        await asyncio.wait_for(refused.wait(), 60)
+    away.rename(device.folder / "archive")
+    clock.advance("1h")
+    await eventually(lambda: listed(central))
+    sending.cancel()
+    assert len(await listed(central)) == 1
 
 
 async def test_runs_made_during_an_outage_arrive_once_though_sync_is_killed(device, central, monkeypatch):

@@ -21,6 +21,7 @@ from hames.store.store import Store
 from hames.sync.parcels import MEDIA_TYPE, pack
 
 RUNS_PER_PAGE = 100
+OFFER_AGAIN_AFTER_S = 3600
 _ABOUT_ONE_RUN = (400, 409, 413)
 _TIMEOUT = aiohttp.ClientTimeout(total=3600, sock_connect=10, sock_read=120)
 
@@ -63,10 +64,11 @@ async def send_finished_runs(
 
 
 async def keep_sending(store: Store, settings: SyncSettings, clock: Clock) -> None:
-    """Two workers that do this at once only waste work. A refused run is offered again after a restart."""
-    refused: set[str] = set()
+    """Two workers that do this at once only waste work."""
+    refused: dict[str, float] = {}  # when to offer each again
     last_trouble = None
     while True:
+        refused = {id: again_at for id, again_at in refused.items() if again_at > clock.now()}
         try:
             report, last_trouble = await send_finished_runs(store, settings, skipping=refused), None
         except HamesError as error:
@@ -74,7 +76,7 @@ async def keep_sending(store: Store, settings: SyncSettings, clock: Clock) -> No
                 log.warning("runs are not being synced: %s", error.message)
             last_trouble = error.code
         else:
-            refused |= report.refused.keys()
+            refused |= dict.fromkeys(report.refused, clock.now() + OFFER_AGAIN_AFTER_S)
             for id, reason in report.refused.items():
                 log.warning("run %s was not synced: %s", id, reason)
                 alert = {"name": "sync_refused", "severity": "warning", "subject": id, "resolved": False}
