@@ -294,6 +294,26 @@ async def test_an_erasure_that_could_not_reach_the_archive_is_finished_later(rig
     assert objects(rig) == []
 
 
+async def test_archiving_goes_on_while_the_bucket_refuses_deletes(rig, monkeypatch):
+    async def refuse(prefix):
+        raise ArchiveError("access denied")
+
+    await rig.run(report)
+    await archive_runs(rig.store, rig.clock.now())
+    monkeypatch.setattr(rig.store.archive.bucket, "delete_under", refuse)
+    rig.clock.advance("29d")
+    await rig.run(report)
+    rig.clock.advance("2d")
+    duty = asyncio.create_task(keep_archiving(rig.store, ArchiveSettings(url="cold", retention="30d"), rig.clock))
+
+    async def is_archived():
+        return not await count(rig, "events")
+
+    await eventually(is_archived)
+    duty.cancel()
+    assert await count(rig, "runs") == 1
+
+
 async def test_workers_archive_and_prune_in_the_background(rig):
     await rig.run(report)
     duty = asyncio.create_task(keep_archiving(rig.store, ArchiveSettings(url="cold", retention="30d"), rig.clock))

@@ -36,9 +36,11 @@ async def _take_turn(store: Store, interval_s: float, now: float) -> bool:
 
 
 async def _tidy(store: Store, settings: ArchiveSettings, now: float) -> None:
-    if settings.retention is not None and (erased := await prune(store, now - settings.retention)):
-        log.info("erased %d runs past retention", erased)
-    if settings.url is not None:
-        if moved := await archive_runs(store, now - settings.after):
-            log.info("archived %d runs", moved)
-        await delete_erased_objects(store)
+    try:
+        if settings.retention is not None and (erased := await prune(store, now - settings.retention)):
+            log.info("erased %d runs past retention", erased)
+    finally:  # a bucket that refuses deletes may still take uploads
+        if settings.url is not None:
+            if moved := await archive_runs(store, now - settings.after):
+                log.info("archived %d runs", moved)
+            await delete_erased_objects(store)
