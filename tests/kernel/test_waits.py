@@ -20,6 +20,15 @@ async def test_signals_queue_in_order_and_are_used_once(rig):
         await rig.signal(run, "item", 4)
 
 
+async def test_a_run_past_its_signals_can_still_be_cancelled(rig, monkeypatch):
+    monkeypatch.setattr("hames.store.inbox.MAX_SIGNALS", 2)
+    run = await rig.run(timed_wait)
+    await rig.signal(run, "other"), await rig.signal(run, "other")
+    with pytest.raises(Conflict, match="has had 2 signals"):
+        await rig.signal(run, "other")
+    assert (await rig.cancel(run))["status"] == "cancelled"
+
+
 async def test_a_signal_that_does_not_fit_is_refused_and_the_wait_goes_on(rig):
     async def program(scope):
         await scope.wait_for_signal("start", "start")

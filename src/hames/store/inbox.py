@@ -10,6 +10,9 @@ from hames.store.commits import GroupCommit
 from hames.store.database import Database, Transaction
 from hames.store.records import RunRecord, require_native
 
+# A run has room for 200,000 events, and a signal that is used takes two.
+MAX_SIGNALS = 100_000
+
 
 class Mail(NamedTuple):
     kind: str
@@ -32,7 +35,7 @@ class Inbox:
             same = await transaction.execute("SELECT nonce FROM inbox WHERE run = $1 AND id = $2", run.uid, id or nonce)
             if same:
                 return bool(same[0][0] == nonce)
-            _check_accepts(run, status, mail.kind)
+            _check_accepts(run, status, posted, mail.kind)
             if mail.kind == Kind.RETRY and run.thread is not None and status in ENDED:
                 await threads.require_last_turn(transaction, run)
             if status in PARKED or mail.kind == Kind.RETRY:
@@ -58,9 +61,11 @@ class Inbox:
         return [Mail(kind, decode(data)) for kind, data in rows]
 
 
-def _check_accepts(run: RunRecord, status: str, kind: str) -> None:
+def _check_accepts(run: RunRecord, status: str, posted: int, kind: str) -> None:
     if kind == Kind.RETRY:
         if status not in ("failed", "cancelled", "blocked"):
             raise Conflict(f"run {run.id} is {status}; only a failed, cancelled or blocked run can be retried")
     elif status in ENDED and kind != Kind.ANSWER:  # an ended run may still have an effect in doubt
         raise Conflict(f"run {run.id} has already ended: it is {status}")
+    elif kind == Kind.SIGNAL and posted >= MAX_SIGNALS:
+        raise Conflict(f"run {run.id} has had {MAX_SIGNALS:,} signals and answers", code="too_many_signals")
