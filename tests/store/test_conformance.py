@@ -3,6 +3,8 @@
 import asyncio
 import datetime
 import decimal
+import shutil
+from importlib.resources import files
 from pathlib import PurePosixPath
 
 import pytest
@@ -15,6 +17,7 @@ from hames.journal.blobs import Blob
 from hames.journal.events import Event, Kind
 from hames.store.journals import Append, Appended
 from hames.store.runs import RunFilter
+from hames.store.schema import migrate
 from hames.store.store import open_store
 from support.rig import ME, call
 from support.stores import eventually, lose_commit_replies
@@ -248,3 +251,18 @@ async def test_processes_may_migrate_at_once_and_refuse_a_newer_store(tmp_path, 
         await store.close()
     with pytest.raises(UsageError, match="schema version 999"):
         await open_store(store_url, tmp_path, Clock())
+
+
+async def test_a_later_migration_is_applied_once_and_whole_or_not_at_all(rig, tmp_path):
+    store, run = rig.store, await queue(rig, "a")
+    folder = shutil.copytree(files("hames.store") / "migrations", tmp_path / "migrations")
+    (folder / "0900_notes.sql").write_text("ALTER TABLE runs ADD COLUMN note TEXT")
+    (folder / "0900_notes.sqlite.sql").write_text("UPDATE runs SET note = 'sqlite'")
+    (folder / "0900_notes.postgres.sql").write_text("UPDATE runs SET note = 'postgres'")
+    (folder / "0901_broken.sql").write_text("UPDATE missing SET note = ''")
+    with pytest.raises(Exception, match="missing"):
+        await migrate(store.database, store.commits, folder)
+    (folder / "0901_broken.sql").unlink()
+    for _ in range(2):
+        await migrate(store.database, store.commits, folder)
+    assert await store.database.read("SELECT uid, note FROM runs") == [(run.uid, store.database.dialect)]
