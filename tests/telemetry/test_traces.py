@@ -7,11 +7,11 @@ import pytest
 
 import hames
 from hames.definitions.telemetry import TelemetrySettings
-from hames.errors import ModelError
+from hames.errors import ModelError, NotFound
 from hames.evals.fork import ForkRequest
 from hames.runtime.engine import LOCAL
 from hames.runtime.recordings import fork
-from hames.telemetry import metrics
+from hames.telemetry import metrics, observer
 from hames.telemetry.sampling import Verdict
 from hames.testing import ScriptedModel
 from hames.tools.tracing import span_id
@@ -150,6 +150,32 @@ async def test_runs_go_on_while_the_receiver_hangs_and_refuses(project, traced, 
     await flush()
     assert await telemetry.tally.totals(metrics.DROPPED) == {("traces",): [1]}
     assert len(receiver.named("invoke_workflow order")) == 1
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+async def test_a_run_that_cannot_be_read_costs_only_its_own_trace(
+    project, traced, receiver, flush, monkeypatch, restarted
+):
+    monkeypatch.setattr(observer, "GATHER_FOR_S", 3600)  # so that the three share a batch
+    traced()
+    ids = ("before", "broken", "after")
+    runs = [await project.run("order", {"order": "dropped" if restarted else "a"}, id=id) for id in ids]
+    if restarted:  # then the journal is also read to decide whether the trace is kept
+        await project.restart()
+        for run in runs:
+            await project.resolve(run, "done", "paid")
+    engine, broken = await project.engine(), await project.record(runs[1])
+    read = engine.store.journals.read
+
+    async def read_all_but_one(uid, *args, **options):
+        if uid == broken.uid:
+            raise NotFound("it is gone")
+        return await read(uid, *args, **options)
+
+    monkeypatch.setattr(engine.store.journals, "read", read_all_but_one)
+    await flush()
+    assert [span.attributes["hames.run.id"] for span in receiver.spans if not span.parent] == ["before", "after"]
+    assert await engine.telemetry.tally.totals(metrics.DROPPED) == {("traces",): [1]}
 
 
 @pytest.mark.heavy

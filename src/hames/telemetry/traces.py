@@ -3,8 +3,9 @@
 import asyncio
 import gzip
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
 
 from hames.definitions.telemetry import TelemetrySettings
 from hames.journal.events import Event, Kind
@@ -23,6 +24,14 @@ EVENTS_AT_ONCE = 25  # between two of these pages, runs get their turn
 BATCH_BYTES = 1024 * 1024
 
 log = logging.getLogger("hames.telemetry")
+
+
+@dataclass(slots=True)
+class _Ending:
+    run: RunRecord
+    seq: int
+    is_kept: bool | None  # None if only its journal can tell
+    is_dropped: bool = False
 
 
 class Traces:
@@ -48,25 +57,39 @@ class Traces:
             self._verdicts.pop(run.uid, None)
         if event.kind == Kind.RUN_ENDED:
             is_kept = verdict.keeps(run.uid) if verdict and run.epoch == 1 else None
-            if is_kept is not False and not self.backlog.add((run, event.seq, is_kept)):
+            if is_kept is not False and not self.backlog.add(_Ending(run, event.seq, is_kept)):
                 self._on_dropped("traces", 1)
 
-    async def _export(self, ended: list[tuple[RunRecord, int, bool | None]]) -> None:
+    async def _export(self, ended: list[_Ending]) -> None:
+        kept = []
+        for ending in ended:
+            with self._dropping_if_unreadable(ending):
+                if ending.is_kept or await self._judge(ending.run, ending.seq):
+                    kept.append(ending)
         batch, sent = otlp.Batch(self._settings.service_name), 0
-        kept = [(run, end_seq) for run, end_seq, is_kept in ended if is_kept or await self._judge(run, end_seq)]
         try:
-            for done, (run, end_seq) in enumerate(kept):
-                async with aclosing(self._fill(batch, run, end_seq)) as bodies:
+            for done, ending in enumerate(kept):
+                async with aclosing(self._fill(batch, ending)) as bodies:
                     async for body in bodies:
                         await self._send(body)
                         sent = done
             if batch.size_bytes:
                 await self._send(batch.take())
         except NotDelivered as error:
-            self._on_dropped("traces", len(kept) - sent)
+            self._on_dropped("traces", sum(not ending.is_dropped for ending in kept[sent:]))
             if not self._is_failing:
                 log.warning("traces are dropped until the OTLP receiver takes them: %s", error.message)
             self._is_failing = True
+
+    @contextmanager
+    def _dropping_if_unreadable(self, ending: _Ending) -> Iterator[None]:
+        """A run may be erased while it waits its turn, and that must not cost the others their traces."""
+        try:
+            yield
+        except Exception as error:
+            log.warning("a trace is dropped, since its run could not be read: %r", error, extra={"run": ending.run})
+            ending.is_dropped = True
+            self._on_dropped("traces", 1)
 
     async def _judge(self, run: RunRecord, end_seq: int) -> bool:
         verdict, intents = Verdict(self._settings), dict[str, Event]()
@@ -79,15 +102,17 @@ class Traces:
             verdict.add(event, call)
         return verdict.keeps(run.uid)
 
-    async def _fill(self, batch: otlp.Batch, run: RunRecord, end_seq: int) -> AsyncGenerator[bytes, None]:
+    async def _fill(self, batch: otlp.Batch, ending: _Ending) -> AsyncGenerator[bytes, None]:
         """Add the run's spans, and give the batch's body each time that it is full."""
-        fold, since_seq = SpanFold(self._store, run, self._settings.export_prompts), await self._last_end(run, end_seq)
-        async for event in self._events(run, end_seq):
-            spans = await fold.add(event)
-            for span in spans if event.seq > since_seq else ():
-                batch.add(run.uid, span)
-            if batch.size_bytes >= BATCH_BYTES:
-                yield batch.take()
+        run, fold = ending.run, SpanFold(self._store, ending.run, self._settings.export_prompts)
+        with self._dropping_if_unreadable(ending):
+            since_seq = await self._last_end(run, ending.seq)
+            async for event in self._events(run, ending.seq):
+                spans = await fold.add(event)
+                for span in spans if event.seq > since_seq else ():
+                    batch.add(run.uid, span)
+                if batch.size_bytes >= BATCH_BYTES:
+                    yield batch.take()
 
     async def _last_end(self, run: RunRecord, end_seq: int) -> int:
         """A retried run had failed, so all up to then has been exported."""
