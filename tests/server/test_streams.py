@@ -43,6 +43,20 @@ async def test_the_journal_comes_in_pages_with_its_large_values(admin):
     assert events[-1]["data"]["output"] == run["output"]
 
 
+async def test_a_page_of_the_journal_ends_with_the_event_that_fills_it(admin, monkeypatch):
+    run = await admin.start("greet", {"who": "x" * 10_000})
+    path = f"/v1/runs/{run['id']}/journal"
+    whole = (await admin.ok("GET", path))["items"]
+    monkeypatch.setattr("hames.server.routes.events.PAGE_BYTES", 5000)
+    pages = [await admin.ok("GET", path)]
+    while pages[-1]["next"]:
+        pages.append(await admin.ok("GET", path, cursor=pages[-1]["next"]))
+    assert len(pages) > 2 and all(len(str(page["items"][:-1])) < 5000 for page in pages)
+    assert [event for page in pages for event in page["items"]] == whole
+    async with admin.events(run) as events:
+        assert [event["data"] async for event in events] == whole
+
+
 async def test_a_client_that_never_reads_holds_up_neither_the_run_nor_the_shutdown(shop):
     @hames.workflow
     async def chatty(ctx):

@@ -6,15 +6,18 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel
 
-from hames.dispatch.control import Control
 from hames.dispatch.views import describe_event
 from hames.journal.events import ENDED
+from hames.journal.values import JsonObject
 from hames.server.dependencies import ThisCall, VisibleRun
-from hames.server.responses import KEEP_ALIVE, EventStream, JsonResponse, sse
+from hames.server.responses import KEEP_ALIVE, EventStream, JsonResponse, sse, to_bytes
 from hames.server.shapes import Page
 from hames.server.watch import Sight
+from hames.store.records import RunRecord
+from hames.store.store import Store
 
 EVENTS_PER_WRITE = 100
+PAGE_BYTES = 4 * 2**20
 MAX_SEQ = 2**53
 
 router = APIRouter(prefix="/v1/runs/{id}", tags=["events"])
@@ -39,25 +42,40 @@ async def stream_events(
 ) -> EventStream:
     """Each event with its `seq` as its id, and live output such as `token` with no id, until the run ends."""
     after = cursor if last_event_id is None else last_event_id
-    return EventStream(_stream(call.engine.control, call.watch().sights(run), after + 1))
+    return EventStream(_stream(call.engine.store, call.watch().sights(run), after + 1))
 
 
 @router.get("/journal", response_model=Page[JournalEvent])
 async def read_journal(
     call: ThisCall, run: VisibleRun, cursor: After = -1, limit: Annotated[int, Query(ge=1, le=10_000)] = 1000
 ) -> JsonResponse:
-    events = await call.engine.control.events(run, cursor + 1, limit)
-    has_more = bool(events) and events[-1].seq + 1 < run.next_seq
-    return JsonResponse({"items": list(map(describe_event, events)), "next": str(events[-1].seq) if has_more else None})
+    """Large events end a page before its `limit`; go on until `next` is null."""
+    return journal_page(run, await _read(call.engine.store, run, cursor + 1, limit))
 
 
-async def _stream(control: Control, sights: AsyncIterator[Sight], next_seq: int) -> AsyncIterator[bytes]:
+def journal_page(run: RunRecord, items: list[JsonObject]) -> JsonResponse:
+    has_more = bool(items) and items[-1]["seq"] + 1 < run.next_seq
+    return JsonResponse({"items": items, "next": str(items[-1]["seq"]) if has_more else None})
+
+
+async def _read(store: Store, run: RunRecord, start_seq: int, limit: int) -> list[JsonObject]:
+    """Large fields are loaded one event at a time, and the event that reaches `PAGE_BYTES` is the last."""
+    events, size_bytes = [], 0
+    for event in await store.journals.read(run.uid, start_seq, limit):
+        events.append(describe_event(event) | {"data": await store.blobs.restore(run.tenant, event.data)})
+        size_bytes += len(to_bytes(events[-1]))
+        if size_bytes >= PAGE_BYTES:
+            break
+    return events
+
+
+async def _stream(store: Store, sights: AsyncIterator[Sight], next_seq: int) -> AsyncIterator[bytes]:
     async for run, live, keep_alive in sights:
         if live:
             yield b"".join(sse(each, each["kind"]) for each in live)
-        while next_seq < run.next_seq and (events := await control.events(run, next_seq, EVENTS_PER_WRITE)):
-            yield b"".join(sse(describe_event(event), event.kind, event.seq) for event in events)
-            next_seq = events[-1].seq + 1
+        while next_seq < run.next_seq and (events := await _read(store, run, next_seq, EVENTS_PER_WRITE)):
+            yield b"".join(sse(event, event["kind"], event["seq"]) for event in events)
+            next_seq = events[-1]["seq"] + 1
         if run.status in ENDED and run.is_settled:
             return
         if keep_alive:
