@@ -168,6 +168,7 @@ BAD_FILES = {
     "curly quotes": ("a.yaml", CHARGE + "ok_when: '{{ output == \u201cok\u201d }}'", "left double quotation mark"),
     "nan": ("a.toml", "timeout = nan", "timeout is nan"),
     "list": ("a.yaml", "- name: a", "must be a table"),
+    "a field's inner name": ("a.yaml", CHARGE + "schemas: {}", "unknown key 'schemas'; did you mean 'schema'?"),
     "unset": ("a.yaml", CHARGE + "group: ${NOT_SET}", "line 4, group: ${NOT_SET} is not set"),
     "unset url": ("a.yaml", "name: a\nendpoint: ${NOT_SET}/x", "line 2, endpoint: ${NOT_SET} is not set"),
     "bare guard": (

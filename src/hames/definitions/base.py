@@ -18,7 +18,12 @@ MAX_DURATION_S = 100 * 365 * 86400
 
 
 class Spec(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, populate_by_name=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+def written_fields(model: type[BaseModel]) -> dict[str, Any]:
+    """Each key as users write it, with its type."""
+    return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
 
 
 def seconds(duration: Any) -> float:
@@ -51,7 +56,7 @@ def as_list(given: Any) -> Any:
     return [given] if isinstance(given, str) else given
 
 
-Text: TypeAlias = Annotated[str, BeforeValidator(_as_text)]
+Text: TypeAlias = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float)]
 Duration: TypeAlias = Annotated[float, BeforeValidator(seconds, json_schema_input_type=float | str)]
 Schema: TypeAlias = Annotated[JsonObject, AfterValidator(_check_schema)]
 Effect: TypeAlias = Literal["read", "idempotent", "once"]

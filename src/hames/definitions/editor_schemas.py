@@ -9,7 +9,7 @@ from hames.definitions.agents import AgentSpec
 from hames.definitions.settings import Settings
 from hames.definitions.tools import ToolSpec
 from hames.definitions.workflows import WorkflowSpec
-from hames.definitions.workflows_tasks import TASK_TYPES, task_class
+from hames.definitions.workflows_tasks import LONG_TYPES, TASK_TYPES
 from hames.journal.values import Json, JsonObject
 
 FILES: dict[str, type[BaseModel]] = {
@@ -20,7 +20,7 @@ FILES: dict[str, type[BaseModel]] = {
 }
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 # What a table may be shortened to.
-_SHORTHANDS = {"Approval": ["string", "boolean"], "Sandbox": ["boolean"]}
+_SHORTHANDS = {"Approval": ["string", "boolean"], "Sandbox": ["boolean"], "StageWait": ["string"]}
 
 
 class _AsWritten(GenerateJsonSchema):
@@ -58,14 +58,10 @@ def _as_written(name: str, table: JsonObject) -> None:
         table["type"] = ["object", *_SHORTHANDS[name]]
     if name == "ModelSpec":
         del table["required"]  # the embedded model needs no name
-    if version := table.get("properties", {}).get("version"):
-        version["anyOf"].append({"type": "number"})
 
 
 def _any_task() -> Json:
-    spellings = [*TASK_TYPES, *(f"{short}_node" for short in TASK_TYPES)]
-    classes = {type: task_class({"type": type}) for type in spellings}
-    classes = {type: cls for type, cls in classes.items() if cls in TASK_TYPES.values()}
+    classes = TASK_TYPES | {long: TASK_TYPES[short] for long, short in LONG_TYPES.items()}
     return {
         "required": ["name", "type"],
         "properties": {"type": {"enum": list(classes)}},

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from hames.definitions.base import Spec
+from hames.definitions.base import Spec, written_fields
 from hames.definitions.wording import unknown
 from hames.errors import UsageError
 
@@ -14,8 +14,8 @@ S = TypeVar("S", bound=Spec)
 
 def from_keywords(spec: type[S], keywords: Mapping[str, Any], owner: str) -> S:
     """A mistake is a `UsageError` that starts with `owner`."""
-    keys = [field.alias or name for name, field in spec.model_fields.items()]
-    if strange := sorted(keywords.keys() - {*keys, *spec.model_fields}):
+    keys = written_fields(spec)
+    if strange := sorted(keywords.keys() - keys.keys()):
         raise UsageError(f"{owner}: {unknown('key', strange[0], keys)}", code="bad_definition")
     try:
         return spec.model_validate(keywords)

@@ -68,7 +68,7 @@ def _as_words(command: Any) -> Any:
 Url: TypeAlias = Annotated[str, AfterValidator(check_url)]
 Command: TypeAlias = Annotated[
     list[Text],
-    BeforeValidator(_as_words, json_schema_input_type=str | list[str]),
+    BeforeValidator(_as_words, json_schema_input_type=str | list[Text]),
     Field(min_length=1),
 ]
 HeaderName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]

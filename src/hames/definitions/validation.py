@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from hames.definitions.base import written_fields
 from hames.definitions.documents import Document, Location, value_at
 from hames.definitions.environment import Environment, without_secrets
 from hames.definitions.sources import Origin
@@ -148,27 +149,26 @@ def _reword(detail: ErrorDetails) -> str:
 
 
 def _keys_at(model: type[BaseModel], content: Json, location: Location) -> list[str]:
-    fields = _fields(model)
+    fields = written_fields(model)
     steps = iter(enumerate(location))
     for position, part in steps:
         annotation = fields.get(str(part))
-        while annotation and not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
+        while annotation and not _is_model(annotation):
             if typing.get_origin(annotation) in (list, dict):
                 position, _ = next(steps, (position, None))
             annotation = next((inner for inner in typing.get_args(annotation) if _holds_model(inner)), None)
         if annotation is Task:
             annotation = task_class(value_at(content, location[: position + 1]))
-        fields = _fields(annotation) if annotation else {}
+        fields = written_fields(annotation) if annotation else {}
     return list(fields)
 
 
-def _fields(model: type[BaseModel]) -> dict[str, Any]:
-    return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
+def _is_model(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
 
 
 def _holds_model(annotation: Any) -> bool:
-    is_model = isinstance(annotation, type) and issubclass(annotation, BaseModel)
-    return is_model or any(map(_holds_model, typing.get_args(annotation)))
+    return _is_model(annotation) or any(map(_holds_model, typing.get_args(annotation)))
 
 
 def _repair(content: Json, mistake: _Mistake) -> list[Location]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlia
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
-from hames.definitions.base import Duration, Schema, Spec, as_list, seconds
+from hames.definitions.base import Duration, Schema, Spec, as_list, seconds, written_fields
 from hames.definitions.documents import Findings, Location
 from hames.definitions.models import OnOverflow
 from hames.definitions.sources import FileTemplate
@@ -260,7 +260,7 @@ TASK_TYPES: dict[str, type[Task]] = {
     "audio": AudioTask,
     "plan": PlanTask,
 }
-_LONG_TYPES = {f"{short}_node": short for short in ("llm", "tool", "decision", "image", "audio")}
+LONG_TYPES = {f"{short}_node": short for short in ("llm", "tool", "decision", "image", "audio")}
 
 
 def task_class(fields: Json) -> type[Task]:
@@ -270,7 +270,7 @@ def task_class(fields: Json) -> type[Task]:
 
 def _short_type(fields: Json) -> str:
     written = str(fields.get("type", "")) if isinstance(fields, dict) else ""
-    return _LONG_TYPES.get(written, written)
+    return LONG_TYPES.get(written, written)
 
 
 def _validate(fields: Json, info: ValidationInfo) -> Task:
@@ -280,7 +280,7 @@ def _validate(fields: Json, info: ValidationInfo) -> Task:
     if not isinstance(fields, dict):
         raise ValueError("a task is a table with a name and a type")
     # Which further keys are right depends on the type, so only the common ones are read. `mistakes` names the type.
-    common = {field.alias or key for key, field in Task.model_fields.items()}
+    common = written_fields(Task)
     return Task.model_validate({key: fields[key] for key in fields if key in common}, context=info.context)
 
 
