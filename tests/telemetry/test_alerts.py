@@ -5,7 +5,7 @@ import pytest
 from hames.definitions.settings import load_settings
 from hames.errors import DefinitionError
 from hames.runtime.engine import Engine
-from hames.telemetry import observer
+from hames.telemetry import alerts, observer
 from support.watched import furnish
 
 DOWN = {"name": "tool_down", "severity": "critical", "subject": "pay", "message": "<b> is down", "resolved": False}
@@ -34,6 +34,16 @@ async def test_an_alert_is_sent_once_by_all_processes_until_it_is_resolved_or_ol
     assert await sound(resolved=True) == await sound(resolved=True) == [False, False, True]
     assert await sound() == [False, False, True, False]
     assert receiver.alerts[0]["text"] == "[hames] critical: tool_down (pay): &lt;b&gt; is down"
+
+
+async def test_a_secret_in_an_alert_is_neither_stored_nor_sent(project, model, receiver, sound, monkeypatch):
+    monkeypatch.setenv("HOOK_TOKEN", "open-sesame")
+    settings = f'[alerts]\nwebhook = "{receiver.url}/hook"\nwebhook_headers = {{ Token = "${{HOOK_TOKEN}}" }}\n'
+    furnish(project, model, settings)
+    assert await sound(subject="open-sesame", message="open-sesame is down") == [False]
+    stored = await (await project.engine()).store.shared.get(alerts.KEY)
+    assert stored and "sesame" not in str([stored, receiver.alerts])
+    assert await sound(subject="open-sesame", resolved=True) == [False, True]
 
 
 async def test_an_alert_that_did_not_get_through_goes_when_it_is_next_raised(receiver, sound, caplog):

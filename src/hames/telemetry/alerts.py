@@ -64,6 +64,7 @@ class Alerts:
         self._host = host
         self._settings = settings.alerts
         self._secrets = Secrets(settings.secrets)
+        self._kept_for_s = max(STANDS_FOR_S, settings.alerts.repeat_after)
         self._service = settings.telemetry.service_name
         self._send_email = partial(send_notice, settings.smtp, folder, settings.alerts.email)
         self._on_dropped = on_dropped
@@ -74,7 +75,8 @@ class Alerts:
             self.poster = posting.Poster(host.clock, settings.alerts.webhook, headers)
 
     def add(self, alert: JsonObject) -> None:
-        if not self.backlog.add(alert):
+        """It is masked here, since its subject may be an address from the environment and is stored as its key."""
+        if not self.backlog.add(alert | {name: self._secrets.mask(alert[name]) for name in ("subject", "message")}):
             self._on_dropped("alerts", 1)
 
     async def standing(self) -> list[JsonObject]:
@@ -85,7 +87,7 @@ class Alerts:
         unsent = [alert for alert in alerts if await self._change(partial(self._note, alert))]
         try:
             while unsent:
-                if not await self._deliver(self._secrets.mask(unsent[0])):
+                if not await self._deliver(unsent[0]):
                     self._on_dropped("alerts", 1)
                     await self._change(partial(_forget_sending, unsent[:1]))
                 del unsent[0]
@@ -100,10 +102,10 @@ class Alerts:
             result = change(standing)
             return dict(list(standing.items())[-MAX_STANDING:]), result
 
-        return await self._host.store.shared.update(KEY, changed, max(STANDS_FOR_S, self._settings.repeat_after))
+        return await self._host.store.shared.update(KEY, changed, self._kept_for_s)
 
     def _unexpired(self, stored: Json) -> JsonObject:
-        oldest = self._host.clock.now() - max(STANDS_FOR_S, self._settings.repeat_after)
+        oldest = self._host.clock.now() - self._kept_for_s
         return {key: alert for key, alert in (stored or {}).items() if alert["raised_at"] > oldest}
 
     def _note(self, alert: JsonObject, standing: JsonObject) -> bool:
@@ -115,7 +117,7 @@ class Alerts:
         is_wanted = SEVERITIES.index(alert["severity"]) >= SEVERITIES.index(settings.min_severity)
         is_due = sent_at is None or now - sent_at >= settings.repeat_after
         is_news = bool(settings.webhook or settings.email) and is_wanted and is_due
-        kept = self._secrets.mask({name: alert[name] for name in ("name", "severity", "subject")})
+        kept = {name: alert[name] for name in ("name", "severity", "subject")}
         standing[_identity(alert)] = kept | {"raised_at": now, "sent_at": now if is_news else sent_at}
         return is_news
 
