@@ -1,5 +1,6 @@
 import dataclasses
 import datetime
+from typing import Annotated, Literal
 
 import pydantic
 import pytest
@@ -45,6 +46,19 @@ async def test_a_types_own_validators_are_fed_back():
 )
 async def test_any_type_or_schema_can_be_the_output(output, reply, value):
     assert await ScriptedModel(reply).ask("Go", output=output) == value
+
+
+async def test_a_type_need_not_be_hashable_and_what_is_no_type_is_a_usage_error():
+    assert await ScriptedModel(3).ask("Go", output=Annotated[int, {"unit": "days"}]) == 3
+    with pytest.raises(hames.UsageError, match="is neither"):
+        await ScriptedModel().ask("Go", output=["yes", "no"])
+
+
+async def test_the_schema_of_a_type_does_not_depend_on_what_was_asked_before():
+    model = ScriptedModel("a", "a")
+    await model.ask("Go", output=Literal["a", "b"])
+    await model.ask("Go", output=Literal["b", "a"])
+    assert [request.output_schema["enum"] for request in model.requests] == [["a", "b"], ["b", "a"]]
 
 
 async def test_a_fallback_is_another_model(server):

@@ -32,6 +32,8 @@ class OutputType:
 def output_type(output: Any) -> OutputType:
     if output is None or output is str:
         return OutputType()
+    if isinstance(output, type):
+        return _of_class(output)
     if not isinstance(output, dict):
         return _of_type(output)
     if mistake := schema_mistake(output):
@@ -39,10 +41,14 @@ def output_type(output: Any) -> OutputType:
     return OutputType(output)
 
 
-@functools.lru_cache(maxsize=256)
 def _of_type(output: Any) -> OutputType:
     try:
         adapter = TypeAdapter(output)
         return OutputType(adapter.json_schema(), adapter)
     except PydanticUserError as error:
         raise UsageError(f"output must be a JSON Schema or a type that has one, and {output!r} is neither") from error
+
+
+# Classes only. Literal["a", "b"] equals Literal["b", "a"], so a cache would give both the schema of whichever came
+# first, and a resumed run might make another request than it recorded.
+_of_class = functools.lru_cache(maxsize=256)(_of_type)
