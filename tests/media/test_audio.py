@@ -137,3 +137,11 @@ async def test_embeddings_never_come_from_a_fallback(server, run_task):
     server.replies.append((404, "no such model"))
     assert (await run_task('type = "tool"\ntool = "embed"\nargs.texts = ["a"]'))["status"] == "failed"
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(("budget", "code"), [("tokens = 10", "budget_exceeded"), ("usd = 1", "no_price")])
+async def test_embeddings_stay_inside_the_budget(server, run_task, budget, code):
+    server.replies.append({"data": [{"embedding": [1]}], "usage": {"prompt_tokens": 100}})
+    run = await run_task(f'type = "tool"\ntool = "embed"\nargs.texts = ["{"word " * 100}"]\n[dag.budget]\n{budget}')
+    assert (run["status"], server.requests) == ("failed", [])
+    assert run["error"]["code"] == code

@@ -107,3 +107,9 @@ async def test_the_price_is_the_entrys_or_the_providers_or_the_listed_one(models
         usage["prompt_tokens_details"]["cached_tokens"] = 400
     server.script(raw({"choices": [{"message": {"content": "ok"}}], "usage": usage}))
     assert (await models.chat()).usage.usd == pytest.approx(usd)
+
+
+async def test_a_reply_that_a_small_window_cut_short_is_not_blamed_on_the_budget(models, server):
+    models.configure(context_window=2048)
+    server.script(lambda body: says("Half a", finish="length", usage=(50, body["max_tokens"])))
+    assert await spend(models, {"tokens": 100_000}, 1) == ["cut_off"]

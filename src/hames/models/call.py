@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from hames.errors import ModelError
 from hames.journal.usage import Usage
 from hames.journal.values import JsonObject
-from hames.kernel.budget import BudgetExceeded
 from hames.kernel.steps import Attempt
 from hames.models import spending
 from hames.models.entry import Entry
@@ -132,11 +131,10 @@ class ModelCall:
         expected = entry.expected_input(estimated) + entry.expected_output(request.max_tokens)
         if not budget.allowances:
             return await self._pace(entry, request, estimated, expected)
-        is_unlimited = request.max_tokens is None
-        async with spending.reserved(budget, entry, request, estimated):
+        async with spending.reserved(budget, entry, request, estimated) as cut_off:
             completion = await self._pace(entry, request, estimated, expected)
-        if is_unlimited and completion.stop_reason == "length":
-            raise _cut_off_by_budget(self._attempt, request)
+        if cut_off and completion.stop_reason == "length":
+            raise cut_off
         return completion
 
     async def _pace(self, entry: Entry, request: Request, estimated: int, expected: int) -> Completion:
@@ -229,16 +227,3 @@ def _explained(error: ModelError, request: Request) -> ModelError:
         message = f"{error.message} (the prompt holds invisible characters: {', '.join(found)})"
         return ModelError(message, code=error.code, details=error.details)
     return error
-
-
-def _cut_off_by_budget(attempt: Attempt, request: Request) -> Exception:
-    """Nobody asked for a short reply, so a short one must not pass for whole."""
-    if request.max_tokens == spending.DEFAULT_MAX_TOKENS:
-        return failure(
-            "cut_off", f"under a budget, a reply ends at {request.max_tokens} tokens unless max_tokens is set"
-        )
-    tightest = max(attempt.scope.budget.allowances, key=lambda each: each.spent / each.limit)
-    return BudgetExceeded(
-        f"the budget of {tightest.limit:g} {tightest.unit} ran out in the middle of a reply",
-        details={"unit": tightest.unit, "scope": tightest.scope},
-    )

@@ -45,6 +45,9 @@ class Entry:
 
     async def prepare(self) -> None:
         await self.provider.prepare()
+        await self.look_up_price()
+
+    async def look_up_price(self) -> None:
         if not self._priced:
             self.pricer = await find_pricer(self.spec)
             self._priced = True

@@ -11,10 +11,10 @@ from typing import Generic, TypeVar
 
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError, StepError
-from hames.journal.usage import Usage
 from hames.journal.values import File, JsonObject, is_file
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step, back_off
+from hames.models import spending
 from hames.models.call import is_worth_retrying
 from hames.models.entry import Entry
 from hames.models.failures import MALFORMED, failure
@@ -24,6 +24,7 @@ from hames.models.local.job import VOICE_NAME
 from hames.models.media import replies
 from hames.models.media.pictures import fit_picture
 from hames.models.media.sounds import check_recording
+from hames.models.tokens import FILE_TOKENS, estimate
 
 T = TypeVar("T")
 
@@ -109,11 +110,13 @@ class MediaModels:
         vectors: list[list[float]] = []
         # No fallbacks, since the vectors of two models cannot be compared.
         entry = self._chain(model, work)[0]
+        await entry.look_up_price()
         for start in range(0, len(inputs), EMBEDDED_AT_ONCE):
             batch = inputs[start : start + EMBEDDED_AT_ONCE]
             order = _Order(work, {"input": batch}, functools.partial(replies.read_vectors, len(batch)))
-            found, tokens = await self._persist(attempt, entry, order, has_fallback=False)
-            attempt.charge(Usage(tokens, 0, tokens * entry.spec.price.input / 1e6 if entry.spec.price else None))
+            async with spending.reserved_for_input(attempt.scope.budget, entry, _billed_tokens(entry.spec, batch)):
+                found, tokens = await self._persist(attempt, entry, order, has_fallback=False)
+                attempt.charge(spending.priced(entry, tokens, 0))
             vectors += found
         return vectors
 
@@ -185,6 +188,12 @@ def _with_voice(spec: ModelSpec, fields: JsonObject) -> ModelSpec:
         message = f"{fields['voice'][:100]!r} is not a Piper voice, which has a name such as en_GB-cori-high"
         raise ModelError(message, code="bad_request")
     return spec.model_copy(update={"model": fields["voice"]})
+
+
+def _billed_tokens(spec: ModelSpec, inputs: Sequence[str | JsonObject]) -> int:
+    if spec.provider == "local":  # it reports no usage
+        return 0
+    return sum(estimate(each) if isinstance(each, str) else FILE_TOKENS for each in inputs)
 
 
 async def _as_input(scope: Scope, file: JsonObject) -> JsonObject:
