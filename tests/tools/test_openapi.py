@@ -136,3 +136,23 @@ async def test_one_health_check_covers_a_whole_api(desk, site):
         desk.rig.clock.advance(30)
     assert len(site.at("/health")) == 5
     assert [row["state"] for row in await desk.gate.report()] == ["down"] * 3
+
+
+async def test_a_form_whose_media_type_has_a_charset_is_still_a_form(desk, site):
+    fields = {"type": "object", "properties": {"note": {"type": "string"}}}
+    await open_api(desk, site, {"/form": posting(fields, "application/x-www-form-urlencoded; charset=utf-8")})
+    await desk.output("api.add", {"note": "hi"})
+    assert site.received[0].body == b"note=hi"
+
+
+@pytest.mark.parametrize(("only", "target"), [("add", "/api/a"), ("add_2", "/api/b")])
+async def test_an_operations_name_does_not_depend_on_which_others_are_imported(desk, site, only, target):
+    await open_api(desk, site, {"/a": posting({}), "/b": posting({})}, only=[only])
+    await desk.output(f"api.{only}")
+    assert site.received[0].target == target
+
+
+async def test_a_null_cookie_is_not_sent(desk, site):
+    await open_api(desk, site, {"/a": {"get": {"parameters": [{"name": "session", "in": "cookie"}]}}})
+    await desk.output("api.get_a", {"session": None})
+    assert "Cookie" not in site.received[0].headers

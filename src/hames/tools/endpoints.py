@@ -126,8 +126,8 @@ def _pairs(name: str, value: Json, style: str | None = None) -> Iterator[tuple[s
 
 def _placed_headers(headers: list[tuple[Place, Json]], cookies: list[tuple[Place, Json]]) -> dict[str, str]:
     placed = {place.name: _joined(value) for place, value in headers if value is not None}
-    if cookies:
-        placed["Cookie"] = "; ".join(f"{place.name}={quote(_joined(value), safe='')}" for place, value in cookies)
+    if pairs := [f"{place.name}={quote(_joined(value), safe='')}" for place, value in cookies if value is not None]:
+        placed["Cookie"] = "; ".join(pairs)
     return placed
 
 

@@ -32,20 +32,22 @@ def import_operations(
     if not (isinstance(root, dict) and str(root.get("openapi")).startswith("3.")):
         raise ValueError("not an OpenAPI 3.0 or 3.1 document; convert a Swagger 2.0 one first")
     document = Document(root)
-    operations: dict[str, Operation] = {}
+    operations: list[Operation] = []
+    taken: set[str] = set()  # also by those that are not wanted, so that a name always means the same operation
     place = "paths"
     try:
         for path, item, method in _listed(document):
             place = f"{method.upper()} {path}"
-            name = _free_name(item[method].get("operationId") or f"{method} {path}", operations)
+            name = _free_name(item[method].get("operationId") or f"{method} {path}", taken)
+            taken.add(name)
             if wanted(name):
-                operations[name] = _Importer(document, item, method, headers).operation(name, path, base_url)
+                operations.append(_Importer(document, item, method, headers).operation(name, path, base_url))
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"{place}: is not shaped as OpenAPI says ({type(error).__name__}: {error})") from None
-    _check_schemas(document, list(operations.values()))
-    return list(operations.values())
+    _check_schemas(document, operations)
+    return operations
 
 
 def _listed(document: Document) -> Iterator[tuple[str, JsonObject, str]]:
@@ -55,7 +57,7 @@ def _listed(document: Document) -> Iterator[tuple[str, JsonObject, str]]:
             yield from ((path, item, method) for method in METHODS if method in item)
 
 
-def _free_name(wish: str, taken: Mapping[str, object]) -> str:
+def _free_name(wish: str, taken: set[str]) -> str:
     name = stem = re.sub(r"[^\w-]+", "_", str(wish)).strip("_")
     count = 1
     while name in taken:
@@ -125,9 +127,10 @@ class _Importer:
 
     def _add_body(self, body: JsonObject) -> str:
         """Returns the encoding."""
-        media_type = min(body["content"], key=lambda kind: ("json" not in kind, kind not in _ENCODINGS))
-        encoding = _ENCODINGS.get(media_type, media_type.partition(";")[0])
-        declared = (body["content"][media_type] or {}).get("schema")
+        content = {kind.partition(";")[0].strip(): media for kind, media in body["content"].items()}
+        media_type = min(content, key=lambda kind: ("json" not in kind, kind not in _ENCODINGS))
+        encoding: str = _ENCODINGS.get(media_type, media_type)
+        declared = (content[media_type] or {}).get("schema")
         is_structured = "json" in encoding or media_type in _ENCODINGS
         schema = self._document.follow(declared) or {}
         fields = schema.get("properties", {})
