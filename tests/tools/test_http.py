@@ -152,3 +152,13 @@ async def test_cookies_do_not_carry_over_between_calls(desk, site):
     await desk.output("t")
     await desk.output("t")
     assert "Cookie" not in site.received[1].headers
+
+
+@pytest.mark.parametrize(
+    ("retry_after", "requests"),
+    [("3600", 1), ("Fri, 01 Jan 2100 00:00:00 GMT", 1), ("Sat, 01 Jan 2000 00:00:00 GMT", 2), ("soon", 2)],
+)
+async def test_a_call_is_not_retried_when_it_is_told_to_wait_long(desk, site, retry_after, requests):
+    site.routes["/t"] = lambda _: web.Response(status=429, headers={"Retry-After": retry_after})
+    await desk.open(tool(site, retries=1))
+    assert ((await desk.error("t"))["code"], len(site.received)) == ("http_error", requests)

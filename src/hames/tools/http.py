@@ -4,8 +4,10 @@ Only a connection that was never made, or a 4xx, means that nothing happened. Al
 """
 
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from email.utils import parsedate_to_datetime
 from typing import NoReturn
 
 import aiohttp
@@ -159,10 +161,18 @@ def _fail(request: Request, response: aiohttp.ClientResponse, body: bytes) -> No
     message = f"{_shown(request)} answered {status}: {excerpt}".removesuffix(": ")
     if not 400 <= status < 500:
         raise OutcomeUnknown(message, code="http_error", details={"status": status})
-    asked = response.headers.get("Retry-After", "")
-    pause_s = float(asked) if re.fullmatch(r"\d+(\.\d+)?", asked) else 0
+    pause_s = _retry_after_s(response.headers.get("Retry-After", ""))
     retryable = status in (408, 425, 429) and pause_s <= MAX_RETRY_AFTER_S
     raise ToolError(message, code="http_error", details={"status": status}, retryable=retryable, retry_after_s=pause_s)
+
+
+def _retry_after_s(header: str) -> float:
+    if re.fullmatch(r"\d+(\.\d+)?", header):
+        return float(header)
+    try:
+        return max(parsedate_to_datetime(header).timestamp() - time.time(), 0)
+    except (ValueError, OverflowError):
+        return 0
 
 
 def _shown(request: Request) -> str:
