@@ -138,3 +138,10 @@ async def test_an_outbox_gets_one_file_for_each_email(desk):
 async def test_with_no_mail_settings_it_says_what_to_set(desk):
     await desk.open()
     assert "[smtp]" in (await send(desk))["error"]["message"]
+
+
+async def test_a_login_that_cannot_be_encoded_puts_nothing_in_doubt(desk, mail, monkeypatch):
+    monkeypatch.setenv("MAIL_PASSWORD", "pässword")
+    await desk.open(settings=mail.settings + 'username = "u"\npassword = "${MAIL_PASSWORD}"\ntls = false')
+    run = await send(desk)
+    assert run["status"] == "failed" and "ASCII" in run["error"]["message"]

@@ -55,6 +55,8 @@ def _log_in(server: smtplib.SMTP, settings: SmtpSettings) -> None:
         server.starttls(context=ssl.create_default_context())
     server.ehlo_or_helo_if_needed()
     if settings.username and settings.password:
+        if not (settings.username + settings.password).isascii():  # smtplib would raise, and put the email in doubt
+            raise ToolError("the username and password under [smtp] must be ASCII", code="email_failed")
         server.login(settings.username, settings.password)
 
 
