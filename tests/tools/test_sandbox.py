@@ -160,3 +160,20 @@ async def test_a_commands_script_is_not_imported_into_the_worker(project):
     script = "import os; assert os.getcwd() == '/scratch'; print(7)"
     project.write({"tools/seven.py": script, "tools/seven.yaml": "{name: seven, command: python3 ./seven.py}"})
     assert (await call_in(project, "seven", {}))["output"] == 7
+
+
+BUSY_TOOL = """
+import hames
+
+@hames.tool(effect="read", sandbox=True, retries=1)
+def busy():
+    raise hames.ToolError("busy", code="busy", details={"queue": 3}, retryable=True)
+"""
+
+
+async def test_a_tool_error_leaves_the_sandbox_whole(project):
+    project.write({"tools/busy.py": BUSY_TOOL})
+    run = await call_in(project, "busy", {})
+    [failure] = await project.events(run, "step.failed")
+    assert failure.data["error"]["details"] == {"queue": 3}
+    assert [attempt["code"] for attempt in failure.data["detail"]["attempts"]] == ["busy"]

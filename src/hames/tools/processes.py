@@ -15,7 +15,14 @@ from hames.errors import OutcomeUnknown, ToolError
 from hames.journal.values import JsonObject, decode, encode
 from hames.kernel.steps import Attempt
 from hames.tools import sandboxed_python
-from hames.tools.contract import Transport, UnusableReply, describe_call, preparing_to_send, reply_too_large
+from hames.tools.contract import (
+    BadArguments,
+    Transport,
+    UnusableReply,
+    describe_call,
+    preparing_to_send,
+    reply_too_large,
+)
 from hames.tools.files import read_files
 from hames.tools.keys import KEY_VARIABLE
 from hames.tools.python import PythonTool
@@ -24,6 +31,8 @@ from hames.tools.sandbox import OPT_OUT, SCRATCH, SEARCH_PATH, sandboxed
 
 STDERR_TAIL_BYTES = 2000
 CHUNK_BYTES = 2**16
+# The gate goes by the class: one counts as done, and the other says nothing of the tool's health.
+_ERROR_KINDS = {kind.code: kind for kind in (UnusableReply, BadArguments)}
 
 
 class Processes:
@@ -66,9 +75,8 @@ class Processes:
                 outcome = sandboxed_python.unpack(decode(reply))
             except ValueError:
                 raise ToolError(f"{spec.name} ended without a result") from None
-            if "error" in outcome:
-                kind = UnusableReply if outcome["code"] == UnusableReply.code else ToolError
-                raise kind(outcome["error"], code=outcome["code"])
+            if error := outcome.get("error"):
+                raise _ERROR_KINDS.get(error["code"], ToolError)(**error)
             return outcome["output"]
 
         return send

@@ -9,7 +9,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from hames.journal.events import as_step_error
+from hames.journal.events import as_step_error, error_to_json
 from hames.journal.values import File, Json, JsonObject, decode, encode, refuse, to_json
 from hames.tools.contract import ToolCall
 from hames.tools.python import PythonTool
@@ -44,9 +44,20 @@ def main() -> None:
         try:
             outcome = pack({"output": _call(unpack(decode(sys.stdin.buffer.read())))})
         except Exception as error:
-            described = as_step_error(error)
-            outcome = pack({"error": described.message, "code": described.code})
+            outcome = pack({"error": _describe(error)})
         channel.write(outcome)
+
+
+def _describe(error: Exception) -> JsonObject:
+    """The arguments of a `ToolError` like it."""
+    failure = as_step_error(error)
+    return {
+        "message": failure.message,
+        "code": failure.code,
+        "details": error_to_json(failure, "").get("details"),
+        "retryable": failure.retryable,
+        "retry_after_s": failure.retry_after_s,
+    }
 
 
 def _call(job: JsonObject) -> object:
