@@ -107,3 +107,13 @@ async def test_only_an_optional_server_may_be_down_at_the_start(desk, site, clos
     assert "going on without it" in caplog.text
     assert (await desk.gate.report())[-1]["state"] == "down"
     assert (await desk.error("shop.about"))["code"] == "tool_down"
+
+
+@pytest.mark.parametrize("shop", [("stdio", "current")], indirect=True)
+async def test_a_read_that_reconciles_an_effect_is_not_sent_under_its_key(shop, desk, site):
+    site.routes["/pay"] = site.drop
+    pay = {"name": "pay", "endpoint": f"{site.url}/pay", "effect": "once", "reconcile": "shop.about"}
+    overrides = {"about": {"ok_when": "{{ false }}"}}  # the refusal quotes what the server was sent
+    await desk.open(shop.file | {"overrides": overrides}, pay)
+    [wait] = (await desk.call("pay"))["waits"]
+    assert "traceparent" in wait["message"] and "idempotency-key" not in wait["message"]

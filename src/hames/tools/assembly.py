@@ -81,14 +81,14 @@ def _operation_tool(hub: "ToolHub", spec: ToolSpec, operation: Operation) -> Too
 
 
 def _mcp_tool(hub: "ToolHub", spec: ToolSpec, listed: JsonObject) -> Tool:
-    async def send(attempt: Attempt, args: JsonObject) -> object:
-        return await hub.mcp_server(spec).call(attempt, listed["name"], args, hub.settings.max_reply_bytes)
-
-    policy = _member_policy(spec, listed["name"], listed, read_only=spec.trusted and listed["read_only"])
+    name = listed["name"]
+    policy = _member_policy(spec, name, listed, read_only=spec.trusted and listed["read_only"])
     effect: Effect = policy.effect or "once"
-    return Tool(
-        f"{spec.name}.{listed['name']}", spec.version, "mcp", effect, policy, send, spec.mcp_url, fixed_headers(spec)
-    )
+
+    async def send(attempt: Attempt, args: JsonObject) -> object:
+        return await hub.mcp_server(spec).call(attempt, name, args, effect, hub.settings.max_reply_bytes)
+
+    return Tool(f"{spec.name}.{name}", spec.version, "mcp", effect, policy, send, spec.mcp_url, fixed_headers(spec))
 
 
 def _is_wanted(spec: ToolSpec, name: str) -> bool:

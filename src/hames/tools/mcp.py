@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from hames.definitions.base import Effect
 from hames.definitions.schemas import schema_mistake
 from hames.errors import OutcomeUnknown, ToolError
 from hames.extras import needs_extra
@@ -71,14 +72,17 @@ class McpServer:
             for tool in tools
         ]
 
-    async def call(self, attempt: Attempt, name: str, args: JsonObject, max_reply_bytes: int) -> object:
-        is_effect = attempt.key is not None
+    async def call(self, attempt: Attempt, name: str, args: JsonObject, effect: Effect, max_reply_bytes: int) -> object:
+        is_effect = effect != "read"
+        meta = {"traceparent": traceparent(attempt.scope.run.record.uid, attempt.path)}
+        if attempt.key and is_effect:  # `reconcile` has the key too, but only asks about it
+            meta[KEY_FIELD] = attempt.key
         try:
-            result = await self._send(attempt, name, args, probe=is_effect)
+            result = await self._send(name, args, meta, probe=is_effect)
         except (OutcomeUnknown, ToolError):
             if is_effect:
                 raise
-            result = await self._send(attempt, name, args, probe=True)
+            result = await self._send(name, args, meta, probe=True)
         if len(encode(result.model_dump(mode="json"))) > max_reply_bytes:
             raise reply_too_large(max_reply_bytes)
         text = "\n".join(block.text for block in result.content if isinstance(block, TextContent))
@@ -103,11 +107,10 @@ class McpServer:
             return None
         return schema
 
-    async def _send(self, attempt: Attempt, name: str, args: JsonObject, probe: bool) -> CallToolResult:
+    async def _send(self, name: str, args: JsonObject, meta: Any, probe: bool) -> CallToolResult:
         client = await self._live_client(probe)
-        meta: Any = {"traceparent": traceparent(attempt.scope.run.record.uid, attempt.path)}
         try:
-            return await client.call_tool(name, args, meta=meta | {KEY_FIELD: attempt.key} if attempt.key else meta)
+            return await client.call_tool(name, args, meta=meta)
         except Exception as error:
             message = f"{self._name}.{name} failed: {_reason(error)}"
             lost_session = isinstance(error, SessionNotFoundError)
