@@ -53,6 +53,11 @@ def test_the_printed_command_continues_a_run_from_any_folder(shop, tmp_path):
     assert [event["data"]["by"] for event in events if event["kind"] == "mail.answer"] == ["ana"]
 
 
+def test_detach_prints_only_the_id_of_a_run_that_has_ended(shop):
+    assert shop.cli("run", "echo", "--id", "a").stdout == "{}\n"
+    assert shop.cli("run", "echo", "--id", "a", "--detach").stdout == "a\n"
+
+
 @pytest.mark.heavy
 def test_detach_then_signal(shop):
     assert shop.cli("run", "papers", "--id", "合同 1", "--detach").stdout == "合同 1\n"

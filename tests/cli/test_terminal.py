@@ -8,6 +8,8 @@ import subprocess
 
 import pytest
 
+from support.chat_server import ChatServer, call
+
 
 @contextlib.contextmanager
 def started(project, *args, **streams):
@@ -80,3 +82,34 @@ def test_ctrl_c_lets_an_effect_finish_unless_it_is_pressed_again(shop, impatient
             (shop.folder / "gate").write_text("")
         assert process.wait() == 130
     assert shop.cli("resume", "a", "--json").json["status"] == status
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("args", "reply"),
+    [
+        (
+            ("plan", "Write", "--yes"),
+            {"tasks": [{"name": "a", "type": "tool", "tool": "slow_write"}], "output": "done"},
+        ),
+        (("chat", "clerk"), call("slow_write")),
+    ],
+)
+def test_sigterm_lets_the_effect_of_a_plan_or_a_chat_finish(shop, args, reply):
+    os.mkfifo(shop.folder / "gate")
+    with ChatServer(reply, lambda _: "Done") as model:
+        shop.write(
+            {
+                "hames.toml": f'[models.default]\nmodel = "m"\nbase_url = "{model.url}"',
+                "agents/clerk.yaml": "agent: {name: clerk, instructions: Help., tools: [slow_write]}",
+            }
+        )
+        with started(shop, *args, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            os.write(process.stdin.fileno(), b"Write\n")
+            read_until(process.stderr.fileno(), "holding")
+            process.terminate()
+            read_until(process.stderr.fileno(), "effects in flight")
+            (shop.folder / "gate").write_text("")
+            assert process.wait() == 143
+        [run] = shop.cli("list", "--json").json
+        assert shop.cli("resume", run["id"], "--json").json["status"] == "succeeded"

@@ -25,6 +25,8 @@ from hames.errors import HamesError, UsageError
 FAILED = 1
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
 WaitArgument = Annotated[str | None, typer.Argument(metavar="WAIT", help="Its id or path, if several are open.")]
+IdOption = Annotated[str | None, typer.Option("--id", metavar="ID", help="If this run exists, follow it.")]
+ParamOption = Annotated[list[str] | None, typer.Option("-p", "--param", metavar="K=V", help="A param, or K=@FILE.")]
 TenantOption = Annotated[str, typer.Option("--tenant", metavar="T", help="The tenant of the local store.")]
 VersionOption = Annotated[str | None, typer.Option(metavar="V", help="Use this version of the definition.")]
 CommentOption = Annotated[str | None, typer.Option(metavar="TEXT", help="Recorded with the answer.")]

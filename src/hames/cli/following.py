@@ -1,23 +1,21 @@
 """Following a run until it ends or needs someone, and saying how it went."""
 
 import asyncio
-import contextlib
-import os
-import signal
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from hames.cli import report
 from hames.cli.client import Client
 from hames.cli.files import files_in, make_folder, save_files
+from hames.cli.interrupts import interruptible
 from hames.cli.invocation import Invocation
 from hames.cli.progress import STYLES, Progress
 from hames.errors import Conflict, Forbidden
 from hames.journal.values import JsonObject
 
-EXIT_CODES = {"succeeded": 0, "failed": 1, "cancelled": 1}
-NEEDS_SOMEONE = 3
+_EXIT_CODES = {"succeeded": 0, "failed": 1, "cancelled": 1}
+_NEEDS_SOMEONE = 3
 _ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "": None, "l": None, "later": None}
 
 
@@ -31,22 +29,13 @@ async def act_and_follow(
 ) -> int:
     """`act` starts or steers a run, and gives its id. Returns the exit code."""
     make_folder(out)
-    since = time.time() - 0.001  # the times of events are cut to milliseconds
-    id = None
-    with _interruptible() as received:
-        try:
-            async with call.client(starts=starts) as client:
-                id = await act(client)
-                run = await (client.run(id) if detach else follow(call, client, id, since))
-                await conclude(call, client, run, out)
-                return 0 if detach else EXIT_CODES.get(run["status"], NEEDS_SOMEONE)
-        except asyncio.CancelledError:
-            if not received:
-                raise
-        call.terminal.note("\nInterrupted." + (f" To go on: {call.spell('resume', id)}" if id else ""))
-        if call.terminal.json:
-            call.terminal.result({"error": {"code": "interrupted", "message": "interrupted", "run": id}})
-        os._exit(128 + received[0])  # a tool's thread that is still blocked would hold up an ordinary exit
+    since = event_time_now()
+    with interruptible(call) as followed:
+        async with call.client(starts=starts) as client:
+            followed.id = await act(client)
+            run = await (client.run(followed.id) if detach else follow(call, client, followed.id, since))
+            await conclude(call, client, run, out, only_id=detach)
+    return 0 if detach else exit_code(run)
 
 
 async def steer_and_follow(
@@ -70,19 +59,18 @@ async def follow(call: Invocation, client: Client, id: str, since: float) -> Jso
         finally:
             animation.cancel()
             await asyncio.wait([animation])
-        approvals = [wait for wait in run["waits"] if wait["kind"] == "approval" and wait["id"] not in asked]
-        if not (approvals and call.terminal.can_ask):
+        if not await ask_next_approval(call, client, run, asked):
             return run
-        asked.add(approvals[0]["id"])
-        await ask_approval(call, client, id, approvals[0])
 
 
-async def conclude(call: Invocation, client: Client, run: JsonObject, out: Path | None) -> None:
+async def conclude(
+    call: Invocation, client: Client, run: JsonObject, out: Path | None, *, only_id: bool = False
+) -> None:
     terminal = call.terminal
     terminal.note(report.headline(run), STYLES.get(run["status"]))
     for line in report.explanation(call, run):
         terminal.note(line)
-    terminal.result(run, "" if run["output"] is None else report.as_text(run["output"]))
+    terminal.result(run, run["id"] if only_id else "" if run["output"] is None else report.as_text(run["output"]))
     if out:
         await save_output(call, client, run, out)
     elif any(files_in(run["output"])):
@@ -94,34 +82,28 @@ async def save_output(call: Invocation, client: Client, run: JsonObject, out: Pa
         call.terminal.note(f"Saved {path}")
 
 
-async def ask_approval(call: Invocation, client: Client, id: str, wait: JsonObject) -> None:
+async def ask_next_approval(call: Invocation, client: Client, run: JsonObject, asked: set[str]) -> bool:
+    """False if there is none to ask for. `asked` gains its id, so that one put off until later is not asked again."""
+    wait = next((each for each in run["waits"] if each["kind"] == "approval" and each["id"] not in asked), None)
+    if wait is None or not call.terminal.can_ask:
+        return False
+    asked.add(wait["id"])
     call.terminal.note("\n" + "\n".join(report.describe_wait(wait)))
     answer = "?"
     while answer not in _ANSWERS:
         answer = (await call.terminal.ask("Approve? [y]es, [n]o, [l]ater: ") or "").lower()
     try:
         if (approved := _ANSWERS[answer]) is not None:
-            await client.approve(id, wait["id"], approved, None)
+            await client.approve(run["id"], wait["id"], approved, None)
     except (Conflict, Forbidden) as error:  # it timed out, or was answered elsewhere, while the question stood
         call.terminal.note(error.message, "yellow")
+    return True
 
 
-@contextlib.contextmanager
-def _interruptible() -> Iterator[list[int]]:
-    """The first Ctrl-C or SIGTERM cancels this task, so that the run is handed back. The second ends the process."""
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    assert task
-    received: list[int] = []
+def event_time_now() -> float:
+    """No later than the time of any event to come, although those are cut to milliseconds."""
+    return time.time() - 0.001
 
-    def stop(number: int, _frame: object) -> None:
-        if received:
-            os._exit(128 + number)
-        received.append(number)
-        loop.call_soon_threadsafe(task.cancel)
 
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def exit_code(run: JsonObject) -> int:
+    return _EXIT_CODES.get(run["status"], _NEEDS_SOMEONE)

@@ -49,7 +49,7 @@ class Invocation:
             return remote.connect(self)
         from hames.cli import local
 
-        return local.connect(self, starts)
+        return local.connect(self, makes_store=starts and self.has_definitions)
 
     def spell(self, name: str, *arguments: str, options: Sequence[str] = ()) -> str:
         """A command line that reaches the same runs as this one, ready to paste. It never holds the key."""

@@ -12,8 +12,9 @@ import typer
 
 from hames.cli import report
 from hames.cli.client import Client
-from hames.cli.command import client_command
-from hames.cli.following import EXIT_CODES, NEEDS_SOMEONE, ask_approval
+from hames.cli.command import ParamOption, client_command
+from hames.cli.following import ask_next_approval, exit_code
+from hames.cli.interrupts import interruptible
 from hames.cli.invocation import Invocation
 from hames.cli.terminal import Terminal, harmless, one_line
 from hames.cli.values import parse_params
@@ -32,23 +33,22 @@ async def main(
     call: Invocation,
     agent: Annotated[str, typer.Argument(metavar="AGENT", help="As name or name@version.")],
     thread: Annotated[str | None, typer.Option(metavar="T", help="By default, yours with this agent.")] = None,
-    pairs: Annotated[
-        list[str] | None, typer.Option("-p", "--param", metavar="K=V", help="A param, or K=@FILE.")
-    ] = None,
+    pairs: ParamOption = None,
 ) -> int:
     thread = thread or f"chat:{call.user or 'local'}:{agent.partition('@')[0]}"
-    async with _connect(call, agent) as (client, listen):
-        params = parse_params(pairs or [], None, await client.params_schema(agent))
-        chat = _Chat(call, client, listen)
-        call.terminal.note(f"Thread {thread}. Ctrl-C stops a reply, and Ctrl-D leaves.", "dim")
-        await chat.pick_up(thread)
-        while not chat.is_held_up and (message := await _read_message(call.terminal)) is not None:
-            if message:
-                await chat.see_through(
-                    await client.start(agent, params, message=message, id=None, thread=thread, detach=False)
-                )
+    with interruptible(call):
+        async with _connect(call, agent) as (client, listen):
+            params = parse_params(pairs or [], None, await client.params_schema(agent))
+            chat = _Chat(call, client, listen)
+            call.terminal.note(f"Thread {thread}. Ctrl-C stops a reply, and Ctrl-D leaves.", "dim")
+            await chat.pick_up(thread)
+            while not chat.is_held_up and (message := await _read_message(call.terminal)) is not None:
+                if message:
+                    await chat.see_through(
+                        await client.start(agent, params, message=message, id=None, thread=thread, detach=False)
+                    )
     call.terminal.result(chat.turns, "")
-    return EXIT_CODES.get(chat.turns[-1]["status"], NEEDS_SOMEONE) if chat.turns else 0
+    return exit_code(chat.turns[-1]) if chat.turns else 0
 
 
 class _Chat:
@@ -77,17 +77,14 @@ class _Chat:
             self._terminal.note(f"Last reply: {one_line(latest[0]['output'], 400)}", "dim")
 
     async def see_through(self, run: JsonObject) -> None:
-        id, asked = run["id"], set()
+        id, asked = run["id"], set[str]()
         self._streamed, self._next_seq = ("", ""), 0
         async with self._listen(id, self._hear_live):
             while True:
                 run = await self._follow(id)
                 self._end_line()
-                approvals = [wait for wait in run["waits"] if wait["kind"] == "approval" and wait["id"] not in asked]
-                if not (approvals and self._terminal.can_ask):
+                if not await ask_next_approval(self._call, self._client, run, asked):
                     break
-                asked.add(approvals[0]["id"])
-                await ask_approval(self._call, self._client, id, approvals[0])
         self.turns.append(run)
         if run["status"] != "succeeded":
             self._terminal.note("\n".join([report.headline(run), *report.explanation(self._call, run)]), "yellow")
@@ -135,14 +132,14 @@ class _Chat:
 @contextlib.asynccontextmanager
 async def _connect(call: Invocation, agent: str) -> AsyncIterator[tuple[Client, Listen]]:
     """A server's replies come whole."""
-    from hames.cli.local import LocalClient
-
     if call.url:
         async with call.client() as client:
             yield client, lambda *_: contextlib.nullcontext()
         return
-    async with call.engine(makes_store=call.has_definitions) as engine:
-        caller = engine.caller(call.user, call.roles or (), call.tenant)
+    from hames.cli import local
+
+    async with local.connect(call, makes_store=call.has_definitions) as here:
+        engine, caller = here.engine, here.caller
         if (await engine.catalog()).find(agent).kind != "agent":
             raise UsageError(f"{agent} is a workflow; start it with `hames run {agent}`")
         engine.store.hints.always_watched = True  # a turn may reach its model before its listener is in place
@@ -152,7 +149,7 @@ async def _connect(call: Invocation, agent: str) -> AsyncIterator[tuple[Client, 
             with engine.store.hints.listen((await engine.control.find(caller.tenant, id)).uid, listener, live=True):
                 yield
 
-        yield LocalClient(engine, caller), listen
+        yield here, listen
 
 
 async def _read_message(terminal: Terminal) -> str | None:

@@ -2,14 +2,14 @@
 
 import io
 import re
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from hames.cli.command import client_command
-from hames.cli.following import EXIT_CODES, NEEDS_SOMEONE, conclude, follow
+from hames.cli.command import IdOption, client_command
+from hames.cli.following import conclude, event_time_now, exit_code, follow
+from hames.cli.interrupts import interruptible
 from hames.cli.invocation import Invocation
 from hames.errors import UsageError
 from hames.journal.events import Kind
@@ -26,9 +26,9 @@ async def main(
     model: Annotated[str | None, typer.Option(metavar="ENTRY", help="The model that plans.")] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Run the plan without asking.")] = False,
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as a YAML workflow.")] = None,
-    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="If this run exists, follow it.")] = None,
+    id: IdOption = None,
 ) -> int:
-    from hames.cli.local import LocalClient
+    from hames.cli import local
 
     if call.url:
         raise UsageError("hames plan works on the local project; on a server, run a workflow with a plan task")
@@ -36,19 +36,25 @@ async def main(
         raise UsageError("the goal is empty")
     if save:
         _require_free(save)
-    since = time.time() - 0.001
-    async with call.engine() as engine:
-        caller = engine.caller(call.user, call.roles or (), call.tenant)
-        client = LocalClient(engine, caller)
-        record = await engine.start_plan(goal, tools=tools or ["*"], model=model, review=not yes, id=id, caller=caller)
-        call.terminal.note(f"Run {record.id} of a plan", "bold")
-        run = await follow(call, client, record.id, since)
-        await conclude(call, client, run, None)
-        for event in await client.events(record.id) if save else ():
-            if save and (event["kind"], event["path"]) == (Kind.STEP_DONE, "plan"):
-                _save(save, event["data"]["output"]["output"], goal, model)
+    since = event_time_now()
+    with interruptible(call) as followed:
+        async with local.connect(call, makes_store=True) as client:
+            record = await client.engine.start_plan(
+                goal, tools=tools or ["*"], model=model, review=not yes, id=id, caller=client.caller
+            )
+            followed.id = record.id
+            call.terminal.note(f"Run {record.id} of a plan", "bold")
+            run = await follow(call, client, record.id, since)
+            await conclude(call, client, run, None)
+            if save and (plan := _plan_in(await client.events(record.id))):
+                _save(save, plan, goal, model)
                 call.terminal.note(f"Saved {save}")
-    return EXIT_CODES.get(run["status"], NEEDS_SOMEONE)
+    return exit_code(run)
+
+
+def _plan_in(events: list[JsonObject]) -> JsonObject | None:
+    written = (event for event in reversed(events) if (event["kind"], event["path"]) == (Kind.STEP_DONE, "plan"))
+    return next((event["data"]["output"]["output"] for event in written), None)
 
 
 def _require_free(path: Path) -> None:

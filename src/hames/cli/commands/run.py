@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from hames.cli.client import Client
-from hames.cli.command import client_command
+from hames.cli.command import IdOption, ParamOption, client_command
 from hames.cli.files import OutOption
 from hames.cli.following import act_and_follow
 from hames.cli.invocation import Invocation
@@ -17,11 +17,9 @@ async def main(
     call: Invocation,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A workflow or an agent, as name or name@version.")],
     message: Annotated[str | None, typer.Argument(metavar="MESSAGE", help="What to say to an agent.")] = None,
-    pairs: Annotated[
-        list[str] | None, typer.Option("-p", "--param", metavar="K=V", help="A param, or K=@FILE.")
-    ] = None,
+    pairs: ParamOption = None,
     params: Annotated[str | None, typer.Option(metavar="JSON", help="Params as an object, or @FILE.")] = None,
-    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="If this run exists, follow it.")] = None,
+    id: IdOption = None,
     thread: Annotated[str | None, typer.Option(metavar="T", help="Take a turn in this conversation.")] = None,
     out: OutOption = None,
     detach: Annotated[bool, typer.Option("--detach", help="Only queue it, for a worker or for resume.")] = False,
@@ -31,8 +29,6 @@ async def main(
         run = await client.start(name, values, message=message, id=id, thread=thread, detach=detach)
         if not detach:
             call.terminal.note(f"Run {run['id']} of {run['name']}", "bold")
-        elif not call.terminal.json:
-            call.terminal.result(run, run["id"])
         return str(run["id"])
 
     return await act_and_follow(call, start, out, starts=True, detach=detach)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from hames.cli.client import Client
-from hames.cli.command import client_command, command
+from hames.cli.command import IdOption, client_command, command
 from hames.cli.files import OutOption
 from hames.cli.following import act_and_follow
 from hames.cli.invocation import Invocation
@@ -37,7 +37,7 @@ async def call_tool(
         list[str] | None, typer.Option("-p", "--param", metavar="K=V", help="An argument, or K=@FILE.")
     ] = None,
     params: Annotated[str | None, typer.Option(metavar="JSON", help="Arguments as an object, or @FILE.")] = None,
-    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="If this run exists, follow it.")] = None,
+    id: IdOption = None,
     out: OutOption = None,
 ) -> int:
     """Make one call through the gate, as a run. Its effect is real."""
