@@ -17,6 +17,7 @@ from hames.kernel.scope import Scope
 from hames.models.output_types import output_type
 from hames.runtime.objects import PythonAgent
 from hames.services import Services
+from hames.tools.contract import label_of
 from hames.tools.python import PythonTool, tool
 
 
@@ -54,7 +55,7 @@ class Agent(PythonAgent):
         table = {
             "name": name,
             "model": f"agent:{name}" if isinstance(model, Model) else model or "default",
-            "tools": [each if isinstance(each, str) else each.spec.name for each in self.tools],
+            "tools": [_ref(each) for each in self.tools],
             "output_schema": self._output.schema,
         }
         agent = from_keywords(AgentTable, table | keys, "hames.Agent")
@@ -70,7 +71,8 @@ class Agent(PythonAgent):
 
         async def body(services: Services, scope: Scope) -> Finish:
             services = services.including(self)
-            known = Known(services.tools.names(), services.agents, (), services.models.names())
+            tools = [*services.tools.names(), *(each.label for each in services.tools.tools)]
+            known = Known(tools, services.agents, (), services.models.names())
             if problems := list(self.spec.problems(known)):
                 raise _mistakes(problems)
             request = {"params": scope.run.recorder.to_json(params or {}, "params"), "message": message}
@@ -79,9 +81,8 @@ class Agent(PythonAgent):
         finish, usage = await self._standalone.run(body)
         if finish.error and not finish.stop_reason:
             raise finish.error
-        return AgentResult(
-            finish.output if finish.error else self._typed(finish.output), finish.stop_reason or "", usage
-        )
+        output = finish.output if finish.error else self._typed(finish.output)
+        return AgentResult(output, finish.stop_reason or "", usage)
 
     def _typed(self, output: Any) -> Any:
         if problems := self._output.problems(output):
@@ -89,12 +90,19 @@ class Agent(PythonAgent):
         return self._output.build(output)
 
 
-def _as_tool(value: Any) -> Any:
+def _as_tool(value: object) -> "str | PythonTool | Agent":
     if isinstance(value, str | PythonTool | Agent):
         return value
     if callable(value):
         return tool(value)
     raise UsageError(f"hames.Agent: {value!r} is no function, agent or name of a tool")
+
+
+def _ref(given: "str | PythonTool | Agent") -> str:
+    """A tool keeps its version, or a higher one of the same name would be called in its place."""
+    if isinstance(given, PythonTool):
+        return label_of(given.spec.name, given.spec.version)
+    return given if isinstance(given, str) else given.spec.name
 
 
 def _mistakes(problems: Sequence[tuple[Sequence[str | int], str]]) -> UsageError:

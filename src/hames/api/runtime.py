@@ -71,6 +71,7 @@ class Runtime:
         """Steps in flight get time to finish. Unfinished runs stay in the store, for any worker to go on with."""
         self._open = False
         await self._engine.__aexit__()
+        self._started.clear()  # opened again, it has a new worker, which follows none of them
 
     async def run(
         self,
