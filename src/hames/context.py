@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
@@ -97,9 +98,10 @@ class Context:
         if on_overflow not in get_args(OnOverflow):
             raise UsageError(f"on_overflow must be one of {', '.join(get_args(OnOverflow))}")
         kind, models = output_type(output), self._services.models
-        text = prompt if values is None else render_text(prompt, to_json(values, "values"))
         reply = await models.ask(
-            *(self._scope, _name(name), text),
+            self._scope,
+            _name(name),
+            _filled(prompt, values),
             model=model if model is None or isinstance(model, str) else models.name_of(model),
             system=system,
             files=self._root.run.recorder.to_json(files, "files"),
@@ -151,6 +153,7 @@ class Context:
         try:
             return await self._branch_out("gather", [functools.partial(_identity, call) for call in calls], None)
         finally:
+            # Calls that a failure kept from starting would warn that they were never awaited.
             for call in calls:
                 if inspect.iscoroutine(call) and inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
                     call.close()
@@ -159,7 +162,7 @@ class Context:
         self, function: Callable[[Item], Awaitable[T]], items: Iterable[Item], *, concurrency: int | None = None
     ) -> list[T]:
         """`gather` over `function(item)`, with at most `concurrency` under way. Results keep their positions."""
-        calls = [functools.partial(function, item) for item, _ in zip(items, range(MAX_MAP_ITEMS + 1), strict=False)]
+        calls = [functools.partial(function, item) for item in itertools.islice(items, MAX_MAP_ITEMS + 1)]
         if len(calls) > MAX_MAP_ITEMS:
             raise UsageError(f"ctx.map takes at most {MAX_MAP_ITEMS:,} items", code="too_many_items")
         if concurrency is not None and concurrency < 1:
@@ -202,6 +205,16 @@ def refuse_in_workflow_body(call: str, instead: str) -> None:
 def _recorded(argument: object) -> Json:
     """An argument with no JSON form, such as a connection, is passed as it is and recorded by its type."""
     return to_json(argument, "an argument", lambda value, _: f"<{type(value).__name__}>")
+
+
+def _filled(prompt: str, values: Mapping[str, Any] | None) -> str:
+    if not isinstance(prompt, str):
+        raise UsageError(f"a prompt must be text, not a {type(prompt).__name__}")
+    if values is None:
+        return prompt
+    if not isinstance(names := to_json(values, "values"), dict):
+        raise UsageError(f"a prompt's values must be a dict of names, not a {type(values).__name__}")
+    return render_text(prompt, names)
 
 
 def _name(name: str) -> str:

@@ -44,6 +44,8 @@ def test_in_a_definition(slip, complaint):
         (lambda ctx: ctx.wait("go", schema={"type": "text"}), "not a valid JSON Schema"),
         (lambda ctx: ctx.tool(ScriptedModel()), "is not a name"),
         (lambda ctx: ctx.llm("Hi", on_overflow="cut"), "on_overflow must be one of"),
+        (lambda ctx: ctx.llm(["Hi"]), "prompt must be text"),
+        (lambda ctx: ctx.llm("Hi {{ name }}", "Ann"), "values must be a dict"),
     ],
 )
 async def test_in_a_workflows_body(runtime, slip, complaint):
