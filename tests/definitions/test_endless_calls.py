@@ -21,7 +21,7 @@ async def problems(project, *workflows):
     return []
 
 
-@pytest.mark.parametrize("keys", [{}, {"for_each": [1]}, {"condition": True}])
+@pytest.mark.parametrize("keys", [{}, {"for_each": [1]}, {"condition": True}, {"approval": False}])
 async def test_each_file_of_a_circle_is_named_and_one_that_only_enters_it_is_not(project, keys):
     found = await problems(project, workflow("a", "b"), workflow("b", "a", GATE, **keys), workflow("c", "a"))
     assert found == [

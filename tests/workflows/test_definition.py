@@ -82,6 +82,12 @@ def test_a_mistake_names_its_cause(flows, tasks, cause):
     assert cause in problem
 
 
+def test_a_task_cannot_both_remind_and_run_on_failure(flows):
+    tasks = {"papers": WAIT | {"remind": {"task": "tell", "every": 5}}, "tell": note("late")}
+    [problem] = check(flows, tasks, on_failure="tell")[0]
+    assert "cannot be a reminder too" in problem
+
+
 def test_two_tasks_cannot_share_a_name(flows):
     assert "duplicate name" in check(flows, {"a": {"value": 1}, "b": {"name": "a", "value": 2}})[0][0]
 

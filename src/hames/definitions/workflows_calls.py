@@ -63,4 +63,5 @@ def _skippable(graph: Graph) -> set[str]:
 
 def _is_optional(node: Node) -> bool:
     task = node.task
-    return bool(task.condition not in (None, True) or task.approval or task.on_demand or node.decisions)
+    may_be_rejected = task.approval and task.approval.when
+    return bool(task.condition not in (None, True) or may_be_rejected or task.on_demand or node.decisions)

@@ -85,6 +85,8 @@ class Checks:
         }
         if isinstance(task, WaitTask) and task.remind:
             yield from self._unknown_task(("remind", "task"), task.remind.task)
+            if self._graph.handlers.get(task.remind.task) == "on_failure":
+                yield ("remind", "task"), f"{task.remind.task!r} runs on failure, so it cannot be a reminder too"
             if task.name in self._graph.handlers:
                 yield ("remind",), "a task that is a reminder, or runs on failure, cannot have reminders"
         if isinstance(task, DecisionTask):
@@ -115,10 +117,9 @@ class Checks:
         if name == "run":
             return self._run_problem(read, node)
         if name == "input" and node:
-            several = len(set(node.task.depends_on)) > 1
-            return (
-                "`input` is ambiguous, as the task has several depends_on; name the one you mean" if several else None
-            )
+            if len(set(node.task.depends_on)) > 1:
+                return "`input` is ambiguous, as the task has several depends_on; name the one you mean"
+            return None
         if name in ("item", "index") and node and node.task.name in self._reminded_per_item:
             return None
         if name in _MISPLACED:
