@@ -88,6 +88,7 @@ def test_an_undefined_name_is_an_error_wherever_it_stands(template):
         ("{% for line in order.items %}{{ [line.cost] }}{% endfor %}", "line.cost is undefined"),
         ("{{ rate[text] }}", "undefined"),
         ("{{ 'soon' | date }}", "'soon' is not a date"),
+        ("{{ at | date_add(day=1) }}", "takes years, months, weeks, days"),
         ("{{ at | timezone('Mars/Base') }}", "Mars/Base"),
         ("{{ 1 / 0 }}", "1 / 0"),
         ("{{ 'nan' | float }}", "JSON"),

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
+_EXACT_UNITS = ("weeks", "days", "hours", "minutes", "seconds")
 _DATE_CHARS = len("2026-01-31")
 
 
@@ -14,6 +15,8 @@ def date(value: Any, format: str = "%Y-%m-%d") -> str:
 
 
 def date_add(value: Any, years: int = 0, months: int = 0, **amounts: float) -> str:
+    if strange := sorted(amounts.keys() - _EXACT_UNITS):
+        raise ValueError(f"date_add takes years, months, {', '.join(_EXACT_UNITS)}, not {strange[0]!r}")
     moment = _parse(value)
     year, month = divmod((moment.year + years) * 12 + moment.month - 1 + months, 12)
     day = min(moment.day, calendar.monthrange(year, month + 1)[1])
