@@ -47,7 +47,6 @@ _MODULES = {
     "errors": ["HamesError", "ModelError", "RunError", "StepError", "ToolError", "UsageError", "WaitTimeout"],
     "journal.values": ["File"],
     "runtime.python_workflow": ["workflow"],
-    "testing": ["testing"],
     "tools.contract": ["ToolCall"],
     "tools.hooks": ["after_tool", "before_tool"],
     "tools.keys": ["idempotency_key"],
@@ -57,10 +56,11 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        for module_name, names in _MODULES.items():
+        if name == "testing":
+            return importlib.import_module("hames.testing")
+        for module, names in _MODULES.items():
             if name in names:
-                module = importlib.import_module(f"hames.{module_name}")
-                return globals().setdefault(name, getattr(module, name, module))
+                return globals().setdefault(name, getattr(importlib.import_module(f"hames.{module}"), name))
         raise AttributeError(f"module 'hames' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

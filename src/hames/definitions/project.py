@@ -137,19 +137,20 @@ def _without_attachments(readings: list[Reading[Any]], sources: Sources) -> list
 
 def _report_duplicates(readings: list[Reading[Any]]) -> None:
     """Workflows and agents are started by name alone, so they share their names."""
-    first: dict[tuple[bool, str, str | None], Document] = {}
+    first_of_version: dict[tuple[bool, str, str | None], Document] = {}
+    first_of_name: dict[tuple[bool, str], Document] = {}
     for reading in readings:
         document, spec = reading.document, reading.spec
         if spec is None:
             continue
         is_tool = isinstance(spec, ToolSpec)
-        twin = first.setdefault((is_tool, spec.name, spec.version), document)
-        namesake = first.setdefault((is_tool, spec.name, "any version"), document)
-        if other := twin if twin is not document else namesake if _kind(namesake) != _kind(document) else None:
-            location = (*KINDS[_kind(document)][1], "name")
-            reading.problems.append(
-                document.problem(location, f"duplicate name: {other.path} defines {spec.name!r} too")
-            )
+        other = first_of_version.setdefault((is_tool, spec.name, spec.version), document)
+        namesake = first_of_name.setdefault((is_tool, spec.name), document)
+        if other is document and _kind(namesake) != _kind(document):
+            other = namesake
+        if other is not document:
+            message = f"duplicate name: {other.path} defines {spec.name!r} too"
+            reading.problems.append(document.problem((*KINDS[_kind(document)][1], "name"), message))
 
 
 def _possible_refs(documents: list[Document], kind: str) -> Iterator[str]:

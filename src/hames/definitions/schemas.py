@@ -1,6 +1,7 @@
 """JSON Schema checks. A schema can make Hames fetch nothing."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import jsonschema_rs
@@ -51,7 +52,7 @@ def _compile(schema: bytes) -> jsonschema_rs.Validator:
 def _collect(validator: jsonschema_rs.Validator, value: Json) -> list[Violation]:
     if validator.is_valid(value):
         return []
-    return [_describe(error) for error, _ in zip(validator.iter_errors(value), range(MAX_VIOLATIONS), strict=False)]
+    return [_describe(error) for error in itertools.islice(validator.iter_errors(value), MAX_VIOLATIONS)]
 
 
 def _describe(error: jsonschema_rs.ValidationError) -> Violation:

@@ -14,7 +14,7 @@ from hames.definitions.sources import Origin, Sources, read_environment
 from hames.definitions.sync import SyncSettings
 from hames.definitions.telemetry import AlertSettings, TelemetrySettings
 from hames.definitions.tool_settings import EgressSettings, SmtpSettings, ToolSettings
-from hames.definitions.validation import validate
+from hames.definitions.validation import describe, validate
 from hames.errors import DefinitionError, Problem
 
 SETTINGS_FILES = ("hames.toml", "hames.yaml", "hames.yml")
@@ -79,10 +79,10 @@ def read_settings(folder: Path, *, for_replay: bool = False) -> tuple[Settings, 
     settings = settings.model_copy(update={"store": store or settings.store})
     settings._for_replay = for_replay
     settings.secrets.update(environment.secrets)
-    findings = (
-        [] if reading.problems else [*fallback_problems(settings.models), *settings.alerts.problems(settings.smtp)]
-    )
-    return settings, reading.problems + [document.problem(*finding) for finding in findings]
+    if reading.problems:
+        return settings, reading.problems
+    findings = [*fallback_problems(settings.models), *settings.alerts.problems(settings.smtp)]
+    return settings, describe(document, findings, environment.secrets)
 
 
 def _read_document(folder: Path, sources: Sources) -> Document:

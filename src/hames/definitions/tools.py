@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 KINDS = ("endpoint", "command", "mcp", "openapi")
+UNDECLARED_EFFECT = (
+    'no effect is declared, so it is "once": a call whose outcome is unknown blocks its run. '
+    'Declare effect = "read", "idempotent" or "once"'
+)
 # The kinds of tool that each of these keys applies to.
 _KEYS_OF_KINDS = {
     "method": ("endpoint",),
@@ -262,9 +266,3 @@ class ToolSpec(NamedTool):
     def warnings(self) -> Findings:
         if self.effect is None and self.kind in ("endpoint", "command") and self.method not in ("GET", "HEAD"):
             yield ("effect",), UNDECLARED_EFFECT
-
-
-UNDECLARED_EFFECT = (
-    'no effect is declared, so it is "once": a call whose outcome is unknown blocks its run. '
-    'Declare effect = "read", "idempotent" or "once"'
-)

@@ -19,6 +19,8 @@ MAX_ALIASED_VALUES = 50_000
 _CHARS_PER_VALUE = 100
 _LARGE_CHARS = 20_000
 _STANDARD = "tag:yaml.org,2002:"
+_TEXT_KINDS = ("str", "timestamp", "value")
+_SCALAR_KINDS = (*_TEXT_KINDS, "int", "float", "bool", "null")
 _QUOTE_TEMPLATES = 'put a template in quotes, as in "{{ name }}"'
 
 
@@ -37,12 +39,8 @@ def parse_yaml(text: str) -> tuple[Json, Callable[[], dict[Location, int]]]:
         reason = ", ".join(filter(None, (error.context, error.problem)))
         hint = f"; {_QUOTE_TEMPLATES}" if "{{" in text.split("\n")[min(mark.line, text.count("\n"))] else ""
         raise Malformed(f"not valid YAML: {reason}{hint}", mark.line + 1, mark.column + 1) from None
-    except (
-        YAMLError,
-        AssertionError,
-        ValueError,
-        OverflowError,
-    ) as error:  # it asserts on a %YAML that it does not know
+    # ruamel.yaml asserts on a %YAML directive that it does not know.
+    except (YAMLError, AssertionError, ValueError, OverflowError) as error:
         raise Malformed(f"not valid YAML: {str(error).splitlines()[0]}") from None
 
 
@@ -71,17 +69,9 @@ class _Reader:
             return {key: self._at(name, item, (*location, key)) for key, (name, item) in self._entries(node, 0).items()}
         if isinstance(node, SequenceNode) and kind == "seq":
             return [self._at(item, item, (*location, index)) for index, item in enumerate(node.value)]
-        if not isinstance(node, ScalarNode) or kind not in (
-            "str",
-            "timestamp",
-            "value",
-            "int",
-            "float",
-            "bool",
-            "null",
-        ):
+        if not isinstance(node, ScalarNode) or kind not in _SCALAR_KINDS:
             raise _malformed(node, f"the tag {node.tag} has no meaning here")
-        if kind in ("str", "timestamp", "value") or (kind != "null" and is_version(location)):
+        if kind in _TEXT_KINDS or (kind != "null" and is_version(location)):
             return node.value
         try:
             return self._construct(node)

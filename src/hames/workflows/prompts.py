@@ -9,7 +9,7 @@ from hames.workflows.call import STEP, Call
 
 
 async def llm(call: Call[LlmTask]) -> Json:
-    return await ask(call, call.text("system"), call.task.output_schema)
+    return await _ask(call, call.text("system"), call.task.output_schema)
 
 
 async def image(call: Call[ImageTask]) -> Json:
@@ -22,7 +22,7 @@ async def image(call: Call[ImageTask]) -> Json:
     files = [
         file if file["content_type"].startswith("image/") else file | {"content_type": "image/*"} for file in files
     ]
-    return await ask(call, call.text("system"), call.task.output_schema, files)
+    return await _ask(call, call.text("system"), call.task.output_schema, files)
 
 
 async def decision(call: Call[DecisionTask]) -> Json:
@@ -31,7 +31,7 @@ async def decision(call: Call[DecisionTask]) -> Json:
     most = min(task.max or len(options), len(options))
     if task.next_steps is None:
         system = "\n\n".join(filter(None, (call.text("system"), _menu(call, options, most))))
-        steps = (await ask(call, system, _choice_schema(options, task.min, most)))["next_steps"]
+        steps = (await _ask(call, system, _choice_schema(options, task.min, most)))["next_steps"]
     else:
         steps = call.given["next_steps"]
     chosen = _read_steps(steps, options)
@@ -40,7 +40,7 @@ async def decision(call: Call[DecisionTask]) -> Json:
     return {"next_steps": chosen}
 
 
-async def ask(call: Call[PromptedTask], system: str | None, schema: Json, files: Sequence[JsonObject] = ()) -> Json:
+async def _ask(call: Call[PromptedTask], system: str | None, schema: Json, files: Sequence[JsonObject] = ()) -> Json:
     task = call.task
     return await call.services.models.ask(
         call.scope,
