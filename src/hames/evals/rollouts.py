@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import NamedTuple
 
 from hames.clock import iso_time
 from hames.errors import Conflict, NotFound
@@ -15,12 +16,25 @@ from hames.journal.values import JsonObject, decode, encode
 from hames.kernel.host import Host
 from hames.store.database import Transaction
 from hames.store.records import RunRecord
-from hames.tools.monitor import Chores
+from hames.tools.chores import Chores
 
 FRESH_FOR_S = 1.0
 CLOSE_GRACE_S = 5
 
 log = logging.getLogger("hames.rollouts")
+
+
+class _Ending(NamedTuple):
+    """A row of `rollout_runs`."""
+
+    rollout: str
+    run: str
+    tenant: str
+    version: str
+    failed: bool
+    tokens: int
+    usd: float | None
+    took_s: float
 
 
 class Rollouts:
@@ -29,7 +43,7 @@ class Rollouts:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._store = host.store
-        self._chores = Chores()
+        self._chores = Chores(log, "count a run for its rollout")
         self._known: list[Rollout] = []
         self._fresh_until = 0.0
         host.observers.append(self._observe)
@@ -115,9 +129,10 @@ class Rollouts:
             if rollout.id in started.get("rollouts", ()):
                 state = RunState(events)
                 if (failed := await self._has_failed(rollout, run, state, events)) is not None:
-                    row = (rollout.id, run.uid, run.tenant, started["versions"][rollout.key], failed)
+                    version, usage = started["versions"][rollout.key], state.usage
                     took_s = events[-1].at - run.created_at
-                    await self._add(rollout.name, (*row, state.usage.tokens, state.usage.usd, took_s))
+                    ending = _Ending(rollout.id, run.uid, run.tenant, version, failed, usage.tokens, usage.usd, took_s)
+                    await self._add(rollout.name, ending)
 
     async def _has_failed(self, rollout: Rollout, run: RunRecord, state: RunState, events: list[Event]) -> bool | None:
         """None if the run never used it. A tool's failure counts even where the run got over it."""
@@ -132,16 +147,16 @@ class Rollouts:
                 outcomes += [state.outcomes[path].data] if request["tool"] == rollout.name else []
         return (state.status == "failed" or any("error" in outcome for outcome in outcomes)) if outcomes else None
 
-    async def _add(self, name: str, row: tuple[object, ...]) -> None:
+    async def _add(self, name: str, ending: _Ending) -> None:
         async def work(transaction: Transaction) -> Rollout | None:
             rollout = await _locked(transaction, name)
-            if rollout is None or rollout.id != row[0] or rollout.state != "running":
+            if rollout is None or rollout.id != ending.rollout or rollout.state != "running":
                 return None
             # A run that is retried counts once, with its first ending.
             added = await transaction.execute(
                 "INSERT INTO rollout_runs VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING "
                 "RETURNING version, failed",
-                *row,
+                *ending,
             )
             for version, failed in added:
                 rollout.count(version == rollout.canary, bool(failed))

@@ -1,6 +1,7 @@
 """What the tools of a process share, across runs and snapshots: connections, breakers, health and caps."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from hames.journal.secrets import Secrets
 from hames.journal.values import JsonObject, encode
 from hames.kernel.host import Host
 from hames.tools.assembly import file_tools, fixed_headers, python_tool
+from hames.tools.chores import Chores
 from hames.tools.contract import Tool, label_of
 from hames.tools.delivery import Capacity
 from hames.tools.egress import EgressPolicy
@@ -20,7 +22,7 @@ from hames.tools.gate import Gate
 from hames.tools.health import check_if_due, next_check_in_s
 from hames.tools.hooks import Hook
 from hames.tools.http import HttpClient
-from hames.tools.monitor import Chores, Monitor, log
+from hames.tools.monitor import Monitor
 from hames.tools.processes import Processes
 from hames.tools.python import PythonTool
 
@@ -31,6 +33,8 @@ LONGEST_HEALTH_PAUSE_S = 5.0  # so that new definitions are noticed
 SHORTEST_HEALTH_PAUSE_S = 0.02
 CLOSE_GRACE_S = 5
 
+log = logging.getLogger("hames.tools")
+
 
 class ToolHub:
     def __init__(self, host: Host, settings: Settings, folder: Path) -> None:
@@ -39,7 +43,7 @@ class ToolHub:
         self.folder = folder.absolute()
         self.http = HttpClient(EgressPolicy(settings.egress.allow), self.settings.max_reply_bytes)
         self.processes = Processes(self.folder, settings.store, self.settings.max_reply_bytes)
-        self.chores = Chores()
+        self.chores = Chores(log, "update a tool's shared state")
         self.host = host
         self._monitors: dict[str, Monitor] = {}
         self._capacities: dict[tuple[str, int], Capacity] = {}

@@ -7,6 +7,7 @@ just answered, and is never sent again here.
 import asyncio
 import base64
 import json
+import logging
 import mimetypes
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
@@ -20,7 +21,6 @@ from hames.extras import needs_extra
 from hames.journal.values import File, JsonObject, encode
 from hames.kernel.steps import Attempt
 from hames.tools.contract import DISPLAY_CHARS, UnusableReply, reply_too_large
-from hames.tools.monitor import log
 from hames.tools.replies import json_or_text
 from hames.tools.tracing import traceparent
 
@@ -36,6 +36,8 @@ CONNECT_TIMEOUT_S = 60
 CLOSE_GRACE_S = 5
 KEY_FIELD = "hames/idempotency-key"
 _HEADERS_FROM_META = {"traceparent": "traceparent", KEY_FIELD: "Idempotency-Key"}
+
+log = logging.getLogger("hames.tools")
 
 
 class McpServer:

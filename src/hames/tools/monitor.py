@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from hames.clock import Timer
 from hames.definitions.tool_settings import ToolSettings
 from hames.definitions.tools import Policy, Sla
 from hames.journal.values import Json
 from hames.kernel.host import Host
+from hames.tools.chores import Chores
 from hames.tools.status import Sample, Status
 
 T = TypeVar("T")
@@ -18,27 +19,6 @@ log = logging.getLogger("hames.tools")
 
 SHARE_INTERVAL_S = 1.0
 KEEP_STATUS_S = 24 * 3600
-
-
-class Chores:
-    """Small writes that no call waits for. A lost one costs only a statistic or a cached result."""
-
-    def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def start(self, chore: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.get_running_loop().create_task(chore)
-        self._tasks.add(task)
-        task.add_done_callback(self._end)
-
-    async def finish(self, timeout_s: float | None = None) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=timeout_s)
-
-    def _end(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and task.exception():
-            log.warning("could not update a tool's shared state: %s", task.exception())
 
 
 class Monitor:
