@@ -12,14 +12,12 @@ from hames.errors import DefinitionError, Problem
 from hames.journal.values import JsonObject
 from hames.kernel.steps import Attempt
 from hames.tools.contract import Tool, label_of
-from hames.tools.endpoints import Endpoint, http_transport
+from hames.tools.endpoints import SAFE_METHODS, Endpoint, http_transport
 from hames.tools.openapi import Operation, import_operations
 from hames.tools.python import PythonTool, in_process
 
 if TYPE_CHECKING:
     from hames.tools.hub import ToolHub
-
-SAFE_METHODS = ("GET", "HEAD")
 
 
 def python_tool(hub: "ToolHub", tool: PythonTool) -> Tool:
@@ -33,15 +31,8 @@ def python_tool(hub: "ToolHub", tool: PythonTool) -> Tool:
 def file_tools(hub: "ToolHub", spec: ToolSpec, offered: list[JsonObject]) -> list[Tool]:
     """`offered` is what an MCP server listed when the snapshot was made."""
     if spec.endpoint:
-        return [
-            _http_tool(
-                hub,
-                spec,
-                spec.name,
-                spec,
-                Endpoint(spec.method, spec.endpoint, spec.headers, spec.encoding, bodiless=spec.method == "DELETE"),
-            )
-        ]
+        endpoint = Endpoint(spec.method, spec.endpoint, spec.headers, spec.encoding, bodiless=spec.method == "DELETE")
+        return [_http_tool(hub, spec, spec.name, spec, endpoint)]
     if spec.command:
         send = hub.processes.command(spec, spec.command, hub.folder / spec.folder)
         return [Tool(spec.name, spec.version, "command", spec.effect or "once", spec, send, blocking=True)]
@@ -49,6 +40,7 @@ def file_tools(hub: "ToolHub", spec: ToolSpec, offered: list[JsonObject]) -> lis
         members = [_mcp_tool(hub, spec, listed) for listed in offered if _is_wanted(spec, listed["name"])]
     else:
         members = [_operation_tool(hub, spec, operation) for operation in _operations(spec)]
+    # One health check covers all the members whose overrides give them no other.
     whole = label_of(spec.name, spec.version)
     return [
         replace(tool, health_of=whole) if tool.policy.health_check is spec.health_check else tool for tool in members

@@ -44,7 +44,7 @@ class Call:
         self._key: str | None = standing_in_for._key if standing_in_for else None
 
     async def make(self, args: Json, timeout_s: float | None = None, retries: int | None = None) -> ToolResult:
-        self._args = self._bound(self._run.recorder.to_json(args, "args"))
+        self._args = self._bound(self._tool, self._run.recorder.to_json(args, "args"))
         if self._policy.approval or self._gate.hooks("before", self._tool):
             self._args = await self._place.step(":check", self._step("check", self._check))
         if approval := self._policy.approval:
@@ -63,11 +63,12 @@ class Call:
 
     # Before
 
-    def _bound(self, args: Json) -> Json:
-        if not (self._policy.bind and isinstance(args, dict)):
+    def _bound(self, tool: Tool, args: Json) -> Json:
+        bind = tool.policy.bind
+        if not (bind and isinstance(args, dict)):
             return args
-        given = {name: value for name, value in args.items() if name not in self._policy.bind}
-        return given | render(self._policy.bind, {"args": given, "run": self._run.facts()})
+        given = {name: value for name, value in args.items() if name not in bind}
+        return given | render(bind, {"args": given, "run": self._run.facts()})
 
     def _admit(self, args: Json) -> None:
         permission = self._policy.permission
@@ -82,7 +83,7 @@ class Call:
         for hook in self._gate.hooks("before", self._tool):
             call = describe_call(self._run, self._tool.name, args)
             if (changed := await attempt.call(hook.function, call)) is not None:
-                args = self._bound(self._run.recorder.to_json(changed, "args"))
+                args = self._bound(self._tool, self._run.recorder.to_json(changed, "args"))
                 self._admit(args)
         return args
 
@@ -98,8 +99,8 @@ class Call:
         except StepError as error:
             return self._step("tool", _raising(error))
         timeout_s = timeout_s or self._hub.timeout_s(tool)
-        delivery = Delivery(self._place, tool, self._args, timeout_s, self._hub.monitor(tool), self._hub.capacity(tool))
-        delivery.on_success = self._on_success
+        monitor, capacity = self._hub.monitor(tool), self._hub.capacity(tool)
+        delivery = Delivery(self._place, tool, self._args, timeout_s, monitor, capacity, self._on_success)
         step = self._step("tool", delivery.execute)
         step.effect, step.key, step.timeout_s = tool.effect, self._key, timeout_s
         step.retries = policy.retries if retries is None else retries
@@ -132,7 +133,7 @@ class Call:
         finder = self._gate.find(self._policy.reconcile or "")
         if finder.policy.effect not in (None, "read"):
             raise ToolError(f"{finder.name} is not a read tool")
-        args = Call(self._gate, self._place, finder)._bound({"key": attempt.key, "args": self._args})
+        args = self._bound(finder, {"key": attempt.key, "args": self._args})
         _require_valid_args(finder, args)
         async with self._run.clock.timeout(self._hub.timeout_s(finder)):
             verdict: JsonObject = self._run.recorder.to_json(await finder.send(attempt, args), "reconcile")

@@ -38,15 +38,22 @@ class Delivery:
     """Its `execute` and `check` are those of the call's step, and it is itself the step's slot."""
 
     def __init__(
-        self, place: Scope, tool: Tool, args: JsonObject, timeout_s: float, monitor: Monitor, capacity: Capacity
+        self,
+        place: Scope,
+        tool: Tool,
+        args: JsonObject,
+        timeout_s: float,
+        monitor: Monitor,
+        capacity: Capacity,
+        on_success: Callable[[Attempt, Json], None],
     ) -> None:
-        self.on_success: Callable[[Attempt, Json], None] | None = None
         self._place = place
         self._tool = tool
         self._args = args
         self._timeout_s = timeout_s
         self._monitor = monitor
         self._capacity = capacity
+        self._on_success = on_success
         self._clock = place.run.clock
         self._sent_at: float | None = None
         self._unusable: UnusableReply | None = None
@@ -76,6 +83,7 @@ class Delivery:
             self._unusable = error  # raised from `check`, where a failure still counts as done
             return None
         except asyncio.CancelledError:
+            # A timeout and a cancelled run look alike from here, and only the first counts against the tool.
             if self._clock.now() - sent_at >= self._timeout_s * 0.99:
                 self._observe(ok=False, timed_out=True)
             raise
@@ -95,8 +103,7 @@ class Delivery:
             self._observe(ok=False)
             raise
         self._observe(ok=True)
-        if self.on_success:
-            self.on_success(attempt, output)
+        self._on_success(attempt, output)
 
     def _refusal(self, queued: bool) -> ToolError | None:
         name, policy = self._tool.name, self._tool.policy

@@ -39,7 +39,7 @@ class EgressPolicy:
         """Check a host that is itself an address, in any spelling. It never passes through a resolver."""
         address = _as_address(host)
         if address is not None and not self.permits(host, address):
-            raise denied(host)
+            raise _denied(host)
 
 
 class GuardedResolver(ThreadedResolver):
@@ -55,11 +55,11 @@ class GuardedResolver(ThreadedResolver):
         found = await super().resolve(host, port, family)
         permitted = [result for result in found if self._policy.permits(host, result["host"])]
         if not permitted:
-            raise denied(host)
+            raise _denied(host)
         return permitted
 
 
-def denied(host: str) -> ToolError:
+def _denied(host: str) -> ToolError:
     return ToolError(
         f"{host} is a private address, which a URL taken from data may not reach. "
         "To permit it, add it to [egress] allow in hames.toml",

@@ -19,6 +19,7 @@ from hames.kernel.steps import Attempt
 from hames.tools.contract import BadArguments, Transport, preparing_to_send, violation_details
 from hames.tools.http import HttpClient, Request, header_value
 
+SAFE_METHODS = ("GET", "HEAD")
 _URL_PUNCTUATION = "%/:?#[]@!$&'()*+,;={}"
 
 
@@ -71,7 +72,7 @@ class _RequestBuilder:
         headers = {**_placed_headers(placed["header"], placed["cookie"]), **headers}
         sent = {name: header_value(name, value) for name, value in headers.items() if value is not None}
         request = Request(endpoint.method, self._origin, sent, None, self._effect)
-        if endpoint.method in ("GET", "HEAD"):
+        if endpoint.method in SAFE_METHODS:
             query += [pair for name, value in rest.items() for pair in _pairs(name, value)]
         elif placed["body"] or rest or not endpoint.bodiless:
             content = placed["body"][0][1] if placed["body"] else rest

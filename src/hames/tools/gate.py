@@ -1,7 +1,7 @@
 """The gate that every tool call passes, whether a workflow, an agent or a request makes it."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from hames.definitions.registry import Registry
@@ -90,8 +90,8 @@ class Gate:
             args = {name: value for name, value in args.items() if name not in tool.policy.bind}
         return violations(_offered_schema(tool), args)
 
-    def hooks(self, when: str, tool: Tool) -> Sequence[Hook]:
-        return self._hooks and [hook for hook in self._hooks if hook.applies(when, tool.name)]
+    def hooks(self, when: str, tool: Tool) -> list[Hook]:
+        return [hook for hook in self._hooks if hook.applies(when, tool.name)]
 
     async def call(
         self,
@@ -155,8 +155,15 @@ class Gate:
     def _describe(self, tool: Tool) -> ToolInfo:
         policy = tool.policy
         return ToolInfo(
-            *(tool.name, tool.version, policy.description, _offered_schema(tool), tool.effect),
-            *(policy.group, policy.permission, policy.polling, self.hub.monitor(tool).state(policy)),
+            name=tool.name,
+            version=tool.version,
+            description=policy.description,
+            input_schema=_offered_schema(tool),
+            effect=tool.effect,
+            group=policy.group,
+            permission=policy.permission,
+            polling=policy.polling,
+            state=self.hub.monitor(tool).state(policy),
         )
 
 

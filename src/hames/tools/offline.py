@@ -29,7 +29,7 @@ async def wait_for_host(place: Scope, tool: Tool) -> None:
     run, path = place.run, f"{place.path}:offline"
     host, port = _address_of(tool)
     try:
-        while not await is_reachable(host, port):
+        while not await _is_reachable(host, port):
             wait = run.waits.open(path, "timer", {"message": f"{tool.name} waits until {host}:{port} can be reached"})
             await run.store.commits.write(partial(_note_awaited, run.record.uid, host, port))
             pause_s = max((run.clock.now() - wait.at) * PAUSE_SHARE_OF_OUTAGE, SHORTEST_PAUSE_S)
@@ -41,7 +41,7 @@ async def wait_for_host(place: Scope, tool: Tool) -> None:
 
 async def watch_awaited_hosts(store: Store, clock: Clock) -> None:
     async def look(host: str, port: int) -> None:
-        if await is_reachable(host, port):
+        if await _is_reachable(host, port):
             await store.commits.write(partial(_wake_runs, host, port, clock.now()))
             store.hints.publish(DUE)
 
@@ -54,7 +54,7 @@ async def watch_awaited_hosts(store: Store, clock: Clock) -> None:
         await clock.sleep(WATCH_INTERVAL_S)
 
 
-async def is_reachable(host: str, port: int) -> bool:
+async def _is_reachable(host: str, port: int) -> bool:
     try:
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
             connection, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port)

@@ -74,7 +74,8 @@ def _nothing_sent_on(kind: type[OSError]) -> Iterator[None]:
         if isinstance(error, smtplib.SMTPResponseException):
             reply = error.smtp_error
             reason = f"{error.smtp_code} {reply.decode(errors='replace') if isinstance(reply, bytes) else reply}"
-            passing = 400 <= error.smtp_code < 500
+            is_temporary = 400 <= error.smtp_code < 500
         else:
-            reason, passing = str(error), not isinstance(error, smtplib.SMTPNotSupportedError | ssl.SSLError)
-        raise ToolError(f"the mail server took no message: {reason}", code="email_failed", retryable=passing) from None
+            reason, is_temporary = str(error), not isinstance(error, smtplib.SMTPNotSupportedError | ssl.SSLError)
+        message = f"the mail server took no message: {reason}"
+        raise ToolError(message, code="email_failed", retryable=is_temporary) from None

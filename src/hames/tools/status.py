@@ -71,7 +71,8 @@ class Status:
     def _add_to_window(self, now: float, ok: bool, slow: bool, sla: Sla, settings: ToolSettings) -> str | None:
         """Why the tool is now degraded, if it is."""
         if self.calls >= settings.window_calls and now - self.window_opened_at >= settings.window:
-            self.slow_windows = self.slow_windows + 1 if self.slow_calls * 20 > self.calls else 0
+            is_over_p95 = self.slow_calls * 20 > self.calls
+            self.slow_windows = self.slow_windows + 1 if is_over_p95 else 0
             self.calls = self.failures = self.slow_calls = 0
         if self.calls == 0:
             self.window_opened_at = now

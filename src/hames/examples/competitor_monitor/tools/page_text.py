@@ -13,8 +13,10 @@ class TextReader(HTMLParser):
         self.skipping: str | None = None
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag == "body" or (self.skipping is None and tag in UNREAD):  # </head> is optional
-            self.skipping = None if tag == "body" else tag
+        if tag == "body":  # </head> is optional
+            self.skipping = None
+        elif self.skipping is None and tag in UNREAD:
+            self.skipping = tag
 
     def handle_endtag(self, tag: str) -> None:
         if tag == self.skipping:
