@@ -1,7 +1,7 @@
 """Recorded answers, which stand in for calls in a fork or an eval.
 
-An answer is `{type, request, output or error, effect}`. A run's answers are stored with its start, under `data`, and
-an outcome names the one that it used, so whichever worker has the run, none is used twice by mistake.
+An answer is `{type, path, request, output or error, effect}`. A run's answers are stored with its start, under `data`,
+and an outcome names the one that it used, so whichever worker has the run, none is used twice by mistake.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ def answers_of(recording: Recording) -> Iterator[tuple[int, JsonObject]]:
     """Each with the number of its outcome's event."""
     effects = {event.path for event in recording.events if event.kind == Kind.INTENT}
     for type, request, outcome in recording.steps():
-        ending = {name: outcome.data[name] for name in ("output", "error", "masked") if name in outcome.data}
+        ending = ending_of(outcome.data)
         happened = "output" in ending or ending["error"].get("happened", False)
         answer = {
             "type": type,
@@ -50,10 +50,13 @@ class Answers:
         return lambda answer: is_alike(answer, asking) and answer["request"] == request
 
     def give(self, asking: Asking, number: int) -> None:
-        answer = self._answers[number]
         self._used.add(number)
-        ending = {name: answer[name] for name in ("output", "error", "masked") if name in answer}
-        settle(asking, **ending, detail={"answer": number})
+        settle(asking, **ending_of(self._answers[number]), detail={"answer": number})
+
+
+def ending_of(fields: JsonObject) -> JsonObject:
+    """What an answer shares with the outcome that it came from or becomes."""
+    return {name: fields[name] for name in ("output", "error", "masked") if name in fields}
 
 
 def is_alike(answer: JsonObject, asking: Asking) -> bool:

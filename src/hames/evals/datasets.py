@@ -14,7 +14,7 @@ from hames.definitions.base import as_list
 from hames.definitions.templates import is_template, mistake
 from hames.definitions.wording import unknown
 from hames.errors import DefinitionError, Problem, UsageError
-from hames.evals.answers import answers_of
+from hames.evals.answers import answers_of, ending_of
 from hames.evals.recording import Recording, read_text
 from hames.evals.rehearsal import CALLS
 from hames.journal.values import File, Json, JsonObject
@@ -37,7 +37,7 @@ def expression(text: Json) -> str:
 def _answer(given: Json) -> JsonObject:
     if not (isinstance(given, dict) and len(given.keys() & {"output", "error"}) == 1):
         raise ValueError("an answer is an object with either an output or an error")
-    ending = {name: given[name] for name in ("output", "error", "masked") if name in given}
+    ending = ending_of(given)
     if isinstance(error := ending.get("error"), str):
         ending["error"] = {"code": "tool_failed", "message": error, "class": "tool"}
     elif "error" in ending and not (isinstance(error, dict) and error.keys() >= {"code", "message"}):
@@ -137,7 +137,7 @@ def _lines(path: Path) -> list[tuple[int, str]]:
 
 def _case(line: str, number: int, folder: Path) -> Case:
     given = json.loads(line)
-    json.dumps(given, allow_nan=False)
+    json.dumps(given, allow_nan=False)  # raises for NaN and Infinity, which json.loads lets in
     if not isinstance(given, dict):
         raise ValueError("a case is a JSON object on one line")
     if strange := given.keys() - Case.model_fields.keys():

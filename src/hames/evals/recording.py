@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from hames.definitions.keywords import explain_invalid
 from hames.errors import NotFound, UsageError
 from hames.journal.blobs import Blob
 from hames.journal.events import FORMAT, Event, Kind
@@ -114,8 +115,7 @@ def read_recording(path: Path) -> Recording:
         if stored.events[0].kind != Kind.RUN_STARTED or "request" not in recording.state.started.data:
             raise ValueError("its first event is not a run's start")
     except ValidationError as error:
-        first = error.errors()[0]
-        raise _unreadable(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise _unreadable(path, explain_invalid(error)) from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise _unreadable(path, f"{type(error).__name__}: {error}") from None
     return recording
@@ -134,7 +134,7 @@ def read_text(path: Path) -> str:
 
 def _unreadable(path: Path, reason: str) -> UsageError:
     return UsageError(
-        f"{path} is not a run as this version of `hames export` writes it ({reason})", code="bad_recording"
+        f"{path} is not a run as this version of `hames export` writes it ({reason[:300]})", code="bad_recording"
     )
 
 

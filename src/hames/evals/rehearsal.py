@@ -50,11 +50,11 @@ class Rehearsal:
             settle(asking, output={"approved": True, "comment": None, "by": "eval"})
 
     def _fitting(self, asking: Asking) -> int | None:
-        """A case that is written by hand may leave arguments out."""
-        request = asking.scope.run.recorder.secrets.mask(asking.request)
+        """An answer with no `path` was written and not recorded, and may leave arguments out."""
         exact = self._answers.find(self._answers.same_as(asking), again=True)
         if exact is not None:
             return exact
+        request = asking.scope.run.recorder.secrets.mask(asking.request)
         return self._answers.find(
             lambda answer: "path" not in answer and is_alike(answer, asking) and contains(request, answer["request"]),
             again=True,

@@ -60,8 +60,9 @@ class Evals:
         return _describe(rows[0], results) | {"results": results}
 
     async def newest(self, limit: int, before: str | None) -> list[JsonObject]:
+        after_every_id = "g"  # they are hexadecimal
         sql = f"{_SELECT} AND id < $2 ORDER BY id DESC LIMIT $3"
-        rows = await self._store.database.read(sql, self._tenant, before or "g", limit)
+        rows = await self._store.database.read(sql, self._tenant, before or after_every_id, limit)
         return [_describe(row, await self.results(row[0])) for row in rows]
 
     async def _write(self, sql: str, *args: object) -> None:

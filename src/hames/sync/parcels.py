@@ -1,12 +1,13 @@
 """What travels: a run's archive bundle, with a `sync.json` in it. Definitions never do, so none can be executed."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 
 from hames.clock import iso_time
+from hames.definitions.keywords import explain_invalid
 from hames.dispatch.control import require_label
 from hames.errors import HamesError, UsageError
 from hames.evals.recording import record
@@ -72,7 +73,7 @@ async def pack(store: Store, run: RunRecord, limit_bytes: int) -> bytes | None:
     contents = await store.blobs.get_many(run.tenant, [digest for digest, _, _ in held])
     contents |= await store.blobs.get_many(run.tenant, _referenced(events) - contents.keys())
     discovered = decode(await store.blobs.get(SNAPSHOT_TENANT, run.snapshot))["discovered"]
-    whole = [Event(each.seq, each.kind, each.path, each.at, blobs.restore(each.data, contents)) for each in events]
+    whole = [replace(event, data=blobs.restore(event.data, contents)) for event in events]
     recording = await record(store, run, whole, discovered)  # it finds the files that only their uploader holds
     contents |= {file.digest: file.data for file in recording.files}
     content_types = {file.digest: file.content_type for file in recording.files} | {row[0]: row[1] for row in held}
@@ -88,8 +89,7 @@ def unpack(packed: bytes, limit_bytes: int) -> Parcel:
         _require_within(bundle.unpacked_size, limit_bytes)
         return _read(bundle)
     except ValidationError as error:
-        first = error.errors()[0]
-        reason = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        reason = explain_invalid(error)
     except _TooLarge:
         raise
     except (HamesError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
@@ -122,7 +122,10 @@ def _check_journal(events: list[Event]) -> None:
     for seq, event in enumerate(events):
         if event.seq != seq or "\0" in event.path:
             raise ValueError(f"event {seq} is missing or damaged")
-        Kind(event.kind), iso_time(event.at), event.path.encode()  # each raises for what cannot be stored or shown
+        # Each of these raises for what could not be stored or shown.
+        Kind(event.kind)
+        iso_time(event.at)
+        event.path.encode()
 
 
 def _referenced(events: list[Event]) -> set[str]:

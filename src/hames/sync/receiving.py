@@ -23,7 +23,14 @@ async def receive(store: Store, parcel: Parcel, *, tenant: str, owner: str, send
     uid = sent.uid[:_TIME_CHARS] + hashlib.sha256(encode([tenant, sent.uid])).hexdigest()[_TIME_CHARS : len(sent.uid)]
     # With no turn it is no part of a conversation here, and with no wake time it is never due.
     run = RunRecord(
-        *(uid, tenant, sent.id, sent.name, sent.kind, sent.version, owner, parcel.snapshot.digest),
+        uid=uid,
+        tenant=tenant,
+        id=sent.id,
+        name=sent.name,
+        kind=sent.kind,
+        version=sent.version,
+        username=owner,
+        snapshot=parcel.snapshot.digest,
         request_digest=uid,
         created_at=sent.created_at,
         thread=sent.thread,
