@@ -6,30 +6,28 @@ for each entry of the fallback chain
             reserve the budget, wait for the rate limits, send
 """
 
-import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from hames.errors import ModelError
 from hames.journal.usage import Usage
 from hames.journal.values import JsonObject
 from hames.kernel.steps import Attempt
 from hames.models import spending
+from hames.models.dialects import step_down
 from hames.models.entry import Entry
 from hames.models.exchange import Completion, Dialect, Request
-from hames.models.failures import failure, invisible_characters
+from hames.models.failures import failure, invisible_characters, is_worth_retrying
+from hames.models.fallbacks import first_answer
 from hames.models.live import LiveOutput, without_thinking
 from hames.models.messages import Message, assistant_message
 from hames.models.outputs import CUT_OFF, Reading
-from hames.models.question import Question, step_down
+from hames.models.question import Question
 from hames.models.record import CallRecord
 from hames.models.tokens import estimate_request
 from hames.models.tool_calls import settle_calls
 
-log = logging.getLogger("hames.models")
-
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
-LONGEST_RETRY_AFTER_S = 300.0
 SURE_SHARE = 0.8  # of an estimate, which leans high; about a prompt that may just fit, the server decides
 
 
@@ -41,22 +39,13 @@ class ModelCall:
         self._run = attempt.scope.run
         self._clock = self._run.clock
         self._live = LiveOutput(attempt.emit)
-        self._context_tokens = 0
 
-    async def through(self, chain: Iterable[Entry]) -> JsonObject:
+    async def through(self, chain: Sequence[Entry]) -> JsonObject:
         """The step's output, from the first entry that gives one."""
-        entries, reasons = list(chain), []
         self._attempt.detail |= self._question.detail
-        for entry in entries:
-            try:
-                return await self._ask(entry, has_fallback=entry is not entries[-1])
-            except ModelError as error:
-                reasons.append(f"model {entry.name!r}: {error.message}")
-                last = error
-                log.info("%s: %s", self._attempt.path, self._run.recorder.secrets.mask(reasons[-1]))
-        raise ModelError("; then ".join(reasons), code=last.code, details=last.details)
+        return await first_answer(self._attempt, chain, self._ask)
 
-    async def _ask(self, entry: Entry, *, has_fallback: bool) -> JsonObject:
+    async def _ask(self, entry: Entry, has_fallback: bool) -> JsonObject:
         question, corrections = self._question, list[Message]()
         try:
             await entry.breaker.admit(self._timeout_s(entry), has_fallback=has_fallback)
@@ -172,7 +161,6 @@ class ModelCall:
             raise
         usage = entry.usage_of(request, completion)
         self._attempt.charge(usage)
-        self._context_tokens = usage.tokens
         self._record.note_reply(completion, usage)
         completion.text = without_thinking(completion.text)
         return completion, usage
@@ -199,7 +187,6 @@ class ModelCall:
             "message": message,
             "stop_reason": "tool_calls" if completion.calls else completion.stop_reason,
             "usage": self._attempt.usage.to_json(),
-            "context_tokens": self._context_tokens,
             "model": entry.name,
         }
         return output | {"output": reading.value} if reading and not completion.calls else output
@@ -216,10 +203,6 @@ def _unusable(problems: list[str]) -> ModelError:
         return failure("cut_off", "its output was cut off by the length limit; raise max_tokens")
     message = f"its output is not valid: {'; '.join(problems)}"
     return ModelError(message, code="invalid_output", details={"problems": problems})
-
-
-def is_worth_retrying(error: ModelError) -> bool:
-    return error.retryable and (error.retry_after_s or 0) <= LONGEST_RETRY_AFTER_S
 
 
 def _explained(error: ModelError, request: Request) -> ModelError:

@@ -12,10 +12,10 @@ from hames.journal.usage import Usage
 from hames.journal.values import JsonObject, encode
 from hames.kernel.host import Host
 from hames.models.breaker import Breaker
+from hames.models.dialects import first_dialect
 from hames.models.exchange import Completion, Dialect, Provider, Request
 from hames.models.limits import RateLimiter
 from hames.models.prices import Pricer, find_pricer
-from hames.models.question import first_dialect
 from hames.models.tokens import estimate, estimate_request
 
 MAX_DIALECTS = 256
@@ -41,7 +41,7 @@ class Entry:
         self._first_dialect = first_dialect(spec)
         self._dialects: dict[bytes, Dialect] = {}  # by output schema, since a server may refuse only some
         self._uncounted_tokens = 0  # what the last prompt had beyond its estimate, such as the chat template's
-        self.usual_output_tokens: int | None = None
+        self._usual_output_tokens: int | None = None
 
     async def prepare(self) -> None:
         await self.provider.prepare()
@@ -63,12 +63,12 @@ class Entry:
         return estimated + self._uncounted_tokens
 
     def expected_output(self, max_tokens: int | None) -> int:
-        return max_tokens or self.usual_output_tokens or FIRST_OUTPUT_GUESS
+        return max_tokens or self._usual_output_tokens or FIRST_OUTPUT_GUESS
 
     def learn(self, estimated: int, usage: Usage) -> None:
         # Bounded, so that one odd prompt cannot make all later ones look huge.
         self._uncounted_tokens = min(max(usage.input_tokens - estimated, 0), 1000)
-        self.usual_output_tokens = (usage.output_tokens + 3 * (self.usual_output_tokens or usage.output_tokens)) // 4
+        self._usual_output_tokens = (usage.output_tokens + 3 * (self._usual_output_tokens or usage.output_tokens)) // 4
 
     def usage_of(self, request: Request, completion: Completion) -> Usage:
         """Where a server counts nothing, an estimate stands in, so that budgets still hold."""

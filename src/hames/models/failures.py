@@ -11,6 +11,7 @@ from hames.errors import ModelError
 from hames.journal.values import Json, JsonObject
 
 MAX_QUOTED_CHARS = 600
+LONGEST_RETRY_AFTER_S = 300.0
 # What reading a reply of another shape raises.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
@@ -39,7 +40,6 @@ _STATUSES = {
     404: "model_not_found",
     408: "timeout",
     409: "overloaded",
-    413: "context_overflow",
     429: "throttled",
     498: "overloaded",
     501: "bad_request",
@@ -76,6 +76,10 @@ def refusal(status: int | None, body: Json, headers: Mapping[str, str] | None = 
     return found
 
 
+def is_worth_retrying(error: ModelError) -> bool:
+    return error.retryable and (error.retry_after_s or 0) <= LONGEST_RETRY_AFTER_S
+
+
 def invisible_characters(texts: Iterable[str]) -> list[str]:
     """Pasted text brings them along, and some servers refuse them without saying so."""
     found = {char for text in texts for char in set(text) if not char.isprintable() and char not in "\t\n\r"}
@@ -101,7 +105,7 @@ def _kind(status: int, error: JsonObject, said: str) -> str:
     if any("PerDay" in quota for quota in quotas):
         return "out_of_quota"
     if status == 413 or (status == 429 and said.startswith("Request too large")):
-        return "context_overflow"  # it is over a whole minute's allowance, so waiting cannot help
+        return "context_overflow"  # such a 429 is over a whole minute's allowance, so waiting cannot help
     labels = [*(each.get("reason") for each in details), error.get("code"), error.get("type"), error.get("status")]
     if kind := next((_KINDS[label] for label in map(str.lower, map(str, labels)) if label in _KINDS), None):
         return kind

@@ -34,7 +34,6 @@ class Reply:
     output: Json  # with no tool calls: the checked JSON under an output schema, or else the text
     stop_reason: str  # stop, tool_calls or length
     usage: Usage  # of all attempts
-    context_tokens: int  # the last request and its reply, as the provider counted them
     model: str  # the entry that answered
 
     @classmethod
@@ -47,7 +46,6 @@ class Reply:
             stored.get("output", message["content"]),
             stored["stop_reason"],
             Usage(**stored["usage"]),
-            stored["context_tokens"],
             stored["model"],
         )
 

@@ -1,11 +1,9 @@
 """What a caller wants, how that is put to a server, and whether a reply gives it. There is no I/O here."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from hames.definitions.models import ModelSpec
-from hames.errors import ModelError
 from hames.journal.values import File, JsonObject
 from hames.models import outputs, schema_tools
 from hames.models.exchange import Completion, Dialect, RawCall, Request
@@ -14,12 +12,6 @@ from hames.models.outputs import Check, Reading
 
 EMBEDDED_MAX_TOKENS = 1024  # small models can run on for ever
 MAX_ECHOED_CHARS = 8000
-
-_ABOUT_FORMAT = re.compile(r"response_?format|json[_ ]?(schema|object|mode)|schema|structured|grammar|guided", re.I)
-_ABOUT_TOOLS = re.compile(
-    r"not support (tool|function)|(tools?|calling|use)\W+(is|are) not supp|--jinja|auto-tool", re.I
-)
-_ABOUT_STREAMS = re.compile(r"stream", re.I)
 
 
 @dataclass(slots=True)
@@ -89,29 +81,3 @@ class Question:
         )
         echo = text[:MAX_ECHOED_CHARS] if text.strip() else "(nothing)"
         return [assistant_message(echo), user_message(outputs.feedback(problems, reminder))]
-
-
-def first_dialect(spec: ModelSpec) -> Dialect:
-    native_tools = spec.tool_calls == "native" if spec.tool_calls else spec.provider != "local"
-    field = "max_completion_tokens" if spec.base_url is None and spec.provider == "openai" else "max_tokens"
-    return Dialect(spec.output_mode, native_tools, max_tokens_field=field)
-
-
-def step_down(request: Request, error: ModelError) -> Dialect | None:
-    """A plainer way to put a request, if the server's complaint is about how it was put."""
-    dialect, said = request.dialect, error.message
-    if request.ignored_stream and dialect.streams:
-        return replace(dialect, streams=False)
-    if error.code != "bad_request" and error.details.get("status") != 500:
-        return None
-    if request.max_tokens and dialect.max_tokens_field == "max_tokens" and "max_completion_tokens" in said:
-        return replace(dialect, max_tokens_field="max_completion_tokens")
-    if request.live and dialect.stream_options and "stream_options" in said:
-        return replace(dialect, stream_options=False)
-    if request.live and error.code == "bad_request" and _ABOUT_STREAMS.search(said.replace("upstream", "")):
-        return replace(dialect, streams=False)
-    if request.tools and _ABOUT_TOOLS.search(said):
-        return replace(dialect, native_tools=False)
-    if request.output_schema is not None and _ABOUT_FORMAT.search(said):
-        return replace(dialect, output_mode="json" if dialect.output_mode == "schema" else "prompt")
-    return None

@@ -15,9 +15,9 @@ from hames.journal.values import File, JsonObject, is_file
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step, back_off
 from hames.models import spending
-from hames.models.call import is_worth_retrying
 from hames.models.entry import Entry
-from hames.models.failures import MALFORMED, failure
+from hames.models.failures import MALFORMED, failure, is_worth_retrying
+from hames.models.fallbacks import first_answer
 from hames.models.local import LocalModels
 from hames.models.local.defaults import DEFAULTS, Work
 from hames.models.local.job import VOICE_NAME
@@ -29,8 +29,8 @@ from hames.models.tokens import FILE_TOKENS, estimate
 T = TypeVar("T")
 
 MAX_SPOKEN_CHARS = 20_000
-EMBEDDED_AT_ONCE = 64
-EMBEDDED_PICTURE_EDGE = 1024
+INPUTS_PER_REQUEST = 64
+EMBEDDING_PICTURE_EDGE = 1024
 HOSTED_VOICE = "alloy"
 _PATHS = {"transcription": "/audio/transcriptions", "speech": "/audio/speech", "embedding": "/embeddings"}
 
@@ -111,11 +111,11 @@ class MediaModels:
         # No fallbacks, since the vectors of two models cannot be compared.
         entry = self._chain(model, work)[0]
         await entry.look_up_price()
-        for start in range(0, len(inputs), EMBEDDED_AT_ONCE):
-            batch = inputs[start : start + EMBEDDED_AT_ONCE]
+        for start in range(0, len(inputs), INPUTS_PER_REQUEST):
+            batch = inputs[start : start + INPUTS_PER_REQUEST]
             order = _Order(work, {"input": batch}, functools.partial(replies.read_vectors, len(batch)))
             async with spending.reserved_for_input(attempt.scope.budget, entry, _billed_tokens(entry.spec, batch)):
-                found, tokens = await self._persist(attempt, entry, order, has_fallback=False)
+                found, tokens = await self._ask(attempt, order, entry, has_fallback=False)
                 attempt.charge(spending.priced(entry, tokens, 0))
             vectors += found
         return vectors
@@ -128,16 +128,9 @@ class MediaModels:
         return output
 
     async def _through(self, attempt: Attempt, model: str | None, order: _Order[T]) -> T:
-        entries, reasons = self._chain(model, order.work), []
-        for entry in entries:
-            try:
-                return await self._persist(attempt, entry, order, has_fallback=entry is not entries[-1])
-            except ModelError as error:
-                reasons.append(f"model {entry.name!r}: {error.message}")
-                last = error
-        raise ModelError("; then ".join(reasons), code=last.code, details=last.details)
+        return await first_answer(attempt, self._chain(model, order.work), functools.partial(self._ask, attempt, order))
 
-    async def _persist(self, attempt: Attempt, entry: Entry, order: _Order[T], *, has_fallback: bool) -> T:
+    async def _ask(self, attempt: Attempt, order: _Order[T], entry: Entry, has_fallback: bool) -> T:
         if entry.spec.provider not in ("openai", "openai-responses", "local"):
             message = f'{entry.spec.provider} offers no {order.work}; name an entry with provider "openai" or "local"'
             raise ModelError(message, code="bad_request")
@@ -197,5 +190,5 @@ def _billed_tokens(spec: ModelSpec, inputs: Sequence[str | JsonObject]) -> int:
 
 
 async def _as_input(scope: Scope, file: JsonObject) -> JsonObject:
-    picture = await asyncio.to_thread(fit_picture, await scope.read_file(file), EMBEDDED_PICTURE_EDGE)
+    picture = await asyncio.to_thread(fit_picture, await scope.read_file(file), EMBEDDING_PICTURE_EDGE)
     return {"image": f"data:{picture.content_type};base64,{base64.b64encode(picture.data).decode()}"}

@@ -9,7 +9,7 @@ from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
 from hames.extras import needs_extra
 from hames.models.exchange import Completion, Request
-from hames.models.failures import failure, refusal
+from hames.models.failures import MAX_QUOTED_CHARS, failure, refusal
 from hames.models.live import LiveOutput
 from hames.models.outputs import as_text
 
@@ -95,7 +95,7 @@ class Adapter:
                 async with self._clock.timeout(stall_s):
                     event = await anext(events, None)
             except TimeoutError:
-                raise failure("stream_stalled", f"the stream was silent for {stall_s} s") from None
+                raise failure("stream_stalled", f"the stream was silent for {self._spec.stall_timeout:g} s") from None
             if event is None:
                 return
             show(event, live, names)
@@ -129,4 +129,4 @@ class Adapter:
         if isinstance(error, ai.ModelAPIError) and error.in_stream:
             return refusal(None, error.body or error.message)
         code = "bad_request" if request.body is None else "stream_broken" if request.live else "bad_reply"
-        return failure(code, f"{type(error).__name__}: {error}"[:600])
+        return failure(code, f"{type(error).__name__}: {error}"[:MAX_QUOTED_CHARS])

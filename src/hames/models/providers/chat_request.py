@@ -30,7 +30,7 @@ def build_body(spec: ModelSpec, request: Request) -> JsonObject:
 
 
 def _message(message: Message, files: Mapping[str, File]) -> JsonObject:
-    if len(message) == 2:
+    if len(message) == 2:  # a role and content are the same on the wire, and most messages have no more
         return message
     wire = {"role": message["role"], "content": message["content"]}
     if message["role"] == "tool":
