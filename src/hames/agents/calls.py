@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from hames.agents.clipping import clip, page
 from hames.agents.conversation import Conversation
 from hames.agents.recall import Archive
 from hames.agents.toolbox import FOUND_PER_SEARCH, Toolbox
-from hames.agents.window import Window, clip, page
+from hames.agents.window import Window
 from hames.definitions.agents import AgentSpec
 from hames.definitions.schemas import explain, violations
 from hames.definitions.templating.engine import as_text

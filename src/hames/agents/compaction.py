@@ -6,9 +6,10 @@ Memory changes once, after every call has succeeded, so a summariser that fails 
 import logging
 from collections.abc import Sequence
 
+from hames.agents.clipping import clip
 from hames.agents.conversation import Conversation
 from hames.agents.memory import Block
-from hames.agents.window import BACKBONE_SHARE, SUMMARY_SHARE, Window, clip
+from hames.agents.window import BACKBONE_SHARE, SUMMARY_SHARE, Window
 from hames.errors import ModelError
 from hames.kernel.scope import Scope
 from hames.models.layer import ModelLayer

@@ -1,11 +1,12 @@
 """Prepares each request: picks the tools, makes room, recalls what matters and lays it all out."""
 
 from hames.agents.calls import READ_RESULT, SEARCH_MEMORY, SEARCH_TOOLS
+from hames.agents.clipping import page
 from hames.agents.compaction import Compactor
 from hames.agents.conversation import Conversation
 from hames.agents.recall import Archive
 from hames.agents.toolbox import Toolbox
-from hames.agents.window import BLOCK_SHARE, Window, page
+from hames.agents.window import BLOCK_SHARE, Window
 from hames.definitions.agents import AgentSpec
 from hames.errors import StepError
 from hames.kernel.scope import Scope

@@ -5,9 +5,10 @@ however this one ends, and files the new blocks in the store. Only ended turns a
 is never retried, so filed blocks are final and a journal may refer to them by position.
 """
 
+from hames.agents.clipping import clip
 from hames.agents.keywords import index_terms
 from hames.agents.memory import Block, Memory
-from hames.agents.window import QUOTE_SHARE, clip
+from hames.agents.window import QUOTE_SHARE
 from hames.journal import blobs
 from hames.journal.events import Kind
 from hames.journal.values import File, Json, JsonObject, decode, encode

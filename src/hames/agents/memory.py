@@ -8,7 +8,7 @@
 from dataclasses import dataclass, field, fields
 
 from hames.definitions.templating.engine import as_text
-from hames.journal.values import Json, JsonObject, is_file
+from hames.journal.values import JsonObject
 from hames.models.messages import Message, ToolCall, tool_message, user_message
 from hames.models.tokens import estimate_request
 
@@ -95,11 +95,3 @@ class Memory:
                 self.has_handles |= "whole" in value
             else:
                 setattr(self, name, value)
-
-
-def images_in(value: Json) -> list[JsonObject]:
-    """The file values, at any depth, that a model can be shown."""
-    if is_file(value):
-        return [value] if str(value["content_type"]).startswith("image/") else []
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return [image for part in parts for image in images_in(part)]

@@ -11,7 +11,6 @@ from hames.agents import waits
 from hames.agents.calls import Calls, describe_failure
 from hames.agents.context import ContextKeeper
 from hames.agents.conversation import Conversation
-from hames.agents.memory import images_in
 from hames.agents.moves import WARN_AT_REPEATS, Act, Answer, Close, Enter, Limit, Progress, Think, Wait, next_move
 from hames.agents.toolbox import Toolbox
 from hames.agents.window import Window
@@ -24,6 +23,7 @@ from hames.kernel.budget import BudgetExceeded
 from hames.kernel.deadlines import worked_s
 from hames.kernel.run import Finish
 from hames.kernel.scope import Scope
+from hames.models.media.attachments import pictures_in
 from hames.models.messages import Reply, assistant_message, user_message
 from hames.services import Services
 
@@ -148,7 +148,7 @@ class _Agent:
             if self._spec.agent.output_schema:
                 return await self._stop_or_ask(limit) or await self._close(then)
             self._scope.mark("degraded")  # the work is done, and only the words about it are missing
-            return Finish(self._work(), stop_reason="goal")
+            return Finish(self._work_so_far(), stop_reason="goal")
         await self._conversation.add(self._turn, assistant_message(reply.text) if reply.tool_calls else reply.message)
         if then:
             self._progress.answer = None
@@ -165,7 +165,7 @@ class _Agent:
                 progress.rounds, progress.repeats = progress.rounds + 1, 0
                 return None
             reason = "user"
-        work = self._work()
+        work = self._work_so_far()
         error = StepError(f"the agent {self._spec.name} stopped: {limit.message}", code=limit.reason, details=work)
         return Finish(work, error, reason)
 
@@ -177,17 +177,17 @@ class _Agent:
             render_text(text, names).strip() for text in (self._spec.instructions, self._toolbox.stage.instructions)
         )
         self._window = await self._context.prepare(self._scope, self._turn, "\n\n".join(filter(None, parts)), toolbox)
-        request = self._window.lay_out(self._memory)
+        layout = self._window.lay_out(self._memory)
         return await self._services.models.chat(
             self._turn,
             "",
-            request.messages,
+            layout.messages,
             model=agent.model,
             tools=self._window.tools,
             output_schema=agent.output_schema,
             temperature=agent.temperature,
             max_tokens=agent.max_tokens,
-            detail={"context": request.spent},
+            detail={"context": layout.spent},
         )
 
     async def _take_in(self, results: JsonObject) -> None:
@@ -203,9 +203,9 @@ class _Agent:
         return Limit("budget", error.message, error.details.get("scope") == self._scope.path and bool(self._allowances))
 
     def _images_in(self, value: Json) -> list[JsonObject]:
-        return images_in(value) if self._spec.agent.context.images else []
+        return pictures_in(value) if self._spec.agent.context.images else []
 
-    def _work(self) -> JsonObject:
+    def _work_so_far(self) -> JsonObject:
         return {"text": self._progress.words, "results": self._progress.results}
 
     def _names(self) -> JsonObject:

@@ -4,9 +4,9 @@ import asyncio
 from itertools import zip_longest
 
 from hames.agents import keywords, vectors
+from hames.agents.clipping import clip
 from hames.agents.conversation import Conversation
 from hames.agents.memory import Block
-from hames.agents.window import clip
 from hames.definitions.agents import ContextSpec
 from hames.kernel.host import Host
 from hames.kernel.steps import Attempt
@@ -14,6 +14,9 @@ from hames.store.conversations import similarities
 
 MIN_KEYWORD_SCORE = 0.6  # a word that most blocks have scores less
 MIN_SIMILARITY = 0.35
+# A match far behind the best is noise, even where it passes those.
+KEYWORD_PART_OF_BEST = 0.5
+SIMILARITY_PART_OF_BEST = 0.75
 EMBEDDED_PER_SEARCH = 500
 EXCERPT_CHARS = 500
 
@@ -45,7 +48,7 @@ class Archive:
         documents = await filed.terms(memory.first_held) if filed else {}
         documents |= dict(enumerate(self._terms, memory.first_held))
         found = await asyncio.to_thread(keywords.scores, query, list(documents.values()))
-        return _best(dict(zip(documents, found, strict=True)), MIN_KEYWORD_SCORE, 0.5, limit)
+        return _best(dict(zip(documents, found, strict=True)), MIN_KEYWORD_SCORE, KEYWORD_PART_OF_BEST, limit)
 
     async def _by_meaning(self, host: Host, query: str, limit: int) -> list[int]:
         memory, filed = self._memory, self._conversation.filed
@@ -57,7 +60,7 @@ class Archive:
             made = await vectors.embed(host, [Block(**stored).text() for stored in lacking.values()])
             await filed.add_vectors(dict(zip(lacking, made, strict=True)))
             found |= await filed.nearest(wanted, memory.first_held, limit)
-        return _best(found, MIN_SIMILARITY, 0.75, limit)
+        return _best(found, MIN_SIMILARITY, SIMILARITY_PART_OF_BEST, limit)
 
 
 def _best(scores: dict[int, float], least: float, part_of_best: float, limit: int) -> list[int]:

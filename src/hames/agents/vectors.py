@@ -37,12 +37,12 @@ async def embed(host: Host, texts: Sequence[str]) -> list[bytes]:
 async def embed_query(host: Host, text: str, *, enabled: bool) -> bytes:
     if not enabled:
         raise NoVectors("context.vectors is off")
-    if not is_latin(text):
+    if not _is_latin(text):
         raise NoVectors("the embedding model does not read this script")
     return (await embed(host, [text]))[0]
 
 
-def is_latin(text: str) -> bool:
+def _is_latin(text: str) -> bool:
     """The model was trained on English. To it, any two texts in Chinese are alike."""
     letters = [sign for sign in text[:MAX_CHARS] if sign.isalpha()]
     return sum(sign < "\u0250" for sign in letters) > 0.7 * len(letters)

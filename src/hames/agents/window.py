@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from hames.agents.clipping import clip
 from hames.agents.memory import Memory
 from hames.errors import StepError
 from hames.journal.values import JsonObject
 from hames.models.messages import Message, Tool, system_message, user_message
-from hames.models.tokens import MESSAGE_TOKENS, estimate, estimate_request, fitting_chars
+from hames.models.tokens import MESSAGE_TOKENS, estimate, estimate_request
 
 # Parts of the room that instructions and tools leave.
 QUOTE_SHARE = 0.1  # for each of the user's first and latest messages, once it has left the window
@@ -28,11 +29,10 @@ FULL_SHARE = 0.85  # compaction starts early, so that one that fails costs the n
 MIN_ROOM_TOKENS = 200
 # Each request records a reference to each message. Counting no block as less bounds those, however short they are.
 MIN_BLOCK_TOKENS = 96
-CUT_MARK = " [...]"
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class Layout:
     messages: list[Message]
     spent: JsonObject  # how the budget was spent; recorded with the call
 
@@ -58,7 +58,7 @@ class Window:
     def share(self, part: float) -> int:
         return int(self.room * part)
 
-    def lay_out(self, memory: Memory) -> Request:
+    def lay_out(self, memory: Memory) -> Layout:
         """If compaction has fallen behind, the oldest blocks are left out of this request, and stay in memory."""
         first, recent = memory.start, sum(block.tokens for block in memory.window)
         while first < memory.end and self._lead_tokens(memory, first, ()) + recent > self.room:
@@ -80,7 +80,7 @@ class Window:
         }
         counts = {"shown": len(blocks), "left_out": first - memory.start, "archived": memory.start}
         messages = [*self._system, *lead, *(message for block in blocks for message in block.messages())]
-        return Request(messages, {"budget": self.budget, "used": sum(parts.values()), "parts": parts, "blocks": counts})
+        return Layout(messages, {"budget": self.budget, "used": sum(parts.values()), "parts": parts, "blocks": counts})
 
     def compaction_point(self, memory: Memory) -> int:
         """Where the window should start: where it does, until it is full. Then about half of it leaves."""
@@ -123,17 +123,3 @@ class Window:
     @cached_property
     def _fixed_tokens(self) -> tuple[int, int]:
         return estimate_request(self._system), estimate_request((), self.tools)
-
-
-def clip(text: str, tokens: int) -> str:
-    if fitting_chars(text, tokens) == len(text):
-        return text
-    return text[: fitting_chars(text, max(tokens - estimate(CUT_MARK), 0))] + CUT_MARK
-
-
-def page(text: str, handle: str, tokens: int, offset: int = 0) -> str:
-    """As much of `text` as fits, and how to get the rest."""
-    tail = '\n[Characters {}-{} of {}. For more, call read_result with handle "{}" and offset {}.]'
-    room = tokens - estimate(tail.format(*[len(text)] * 3, handle, len(text)))
-    end = offset + max(fitting_chars(text[offset:], max(room, 0)), 1)
-    return text[offset:end] + (tail.format(offset, end, len(text), handle, end) if end < len(text) else "")

@@ -1,10 +1,10 @@
-"""Loads the files that the messages of a model call name."""
+"""Finds and loads the files that go with the messages of a model call."""
 
 import asyncio
 from collections.abc import Sequence
 
 from hames.errors import NotFound, StepError
-from hames.journal.values import File, JsonObject
+from hames.journal.values import File, Json, JsonObject, is_file
 from hames.kernel.scope import Scope
 from hames.models.media.pictures import fit_picture
 from hames.models.messages import Message, user_message
@@ -12,6 +12,14 @@ from hames.models.messages import Message, user_message
 
 def is_picture(file: JsonObject) -> bool:
     return str(file["content_type"]).startswith("image/")
+
+
+def pictures_in(value: Json) -> list[JsonObject]:
+    """At any depth."""
+    if is_file(value):
+        return [value] if is_picture(value) else []
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [picture for part in parts for picture in pictures_in(part)]
 
 
 def attached_to(messages: Sequence[Message]) -> list[JsonObject]:
