@@ -65,6 +65,15 @@ async def test_the_record_says_which_defence_was_needed(models, server, replies,
     assert server.requests[0]["response_format"]["json_schema"] == {"name": "output", "schema": TONE, "strict": False}
 
 
+@pytest.mark.parametrize(("more", "strict"), [({}, False), ({"additionalProperties": False}, True)])
+async def test_an_object_that_may_be_null_must_be_closed_too_for_strict_mode(models, server, more, strict):
+    server.script({"owner": None})
+    owner = {"type": ["object", "null"], **more}
+    schema = {"type": "object", "properties": {"owner": owner}, "required": ["owner"], "additionalProperties": False}
+    await models.ask(output_schema=schema)
+    assert server.requests[0]["response_format"]["json_schema"]["strict"] is strict
+
+
 async def test_mistakes_are_fed_back_a_bounded_number_of_times(models, server):
     server.script(lambda _: {"tone": "fine"})
     with pytest.raises(ModelError, match=r"not valid: tone: .*fine") as raised:

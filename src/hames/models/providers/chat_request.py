@@ -80,7 +80,8 @@ def _is_closed(node: Json) -> bool:
         return all(map(_is_closed, node))
     if not isinstance(node, dict):
         return True
-    if node.get("type") == "object":
+    kind = node.get("type")
+    if kind == "object" or (isinstance(kind, list) and "object" in kind):
         required = set(node.get("required", ()))
         if node.get("additionalProperties") is not False or required != set(node.get("properties", ())):
             return False
