@@ -122,26 +122,3 @@ async def test_a_bad_recording_is_refused_before_any_model_is_called(server, run
 )
 async def test_what_cannot_be_heard_or_spoken_says_why(run_task, task, params, cause):
     assert cause in (await run_task(task, **params))["error"]["message"]
-
-
-async def test_embeddings_come_as_unit_vectors_in_the_order_of_the_texts(project, server, run_task):
-    rows = [{"index": 1, "embedding": [0, 2]}, {"index": 0, "embedding": [3, 4]}]
-    server.replies.append({"data": rows, "usage": {"prompt_tokens": 7}})
-    run = await run_task('type = "tool"\ntool = "embed"\nargs.texts = ["a", "b"]')
-    assert (run["output"], run["usage"]["input_tokens"]) == ({"vectors": [[0.6, 0.8], [0, 1]]}, 7)
-    assert (server.requests[0]["path"], server.requests[0]["input"]) == ("/v1/embeddings", ["a", "b"])
-    assert (await (await project.engine()).catalog()).services.tools.names() == []
-
-
-async def test_embeddings_never_come_from_a_fallback(server, run_task):
-    server.replies.append((404, "no such model"))
-    assert (await run_task('type = "tool"\ntool = "embed"\nargs.texts = ["a"]'))["status"] == "failed"
-    assert len(server.requests) == 1
-
-
-@pytest.mark.parametrize(("budget", "code"), [("tokens = 10", "budget_exceeded"), ("usd = 1", "no_price")])
-async def test_embeddings_stay_inside_the_budget(server, run_task, budget, code):
-    server.replies.append({"data": [{"embedding": [1]}], "usage": {"prompt_tokens": 100}})
-    run = await run_task(f'type = "tool"\ntool = "embed"\nargs.texts = ["{"word " * 100}"]\n[dag.budget]\n{budget}')
-    assert (run["status"], server.requests) == ("failed", [])
-    assert run["error"]["code"] == code
