@@ -234,6 +234,7 @@ def test_no_escape_reaches_the_terminal_and_json_stays_the_same():
     assert json.loads(as_json(text)) == text
     assert as_json(text).isprintable()
     assert table([("中文", "a\nb"), ("abc", "\x1b")]) == "中文  a b\nabc   \\u001b"
+    assert table([("e\u0301", "a"), ("e", "b")]) == "e\u0301  a\ne  b"
 
 
 def test_editor_schemas_take_the_examples_and_refuse_a_typo():

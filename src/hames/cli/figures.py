@@ -1,4 +1,4 @@
-"""Figures for a table. One that is unknown leaves its cell empty."""
+"""Figures as people read them. One that is unknown is empty, and so is its cell in a table."""
 
 
 def percent(rate: float | None) -> str:
@@ -19,3 +19,7 @@ def dollars(usd: float | None) -> str:
 
 def seconds(duration_s: float | None) -> str:
     return "" if duration_s is None else f"{duration_s:.2f} s"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

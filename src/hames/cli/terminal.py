@@ -12,7 +12,6 @@ import logging
 import os
 import re
 import sys
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TextIO, cast
 
@@ -21,7 +20,7 @@ from hames.journal.values import Json
 
 # Control characters but tab and line feed, the marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 
 
 def harmless(text: str) -> str:
@@ -42,15 +41,19 @@ def as_json(value: Json) -> str:
 def table(rows: Iterable[Sequence[Json]]) -> str:
     """Columns lined up, one line to a row."""
     cells = [["" if cell is None else one_line(cell) for cell in row] for row in rows]
-    widths = [max(map(width, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     lines = (
-        "  ".join(cell + " " * (most - width(cell)) for cell, most in zip(row, widths, strict=True)) for row in cells
+        "  ".join(cell + " " * (most - _width(cell)) for cell, most in zip(row, widths, strict=True)) for row in cells
     )
     return "\n".join(line.rstrip() for line in lines)
 
 
-def width(text: str) -> int:
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(sign) in "WF") for sign in text)
+def _width(text: str) -> int:
+    if text.isascii():  # most tables are, and are spared the import
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 class Terminal:

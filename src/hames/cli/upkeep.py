@@ -37,7 +37,3 @@ def time_before(age: str | float, option: str = "--older-than") -> float:
         return Clock().now() - seconds(age)
     except ValueError as error:
         raise UsageError(f"{option}: {error}") from None
-
-
-def runs(count: int) -> str:
-    return f"{count:,} run{'' if count == 1 else 's'}"

@@ -1,8 +1,9 @@
 """Move finished runs from the store to the archive."""
 
 from hames.cli.command import command
+from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
-from hames.cli.upkeep import AgeOption, existing_store, runs, time_before
+from hames.cli.upkeep import AgeOption, existing_store, time_before
 from hames.errors import UsageError
 
 
@@ -16,4 +17,4 @@ async def main(call: Invocation, older_than: AgeOption = None) -> None:
             raise UsageError("there is no archive: set url under [archive] in hames.toml", code="no_archive")
         moved = await archive_runs(store, time_before(settings.archive.after if older_than is None else older_than))
         await delete_erased_objects(store)
-    call.terminal.result({"archived": moved}, f"Archived {runs(moved)} to {settings.archive.url}.")
+    call.terminal.result({"archived": moved}, f"Archived {counted(moved, 'run')} to {settings.archive.url}.")

@@ -5,6 +5,7 @@ import json
 
 from hames.cli import BAD_USAGE
 from hames.cli.command import command
+from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import JsonObject
@@ -19,7 +20,7 @@ async def main(call: Invocation) -> int:
         call.terminal.note(f"warning: {warning}", "yellow")
     findings = {"problems": problems, "warnings": warnings}
     document = {kind: [dataclasses.asdict(each) for each in listed] for kind, listed in findings.items()}
-    lines = [f"{_count(len(problems), 'problem')} found."] if problems else _describe(found)
+    lines = [f"{counted(len(problems), 'problem')} found."] if problems else _describe(found)
     call.terminal.result({"ok": not problems, **document, **found}, "\n".join(lines))
     return BAD_USAGE if problems else 0
 
@@ -51,9 +52,5 @@ def _describe(found: JsonObject) -> list[str]:
         for workflow, schemas in found["inferred_schemas"].items()
         for task, schema in schemas.items()
     ]
-    counts = [_count(len(found[f"{kind}s"]), kind) for kind in ("workflow", "agent", "tool")]
+    counts = [counted(len(found[f"{kind}s"]), kind) for kind in ("workflow", "agent", "tool")]
     return [*lines, f"No problems in {counts[0]}, {counts[1]} and {counts[2]}."]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from hames.cli.command import command
+from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
-from hames.cli.upkeep import existing_store, runs
+from hames.cli.upkeep import existing_store
 from hames.clock import Clock
 from hames.errors import UsageError
 
@@ -23,5 +24,5 @@ async def main(
     clock = Clock()
     async with existing_store(call) as (old, _), await open_store(url, call.folder, clock) as new:
         rows = await copy_to_postgres(old, new, clock.now())
-    call.terminal.result({"rows": rows}, f"Copied {runs(rows['runs'])}: {sum(rows.values()):,} rows in all.")
+    call.terminal.result({"rows": rows}, f"Copied {counted(rows['runs'], 'run')}: {sum(rows.values()):,} rows in all.")
     call.terminal.note("Now set `store` in hames.toml. Do not use the SQLite store again: its runs would go on twice.")

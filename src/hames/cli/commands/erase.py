@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from hames.cli.command import command
+from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
-from hames.cli.upkeep import existing_store, runs
+from hames.cli.upkeep import existing_store
 from hames.errors import NotFound, UsageError
 
 
@@ -26,7 +27,7 @@ async def main(
     async with existing_store(call) as (store, _):
         if user is not None:
             erased = await erase_user(store, tenant, require_label(user, "a user's name"))
-            text = f"Erased {runs(erased)} of {user}, and any threads, files and keys."
+            text = f"Erased {counted(erased, 'run')} of {user}, and any threads, files and keys."
         elif record := await store.runs.find(tenant, require_label(run or "", "a run's id")):
             await erase_run(store, record)
             erased, text = 1, f"Erased run {run}."

@@ -45,8 +45,16 @@ async def main(
     except ValueError as error:
         raise UsageError(f"--expect: {error}") from None
     plan = EvalPlan(
-        *(name, str(dataset), version or (), model or (), repeats, effects),
-        *(expressions, scorer or (), judge, judge_model),
+        name,
+        str(dataset),
+        versions=version or (),
+        models=model or (),
+        repeats=repeats,
+        effects=effects,
+        expressions=expressions,
+        scorers=scorer or (),
+        judge=judge,
+        judge_model=judge_model,
     )
     cases = read_cases(dataset)
 

@@ -9,9 +9,9 @@ from urllib.parse import quote
 import typer
 
 from hames.cli.command import TenantOption, command
+from hames.cli.figures import counted
 from hames.cli.files import make_folder
 from hames.cli.invocation import Invocation
-from hames.cli.upkeep import runs as count_runs
 from hames.cli.upkeep import time_before
 from hames.errors import NotFound, UsageError
 from hames.evals.datasets import as_case
@@ -61,7 +61,7 @@ async def main(
         export = _Export(call, engine, redact or [])
         written = await (export.runs(records, to) if format == "run" else export.lines(records, to, format))
     call.terminal.result(
-        {"runs": len(records), "files": list(map(str, written))}, f"Wrote {count_runs(len(records))} to {to}."
+        {"runs": len(records), "files": list(map(str, written))}, f"Wrote {counted(len(records), 'run')} to {to}."
     )
     if not runs and len(records) == limit:
         call.terminal.note(f"These are the newest {limit:,}; --limit takes more.")

@@ -1,8 +1,9 @@
 """Erase finished runs that are past retention."""
 
 from hames.cli.command import command
+from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
-from hames.cli.upkeep import AgeOption, existing_store, runs, time_before
+from hames.cli.upkeep import AgeOption, existing_store, time_before
 from hames.errors import UsageError
 
 
@@ -14,4 +15,4 @@ async def main(call: Invocation, older_than: AgeOption = None) -> None:
         if (age := settings.archive.retention if older_than is None else older_than) is None:
             raise UsageError("give --older-than, or set retention under [archive] in hames.toml")
         erased = await prune(store, time_before(age))
-    call.terminal.result({"erased": erased}, f"Erased {runs(erased)}.")
+    call.terminal.result({"erased": erased}, f"Erased {counted(erased, 'run')}.")

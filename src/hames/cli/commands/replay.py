@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from hames.cli.command import FAILED, TenantOption, VersionOption, command
+from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
 from hames.runtime.recordings import recording_of, replay_file, replay_today
 
@@ -27,7 +28,7 @@ async def main(
     if difference := result.difference:
         text = f"Run {result.run} does not replay: {difference}"
     else:
-        count = f"{result.requests:,} recorded request{'' if result.requests == 1 else 's'}"
+        count = counted(result.requests, "recorded request")
         text = f"Run {result.run} replays: today's definitions make its {count}."
         text += f"\nBut {result.ending}" if result.ending else ""
     call.terminal.result(result.to_json(), text)

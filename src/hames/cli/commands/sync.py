@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from hames.cli.command import FAILED, command
+from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
-from hames.cli.upkeep import existing_store, runs
+from hames.cli.upkeep import existing_store
 from hames.definitions.sync import SyncSettings
 from hames.definitions.tools import check_url
 from hames.errors import UsageError
@@ -25,7 +26,7 @@ async def main(
         chosen = _choose(url, settings.sync)
         chosen = chosen.model_copy(update={"tenant": tenant or chosen.tenant})
         report = await send_finished_runs(store, chosen, again=again)
-    lines = [f"Sent {runs(report.sent)} to {chosen.url}."]
+    lines = [f"Sent {counted(report.sent, 'run')} to {chosen.url}."]
     lines += [f"Run {id} was not sent: {reason}" for id, reason in report.refused.items()]
     call.terminal.result({"sent": report.sent, "refused": report.refused}, "\n".join(lines))
     return FAILED if report.refused else 0
