@@ -19,13 +19,6 @@ export const session = {
   },
 };
 
-export class ApiError extends Error {
-  constructor(message, status) {
-    super(message);
-    this.status = status;
-  }
-}
-
 export const runPath = (id, ...rest) => ["runs", id, ...rest].map(encodeURIComponent).join("/");
 
 export const api = {
@@ -72,13 +65,13 @@ function send(path, query, body, type) {
 async function request(path, query, options = {}) {
   const headers = { ...options.headers, Authorization: `Bearer ${encodeURIComponent(session.key)}` };
   const response = await fetch(`v1/${path}${queryString(query)}`, { ...options, headers }).catch((error) => {
-    throw options.signal?.aborted ? error : new ApiError("The server does not answer.", 0);
+    throw options.signal?.aborted ? error : new Error("The server does not answer.");
   });
   if (response.ok) return response;
   if (response.status === 401) {
     if (session.me) location.reload();
-    throw new ApiError("This key is unknown, or has been revoked.", 401);
+    throw new Error("This key is unknown, or has been revoked.");
   }
   const problem = await response.json().catch(() => ({}));
-  throw new ApiError(problem.detail ?? `The server answered ${response.status}.`, response.status);
+  throw new Error(problem.detail ?? `The server answered ${response.status}.`);
 }

@@ -35,7 +35,7 @@ function rolloutCard({ name, state, serves, share, sticky, reason, started_at, s
     facts({
       Serves: serves,
       "Canary's share": canary && percent(share),
-      Sticky: sticky === true ? "yes" : sticky,
+      Sticky: sticky,
       Started: time(started_at),
     }),
     table(COLUMNS).show(arms),
