@@ -91,7 +91,7 @@ groups:
       - alert: HamesRuntimeTrouble
         expr: |
           max without (instance) (hames_alert_raised_timestamp_seconds{name=~"definitions_broken|temporal_unreachable"})
-          or time() - max without (instance) (hames_alert_raised_timestamp_seconds{name=~"schedule_failed|archive_failed|canary_rolled_back|vectors_unavailable"}) < 3600
+          or time() - max without (instance) (hames_alert_raised_timestamp_seconds{name=~"schedule_failed|archive_failed|sync_refused|canary_rolled_back|vectors_unavailable"}) < 3600
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.name }}: {{ $labels.subject }}"

@@ -28,8 +28,7 @@ async def embed(host: Host, texts: Sequence[str]) -> list[bytes]:
         model = f"the embedding model has not loaded within {LOAD_WAIT_S} s"
     if isinstance(model, str):
         if model != _NO_EXTRA:
-            alert = {"name": "vectors_unavailable", "severity": "warning", "subject": "memory", "message": model}
-            host.store.hints.publish("alert", alert | {"resolved": False})
+            host.store.hints.alert("vectors_unavailable", "warning", "memory", model)
         raise NoVectors(model)
     return await loop.run_in_executor(host.threads["cpu"], lambda: [model(text[:MAX_CHARS]) for text in texts])
 

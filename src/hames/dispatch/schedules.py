@@ -68,8 +68,7 @@ class Scheduler:
         except UsageError as error:
             message = f"the scheduled run {id} could not start: {error}"
             log.warning(message)
-            alert = {"name": "schedule_failed", "severity": "error", "subject": name, "message": message}
-            self._store.hints.publish("alert", alert | {"resolved": False})
+            self._store.hints.alert("schedule_failed", "error", name, message)
 
         def forget(state: JsonObject) -> tuple[JsonObject, None]:
             return state | {"pending": [other for other in state["pending"] if other != time]}, None

@@ -167,8 +167,7 @@ class Rollouts:
             self._fresh_until = 0
             message = f"{rollout.name} was rolled back: {rollout.reason}"
             log.warning("%s", message)
-            alert = {"name": "canary_rolled_back", "severity": "critical", "subject": name, "message": message}
-            self._store.hints.publish("alert", alert | {"resolved": False})
+            self._store.hints.alert("canary_rolled_back", "critical", name, message)
 
 
 def assignment(chosen: list[tuple[Rollout, str]]) -> JsonObject:

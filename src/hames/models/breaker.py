@@ -69,5 +69,4 @@ class Breaker:
     def _announce(self) -> None:
         message = f"model {self._name!r} is " + (f"down: {self._open['message']}" if self._open else "up again")
         log.warning("%s", message)
-        alert = {"name": "model_down", "severity": "critical", "subject": self._name, "message": message}
-        self._host.store.hints.publish("alert", alert | {"resolved": self._open is None})
+        self._host.store.hints.alert("model_down", "critical", self._name, message, resolved=self._open is None)

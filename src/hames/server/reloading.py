@@ -62,8 +62,7 @@ class Reloader:
         if problems:
             message = "the changed definitions are broken, so the last good ones stay:\n" + "\n".join(problems)
             log.warning(message)
-        alert = {"name": "definitions_broken", "severity": "warning", "subject": "project", "message": message}
-        self._engine.store.hints.publish("alert", alert | {"resolved": not problems})
+        self._engine.store.hints.alert("definitions_broken", "warning", "project", message, resolved=not problems)
 
 
 def _stamps(folder: Path, sources: Iterable[str]) -> Stamps:

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 from hames.journal.values import Json
 
-DUE = "due"  # some run needs a worker; any other topic is a run's uid
+# Any other topic is a run's uid.
+DUE = "due"  # some run needs a worker
+ALERT = "alert"
 
 
 class Hints:
@@ -23,6 +25,12 @@ class Hints:
             self.on_published[topic](payload)
         if self.relay:
             self.relay(topic, payload)
+
+    def alert(self, name: str, severity: str, subject: str, message: str, *, resolved: bool = False) -> None:
+        """Raise or resolve one of the runtime's own alerts. Its subject is a metric's label, so it names no run."""
+        self.publish(
+            ALERT, {"name": name, "severity": severity, "subject": subject, "message": message, "resolved": resolved}
+        )
 
     def deliver(self, topic: str, payload: Json) -> None:
         for listener in self._listeners.get(topic, ()):

@@ -78,9 +78,9 @@ async def keep_sending(store: Store, settings: SyncSettings, clock: Clock) -> No
         else:
             refused |= dict.fromkeys(report.refused, clock.now() + OFFER_AGAIN_AFTER_S)
             for id, reason in report.refused.items():
-                log.warning("run %s was not synced: %s", id, reason)
-                alert = {"name": "sync_refused", "severity": "warning", "subject": id, "resolved": False}
-                store.hints.publish("alert", alert | {"message": reason})
+                message = f"run {id} was not synced: {reason}"
+                log.warning("%s", message)
+                store.hints.alert("sync_refused", "warning", "sync", message)
         await clock.sleep(settings.interval)
 
 

@@ -11,6 +11,7 @@ from hames.extras import needs_extra
 from hames.journal.events import Event, Kind
 from hames.journal.values import JsonObject
 from hames.kernel.host import Host
+from hames.store.hints import ALERT
 from hames.store.records import RunRecord
 from hames.telemetry import metrics
 from hames.telemetry.alerts import Alerts, alert_about
@@ -42,7 +43,7 @@ class Telemetry:
         self._backlog = Backlog(host.clock, self._digest, MAX_WAITING_COMMITS, GATHER_FOR_S)
         self._senders: list[Alerts | Traces] = [self.alerts, self._traces] if self._traces else [self.alerts]
         host.observers.append(self._observe)
-        host.store.hints.on_published["alert"] = self.alerts.add
+        host.store.hints.on_published[ALERT] = self.alerts.add
 
     async def catch_up(self) -> None:
         """Return once the totals hold all that this process has seen."""

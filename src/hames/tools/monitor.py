@@ -121,5 +121,4 @@ class Monitor:
     def _alert(self, name: str, severity: str, trouble: str | None) -> None:
         message = f"tool {self._label} {trouble or 'has recovered'}"
         log.warning("%s", message)
-        alert = {"name": name, "severity": severity, "subject": self._label, "message": message}
-        self._host.store.hints.publish("alert", alert | {"resolved": trouble is None})
+        self._host.store.hints.alert(name, severity, self._label, message, resolved=trouble is None)

@@ -136,5 +136,4 @@ class TemporalLink:
         state = f"fails, and due runs wait for it: {error}" if error else "is back"
         message = f"Temporal at {address} {state}"
         log.warning("%s", message)
-        alert = {"name": "temporal_unreachable", "severity": "critical", "subject": address, "message": message}
-        self._store.hints.publish("alert", alert | {"resolved": error is None})
+        self._store.hints.alert("temporal_unreachable", "critical", address, message, resolved=error is None)

@@ -23,8 +23,7 @@ async def keep_archiving(store: Store, settings: ArchiveSettings, clock: Clock) 
         except Exception as error:
             message = f"archiving failed, and will be tried again: {error}"
             log.warning("%s", message)
-            alert = {"name": "archive_failed", "severity": "warning", "subject": "archive", "resolved": False}
-            store.hints.publish("alert", alert | {"message": message})
+            store.hints.alert("archive_failed", "warning", "archive", message)
         await clock.sleep(settings.interval)
 
 
