@@ -1,17 +1,21 @@
 """Sentence vectors from all-MiniLM-L6-v2. Importing this needs the `memory` extra."""
 
 import functools
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+from hames.models.local.cache import cache_folder
 from hames.models.local.sentences import SentenceModel
+from hames.models.local.sources import find_file
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
 CACHED_TEXTS = 4096
+
+log = logging.getLogger("hames.agents")
 
 
 def load_embedder() -> Callable[[str], bytes]:
@@ -29,5 +33,4 @@ def load_embedder() -> Callable[[str], bytes]:
 
 
 def _fetch(name: str) -> Path:
-    cached = try_to_load_from_cache(REPOSITORY, name)
-    return Path(cached if isinstance(cached, str) else hf_hub_download(REPOSITORY, name))
+    return find_file(f"{REPOSITORY}/{name}", cache_folder(), log.info, lambda _: ())
