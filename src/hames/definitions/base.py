@@ -17,6 +17,13 @@ _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|[smhdw])\s*"
 MAX_DURATION_S = 100 * 365 * 86400
 
 
+def header_value(text: str) -> str:
+    text = text.strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("holds a character that an HTTP header cannot carry")
+    return text
+
+
 class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
@@ -59,6 +66,8 @@ def as_list(given: Any) -> Any:
 Text: TypeAlias = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float)]
 Duration: TypeAlias = Annotated[float, BeforeValidator(seconds, json_schema_input_type=float | str)]
 Schema: TypeAlias = Annotated[JsonObject, AfterValidator(_check_schema)]
+HeaderName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]
+HeaderValue: TypeAlias = Annotated[str, AfterValidator(header_value)]
 Effect: TypeAlias = Literal["read", "idempotent", "once"]
 
 

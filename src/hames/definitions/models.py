@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from hames.definitions.base import Duration, Spec
+from hames.definitions.base import Duration, HeaderName, HeaderValue, Spec, header_value
 from hames.definitions.documents import Findings
 from hames.definitions.local import LocalOptions
 from hames.journal.values import JsonObject
@@ -35,7 +35,7 @@ class ModelSpec(Spec):
     model: str = Field(min_length=1)
     base_url: str | None = Field(None, repr=False)
     api_key: str | None = Field(None, repr=False)
-    headers: dict[str, str] = Field({}, repr=False)
+    headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
     region: str | None = None
     context_window: int | None = Field(None, gt=0)
     rpm: int | None = Field(None, gt=0)
@@ -81,25 +81,13 @@ class ModelSpec(Spec):
     @field_validator("api_key")
     @classmethod
     def _check_key(cls, key: str | None) -> str | None:
-        return _header_value(key or "") or None
-
-    @field_validator("headers")
-    @classmethod
-    def _check_headers(cls, headers: dict[str, str]) -> dict[str, str]:
-        return {_header_value(name): _header_value(value) for name, value in headers.items()}
+        return header_value(key or "") or None
 
     @model_validator(mode="after")
     def _check_provider_keys(self) -> Self:
         if self.provider == "local" and self.base_url:
             raise ValueError('the embedded model has no base_url; for a server of your own, set provider = "openai"')
         return self
-
-
-def _header_value(text: str) -> str:
-    text = text.strip()
-    if not (text.isascii() and text.isprintable()):
-        raise ValueError("holds a character that an HTTP header cannot carry")
-    return text
 
 
 def fallback_problems(entries: Mapping[str, ModelSpec]) -> Findings:

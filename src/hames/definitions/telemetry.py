@@ -5,19 +5,12 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hames.definitions.base import Duration, Spec, as_list
+from hames.definitions.base import Duration, HeaderName, HeaderValue, Spec, as_list
 from hames.definitions.documents import Findings
 from hames.definitions.tool_settings import SmtpSettings
 from hames.definitions.tools import Url
 
 Severity: TypeAlias = Literal["info", "warning", "error", "critical"]
-
-
-def _check_headers(headers: dict[str, str]) -> dict[str, str]:
-    for name, value in headers.items():
-        if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and value.isprintable()):
-            raise ValueError(f"{name!r} is not a header's name, or its value is not one line of text")
-    return headers
 
 
 def _check_address(address: str) -> str:
@@ -26,7 +19,6 @@ def _check_address(address: str) -> str:
     return address
 
 
-Headers: TypeAlias = Annotated[dict[str, str], AfterValidator(_check_headers)]
 Rate: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 Addresses: TypeAlias = Annotated[
     list[Annotated[str, AfterValidator(_check_address)]],
@@ -36,7 +28,7 @@ Addresses: TypeAlias = Annotated[
 
 class TelemetrySettings(Spec):
     otlp_endpoint: Url | None = Field(None, description="An OTLP/HTTP receiver, such as http://localhost:4318")
-    otlp_headers: Headers = Field({}, repr=False)
+    otlp_headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
     service_name: str = Field("hames", min_length=1)
     sample_rate: Rate = Field(0.05, description="The share of runs without any failure whose trace is exported")
     tool_sample_rates: dict[str, Rate] = Field({}, description="Replaces sample_rate for runs that call the tool")
@@ -48,7 +40,7 @@ class TelemetrySettings(Spec):
 
 class AlertSettings(Spec):
     webhook: Url | None = Field(None, repr=False, description="Each alert is posted here as JSON")
-    webhook_headers: Headers = Field({}, repr=False)
+    webhook_headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
     email: Addresses = Field([], description="Each alert is sent to these addresses, through [smtp]")
     min_severity: Severity = "warning"
     repeat_after: Duration = Field(3600, description="The same alert is sent no more often, unless it was resolved")

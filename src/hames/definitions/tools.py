@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from hames.definitions.base import NAME, VERSION, Duration, Effect, Schema, Spec, Text
+from hames.definitions.base import NAME, VERSION, Duration, Effect, HeaderName, Schema, Spec, Text
 from hames.definitions.documents import Findings
 from hames.definitions.sources import FileDocument, Origin
 from hames.definitions.templates import Guard, Template, references
@@ -75,7 +75,6 @@ Command: TypeAlias = Annotated[
     BeforeValidator(_as_words, json_schema_input_type=str | list[Text]),
     Field(min_length=1),
 ]
-HeaderName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]
 
 
 class Approval(Spec):

@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlia
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
-from hames.definitions.base import Duration, Schema, Spec, as_list, seconds, written_fields
+from hames.definitions.base import Duration, HeaderName, Schema, Spec, as_list, seconds, written_fields
 from hames.definitions.documents import Findings, Location
 from hames.definitions.models import OnOverflow
 from hames.definitions.sources import FileTemplate
 from hames.definitions.templates import Guard, Template, TextTemplate, is_template
-from hames.definitions.tools import Approval, HeaderName
+from hames.definitions.tools import Approval
 from hames.definitions.wording import unknown
 from hames.journal.values import Json, JsonObject
 
@@ -165,6 +165,10 @@ class AudioTask(ModelTask):
     def mistakes(self) -> Findings:
         yield from super().mistakes()
         yield from self._exactly_one_of("audio", "text")
+        given, others = ("text", ("language", "tone", "tone_model")) if self.audio is None else ("audio", ("voice",))
+        for key in others:
+            if getattr(self, key):
+                yield (key,), f"has no meaning in an audio task with `{given}`"
 
 
 class PlanTask(ModelTask):
