@@ -1,10 +1,12 @@
 """Time is injected, so that tests move a clock and never sleep."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Protocol
 
 
@@ -44,3 +46,13 @@ class Clock:
 
 def iso_time(timestamp: float) -> str:
     return datetime.fromtimestamp(timestamp, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def retry_after_s(header: str, now: float) -> float | None:
+    """The pause that a Retry-After header asks for, in seconds or as a date."""
+    if re.fullmatch(r"\d{1,15}(\.\d+)?", header):
+        return float(header)
+    try:
+        return max(parsedate_to_datetime(header).timestamp() - now, 0.0)
+    except (ValueError, OverflowError):
+        return None

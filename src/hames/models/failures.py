@@ -1,12 +1,11 @@
 """Sorts failures by kind. A provider's structured code counts first, then its status, and its prose last."""
 
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from email.utils import parsedate_to_datetime
 
+from hames.clock import retry_after_s
 from hames.errors import ModelError
 from hames.journal.values import Json, JsonObject
 
@@ -71,7 +70,7 @@ def refusal(status: int | None, body: Json, headers: Mapping[str, str] | None = 
     said = " ".join(str(error.get("message") or error.get("detail") or body).split())[:MAX_QUOTED_CHARS]
     status = status or next((error[key] for key in ("status_code", "code") if _is_status(error.get(key))), None)
     message = f"HTTP {status}: {said}".removesuffix(": ") if status else said
-    found = failure(_kind(status or 500, error, said), message, _retry_after_s(headers or {}, error, now))
+    found = failure(_kind(status or 500, error, said), message, _asked_pause_s(headers or {}, error, now))
     found.details = {"status": status} if status else {}
     return found
 
@@ -124,23 +123,8 @@ def _is_status(value: Json) -> bool:
     return isinstance(value, int) and 400 <= value < 600
 
 
-def _retry_after_s(headers: Mapping[str, str], error: JsonObject, now: float) -> float | None:
-    if (milliseconds := _number(headers.get("retry-after-ms"))) is not None:
+def _asked_pause_s(headers: Mapping[str, str], error: JsonObject, now: float) -> float | None:
+    if (milliseconds := retry_after_s(headers.get("retry-after-ms", ""), now)) is not None:
         return milliseconds / 1000
-    told = headers.get("retry-after") or next(
-        (each["retryDelay"] for each in _details(error) if "retryDelay" in each), ""
-    )
-    if (seconds := _number(str(told).removesuffix("s"))) is not None:
-        return seconds
-    try:
-        return max(0.0, parsedate_to_datetime(str(told)).timestamp() - now)
-    except ValueError:
-        return None
-
-
-def _number(text: str | None) -> float | None:
-    try:
-        number = float(text or "")
-    except ValueError:
-        return None
-    return number if 0 <= number < math.inf else None
+    delays = (str(each["retryDelay"]) for each in _details(error) if "retryDelay" in each)
+    return retry_after_s((headers.get("retry-after") or next(delays, "")).removesuffix("s"), now)

@@ -7,12 +7,12 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from email.utils import parsedate_to_datetime
 from typing import NoReturn
 
 import aiohttp
 from yarl import URL
 
+from hames.clock import retry_after_s
 from hames.definitions.base import Effect
 from hames.definitions.templating.engine import as_text
 from hames.errors import OutcomeUnknown, ToolError
@@ -161,18 +161,9 @@ def _fail(request: Request, response: aiohttp.ClientResponse, body: bytes) -> No
     message = f"{_shown(request)} answered {status}: {excerpt}".removesuffix(": ")
     if not 400 <= status < 500:
         raise OutcomeUnknown(message, code="http_error", details={"status": status})
-    pause_s = _retry_after_s(response.headers.get("Retry-After", ""))
+    pause_s = retry_after_s(response.headers.get("Retry-After", ""), time.time()) or 0
     retryable = status in (408, 425, 429) and pause_s <= MAX_RETRY_AFTER_S
     raise ToolError(message, code="http_error", details={"status": status}, retryable=retryable, retry_after_s=pause_s)
-
-
-def _retry_after_s(header: str) -> float:
-    if re.fullmatch(r"\d+(\.\d+)?", header):
-        return float(header)
-    try:
-        return max(parsedate_to_datetime(header).timestamp() - time.time(), 0)
-    except (ValueError, OverflowError):
-        return 0
 
 
 def _shown(request: Request) -> str:
