@@ -28,7 +28,7 @@ def redacted(shop, project, tmp_path):
         assert run["status"] == "succeeded"
         recording = Redactor(rules)(await shop.recording(run), "")
         (file := tmp_path / "run.json").write_text(text := json.dumps(recording.to_json()))
-        replay(file, project.folder, objects=project.objects, strict=True)
+        replay(file, project.folder, include=project.objects, strict=True)
         return text
 
     project.objects.append(send)

@@ -82,10 +82,10 @@ async def test_a_later_turn_of_a_conversation_replays_from_its_file_elsewhere(sh
     recording = await shop.recording(await project.run("support", message="退款 please", thread="t"))
     file = tmp_path / "turn.json"
     file.write_text("\ufeff" + json.dumps(recording.to_json(), indent=1), newline="\r\n")
-    assert replay(file, project.folder, objects=project.objects, strict=True) == "Done."
+    assert replay(file, project.folder, include=project.objects, strict=True) == "Done."
     await shop.edit("agents/support.yaml", "orders.", "parcels.")
     with pytest.raises(AssertionError, match=r"\[-orders-\]\{\+parcels\+\}"):
-        replay(file, project.folder, objects=project.objects)
+        replay(file, project.folder, include=project.objects)
 
     [chat] = longest([*as_chats(first), *as_chats(recording)])
     assert [message["role"] for message in chat["messages"]][-4:] == ["user", "assistant", "tool", "assistant"]
@@ -99,7 +99,7 @@ async def test_a_redacted_run_holds_none_of_it_and_still_replays(shop, project, 
     redacted = Redactor(["email", "user", "field:name", r"A-\d+"])(await shop.recording(run), "")
     (file := tmp_path / "run.json").write_text(text := json.dumps(redacted.to_json()))
     assert not [word for word in ("kim@", "Kim", "1717", "customer-9") if word in text]
-    assert replay(file, project.folder, objects=project.objects, strict=True) == "paid 20"
+    assert replay(file, project.folder, include=project.objects, strict=True) == "paid 20"
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"hames_recording": 2}', "{" * 5000])
@@ -128,7 +128,7 @@ async def test_a_file_replays_where_the_projects_secrets_are_not_set(shop, proje
     recording = await shop.recording(await project.run("triage", {"id": "A17"}))
     (file := tmp_path / "run.json").write_text(json.dumps(recording.to_json()))
     (project.folder / ".env").unlink()
-    assert replay(file, project.folder, objects=project.objects, strict=True) == "paid 20"
+    assert replay(file, project.folder, include=project.objects, strict=True) == "paid 20"
     project.write({"hames.toml": '[smtp]\nport = "${PORT}"'})
     with pytest.raises(UsageError, match=r"smtp.port: \$\{PORT\} is not set"):
-        replay(file, project.folder, objects=project.objects)
+        replay(file, project.folder, include=project.objects)

@@ -122,3 +122,8 @@ async def test_a_bad_recording_is_refused_before_any_model_is_called(server, run
 )
 async def test_what_cannot_be_heard_or_spoken_says_why(run_task, task, params, cause):
     assert cause in (await run_task(task, **params))["error"]["message"]
+
+
+async def test_a_scripted_model_refuses_speech_by_name(project, run_task):
+    project.models["default"] = ScriptedModel()
+    assert "a scripted model gives no speech" in (await run_task(SPEAK, text="Hello"))["error"]["message"]

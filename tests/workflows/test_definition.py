@@ -5,7 +5,7 @@ import pytest
 
 from hames.definitions.project import Known, Project, check_project
 from hames.definitions.settings import load_settings
-from hames.workflows import graph
+from hames.workflows import drawing
 from support.tasks import WAIT, note
 
 KNOWN = Known(["note", "note@1.0"], ["helper"], ["inner"], ["default", "small"])
@@ -67,6 +67,7 @@ def test_every_mistake_in_a_file_is_reported_at_once_with_its_place_and_nearest_
         ({"a": {"type": "llm"}}, "exactly one of prompt_template, prompt_file"),
         ({"a": {"value": 1, "fallback": 2}}, 'without on_error = "continue"'),
         ({"a": {"value": 1, "for_each": "params.pages"}}, "must be a list"),
+        ({"a": {"type": "audio", "text": "Hello", "language": "de"}}, "no meaning in an audio task with `text`"),
         ({"a": {"duration": "soon"}}, "not a duration"),
         ({"a": {"type": "decision", "prompt_template": "?"}}, "needs `options`"),
         ({"a": {"next_steps": "bb", "options": "b"}, "b": {"value": 1}}, "unknown option 'bb'"),
@@ -158,12 +159,12 @@ def test_a_graph_is_drawn_as_json_text_and_mermaid(flows):
         "route": {"next_steps": "end"},
     }
     spec = spec_of(flows, tasks, on_failure="tell")
-    assert [tuple(edge.values()) for edge in graph.as_json(spec)["edges"]] == [
+    assert [tuple(edge.values()) for edge in drawing.as_json(spec)["edges"]] == [
         ("papers", "end", "depends"),
         ("route", "end", "option"),
         ("papers", "提醒", "reminder"),
     ]
-    assert [" ".join(line.split()) for line in graph.as_text(spec).splitlines()[1:]] == [
+    assert [" ".join(line.split()) for line in drawing.as_text(spec).splitlines()[1:]] == [
         "1 papers wait",
         "1 route decision",
         '2 end tool note after papers; if chosen by route; if papers != "<b>"',
@@ -175,11 +176,11 @@ def test_a_graph_is_drawn_as_json_text_and_mermaid(flows):
         'route{"route<br/>decision"}',
         "papers --> task-2",
         "route -.->|option| task-2",
-    } <= set(map(str.strip, graph.as_mermaid(spec).splitlines()))
+    } <= set(map(str.strip, drawing.as_mermaid(spec).splitlines()))
 
 
 def test_the_examples_in_the_docs_are_sound_and_drawn_as_shown(project):
     examples = re.findall(r"```toml\n(.*?)```", DOCS, re.DOTALL)
     project.write({f"workflows/{number}.toml": text for number, text in enumerate(examples)})
     assert check_project(load(project), KNOWN) == ([], [])
-    assert graph.as_text(load(project).workflows.get("watch")) in DOCS
+    assert drawing.as_text(load(project).workflows.get("watch")) in DOCS

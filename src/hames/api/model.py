@@ -23,7 +23,7 @@ class Model:
     Calls on one object share its connections, rate limits and breaker.
     """
 
-    provider: Provider | None = None
+    _stand_in: Provider | None = None
 
     def __init__(self, model: str | None = None, *, fallback: "Model | None" = None, **entry: Any) -> None:
         if not isinstance(fallback, Model | None):

@@ -68,9 +68,9 @@ class Control:
     async def refresh(self, run: RunRecord) -> RunRecord:
         return await self.find(run.tenant, run.id)
 
-    async def events(self, run: RunRecord, start_seq: int = 0, limit: int = 2**62) -> list[Event]:
+    async def events(self, run: RunRecord) -> list[Event]:
         """Events with their large fields loaded."""
-        events = await self._store.journals.read(run.uid, start_seq, limit)
+        events = await self._store.journals.read(run.uid)
         for event in events:
             event.data = await self._store.blobs.restore(run.tenant, event.data)
         return events

@@ -97,7 +97,7 @@ def _edited(source: Recording, at: str, output: Json) -> list[Event]:
 def _reply(output: Json) -> JsonObject:
     message = assistant_message(output if isinstance(output, str) else encode(output).decode(errors="replace"))
     reply = {"message": message, "output": output, "stop_reason": "stop", "model": "edited"}
-    return reply | {"usage": NO_USAGE.to_json(), "context_tokens": 0}
+    return reply | {"usage": NO_USAGE.to_json()}
 
 
 def _without_unused_approvals(events: list[Event]) -> list[Event]:

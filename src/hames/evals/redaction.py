@@ -11,7 +11,7 @@ from hames.evals.recording import Recording, without_detail
 from hames.journal.blobs import Blob
 from hames.journal.events import Event
 from hames.journal.values import Json, JsonObject, decode, encode, is_file
-from hames.models.outputs import as_text
+from hames.models.outputs import json_text
 
 FIELD = "field:"
 MIN_CHARS_INSIDE_TEXT = 4  # a shorter value is replaced only where it is a whole string
@@ -99,7 +99,7 @@ class _Change:
             spelling: stand_in
             for text, stand_in in stand_ins.items()
             if len(text) >= MIN_CHARS_INSIDE_TEXT
-            for spelling in (text, as_text(text)[1:-1])  # a prompt shows an object as JSON
+            for spelling in (text, json_text(text)[1:-1])  # a prompt shows an object as JSON
         }
         self._anywhere = re.compile("|".join(map(re.escape, sorted(self._inside, key=len, reverse=True))) or "(?!)")
 
@@ -140,7 +140,7 @@ def _notes(recording: Recording) -> Json:
 
 def _offered(recording: Recording) -> str:
     """The tools that models were told of, which Python code and MCP servers define too."""
-    return "\n".join({as_text(request["tools"]) for _, request, _ in recording.steps() if "tools" in request})
+    return "\n".join({json_text(request["tools"]) for _, request, _ in recording.steps() if "tools" in request})
 
 
 def _users(recording: Recording) -> Iterator[str]:

@@ -13,7 +13,7 @@ from hames.errors import StepError, UsageError
 from hames.evals.datasets import Case
 from hames.evals.matching import contains
 from hames.journal.values import Json, JsonObject, copy
-from hames.models.outputs import as_text
+from hames.models.outputs import json_text
 
 Verdicts: TypeAlias = dict[str, str | None]
 
@@ -98,5 +98,5 @@ async def _call(name: str, function: Callable[..., Any], case: JsonObject, run: 
 
 
 def _quoted(value: Json) -> str:
-    text = repr(value) if isinstance(value, str) else as_text(value)
+    text = repr(value) if isinstance(value, str) else json_text(value)
     return text if len(text) <= QUOTED_CHARS else f"{text[:QUOTED_CHARS]}..."

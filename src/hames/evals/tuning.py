@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from hames.evals.recording import Recording
 from hames.journal.values import Json, JsonObject, encode
-from hames.models.outputs import as_text
+from hames.models.outputs import json_text
 from hames.models.tool_calls import wire_name, wire_schema
 
 
@@ -36,7 +36,7 @@ def _calls(recording: Recording) -> Iterator[JsonObject]:
 def _message(message: JsonObject) -> JsonObject:
     written = {name: message[name] for name in ("role", "content", "tool_call_id") if name in message}
     calls = [
-        {"id": call["id"], "type": "function", "function": _function(call, arguments=as_text(call["args"]))}
+        {"id": call["id"], "type": "function", "function": _function(call, arguments=json_text(call["args"]))}
         for call in message.get("tool_calls", ())
     ]
     return written | ({"tool_calls": calls} if calls else {})

@@ -7,6 +7,8 @@ together make what a user thinks of as a single task or call.
 import re
 from collections.abc import Iterator
 
+OWN_TURN = re.compile(r"turn#\d+")  # a model call of the run's agent, and not a sub-agent's or a summary
+
 _BOUNDARY = re.compile(r"[/\[:]")
 _RESERVED = re.compile(r"[/\[\]:#%\x00-\x1f\ud800-\udfff]")
 _TRAILING_PARTS = re.compile(r"(:[^/\[:]*)+$")

@@ -35,7 +35,7 @@ class GivenModel(Protocol):
     """A model that is a Python object, and no entry of hames.toml."""
 
     spec: ModelSpec
-    provider: Provider | None  # stands in for the one that the spec names
+    _stand_in: Provider | None  # for the provider that the spec names; hidden from users
 
     @property
     def fallback(self) -> "GivenModel | None": ...
@@ -58,7 +58,7 @@ class ModelLayer:
 
     def add(self, name: str, given: GivenModel) -> None:
         if not self._is_at(name, given):
-            self._specs[name], self._stand_ins[name] = self._linked(given), given.provider
+            self._specs[name], self._stand_ins[name] = self._linked(given), given._stand_in
             self._entries = {key: entry for key, entry in self._entries.items() if key[0] != name}
 
     def name_of(self, given: GivenModel) -> str:
@@ -192,7 +192,7 @@ class ModelLayer:
         )
 
     def _is_at(self, name: str, given: GivenModel) -> bool:
-        return self._specs.get(name) == self._linked(given) and self._stand_ins.get(name) is given.provider
+        return self._specs.get(name) == self._linked(given) and self._stand_ins.get(name) is given._stand_in
 
     def _spec(self, name: str) -> ModelSpec:
         if name not in self._specs:
@@ -203,6 +203,8 @@ class ModelLayer:
         """An entry and its fallbacks. With none named, an embedded default gives way to the model for this work."""
         self._spec(first := model or DEFAULT)
         names = fallback_chain(self._specs, first)
+        if work not in ("chat", "vision") and any(map(self._stand_ins.get, names)):
+            raise UsageError(f"a scripted model gives no {work}; name an entry of hames.toml for it")
         return [self._entry(name, suited_to(work, self._specs[name], was_named=model is not None)) for name in names]
 
     def _entry(self, name: str, spec: ModelSpec) -> Entry:

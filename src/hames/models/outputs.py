@@ -45,12 +45,12 @@ def takes_text(schema: JsonObject) -> bool:
     return schema.get("type") == "string" or "enum" in schema
 
 
-def as_text(value: Json) -> str:
+def json_text(value: Json) -> str:
     return encode(value).decode("utf-8", "surrogatepass")
 
 
 def format_instructions(schema: JsonObject) -> str:
-    return f"Give your answer as JSON alone, matching this JSON Schema:\n{as_text(schema)}"
+    return f"Give your answer as JSON alone, matching this JSON Schema:\n{json_text(schema)}"
 
 
 def feedback(problems: list[str], instructions: str) -> str:

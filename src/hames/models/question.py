@@ -71,7 +71,7 @@ class Question:
         if isinstance(choice.get("tool"), str):
             completion.text, completion.calls = "", [RawCall(None, choice["tool"], choice.get("args"))]
             return reading
-        completion.text = choice["answer"] if schema is None else outputs.as_text(choice["answer"])
+        completion.text = choice["answer"] if schema is None else outputs.json_text(choice["answer"])
         return reading._replace(value=choice["answer"])
 
     def corrections(self, text: str, problems: list[str], dialect: Dialect) -> list[Message]:

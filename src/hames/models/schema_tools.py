@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hames.journal.values import Json, JsonObject
 from hames.models.messages import Message, Tool, assistant_message, user_message
-from hames.models.outputs import Check, as_text
+from hames.models.outputs import Check, json_text
 from hames.models.tool_calls import inline_references, wire_schema
 
 REMINDER = 'Reply with JSON alone: {"tool": NAME, "args": {...}} to call a tool, or {"answer": ...} to answer.'
@@ -21,12 +21,12 @@ def choice_schema(tools: Sequence[Tool], output_schema: JsonObject | None) -> Js
 
 def _embeddable(schema: JsonObject) -> JsonObject:
     """References that are left would point at nothing inside another schema. The original is checked later."""
-    return {"type": schema.get("type", "object")} if '"$ref":' in as_text(schema) else schema
+    return {"type": schema.get("type", "object")} if '"$ref":' in json_text(schema) else schema
 
 
 def instructions(tools: Sequence[Tool], output_schema: JsonObject | None) -> str:
     lines = [f"- {tool['name']}: {tool['description']} Arguments: {_signature(tool['input_schema'])}" for tool in tools]
-    shape = [] if output_schema is None else [f"The answer must match this JSON Schema: {as_text(output_schema)}"]
+    shape = [] if output_schema is None else [f"The answer must match this JSON Schema: {json_text(output_schema)}"]
     how = ["You have these tools:", *lines, REMINDER] if tools else ['Reply with JSON alone: {"answer": ...}.']
     return "\n".join([*how, *shape])
 
@@ -34,7 +34,7 @@ def instructions(tools: Sequence[Tool], output_schema: JsonObject | None) -> str
 def _signature(schema: JsonObject) -> str:
     """Short, since the small models that need this read slowly."""
     properties = wire_schema(schema)["properties"]
-    return as_text({name: _brief(each) for name, each in properties.items()})
+    return json_text({name: _brief(each) for name, each in properties.items()})
 
 
 def _brief(schema: Json) -> Json:
@@ -51,9 +51,9 @@ def as_plain_turns(messages: Sequence[Message], *, answers_are_json: bool) -> li
             # Some chat templates insist that roles alternate.
             plain.append(user_message(f"{plain.pop()['content']}\n{result}" if plain[-1]["role"] == "user" else result))
         elif calls := message.get("tool_calls"):
-            plain.append(assistant_message("\n".join(as_text({"tool": c["name"], "args": c["args"]}) for c in calls)))
+            plain.append(assistant_message("\n".join(json_text({"tool": c["name"], "args": c["args"]}) for c in calls)))
         elif message["role"] == "assistant":
-            answer = message["content"] if answers_are_json else as_text(message["content"])
+            answer = message["content"] if answers_are_json else json_text(message["content"])
             plain.append(assistant_message(f'{{"answer":{answer}}}'))
         else:
             plain.append(message)

@@ -22,6 +22,7 @@ from hames.models.layer import ModelLayer
 from hames.runtime.objects import PythonObjects
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.services import Services
+from hames.tools.contract import label_of
 from hames.tools.embed import embed_tool
 from hames.tools.hub import ToolHub
 from hames.workflows.program import run_workflow
@@ -152,7 +153,7 @@ class Catalog:
 
     def _held(self, ref: str) -> str:
         version = self._versions.get(ref)
-        return label(ref, version) if version and version in self.versions(ref) else ref
+        return label_of(ref, version) if version and version in self.versions(ref) else ref
 
     def _look_up(self, ref: str) -> Runnable:
         name, _, version = ref.partition("@")
@@ -194,7 +195,7 @@ def from_tool(name: str, version: str | None) -> Runnable:
 
     async def run(services: Services, scope: Scope, request: JsonObject) -> Finish:
         async def call(task: Scope) -> Json:
-            return (await services.tools.call(task, ":call", label(name, version), request["params"])).output
+            return (await services.tools.call(task, ":call", label_of(name, version), request["params"])).output
 
         return Finish((await scope.child("call", call, type="tool")).value)
 
@@ -208,10 +209,6 @@ async def _plan(services: Services, scope: Scope, request: JsonObject) -> Finish
 
 
 PLAN = Runnable("plan", "plan", _plan)
-
-
-def label(name: str, version: str | None) -> str:
-    return f"{name}@{version}" if version else name
 
 
 def _from_workflow(spec: WorkflowSpec) -> Runnable:
@@ -233,4 +230,4 @@ def from_agent(spec: AgentSpec) -> Runnable:
 
 def _labels(registry: Registry[WorkflowSpec] | Registry[AgentSpec]) -> list[str]:
     versions = [spec for latest in registry for spec in registry.versions(latest.name)]
-    return [ref for spec in versions for ref in {spec.name, label(spec.name, spec.version)}]
+    return [ref for spec in versions for ref in {spec.name, label_of(spec.name, spec.version)}]

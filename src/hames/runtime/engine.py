@@ -25,13 +25,14 @@ from hames.kernel.run import ActiveRun, Finish
 from hames.kernel.scope import Scope
 from hames.models.layer import ModelLayer
 from hames.permissions import EVERYTHING, allows
-from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool, label
+from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool
 from hames.runtime.catalogs import Catalogs
 from hames.runtime.following import settle
 from hames.store.records import RunRecord
 from hames.store.store import IN_MEMORY, open_store
 from hames.telemetry.logs import current_run
 from hames.telemetry.observer import Telemetry
+from hames.tools.contract import label_of
 from hames.tools.hub import ToolHub
 
 # Given a run and its start event's data: what its starter may do today, or None for no opinion.
@@ -242,7 +243,7 @@ class Engine:
         if run.kind == "python":  # Python code is always today's, whatever version the run started on
             return self.given.get(run.name) or catalog.find(run.name)
         in_python = run.name in catalog.objects.agents
-        return catalog.find_to_resume(run.name if in_python else label(run.name, run.version))
+        return catalog.find_to_resume(run.name if in_python else label_of(run.name, run.version))
 
     def _can_advance(self, run: RunRecord) -> bool:
         return run.kind != "python" or run.name in self.python_names()

@@ -19,12 +19,13 @@ from hames.journal.blobs import Blob, to_json_with_files
 from hames.journal.values import JsonObject, encode
 from hames.kernel.run import Finish
 from hames.kernel.scope import Scope
-from hames.models.outputs import as_text
-from hames.runtime.catalog import Runnable, label
+from hames.models.outputs import json_text
+from hames.runtime.catalog import Runnable
 from hames.runtime.engine import Engine
 from hames.runtime.recordings import require_model
 from hames.services import Services
 from hames.store.records import RunRecord
+from hames.tools.contract import label_of
 
 _DECIDE_REPLIES = {"provider", "model", "temperature", "max_tokens", "extra_body"}
 JUDGE_INSTRUCTIONS = (
@@ -104,8 +105,8 @@ class Evaluation:
         plan, catalog = self._plan, (await self._engine.catalog()).for_run({"versions": self._versions})
         for model in (*plan.models, plan.judge_model):
             require_model(self._engine, model)
-        refs = [label(plan.name.partition("@")[0], version) for version in plan.versions] or [plan.name]
-        runnables = {label(found.name, found.version): found for found in map(catalog.find, refs)}
+        refs = [label_of(plan.name.partition("@")[0], version) for version in plan.versions] or [plan.name]
+        runnables = {label_of(found.name, found.version): found for found in map(catalog.find, refs)}
         if problems := list(itertools.islice(self._unfit_cases(runnables), MAX_PROBLEMS)):
             raise DefinitionError(problems)
         models: list[str | None] = list(dict.fromkeys(plan.models)) or [None]
@@ -165,7 +166,7 @@ class Evaluation:
         if plan.judge is None or run["status"] != "succeeded":
             return {}
         told = {"Criterion": plan.judge, "Input": case.message or case.params, "Output": run["output"]}
-        prompt = "\n".join(f"{name}: {as_text(value)}" for name, value in told.items())
+        prompt = "\n".join(f"{name}: {json_text(value)}" for name, value in told.items())
         params = {"prompt": prompt, "model": plan.judge_model}
         judging = await self._engine.control.view(await self._settled(JUDGE.name, params, f"{trial.run_id}-judge", {}))
         if judging["status"] != "succeeded":

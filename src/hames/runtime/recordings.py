@@ -16,11 +16,12 @@ from hames.evals.understudies import cast_understudy
 from hames.journal.values import JsonObject, decode
 from hames.kernel.run import Finish
 from hames.kernel.scope import Scope
-from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool, label
+from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool
 from hames.runtime.catalogs import SNAPSHOT_TENANT
 from hames.runtime.engine import Engine, require_may_run
 from hames.store.records import RunRecord, require_native
 from hames.store.store import IN_MEMORY
+from hames.tools.contract import label_of
 
 
 async def recording_of(engine: Engine, run: RunRecord) -> Recording:
@@ -95,6 +96,6 @@ def _todays(engine: Engine, catalog: Catalog, run: RunRecord, version: str | Non
     if version is None and run.name in engine.given:
         return engine.given[run.name]
     try:
-        return catalog.find(label(run.name, version or run.version))
+        return catalog.find(label_of(run.name, version or run.version))
     except NotFound:
-        return catalog.find(label(run.name, version))
+        return catalog.find(label_of(run.name, version))

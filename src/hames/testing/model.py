@@ -8,7 +8,7 @@ from hames.api.model import Model
 from hames.errors import ModelError
 from hames.journal.values import to_json
 from hames.models.exchange import Completion, RawCall, Request
-from hames.models.outputs import as_text
+from hames.models.outputs import json_text
 
 
 class ScriptedModel(Model):
@@ -22,7 +22,7 @@ class ScriptedModel(Model):
         entry = {"model": "scripted", "base_url": "http://scripted"} | entry
         super().__init__(**entry)
         self.requests: list[Request] = []
-        self.provider = _Script(replies, self.requests)
+        self._stand_in = _Script(replies, self.requests)
 
     @staticmethod
     def call(tool: str, /, **args: Any) -> RawCall:
@@ -51,7 +51,7 @@ class _Script:
         calls = reply if isinstance(reply, list) and reply else [reply]
         if all(isinstance(call, RawCall) for call in calls):
             return Completion("", calls)
-        return Completion(reply if isinstance(reply, str) else as_text(to_json(reply, "the scripted reply")))
+        return Completion(reply if isinstance(reply, str) else json_text(to_json(reply, "the scripted reply")))
 
     async def close(self) -> None:
         pass

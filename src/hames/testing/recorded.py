@@ -13,18 +13,18 @@ def replay(
     *,
     version: str | None = None,
     strict: bool = False,
-    objects: Iterable[object] = (),
+    include: Iterable[object] = (),
 ) -> Any:
     """Replay a file of `hames export` on a project's definitions, and return the output that they come to.
 
-    Raises an `AssertionError` with the first difference. With `strict`, the run must also end as it did. `objects`
-    are workflows, agents and tools from outside the project's folders. It may be called from any test, async or not.
+    Raises an `AssertionError` with the first difference. With `strict`, the run must also end as it did. `include`
+    adds workflows, agents and tools from outside the project's folders. It may be called from any test, async or not.
     """
     from hames.runtime.recordings import replay_file
 
     __tracebackhide__ = True
     with ThreadPoolExecutor(1) as thread:
-        result = thread.submit(asyncio.run, replay_file(Path(file), Path(project), version, objects)).result()
+        result = thread.submit(asyncio.run, replay_file(Path(file), Path(project), version, include)).result()
     if difference := result.difference or (strict and result.ending):
         raise AssertionError(f"{file} does not replay: {difference}")
     return result.output

@@ -24,7 +24,7 @@ from hames.kernel.steps import Attempt, Step
 from hames.models.tokens import estimate
 from hames.services import Services
 from hames.tools.gate import Gate
-from hames.workflows import graph
+from hames.workflows import drawing
 from hames.workflows.program import run_workflow
 
 MAX_TASKS = 50
@@ -82,7 +82,7 @@ async def run_plan(
     document = as_workflow(plan, goal=goal, model=model)
     spec = WorkflowSpec.model_validate(document)
     if review:
-        answer = await scope.wait_for_approval("review", document, message=f"Run this plan?\n{graph.as_text(spec)}")
+        answer = await scope.wait_for_approval("review", document, message=f"Run this plan?\n{drawing.as_text(spec)}")
         if not answer["approved"]:
             reason = f"{answer['by']} rejected the plan: {answer.get('comment') or ''}"
             raise StepError(reason.removesuffix(": "), code="rejected")

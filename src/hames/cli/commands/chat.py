@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -20,12 +19,11 @@ from hames.cli.terminal import Terminal, harmless, one_line
 from hames.cli.values import parse_params
 from hames.errors import Conflict, UsageError
 from hames.journal.events import ENDED, Kind
+from hames.journal.paths import OWN_TURN
 from hames.journal.values import Json, JsonObject
 
 # Given a run's id and a listener, it passes on that run's live output for the length of a `with` block.
 Listen: TypeAlias = Callable[[str, Callable[[Json], None]], contextlib.AbstractAsyncContextManager[Any]]
-
-_OWN_TURN = re.compile(r"turn#\d+")
 
 
 @client_command
@@ -108,7 +106,7 @@ class _Chat:
             signal.signal(signal.SIGINT, before)
 
     def _hear_live(self, live: Json) -> None:
-        if not live or self._terminal.json or not _OWN_TURN.fullmatch(live["path"]):
+        if not live or self._terminal.json or not OWN_TURN.fullmatch(live["path"]):
             return
         if live["kind"] == "restart" or live["path"] != self._streamed[0]:
             self._end_line()

@@ -17,10 +17,12 @@ async def main(
 ) -> None:
     from hames.definitions.workflows import WorkflowSpec
     from hames.store.store import IN_MEMORY
-    from hames.workflows import graph
+    from hames.workflows import drawing
 
     async with call.engine(store=IN_MEMORY) as engine:
         spec = (await engine.catalog()).find(name).spec
     if not isinstance(spec, WorkflowSpec):
         raise UsageError(f"{name} finds its steps as it runs; only a workflow file has a graph")
-    call.terminal.result(graph.as_json(spec), graph.as_mermaid(spec) if format == "mermaid" else graph.as_text(spec))
+    call.terminal.result(
+        drawing.as_json(spec), drawing.as_mermaid(spec) if format == "mermaid" else drawing.as_text(spec)
+    )

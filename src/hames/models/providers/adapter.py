@@ -11,7 +11,7 @@ from hames.extras import needs_extra
 from hames.models.exchange import Completion, Request
 from hames.models.failures import MAX_QUOTED_CHARS, failure, refusal
 from hames.models.live import LiveOutput
-from hames.models.outputs import as_text
+from hames.models.outputs import json_text
 
 if TYPE_CHECKING:
     import httpx2
@@ -81,7 +81,7 @@ class Adapter:
                 await self._follow(stream, request.live)
             finally:
                 response = stream.get()
-                request.raw_reply = request.raw_reply or as_text(dump(response))
+                request.raw_reply = request.raw_reply or json_text(dump(response))
         if response.finish_reason is None and not (response.provider_details or {}).get("finish_reason"):
             raise failure("stream_broken", "the stream ended before the reply did")
         return response

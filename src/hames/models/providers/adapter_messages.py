@@ -13,7 +13,7 @@ from hames.models.exchange import Completion, RawCall, Request
 from hames.models.failures import failure
 from hames.models.live import LiveOutput
 from hames.models.messages import Message
-from hames.models.outputs import as_text
+from hames.models.outputs import json_text
 from hames.models.tool_calls import wire_name, wire_schema
 
 _RESPONSE = TypeAdapter(ai.ModelResponse)
@@ -48,7 +48,7 @@ def _response(message: Message) -> ai.ModelResponse:
     ]
     if "private" not in message:
         return ai.ModelResponse([ai.TextPart(message["content"]), *calls] if message["content"] else calls)
-    response = _RESPONSE.validate_json(as_text(message["private"]["response"]))
+    response = _RESPONSE.validate_json(json_text(message["private"]["response"]))
     settled = iter(calls)
     for part in response.parts:
         if isinstance(part, ai.ToolCallPart):

@@ -11,7 +11,7 @@ from hames.errors import ModelError
 from hames.journal.values import JsonObject, encode
 from hames.models.exchange import CONNECT_TIMEOUT_S, MAX_REPLY_BYTES, MAX_STREAM_BYTES, Completion, Request
 from hames.models.failures import MALFORMED, failure, refusal
-from hames.models.outputs import as_text
+from hames.models.outputs import json_text
 from hames.models.providers.chat_reply import read_reply
 from hames.models.providers.chat_request import build_body
 from hames.models.providers.chat_stream import ChatStream
@@ -102,7 +102,7 @@ class ChatClient:
         finally:
             reply = stream.reply()
             if stream.started:
-                request.raw_reply = as_text(reply)
+                request.raw_reply = json_text(reply)
         if stream.is_whole:
             return reply
         if stream.started or "data:" in request.raw_reply:

@@ -7,7 +7,7 @@ from hames.definitions.models import ModelSpec
 from hames.journal.values import File, Json, JsonObject
 from hames.models.exchange import Request
 from hames.models.messages import Message, Tool
-from hames.models.outputs import as_text
+from hames.models.outputs import json_text
 from hames.models.tool_calls import wire_name, wire_schema
 
 
@@ -50,7 +50,7 @@ def _message(message: Message, files: Mapping[str, File]) -> JsonObject:
 
 
 def _call(call: JsonObject) -> JsonObject:
-    function = {"name": wire_name(call["name"]), "arguments": as_text(call["args"])}
+    function = {"name": wire_name(call["name"]), "arguments": json_text(call["args"])}
     return {"id": call["id"], "type": "function", "function": function}
 
 

@@ -7,7 +7,7 @@ from hames.journal.values import Json, JsonObject
 from hames.models.exchange import MAX_REPLY_BYTES
 from hames.models.failures import failure, refusal
 from hames.models.live import LiveOutput
-from hames.models.outputs import as_text
+from hames.models.outputs import json_text
 from hames.models.providers.chat_reply import REASONING_FIELDS, text_of
 
 MAX_EVENT_LINES = 1000
@@ -114,7 +114,7 @@ class ChatStream:
     def _read_call(self, delta: JsonObject) -> None:
         function = delta.get("function") or {}
         arguments = function.get("arguments")
-        text = arguments if isinstance(arguments, str) else "" if arguments is None else as_text(arguments)
+        text = arguments if isinstance(arguments, str) else "" if arguments is None else json_text(arguments)
         piece = _Call(delta.get("index"), delta.get("id") or None, function.get("name") or "", [text] if text else [])
         call = self._continued_by(piece)
         if call is None and not (piece.id or piece.name or text):

@@ -1,6 +1,5 @@
 """Agents as models, for clients of OpenAI's Chat Completions."""
 
-import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
@@ -11,6 +10,7 @@ from hames.definitions.agents import AgentSpec
 from hames.errors import NotFound, RunError, UsageError
 from hames.journal import blobs
 from hames.journal.events import ENDED, Kind
+from hames.journal.paths import OWN_TURN
 from hames.journal.values import JsonObject
 from hames.models.messages import Reply
 from hames.server.dependencies import Segment, ThisCall
@@ -25,7 +25,6 @@ from hames.store.records import RunRecord
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 _LIMITS = ("max_steps", "budget", "loop")
-_OWN_TURN = re.compile(r"turn#\d+")  # not a sub-agent's, nor a summary
 
 
 class Part(BaseModel):
@@ -144,7 +143,7 @@ class _Completion:
     async def _last_words(self) -> str:
         """What the agent said before it came to wait or to a limit."""
         for event in reversed(await self._store.journals.read(self._run.uid)):
-            if event.kind == Kind.STEP_DONE and event.data["type"] == "model" and _OWN_TURN.fullmatch(event.path):
+            if event.kind == Kind.STEP_DONE and event.data["type"] == "model" and OWN_TURN.fullmatch(event.path):
                 data = await self._store.blobs.restore(self._run.tenant, blobs.only(event.data, "output"))
                 return Reply.from_json(data["output"]).text
         return ""
@@ -167,7 +166,7 @@ class _Shown:
         self._draft = ""
 
     def after_live(self, live: JsonObject) -> str:
-        if not _OWN_TURN.fullmatch(live["path"]):
+        if not OWN_TURN.fullmatch(live["path"]):
             return ""
         if live["path"] != self._path or live["kind"] == "restart":
             self._path, self._draft = live["path"], ""

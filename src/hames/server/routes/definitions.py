@@ -8,11 +8,12 @@ from pydantic import BaseModel, Field
 from hames.definitions.workflows import WorkflowSpec
 from hames.errors import NotFound
 from hames.journal.values import JsonObject
-from hames.runtime.catalog import Runnable, label
+from hames.runtime.catalog import Runnable
 from hames.server.dependencies import Segment, ThisCall, VisibleRun
 from hames.server.responses import JsonResponse
 from hames.server.shapes import Page
-from hames.workflows.graph import as_json
+from hames.tools.contract import label_of
+from hames.workflows.drawing import as_json
 
 router = APIRouter(prefix="/v1", tags=["definitions"])
 
@@ -65,7 +66,7 @@ async def get_run_graph(call: ThisCall, run: VisibleRun) -> JsonResponse:
     """The graph of the definition that the run started on."""
     if run.kind != "workflow":
         raise NotFound(f"run {run.id} is not of a workflow file, so it has no graph")
-    return _graph((await call.engine.catalogs.of_snapshot(run.snapshot)).find(label(run.name, run.version)))
+    return _graph((await call.engine.catalogs.of_snapshot(run.snapshot)).find(label_of(run.name, run.version)))
 
 
 def _describe(entry: Runnable) -> JsonObject:
