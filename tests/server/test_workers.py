@@ -1,6 +1,7 @@
 """Fairness, draining, and processes that share one SQLite file."""
 
 import asyncio
+import os
 import socket
 
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from hames.dispatch.programs import Caller, NewRun
 from hames.dispatch.worker import WorkerSettings
 from hames.kernel.steps import Step
+from hames.server.http import serving
+from hames.server.supervisor import listen
 from support.rig import ME, Rig, call
 
 NO_POLLING = WorkerSettings(poll_s=3600)
@@ -121,6 +124,13 @@ async def test_a_process_that_does_not_read_slows_nobody_and_a_dead_one_is_clear
                 await asyncio.sleep(0)
             [peer] = rig.store.relay._peers.values()
             assert peer.transport.get_write_buffer_size() < 3 * 2**20
+
+
+async def test_a_process_that_starts_to_serve_never_makes_the_shared_listener_block(server):
+    listener = listen("127.0.0.1", 0)
+    os.set_blocking(listener.fileno(), False)  # as the process that already serves has left it
+    async with serving(server.node, listener):
+        assert not os.get_blocking(listener.fileno())
 
 
 async def test_keys_are_stored_hashed_and_the_first_is_made_once(rig, tmp_path):

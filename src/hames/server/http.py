@@ -39,6 +39,8 @@ async def serving(node: Node, listener: socket.socket) -> AsyncIterator[Callable
         timeout_keep_alive=KEEP_ALIVE_S,
     )
     server = _Server(config)
+    # dup() applies this mode to the socket of every process, and one that met a blocking socket would hang in accept().
+    listener.setblocking(False)
     sockets = [listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))]
     task = asyncio.create_task(server.serve(sockets))
 
