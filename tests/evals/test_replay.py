@@ -95,10 +95,11 @@ async def test_a_later_turn_of_a_conversation_replays_from_its_file_elsewhere(sh
 
 async def test_a_redacted_run_holds_none_of_it_and_still_replays(shop, project, tmp_path):
     shop.script("20")
-    run = await project.run("triage", {"id": "A-1717"}, caller=(await project.engine()).caller("customer-9"))
+    number = "171717171717"  # too long to turn up in a time or a hash
+    run = await project.run("triage", {"id": f"A-{number}"}, caller=(await project.engine()).caller("customer-9"))
     redacted = Redactor(["email", "user", "field:name", r"A-\d+"])(await shop.recording(run), "")
     (file := tmp_path / "run.json").write_text(text := json.dumps(redacted.to_json()))
-    assert not [word for word in ("kim@", "Kim", "1717", "customer-9") if word in text]
+    assert not [word for word in ("kim@", "Kim", number, "customer-9") if word in text]
     assert replay(file, project.folder, include=project.objects, strict=True) == "paid 20"
 
 

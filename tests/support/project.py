@@ -8,6 +8,7 @@ import textwrap
 
 from hames.runtime.engine import LOCAL, Engine
 from hames.testing import MovableClock
+from support.settling import settle
 
 
 class TestProject:
@@ -54,11 +55,8 @@ class TestProject:
         return await (await self.engine()).control.find(LOCAL.tenant, run if isinstance(run, str) else run["id"])
 
     async def settle(self, run):
-        def settled(record):
-            return record.is_settled and (record.wake_at is None or record.wake_at > self.clock.now())
-
-        control = (await self.engine()).control
-        return await control.view(await control.follow(await self.record(run), settled))
+        engine = await self.engine()
+        return await settle(engine.control, engine.worker, self.clock, await self.record(run))
 
     async def events(self, run, kind=None):
         events = await (await self.engine()).control.events(await self.record(run))

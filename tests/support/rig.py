@@ -10,6 +10,7 @@ from hames.kernel.host import Host
 from hames.kernel.steps import Step
 from hames.store.store import open_store
 from hames.testing import MovableClock
+from support.settling import settle
 
 ME = Caller()
 
@@ -58,10 +59,7 @@ class Rig:
         return await self.control.find(ME.tenant, run if isinstance(run, str) else run["id"])
 
     async def settle(self, run):
-        def settled(record):
-            return record.is_settled and (record.wake_at is None or record.wake_at > self.clock.now())
-
-        return await self.control.view(await self.control.follow(await self.record(run), settled))
+        return await settle(self.control, self.worker, self.clock, await self.record(run))
 
     async def events(self, run, kind=None):
         return [event for event in await self.control.events(await self.record(run)) if kind in (None, event.kind)]
