@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar, get_args
 from hames.definitions.agents import AgentSpec
 from hames.definitions.base import Effect, seconds
 from hames.definitions.models import OnOverflow
+from hames.definitions.registry import label_of
 from hames.definitions.schemas import schema_mistake
 from hames.definitions.templates import render_text
 from hames.definitions.tools import NamedTool
@@ -21,7 +22,6 @@ from hames.kernel.scope import Body, Scope
 from hames.kernel.steps import Attempt, Step, current_attempt
 from hames.models.output_types import output_type
 from hames.services import Services
-from hames.tools.contract import label_of
 
 T = TypeVar("T")
 Item = TypeVar("Item")

@@ -10,6 +10,7 @@ from hames.context import refuse_in_workflow_body
 from hames.definitions.agents import AgentSpec, AgentTable
 from hames.definitions.keywords import from_keywords
 from hames.definitions.project import Known
+from hames.definitions.registry import label_of
 from hames.errors import ModelError, UsageError
 from hames.journal.usage import Usage
 from hames.kernel.run import Finish
@@ -17,7 +18,6 @@ from hames.kernel.scope import Scope
 from hames.models.output_types import output_type
 from hames.runtime.objects import PythonAgent
 from hames.services import Services
-from hames.tools.contract import label_of
 from hames.tools.python import PythonTool, tool
 
 

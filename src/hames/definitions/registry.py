@@ -16,6 +16,10 @@ class Versioned(Protocol):
 Entry = TypeVar("Entry", bound=Versioned)
 
 
+def label_of(name: str, version: str | None) -> str:
+    return f"{name}@{version}" if version else name
+
+
 class Registry(Generic[Entry]):
     """Iterating gives the highest version of each name."""
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 KINDS = ("endpoint", "command", "mcp", "openapi")
+SAFE_METHODS = ("GET", "HEAD")
 UNDECLARED_EFFECT = (
     'no effect is declared, so it is "once": a call whose outcome is unknown blocks its run. '
     'Declare effect = "read", "idempotent" or "once"'
@@ -263,5 +264,5 @@ class ToolSpec(NamedTool):
             yield from ((("overrides", pattern, *place), message) for place, message in found)
 
     def warnings(self) -> Findings:
-        if self.effect is None and self.kind in ("endpoint", "command") and self.method not in ("GET", "HEAD"):
+        if self.effect is None and self.kind in ("endpoint", "command") and self.method not in SAFE_METHODS:
             yield ("effect",), UNDECLARED_EFFECT

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hames.definitions.agents import AgentSpec
 from hames.definitions.params import check_params
 from hames.definitions.project import Known, Project, check_project
-from hames.definitions.registry import Registry
+from hames.definitions.registry import Registry, label_of
 from hames.definitions.wording import unknown
 from hames.definitions.workflows import WorkflowSpec
 from hames.errors import DefinitionError, NotFound, Problem
@@ -22,7 +22,6 @@ from hames.models.layer import ModelLayer
 from hames.runtime.objects import PythonObjects
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.services import Services
-from hames.tools.contract import label_of
 from hames.tools.embed import embed_tool
 from hames.tools.hub import ToolHub
 from hames.workflows.program import run_workflow

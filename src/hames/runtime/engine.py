@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias
 from hames.clock import Clock
 from hames.definitions.agents import AgentSpec
 from hames.definitions.params import check_params
+from hames.definitions.registry import label_of
 from hames.definitions.schemas import explain
 from hames.definitions.settings import Settings, load_settings
 from hames.dispatch.control import Control
@@ -32,7 +33,6 @@ from hames.store.records import RunRecord
 from hames.store.store import IN_MEMORY, open_store
 from hames.telemetry.logs import current_run
 from hames.telemetry.observer import Telemetry
-from hames.tools.contract import label_of
 from hames.tools.hub import ToolHub
 
 # Given a run and its start event's data: what its starter may do today, or None for no opinion.

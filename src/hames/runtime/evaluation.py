@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hames.definitions.params import check_params
 from hames.definitions.project import python_files
+from hames.definitions.registry import label_of
 from hames.dispatch.programs import Caller
 from hames.errors import DefinitionError, HamesError, Problem, UsageError
 from hames.evals.datasets import MAX_PROBLEMS, Case, calls_of
@@ -25,7 +26,6 @@ from hames.runtime.engine import Engine
 from hames.runtime.recordings import require_model
 from hames.services import Services
 from hames.store.records import RunRecord
-from hames.tools.contract import label_of
 
 _DECIDE_REPLIES = {"provider", "model", "temperature", "max_tokens", "extra_body"}
 JUDGE_INSTRUCTIONS = (

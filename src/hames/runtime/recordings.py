@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from hames.definitions.registry import label_of
 from hames.definitions.settings import load_settings
 from hames.definitions.wording import unknown
 from hames.dispatch.control import checked_json
@@ -21,7 +22,6 @@ from hames.runtime.catalogs import SNAPSHOT_TENANT
 from hames.runtime.engine import Engine, require_may_run
 from hames.store.records import RunRecord, require_native
 from hames.store.store import IN_MEMORY
-from hames.tools.contract import label_of
 
 
 async def recording_of(engine: Engine, run: RunRecord) -> Recording:

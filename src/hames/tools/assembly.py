@@ -6,13 +6,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hames.definitions.base import Effect
+from hames.definitions.registry import label_of
 from hames.definitions.templates import references, render_text
-from hames.definitions.tools import Policy, Schemas, ToolSpec
+from hames.definitions.tools import SAFE_METHODS, Policy, Schemas, ToolSpec
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import JsonObject
 from hames.kernel.steps import Attempt
-from hames.tools.contract import Tool, label_of
-from hames.tools.endpoints import SAFE_METHODS, Endpoint, http_transport
+from hames.tools.contract import Tool
+from hames.tools.endpoints import Endpoint, http_transport
 from hames.tools.openapi import Operation, import_operations
 from hames.tools.python import PythonTool, in_process
 

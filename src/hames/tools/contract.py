@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from hames.definitions.base import Effect
+from hames.definitions.registry import label_of
 from hames.definitions.schemas import Violation
 from hames.definitions.templating.engine import as_text
 from hames.definitions.tools import Policy
@@ -38,10 +39,6 @@ class Tool:
     @property
     def label(self) -> str:
         return label_of(self.name, self.version)
-
-
-def label_of(name: str, version: str | None) -> str:
-    return f"{name}@{version}" if version else name
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,13 @@ from hames.definitions.base import Effect
 from hames.definitions.schemas import Violation
 from hames.definitions.templates import render
 from hames.definitions.templating.engine import as_text
-from hames.definitions.tools import PLACEHOLDER
+from hames.definitions.tools import PLACEHOLDER, SAFE_METHODS
 from hames.journal.values import Json, JsonObject, encode, is_file
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt
 from hames.tools.contract import BadArguments, Transport, preparing_to_send, violation_details
 from hames.tools.http import HttpClient, Request, header_value
 
-SAFE_METHODS = ("GET", "HEAD")
 _URL_PUNCTUATION = "%/:?#[]@!$&'()*+,;={}"
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from hames.definitions.registry import Registry
+from hames.definitions.registry import Registry, label_of
 from hames.definitions.schemas import Violation, violations
 from hames.definitions.tools import PLACEHOLDER, UNDECLARED_EFFECT
 from hames.definitions.wording import suggest
@@ -40,7 +40,7 @@ class Gate:
         return [tool.name for tool in self._registry]
 
     def find(self, ref: str) -> Tool:
-        held = self._registry.get(f"{ref}@{self.versions[ref]}") if ref in self.versions else None
+        held = self._registry.get(label_of(ref, self.versions[ref])) if ref in self.versions else None
         if tool := held or self._registry.get(ref) or self.built_in.get(ref):
             return tool
         if reason := self.absent.get(ref.partition(".")[0]):

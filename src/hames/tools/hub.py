@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hames.definitions.project import Project
+from hames.definitions.registry import label_of
 from hames.definitions.settings import Settings
 from hames.definitions.tools import ToolSpec
 from hames.errors import ToolError, UsageError
@@ -15,7 +16,7 @@ from hames.journal.values import JsonObject, encode
 from hames.kernel.host import Host
 from hames.tools.assembly import file_tools, fixed_headers, python_tool
 from hames.tools.chores import Chores
-from hames.tools.contract import Tool, label_of
+from hames.tools.contract import Tool
 from hames.tools.delivery import Capacity
 from hames.tools.egress import EgressPolicy
 from hames.tools.gate import Gate

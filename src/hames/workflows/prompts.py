@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hames.definitions.workflows_tasks import DecisionTask, ImageTask, LlmTask, PromptedTask
 from hames.errors import StepError
 from hames.journal.values import Json, JsonObject, is_file
+from hames.models.media.attachments import is_picture
 from hames.workflows.call import STEP, Call
 
 
@@ -19,9 +20,7 @@ async def image(call: Call[ImageTask]) -> Json:
         message = f"image must be a file or a list of files, not {str(call.text('image'))[:100]}"
         raise StepError(message, code="bad_value")
     # Whatever a file is labelled, the model layer then reads it as a picture or refuses it.
-    files = [
-        file if file["content_type"].startswith("image/") else file | {"content_type": "image/*"} for file in files
-    ]
+    files = [file if is_picture(file) else file | {"content_type": "image/*"} for file in files]
     return await _ask(call, call.text("system"), call.task.output_schema, files)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
+from hames.definitions.registry import label_of
 from hames.definitions.workflows import WorkflowSpec
 from hames.errors import NotFound
 from hames.journal.values import JsonObject
@@ -12,7 +13,6 @@ from hames.runtime.catalog import Runnable
 from hames.server.dependencies import Segment, ThisCall, VisibleRun
 from hames.server.responses import JsonResponse
 from hames.server.shapes import Page
-from hames.tools.contract import label_of
 from hames.workflows.drawing import as_json
 
 router = APIRouter(prefix="/v1", tags=["definitions"])
