@@ -44,6 +44,29 @@ async def test_a_fork_of_a_fork_knows_what_the_first_run_did(shop, project):
     assert shop.paid == ["20"]
 
 
+@pytest.fixture
+async def redone(shop, project):
+    """A run pays twice. A fork is given the first payment, and a fork of that one makes the second again."""
+
+    @hames.workflow
+    async def instalments(ctx):
+        await ctx.step("first", shop.paid.append, "first", effect="once")
+        await ctx.step("second", shop.paid.append, "second", effect="once")
+
+    project.objects.append(instalments)
+    guarded = await shop.fork(await project.run("instalments"), "first")
+    redone = await shop.fork(guarded, "second", redo_effects=True)
+    assert shop.paid == ["first", "second", "second"]
+    return redone
+
+
+@pytest.mark.parametrize("at", ["first", "second"])
+async def test_a_fork_of_one_that_redid_effects_neither_asks_nor_repeats(shop, redone, at):
+    forked = await shop.fork(redone, at)
+    assert (forked["status"], shop.paid) == ("succeeded", ["first", "second", "second"])
+    assert (await shop.replay(forked)).difference is None
+
+
 async def test_an_agent_goes_on_with_new_instructions_on_another_model(shop, project):
     shop.script(call("find_order", id="A17"), "No idea.")
     other = shop.script("It has shipped.", name="other")

@@ -7,7 +7,8 @@ and an outcome names the one that it used, so whichever worker has the run, none
 from collections.abc import Callable, Iterator
 
 from hames.evals.recording import Recording
-from hames.journal.events import Kind
+from hames.journal.events import Event, Kind
+from hames.journal.state import RunState
 from hames.journal.values import Json, JsonObject
 from hames.kernel.run import ActiveRun
 from hames.kernel.understudy import Asking
@@ -16,6 +17,8 @@ from hames.kernel.understudy import Asking
 def answers_of(recording: Recording) -> Iterator[tuple[int, JsonObject]]:
     """Each with the number of its outcome's event."""
     effects = {event.path for event in recording.events if event.kind == Kind.INTENT}
+    if "fork" in recording.state.started.data:  # all that a fork is given stands for an effect
+        effects |= {event.path for event in recording.events if "answer" in _detail(event)}
     for type, request, outcome in recording.steps():
         ending = ending_of(outcome.data)
         happened = "output" in ending or ending["error"].get("happened", False)
@@ -28,12 +31,22 @@ def answers_of(recording: Recording) -> Iterator[tuple[int, JsonObject]]:
         yield outcome.seq, answer | ending
 
 
+def used_answers(state: RunState) -> set[int]:
+    """An inherited outcome names an answer of the run that it came from, and none of this one's."""
+    first_seq = inherited_events(state.started.data)
+    details = (_detail(outcome) for outcome in state.outcomes.values() if outcome.seq >= first_seq)
+    return {detail["answer"] for detail in details if "answer" in detail}
+
+
+def inherited_events(started: JsonObject) -> int:
+    return int(started["fork"]["inherited"]) if "fork" in started else 0
+
+
 class Answers:
     def __init__(self, run: ActiveRun, answers: list[JsonObject]) -> None:
         self._run = run
         self._answers = answers
-        details = (outcome.data.get("detail", {}) for outcome in run.state.outcomes.values())
-        self._used = {detail["answer"] for detail in details if "answer" in detail}
+        self._used = used_answers(run.state)
 
     @classmethod
     async def of(cls, run: ActiveRun) -> "Answers":
@@ -74,6 +87,10 @@ def settle(asking: Asking, **fields: Json) -> None:
         fields["error"] = fields["error"] | {"path": asking.path}
     kind = Kind.STEP_FAILED if "error" in fields else Kind.STEP_DONE
     asking.scope.run.recorder.record(kind, asking.path, {"type": asking.type, "request": asking.request, **fields})
+
+
+def _detail(event: Event) -> JsonObject:
+    return event.data.get("detail", {}) if event.kind in (Kind.STEP_DONE, Kind.STEP_FAILED) else {}
 
 
 def _last_name(path: str) -> str:

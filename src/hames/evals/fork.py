@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from hames.dispatch.programs import Caller
 from hames.errors import Conflict, UsageError
-from hames.evals.answers import answers_of
+from hames.evals.answers import answers_of, used_answers
 from hames.evals.moments import events_at
 from hames.evals.recording import Recording
 from hames.journal import blobs, paths
@@ -58,8 +58,10 @@ def plan_fork(source: Recording, asked: ForkRequest, caller: Caller) -> tuple[li
     identity = [source.run.uid, at, asked.version, asked.model, asked.redo_effects, edit]
     fork["digest"] = Blob.of(encode(identity)).digest[:32]
     context: JsonObject = {name: started[name] for name in ("key", "via", "model", "versions") if name in started}
-    # What the source itself was kept from repeating has happened too.
-    done = [] if asked.redo_effects else [*started.get("data", ()), *later]
+    # What the source would have been kept from repeating has happened too.
+    used = used_answers(source.state)
+    unreached = [answer for number, answer in enumerate(started.get("data", ())) if number not in used]
+    done = [] if asked.redo_effects else [*later, *unreached]
     context |= {"fork": fork, "data": done} | ({"model": asked.model} if asked.model else {})
     return events[1:], context
 

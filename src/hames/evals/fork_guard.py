@@ -5,17 +5,13 @@ gets the recorded outcome, and another request of the same tool asks a person.
 """
 
 from hames.errors import ToolError
-from hames.evals.answers import Answers, is_alike, settle
+from hames.evals.answers import Answers, inherited_events, is_alike, settle
 from hames.journal.events import Event, error_to_json
 from hames.journal.values import JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.understudy import Asking
 
 REDO = ":redo"
-
-
-def inherited_events(started: JsonObject) -> int:
-    return int(started["fork"]["inherited"]) if "fork" in started else 0
 
 
 def is_inherited_model_call(started: JsonObject, asked: Event) -> bool:

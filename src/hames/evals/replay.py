@@ -7,8 +7,9 @@ from random import Random
 
 from hames.clock import Clock
 from hames.dispatch.programs import Program
+from hames.evals.answers import inherited_events
 from hames.evals.difference import describe_difference
-from hames.evals.fork_guard import REDO, inherited_events, is_inherited_model_call
+from hames.evals.fork_guard import REDO, is_inherited_model_call
 from hames.evals.recording import Recording
 from hames.journal import paths
 from hames.journal.events import Event, Kind
