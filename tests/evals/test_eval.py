@@ -38,6 +38,17 @@ async def test_with_effects_nothing_is_approved_by_itself(shop, project):
     assert (await project.record(result["run"])).status == "cancelled"
 
 
+async def test_the_stats_leave_out_evals_however_many_there_are(shop, project, monkeypatch):
+    monkeypatch.setattr("hames.server.routes.stats.MAX_RUNS", 2)
+    shop.script(*["20"] * 3)
+    shop.script({"meets": True}, {"meets": True}, name="judge")
+    await project.run("triage", {"id": "A17"})
+    await evaluate(project, "triage", [{"params": {"id": "A"}}], repeats=2, judge="It is fair", judge_model="judge")
+    async with Served(project) as server:
+        stats = await (await server.client()).ok("GET", "/v1/stats")
+    assert ([(each["name"], each["runs"]) for each in stats["names"]], stats["complete"]) == ([("triage", 1)], True)
+
+
 async def test_each_kind_of_scorer(shop, project):
     model = shop.script(call("find_order", id="A17"), call("refund", amount="5"), "Refunded.")
     judge = shop.script({"meets": False}, name="judge")

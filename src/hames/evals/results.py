@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from hames.clock import iso_time
@@ -11,7 +12,12 @@ from hames.evals import statistics
 from hames.journal.values import JsonObject, decode, encode
 from hames.kernel.host import Host
 from hames.store.database import Row
+from hames.store.records import RunRecord
+from hames.store.runs import RunFilter, RunTable
 
+MIN_PAGE = 200
+
+_TRIAL_ID = re.compile(r"eval-[0-9a-f]{16}-\d")
 _SELECT = "SELECT id, plan, created_at, ended_at FROM evals WHERE tenant = $1"
 
 
@@ -19,8 +25,13 @@ def trial_id(eval_id: str, number: int) -> str:
     return f"eval-{eval_id[:16]}-{number}"
 
 
-def is_of_an_eval(run_id: str) -> bool:
-    return re.match(r"eval-[0-9a-f]{16}-\d", run_id) is not None
+async def newest_outside_evals(runs: RunTable, wanted: RunFilter, limit: int) -> list[RunRecord]:
+    """Without the cases of evals and their judges, which are no part of production."""
+    found: list[RunRecord] = []
+    while len(found) < limit and (page := await runs.newest(wanted, max(limit, MIN_PAGE))):
+        found += [run for run in page if not _TRIAL_ID.match(run.id)]
+        wanted = replace(wanted, before_uid=page[-1].uid)
+    return found[:limit]
 
 
 class Evals:

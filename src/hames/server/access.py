@@ -18,6 +18,7 @@ from hames.dispatch.programs import Caller
 from hames.dispatch.schedules import RUN_ID_PREFIX
 from hames.errors import Forbidden, HamesError, NotFound, ToolError, UsageError
 from hames.evals.fork import UNEDITED, ForkRequest
+from hames.evals.results import newest_outside_evals
 from hames.journal.blobs import Blob
 from hames.journal.events import BLOCKING_WAITS
 from hames.journal.values import Json, JsonObject
@@ -152,14 +153,15 @@ class Access:
         hint = "" if self.sees_all or self._acting else " of yours; to reach another user's, a key needs runs:read"
         raise NotFound(f"there is no run {id!r}{hint}")
 
-    async def runs(self, limit: int, **wanted: Any) -> list[RunRecord]:
+    async def runs(self, limit: int, *, with_evals: bool = True, **wanted: Any) -> list[RunRecord]:
         """The newest that fit the fields of a `RunFilter`."""
         found = RunFilter(self.caller.tenant, **wanted)
         if not self.sees_all:
             if found.user not in (None, self.caller.user):
                 return []
             found = replace(found, user=self.caller.user)
-        return await self._store.runs.newest(found, limit)
+        runs = self._store.runs
+        return await (runs.newest(found, limit) if with_evals else newest_outside_evals(runs, found, limit))
 
     async def file_type(self, digest: str) -> str:
         user = None if self.sees_all else self.caller.user

@@ -1,7 +1,6 @@
 """Write runs as files that replay, as a dataset, or as fine-tuning data."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import quote
@@ -17,7 +16,7 @@ from hames.errors import NotFound, UsageError
 from hames.evals.datasets import as_case
 from hames.evals.recording import Recording
 from hames.evals.redaction import Redactor
-from hames.evals.results import is_of_an_eval
+from hames.evals.results import newest_outside_evals
 from hames.evals.tuning import as_chats, longest
 from hames.journal.values import JsonObject
 from hames.runtime.engine import Engine
@@ -27,7 +26,6 @@ from hames.store.runs import RunFilter
 
 Format = Literal["run", "dataset", "chat"]
 Status = Literal["succeeded", "failed", "cancelled", "waiting", "blocked"]
-PAGE = 200
 
 
 @command
@@ -53,9 +51,8 @@ async def main(
     statuses = [status] if status else ["succeeded"] if format == "chat" else []
     wanted = RunFilter(tenant, statuses, name, user, since=time_before(since, "--since") if since else None)
     async with call.engine(makes_store=False) as engine:
-        records = (
-            [await engine.control.find(tenant, id) for id in runs] if runs else await _newest(engine, wanted, limit)
-        )
+        named = [await engine.control.find(tenant, id) for id in runs or ()]
+        records = named or (await newest_outside_evals(engine.store.runs, wanted, limit))[::-1]
         if not records:
             raise NotFound("no run fits")
         export = _Export(call, engine, redact or [])
@@ -65,15 +62,6 @@ async def main(
     )
     if not runs and len(records) == limit:
         call.terminal.note(f"These are the newest {limit:,}; --limit takes more.")
-
-
-async def _newest(engine: Engine, wanted: RunFilter, limit: int) -> list[RunRecord]:
-    """Oldest first, and without the runs of evals."""
-    found: list[RunRecord] = []
-    while len(found) < limit and (page := await engine.store.runs.newest(wanted, PAGE)):
-        found += [run for run in page if not is_of_an_eval(run.id)]
-        wanted = replace(wanted, before_uid=page[-1].uid)
-    return found[:limit][::-1]
 
 
 class _Export:

@@ -63,7 +63,7 @@ async def get_stats(
     """A run counts in the bucket in which it was created."""
     end = (int(call.engine.host.clock.now()) // step + 1) * step
     starts = range(max(end - buckets * step, 0), end, step)
-    found = await call.access.runs(MAX_RUNS + 1, name=name, since=float(starts[0]), until=float(end))
+    found = await call.access.runs(MAX_RUNS + 1, with_evals=False, name=name, since=float(starts[0]), until=float(end))
     runs = found[:MAX_RUNS]
     refusals = await count_failed_steps(call.engine.store.database, [run.uid for run in runs], "content_filter")
     stats = await asyncio.to_thread(_stats, runs, refusals, starts)
