@@ -7,7 +7,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from hames.errors import ModelError
 from hames.testing import ScriptedModel
-from support.chat_server import ChatServer, call
+from support.chat_server import DROP, ChatServer, call, delta, events, says
 from support.server import Served
 
 
@@ -92,6 +92,23 @@ async def test_tokens_stream_as_the_model_writes_them(shop):
     pieces = [text for chunk in chunks if (text := chunk.choices[0].delta.content)]
     assert "".join(pieces) == "Your order has been shipped today." and len(pieces) > 1
     assert model.requests[-1]["stream"] and last.usage.completion_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("first", "final", "said"),
+    [
+        (says("Yes, I will look.", calls=[call("find_order", order="A17")]), "Yes", "Yes, I will look.\n\nYes"),
+        (says("Looking", calls=[call("find_order", order="A17")]), "Looking good", "Looking\n\nLooking good"),
+        (events(delta(content="Yes, but"), DROP), "Yes", "Yes, but\n\nYes"),
+        (events(delta(content="Yes, but"), DROP), "Yes, but late", "Yes, but late"),
+    ],
+)
+async def test_a_stream_ends_with_the_final_text_whatever_came_before(shop, first, final, said):
+    del shop.models["default"]
+    async with ChatServer(first, final) as model:
+        shop.write({"hames.toml": f'[models.default]\nprovider = "openai"\nmodel = "m"\nbase_url = "{model.url}"'})
+        async with Served(shop) as server:
+            assert (await say(await server.client(), "Has A17 shipped?", stream=True))[0] == said
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])

@@ -115,7 +115,7 @@ class _Completion:
         except RunError as error:
             yield sse(openai_error(error.code, error.message))
             return
-        if more := shown.after_text(text):
+        if more := shown.after_final(text):
             yield sse(self._chunk({"content": more}))
         yield sse(self._chunk({}, finish) | {"hames": run})
         if with_usage:
@@ -158,28 +158,34 @@ class _Completion:
 
 
 class _Shown:
-    """What a client has been sent cannot be taken back, so text that does not continue it starts a new paragraph."""
+    """Each reply is a paragraph. Sent text cannot be taken back, so what does not continue it starts another."""
 
     def __init__(self) -> None:
         self._paragraph = ""
+        self._gap = ""
         self._path = ""
         self._draft = ""
 
     def after_live(self, live: JsonObject) -> str:
         if not OWN_TURN.fullmatch(live["path"]):
             return ""
-        if live["path"] != self._path or live["kind"] == "restart":
-            self._path, self._draft = live["path"], ""
-        if live["kind"] == "token":
-            self._draft += live["text"]
-        return self.after_text(self._draft)
-
-    def after_text(self, text: str) -> str:
-        before, text = self._paragraph, text.lstrip()
-        if before.startswith(text):
+        if live["kind"] == "restart":
+            self._draft = ""
+        if live["kind"] != "token":
             return ""
-        self._paragraph = text
-        return text.removeprefix(before) if text.startswith(before) else f"\n\n{text}"
+        if live["path"] != self._path:
+            self._path, self._draft, self._paragraph = live["path"], "", ""
+        self._draft = (self._draft + live["text"]).lstrip()
+        # A reply that began again may yet catch up with what was sent.
+        return "" if self._paragraph.startswith(self._draft) else self._show(self._draft)
+
+    def after_final(self, text: str) -> str:
+        return "" if text.strip() in ("", self._paragraph.strip()) else self._show(text.lstrip())
+
+    def _show(self, text: str) -> str:
+        before, gap = self._paragraph, self._gap
+        self._paragraph, self._gap = text, "\n\n"
+        return text.removeprefix(before) if before and text.startswith(before) else gap + text
 
 
 async def _find_agent(call: ThisCall, name: str) -> AgentSpec:
