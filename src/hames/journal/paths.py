@@ -11,6 +11,7 @@ OWN_TURN = re.compile(r"turn#\d+")  # a model call of the run's agent, and not a
 
 _BOUNDARY = re.compile(r"[/\[:]")
 _RESERVED = re.compile(r"[/\[\]:#%\x00-\x1f\ud800-\udfff]")
+_ITEM = re.compile(r"\[\d+\]")
 _TRAILING_PARTS = re.compile(r"(:[^/\[:]*)+$")
 
 
@@ -33,9 +34,18 @@ def ancestors(path: str) -> Iterator[str]:
     return (path[: found.start()] for found in _BOUNDARY.finditer(path))
 
 
+def parent(path: str) -> str:
+    return max(ancestors(path), key=len, default="")
+
+
 def top(path: str) -> str:
     found = _BOUNDARY.search(path)
     return path[: found.start()] if found else path
+
+
+def in_any_item(path: str) -> str:
+    """The same for a step in each item of a scope."""
+    return _ITEM.sub("[]", path)
 
 
 def shown(path: str) -> str:

@@ -3,13 +3,15 @@
 - A path has at most one outcome. An outcome closes the path's intent and its wait.
 - Mail stays until an event names it as used.
 - An ended run keeps only its `in_doubt` waits.
-- A retry forgets the failure that ended the scope and all later ones. Earlier ones were handled, so they stay.
+- A retry forgets the failure that ended the scope, and later ones that nothing handled. Earlier ones were handled.
 """
 
 from collections.abc import Iterable
+from itertools import chain
 
 from hames.journal import paths
 from hames.journal.events import Event, Kind
+from hames.journal.retries import unhandled
 from hames.journal.usage import NO_USAGE, Usage
 from hames.journal.values import JsonObject
 
@@ -112,7 +114,7 @@ class RunState:
             }
             self.requests = {path: asked for path, asked in self.requests.items() if self._is_live(path)}
         if cause := self._cause(event.data["error"]):
-            self._forget_failures(event.path, cause.seq)
+            self._forget_failures(event.path, cause)
 
     def _is_live(self, path: str) -> bool:
         return path in self.outcomes or path in self.intents
@@ -120,13 +122,14 @@ class RunState:
     def _cause(self, error: JsonObject) -> Event | None:
         return self.outcomes.get(error["path"])
 
-    def _forget_failures(self, scope: str, since_seq: int) -> None:
-        failures = [
+    def _forget_failures(self, scope: str, cause: Event) -> None:
+        later = [
             event
             for path, event in self.outcomes.items()
-            if event.seq >= since_seq and "error" in event.data and paths.is_inside(path, scope)
+            if event.seq >= cause.seq and "error" in event.data and paths.is_inside(path, scope)
         ]
-        causes = [cause for event in failures if (cause := self._cause(event.data["error"]))]
+        failures = unhandled(cause, later, chain(self.scopes.values(), self.requests.values()))
+        causes = [origin for event in failures if (origin := self._cause(event.data["error"]))]
         for event in failures + causes:
             if event.kind == Kind.SCOPE_FAILED or not event.data["error"].get("happened"):
                 self.outcomes.pop(event.path, None)
@@ -134,7 +137,7 @@ class RunState:
                 self._show(event, "pending")
         # What a handler did about the failure, such as a notice, is not expected to happen again.
         self.effects = {
-            path: seq for path, seq in self.effects.items() if seq < since_seq or not paths.is_inside(path, scope)
+            path: seq for path, seq in self.effects.items() if seq < cause.seq or not paths.is_inside(path, scope)
         }
 
     def _show(self, event: Event, status: str) -> None:
