@@ -44,6 +44,7 @@ class World:
         self._signal_numbers = itertools.count()
         self._retried = set()
         self._chores = []
+        self._requests = []
 
     def strikes(self, fault):
         if len(self.faults) < MAX_FAULTS and self.chance.random() < self._rates[fault]:
@@ -99,7 +100,8 @@ class World:
 
     async def _attend(self):
         """Look at every run once, as a person would. False when there is nothing left to look after."""
-        unfinished = False
+        # A request that went unanswered, such as a retry, may still land.
+        unfinished = any(not (request.done() or process.is_dead) for process, request in self._requests)
         for record in self._records():
             run = _view(record)
             if record.status in ("waiting", "blocked"):
@@ -151,7 +153,9 @@ class World:
         """True if some process acknowledged it."""
         if not (running := self._running()):
             return False
-        request = asyncio.ensure_future(action(self.chance.choice(running)))
+        process = self.chance.choice(running)
+        request = asyncio.ensure_future(action(process))
+        self._requests.append((process, request))
         self._chores.append(asyncio.create_task(_unless_refused(request)))
         await asyncio.wait([request], timeout=3)
         return request.done() and request.exception() is None
