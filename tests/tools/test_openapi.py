@@ -156,3 +156,10 @@ async def test_a_null_cookie_is_not_sent(desk, site):
     await open_api(desk, site, {"/a": {"get": {"parameters": [{"name": "session", "in": "cookie"}]}}})
     await desk.output("api.get_a", {"session": None})
     assert "Cookie" not in site.received[0].headers
+
+
+async def test_a_get_offers_no_body_since_it_sends_none(desk, site):
+    body = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}
+    await open_api(desk, site, {"/a": {"get": {"operationId": "find", "requestBody": body}}})
+    assert desk.gate.describe("api.find").input_schema["properties"] == {}
+    await desk.output("api.find")

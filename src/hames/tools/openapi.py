@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from hames.definitions.schemas import schema_mistake
-from hames.definitions.tools import PLACEHOLDER, check_url
+from hames.definitions.tools import PLACEHOLDER, SAFE_METHODS, check_url
 from hames.journal.values import Json, JsonObject
 from hames.tools.endpoints import Endpoint, Place
 from hames.tools.files import FILE_SCHEMA
@@ -81,7 +81,7 @@ class _Importer:
     def __init__(self, document: Document, item: JsonObject, method: str, headers: Mapping[str, Json]) -> None:
         self._document = document
         self._item = item
-        self._method = method
+        self._method = method.upper()
         self._declared = item[method]
         self._headers = headers
         self._properties: JsonObject = {}
@@ -95,10 +95,10 @@ class _Importer:
         for parameter in (parameters | {(found["in"], found["name"]): found for found in listed}).values():
             self._add_parameter(parameter)
         self._schema["additionalProperties"] = False
-        body = self._document.follow(declared.get("requestBody")) or {}
+        body = {} if self._method in SAFE_METHODS else self._document.follow(declared.get("requestBody")) or {}
         encoding = self._add_body(body) if body.get("content") else "json"
         url = (base_url or self._server()).rstrip("/") + path
-        endpoint = Endpoint(self._method.upper(), url, self._headers, encoding, self._places, not body.get("required"))
+        endpoint = Endpoint(self._method, url, self._headers, encoding, self._places, not body.get("required"))
         texts = dict.fromkeys(str(declared[key]).strip() for key in ("summary", "description") if declared.get(key))
         group = next(map(str, declared.get("tags") or ()), None)
         return Operation(name, "\n".join(texts), group, endpoint, self._document.standalone(self._schema))
@@ -135,7 +135,7 @@ class _Importer:
         schema = self._document.follow(declared) or {}
         fields = schema.get("properties", {})
         is_plain = not schema.keys() & {"allOf", "anyOf", "oneOf"} and not fields.keys() & self._properties.keys()
-        if is_structured and fields and is_plain and self._method not in ("get", "head"):
+        if is_structured and fields and is_plain:
             self._properties |= fields
             self._schema["required"] += schema.get("required", [])
             self._schema["additionalProperties"] = schema.get("additionalProperties", True)
