@@ -51,9 +51,10 @@ async def test_a_timeout_is_doubt_too(desk, site, until):
     assert (await calling)["status"] == "blocked"
 
 
-async def test_reconcile_finds_the_payment_whose_reply_was_lost(desk, site):
+@pytest.mark.parametrize("effect", ["read", None])
+async def test_reconcile_finds_the_payment_whose_reply_was_lost(desk, site, effect):
     site.routes = {"/charge": site.drop, "/find": {"happened": True, "output": {"id": 7}}}
-    await desk.open(charge(site, reconcile="find"), finder(site))
+    await desk.open(charge(site, reconcile="find"), finder(site) | {"effect": effect})
     assert await desk.output("charge", {"amount": 5}) == {"id": 7}
     [key] = keys_sent(site)
     assert site.at("/find")[0].json == {"key": key, "args": {"amount": 5}}

@@ -135,8 +135,10 @@ class Call:
             raise ToolError(f"{finder.name} is not a read tool")
         args = self._bound(finder, {"key": attempt.key, "args": self._args})
         _require_valid_args(finder, args)
+        # Sent under the effect's key, the question could be answered from a cache, or be taken for the effect.
+        keyless = Attempt(attempt.scope, attempt.path)
         async with self._run.clock.timeout(self._hub.timeout_s(finder)):
-            verdict: JsonObject = self._run.recorder.to_json(await finder.send(attempt, args), "reconcile")
+            verdict: JsonObject = self._run.recorder.to_json(await finder.send(keyless, args), "reconcile")
         judge_output(self._place, finder, args, verdict)
         if not (isinstance(verdict, dict) and isinstance(verdict.get("happened"), bool)):
             raise ToolError(f"{finder.name} must return {{happened: true or false, output}}")

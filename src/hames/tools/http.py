@@ -53,7 +53,7 @@ class HttpClient:
     async def call(self, attempt: Attempt, request: Request) -> object:
         """Send a step's request, and give its reply as JSON, text or a `File`."""
         request.headers["traceparent"] = traceparent(attempt.scope.run.record.uid, attempt.path)
-        if attempt.key and request.effect != "read":  # `reconcile` has the key too, but only asks about it
+        if attempt.key:
             request.headers["Idempotency-Key"] = attempt.key
         response, body = await self.fetch(request)
         return decode_reply(response, body)

@@ -77,7 +77,7 @@ class McpServer:
     async def call(self, attempt: Attempt, name: str, args: JsonObject, effect: Effect, max_reply_bytes: int) -> object:
         is_effect = effect != "read"
         meta = {"traceparent": traceparent(attempt.scope.run.record.uid, attempt.path)}
-        if attempt.key and is_effect:  # `reconcile` has the key too, but only asks about it
+        if attempt.key:
             meta[KEY_FIELD] = attempt.key
         try:
             result = await self._send(name, args, meta, probe=is_effect)
