@@ -1,5 +1,7 @@
 import pytest
 
+from hames.models.limits import RateLimiter
+
 
 async def test_embeddings_come_as_unit_vectors_in_the_order_of_the_texts(project, server, run_task):
     rows = [{"index": 1, "embedding": [0, 2]}, {"index": 0, "embedding": [3, 4]}]
@@ -22,3 +24,17 @@ async def test_embeddings_stay_inside_the_budget(server, run_task, budget, code)
     run = await run_task(f'type = "tool"\ntool = "embed"\nargs.texts = ["{"word " * 100}"]\n[dag.budget]\n{budget}')
     assert (run["status"], server.requests) == ("failed", [])
     assert run["error"]["code"] == code
+
+
+async def test_a_429_pauses_every_call_to_the_model(project, server, run_task, monkeypatch):
+    pauses = []
+
+    async def pause(_, duration_s):
+        pauses.append(duration_s)
+
+    monkeypatch.setattr(RateLimiter, "pause", pause)
+    settings = (project.folder / "hames.toml").read_text()
+    project.write({"hames.toml": settings.replace("fallback", "rpm = 6000\nretries = 0\nfallback")})
+    server.replies.append((429, "slow down"))
+    await run_task('type = "tool"\ntool = "embed"\nargs.texts = ["a"]')
+    assert pauses == [1]

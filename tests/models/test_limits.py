@@ -72,6 +72,16 @@ async def test_a_call_waits_for_what_another_process_used(models, server, rig):
     assert times[1] - times[0] >= 20
 
 
+@pytest.mark.parametrize(("asked_s", "is_heeded"), [(200, True), (3000, False)])
+async def test_a_429_holds_back_later_calls_even_if_its_own_is_not_retried(models, server, rig, asked_s, is_heeded):
+    models.configure(rpm=6000, retries=0, timeout="1d")
+    server.script(fails(429, headers={"Retry-After": str(asked_s)}), says("ok"))
+    refused_at = rig.clock.now()
+    await rig.run(lambda scope: models.layer.ask(scope, "ask", "Hello"))
+    await hurried(rig.clock, models.ask(), step_s=5 if is_heeded else 0.5)
+    assert (rig.clock.now() - refused_at >= asked_s) == is_heeded
+
+
 BATCH = """
 import asyncio, sys
 sys.path.insert(0, sys.argv[1])

@@ -16,7 +16,7 @@ from hames.models import spending
 from hames.models.dialects import step_down
 from hames.models.entry import Entry
 from hames.models.exchange import Completion, Dialect, Request
-from hames.models.failures import failure, invisible_characters, is_worth_retrying
+from hames.models.failures import backoff_s, failure, invisible_characters, is_worth_retrying
 from hames.models.fallbacks import first_answer
 from hames.models.live import LiveOutput, without_thinking
 from hames.models.messages import Message, assistant_message
@@ -26,8 +26,6 @@ from hames.models.record import CallRecord
 from hames.models.tokens import estimate_request
 from hames.models.tool_calls import settle_calls
 
-FIRST_BACKOFF_S = 0.25
-LONGEST_BACKOFF_S = 30.0
 SURE_SHARE = 0.8  # of an estimate, which leans high; about a prompt that may just fit, the server decides
 
 
@@ -91,9 +89,10 @@ class ModelCall:
                     dialect = plainer
                     continue
                 failures += 1
+                await entry.pause_if_throttled(error, failures)
                 if failures > retries or not is_worth_retrying(error) or (has_fallback and entry.breaker.is_open):
                     raise _explained(error, request) from None
-                await self._back_off(entry, error, failures)
+                await self._back_off(error, failures)
             else:
                 entry.remember(question.output_schema, dialect)
                 return completion, dialect
@@ -165,12 +164,8 @@ class ModelCall:
         completion.text = without_thinking(completion.text)
         return completion, usage
 
-    async def _back_off(self, entry: Entry, error: ModelError, failures: int) -> None:
-        pause_s = min(FIRST_BACKOFF_S * 2 ** min(failures - 1, 20), LONGEST_BACKOFF_S)
-        if error.code == "throttled" and error.retry_after_s is None:
-            pause_s *= 4
-        if entry.limiter and error.code == "throttled":
-            await entry.limiter.pause(error.retry_after_s or pause_s)
+    async def _back_off(self, error: ModelError, failures: int) -> None:
+        pause_s = backoff_s(error, failures)
         await self._clock.sleep((error.retry_after_s or 0) + pause_s * self._run.host.random.uniform(0.5, 1))
 
     def _output(self, entry: Entry, completion: Completion, reading: Reading | None) -> JsonObject:

@@ -14,6 +14,7 @@ from hames.kernel.host import Host
 from hames.models.breaker import Breaker
 from hames.models.dialects import first_dialect
 from hames.models.exchange import Completion, Dialect, Provider, Request
+from hames.models.failures import backoff_s, is_worth_retrying
 from hames.models.limits import RateLimiter
 from hames.models.prices import Pricer, find_pricer
 from hames.models.tokens import estimate, estimate_request
@@ -51,6 +52,10 @@ class Entry:
         if not self._priced:
             self.pricer = await find_pricer(self.spec)
             self._priced = True
+
+    async def pause_if_throttled(self, error: ModelError, failures: int) -> None:
+        if self.limiter and error.code == "throttled" and is_worth_retrying(error):
+            await self.limiter.pause(error.retry_after_s or backoff_s(error, failures))
 
     def dialect(self, schema: JsonObject | None) -> Dialect:
         return self._dialects.get(encode(schema), self._first_dialect) if self._dialects else self._first_dialect

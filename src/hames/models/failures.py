@@ -10,6 +10,8 @@ from hames.errors import ModelError
 from hames.journal.values import Json, JsonObject
 
 MAX_QUOTED_CHARS = 600
+FIRST_BACKOFF_S = 0.25
+LONGEST_BACKOFF_S = 30.0
 LONGEST_RETRY_AFTER_S = 300.0
 # What reading a reply of another shape raises.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -77,6 +79,11 @@ def refusal(status: int | None, body: Json, headers: Mapping[str, str] | None = 
 
 def is_worth_retrying(error: ModelError) -> bool:
     return error.retryable and (error.retry_after_s or 0) <= LONGEST_RETRY_AFTER_S
+
+
+def backoff_s(error: ModelError, failures: int) -> float:
+    pause_s = min(FIRST_BACKOFF_S * 2.0 ** min(failures - 1, 20), LONGEST_BACKOFF_S)
+    return pause_s * 4 if error.code == "throttled" and error.retry_after_s is None else pause_s
 
 
 def invisible_characters(texts: Iterable[str]) -> list[str]:

@@ -136,7 +136,8 @@ class MediaModels:
             raise ModelError(message, code="bad_request")
         timeout_s = order.timeout_s or entry.spec.timeout
         await entry.breaker.admit(timeout_s, has_fallback=has_fallback)
-        fields, retries_left = order.fields, entry.spec.retries if order.retries is None else order.retries
+        fields, failures = order.fields, 0
+        retries = entry.spec.retries if order.retries is None else order.retries
         while True:
             try:
                 result = await self._send(attempt, entry, order, fields, timeout_s)
@@ -145,9 +146,10 @@ class MediaModels:
                 if fields.get("response_format") == "verbose_json" and re.search("_format|verbose", error.message):
                     fields = fields | {"response_format": "json"}  # some models give no segments
                     continue
-                if not (retries_left and is_worth_retrying(error)):
+                failures += 1
+                await entry.pause_if_throttled(error, failures)
+                if failures > retries or not is_worth_retrying(error):
                     raise ModelError(error.message, code=error.code, details=error.details) from None
-                retries_left -= 1
                 attempt.number += 1
                 await back_off(attempt, error)
             else:
