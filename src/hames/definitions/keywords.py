@@ -24,5 +24,9 @@ def from_keywords(spec: type[S], keywords: Mapping[str, Any], owner: str) -> S:
 
 
 def explain_invalid(error: ValidationError) -> str:
+    return "; ".join(list_invalid(error))
+
+
+def list_invalid(error: ValidationError) -> list[str]:
     """Without the values, which may be secrets."""
-    return "; ".join(f"{'.'.join(map(str, found['loc']))}: {found['msg']}".lstrip(": ") for found in error.errors())
+    return [f"{'.'.join(map(str, found['loc']))}: {found['msg']}".removeprefix(": ") for found in error.errors()]

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from hames.definitions.keywords import list_invalid
 from hames.definitions.schemas import schema_mistake
 from hames.errors import UsageError
 from hames.journal.values import Json, JsonObject, encode
@@ -25,7 +26,7 @@ class OutputType:
         try:
             self.build(value)
         except ValidationError as error:
-            return [f"{'.'.join(map(str, each['loc']))}: {each['msg']}".removeprefix(": ") for each in error.errors()]
+            return list_invalid(error)
         return []
 
 
