@@ -287,3 +287,28 @@ def test_params_get_their_defaults_at_every_depth():
     with pytest.raises(UsageError, match=r"first\.count: .*lines: |lines: .*first\.count: ") as raised:
         check_params(schema, {"first": {"count": "x"}})
     assert raised.value.code == "bad_params"
+
+
+@pytest.mark.parametrize(
+    ("path", "start", "task", "line"),
+    [
+        ("workflows/w.toml", "", "[[ tasks ]]\n", 10_001),
+        ("workflows/w.yaml", "tasks:\n", "- {}\n", 10_002),
+        ("workflows/w.yaml", "dag: {name: tasks}\ntasks: [", "[a],", 2),
+    ],
+)
+def test_a_file_is_not_read_past_one_task_too_many(write, path, start, task, line):
+    [problem] = Project(write({path: start + task * 10_005 + "\n= not valid }"}), Settings()).problems
+    assert (problem.place, problem.message) == (f"line {line}, tasks", "there are too many tasks; the limit is 10,000")
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("workflows/w.toml", GREET.replace("prompt_file", "prompt_template").replace("again", "[[tasks]]\n" * 10_005)),
+        ("workflows/w.yaml", f"{{dag: {{name: w}}, tasks: [{{name: t, type: value, value: {[0] * 10_005}}}]}}"),
+    ],
+    ids=["toml", "yaml"],
+)
+def test_what_a_task_holds_is_not_counted_as_tasks(write, path, text):
+    assert len(load(write({path: text})).workflows) == 1

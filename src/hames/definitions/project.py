@@ -17,6 +17,7 @@ from hames.definitions.tools import ToolSpec
 from hames.definitions.validation import Reading, by_line, describe, validate
 from hames.definitions.workflows import WorkflowSpec
 from hames.definitions.workflows_calls import Calls
+from hames.definitions.workflows_size import refuse_too_many_tasks
 from hames.errors import DefinitionError, Problem
 
 Definition: TypeAlias = WorkflowSpec | AgentSpec | ToolSpec
@@ -124,6 +125,8 @@ def _definition_paths(paths: Iterable[str]) -> list[str]:
 
 def _read(path: str, sources: Sources, environment: Environment) -> Reading[Any]:
     try:
+        if path.startswith("workflows/"):
+            refuse_too_many_tasks(path, sources.read(path))
         document = sources.parse(path)
     except DefinitionError as error:
         return Reading(Document(path, None), problems=error.problems)

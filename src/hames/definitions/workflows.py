@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from hames.definitions.project import Known
 
 MAX_TASKS = 10_000
+TOO_MANY_TASKS = f"there are too many tasks; the limit is {MAX_TASKS:,}"
 MAX_FINDINGS = 100
 
 
@@ -49,7 +50,7 @@ def _check_timezone(name: str) -> str:
 
 def _refuse_too_many(tasks: Any) -> Any:
     if isinstance(tasks, list) and len(tasks) > MAX_TASKS:
-        raise ValueError(f"there are {len(tasks):,} tasks; the limit is {MAX_TASKS:,}")
+        raise ValueError(TOO_MANY_TASKS)
     return tasks
 
 
