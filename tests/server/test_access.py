@@ -148,6 +148,26 @@ async def test_an_application_acts_for_its_users(server):
     assert (await member.get("/v1/me", headers={"Hames-User": "ben"})).status_code == 403
 
 
+async def test_the_record_names_the_application_behind_all_that_its_users_do(server, admin):
+    ann = await server.client("shop", "app", "power", headers={"Hames-User": "ann"})
+    path = f"/v1/runs/{(await ann.start('returns'))['id']}"
+    await ann.ok("POST", f"{path}/cancel", wait=60)
+    await ann.ok("POST", f"{path}/retry", wait=60)
+    [wait] = (await ann.ok("POST", f"{path}/signals/parcel", "A17", wait=60))["waits"]
+    await ann.ok("POST", f"{path}/waits/{wait['id']}", {"approved": True}, wait=60)
+    journal = (await ann.ok("GET", f"{path}/journal"))["items"]
+    authors = {
+        event["kind"]: (event["data"]["by"], event["data"].get("via")) for event in journal if "by" in event["data"]
+    }
+    kinds = ("run.started", "mail.cancel", "mail.retry", "mail.signal", "mail.answer")
+    assert authors == dict.fromkeys(kinds, ("ann", "shop"))
+
+    for client, author in ((ann, ("ann", "shop")), (admin, ("admin", None))):
+        forked = await client.ok("POST", f"{path}/fork", {"at": "pay"}, wait=60)
+        [started] = (await ann.ok("GET", f"/v1/runs/{forked['id']}/journal", limit=1))["items"]
+        assert (started["data"]["fork"]["by"], started["data"]["fork"].get("via")) == author
+
+
 async def test_two_users_who_reach_a_new_thread_at_once_do_not_share_it(server):
     clients = [await server.client(user, "member") for user in ("alice", "bob")]
     start = {"name": "helper", "message": "hi", "thread": "new"}

@@ -145,8 +145,8 @@ def _offered(recording: Recording) -> str:
 
 def _users(recording: Recording) -> Iterator[str]:
     for data in (event.data for event in recording.events):
-        names = data.get("by"), data.get("via"), data.get("fork", {}).get("by"), data.get("eval", {}).get("user")
-        yield from filter(None, names)
+        authors = [part.get(role) for part in (data, data.get("fork", {})) for role in ("by", "via")]
+        yield from filter(None, [*authors, data.get("eval", {}).get("user")])
 
 
 def _compiled(rule: str) -> "re2._Regexp":

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-from hames.dispatch.control import require_label
+from hames.dispatch.control import EndUser, authorship, require_label
 from hames.dispatch.programs import Caller
 from hames.dispatch.schedules import RUN_ID_PREFIX
 from hames.errors import Forbidden, HamesError, NotFound, ToolError, UsageError
@@ -72,9 +72,7 @@ def with_roles(engine: Engine, user: str, roles: Sequence[str], tenant: str = "d
 
 
 class Access:
-    def __init__(
-        self, engine: Engine, pressure: Pressure, key: Key, key_text: str, caller: Caller, acting: bool = False
-    ) -> None:
+    def __init__(self, engine: Engine, pressure: Pressure, key: Key, key_text: str, caller: Caller) -> None:
         self.caller = caller
         self._engine = engine
         self._control = engine.control
@@ -82,18 +80,20 @@ class Access:
         self._pressure = pressure
         self._key = key
         self._key_text = key_text
-        self._acting = acting
+        self._acting = isinstance(caller, EndUser)
 
     def acting_for(self, user: str, roles: Sequence[str] | None) -> "Access":
         """The end user has the key's roles, or some of them."""
         self.require("users:act")
         if not self.is_admin and (foreign := set(roles or ()) - set(self._key.roles)):
             raise Forbidden(f"this key cannot lend the role {min(foreign)!r}, which it does not hold")
-        lent = self._key.roles if roles is None else roles
-        caller = with_roles(self._engine, require_label(user, "a user's name"), lent, self._key.tenant)
+        key = self._key
+        lent = tuple(key.roles if roles is None else roles)
+        permissions = self._engine.permissions_of(lent)
+        caller = EndUser(require_label(user, "a user's name"), key.tenant, lent, permissions, via=key.user)
         if not caller.permissions:
             raise Forbidden("Hames-Roles names no role that grants anything")
-        return Access(self._engine, self._pressure, self._key, self._key_text, caller, acting=True)
+        return Access(self._engine, self._pressure, key, self._key_text, caller)
 
     async def is_revoked(self) -> bool:
         return await self._store.keys.find(self._key_text) is None
@@ -258,9 +258,7 @@ class Access:
         return owner == self.caller.user or (not self._acting and self.may("runs:manage"))
 
     def _provenance(self) -> JsonObject:
-        return {"key": self._key.id, "request_id": current_request_id.get()} | (
-            {"via": self._key.user} if self._acting else {}
-        )
+        return {"key": self._key.id, "request_id": current_request_id.get(), **authorship(self.caller)}
 
     async def _check_start(self, id: str | None, params: JsonObject) -> None:
         if id is not None and require_label(id, "a run's id").startswith(RUN_ID_PREFIX):
