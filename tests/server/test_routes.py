@@ -1,7 +1,10 @@
 import asyncio
 import json
 import sys
+import threading
+import zlib
 from subprocess import PIPE
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
@@ -160,6 +163,28 @@ async def test_a_file_comes_back_as_an_inert_download(admin):
     assert response.content == page
     assert response.headers["content-disposition"] == "attachment; filename*=UTF-8''a%22%3Bb"
     assert "sandbox" in response.headers["content-security-policy"]
+
+
+async def test_only_large_values_leave_the_loop_to_be_compressed_and_read(server, admin, monkeypatch):
+    on_loop = []
+
+    def spy(function):
+        def spying(data, *level):
+            result = function(data, *level)
+            on_loop.append(threading.current_thread() is threading.main_thread())
+            return result
+
+        return spying
+
+    spies = SimpleNamespace(compress=spy(zlib.compress), decompress=spy(zlib.decompress))
+    await admin.start("returns")  # stores the definitions
+    monkeypatch.setattr("hames.store.blobs.zlib", spies)
+    for size, expected in ((3000, True), (1_000_000, False)):
+        on_loop.clear()
+        file = (await admin.post("/v1/files", content=b"a" * size)).json()
+        assert (await admin.get(f"/v1/files/{file['file']}")).content == b"a" * size
+        await admin.start("returns", {"note": "b" * size})
+        assert set(on_loop) == {expected}
 
 
 async def test_a_run_keeps_the_graph_that_it_started_with(shop, server, admin):

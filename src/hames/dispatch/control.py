@@ -22,6 +22,7 @@ from hames.journal.summary import summarize
 from hames.journal.values import BadValue, Json, JsonObject, decode, encode, to_json
 from hames.kernel.host import Host
 from hames.kernel.recorder import announce
+from hames.store.blobs import compress_large
 from hames.store.hints import DUE
 from hames.store.inbox import Mail
 from hames.store.journals import Append
@@ -60,6 +61,7 @@ class Control:
         owned = here and self._worker.reserve(new.caller.tenant)
         try:
             first, started = self._first_append(new, owned)
+            first.blobs = await compress_large(first.blobs)
             # Shielded: a run stored as this worker's must be adopted, even if the caller has gone.
             created = self._store.journals.create(first)
             created.add_done_callback(lambda done: self._on_created(done, first.run, [started, *new.inherited], owned))

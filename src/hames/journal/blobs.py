@@ -22,6 +22,7 @@ class Blob:
     digest: str
     data: bytes = field(repr=False)
     content_type: str
+    compressed: bytes | None = field(default=None, repr=False, compare=False)  # if that was done ahead of its commit
 
     @classmethod
     def of(cls, data: bytes, content_type: str = "application/json") -> "Blob":

@@ -27,6 +27,7 @@ from hames.runtime.catalog import Runnable
 from hames.runtime.engine import ADMIN, Engine
 from hames.runtime.recordings import fork
 from hames.server.pressure import Pressure
+from hames.store.blobs import compress_large
 from hames.store.keys import Key
 from hames.store.owners import uploader
 from hames.store.records import RunRecord
@@ -199,6 +200,7 @@ class Access:
         """The run belongs to the key's user, unless the key may act for others."""
         self.require_syncing()
         owner = parcel.run.username if self.may("users:act") and not self._acting else self.caller.user
+        parcel = replace(parcel, blobs=await compress_large(parcel.blobs))
         return await receive(self._store, parcel, tenant=self.caller.tenant, owner=owner, sender=self._key.user)
 
     # Steering a run that `run` gave

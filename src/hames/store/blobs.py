@@ -3,8 +3,10 @@
 Once only archived runs hold it, its row stays with empty data, and its contents are read from the archive.
 """
 
+import asyncio
 import zlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from hames.errors import NotFound
 from hames.journal import blobs
@@ -15,6 +17,8 @@ from hames.store.commits import GroupCommit
 from hames.store.database import Database, Transaction
 
 FASTEST_COMPRESSION = 1
+# Up to this size, zlib takes a few milliseconds at worst, and stays on the event loop.
+ON_LOOP_BYTES = 256 * 1024
 
 _THESE = "tenant = $1 AND digest = ANY($2)"
 _LOCK = f"SELECT 1 FROM blobs WHERE {_THESE} ORDER BY digest FOR UPDATE"
@@ -32,17 +36,22 @@ class Blobs:
         self._commits = commits
 
     async def put(self, tenant: str, holder: str, blob: Blob) -> None:
-        await self._commits.write(lambda transaction: insert_blobs(transaction, tenant, holder, [blob]))
+        ready = await compress_large([blob])
+        await self._commits.write(lambda transaction: insert_blobs(transaction, tenant, holder, ready))
 
     async def get(self, tenant: str, digest: str) -> bytes:
         return (await self.get_many(tenant, [digest]))[digest]
 
     async def get_many(self, tenant: str, digests: Iterable[str]) -> dict[str, bytes]:
         wanted = set(digests)
-        rows = await self._database.read(f"SELECT digest, data FROM blobs WHERE {_THESE}", tenant, sorted(wanted))
+        rows = await self._database.read(f"SELECT digest, size, data FROM blobs WHERE {_THESE}", tenant, sorted(wanted))
         if missing := wanted - {row[0] for row in rows}:
             raise NotFound(f"the store has no file {min(missing)}")
-        contents = {digest: zlib.decompress(data) for digest, data in rows if data}
+        contents = {
+            digest: await asyncio.to_thread(zlib.decompress, data) if size > ON_LOOP_BYTES else zlib.decompress(data)
+            for digest, size, data in rows
+            if data
+        }
         return contents | await self._archive.blobs(tenant, wanted - contents.keys())
 
     async def held_by(self, tenant: str, holder: str) -> list[str]:
@@ -68,6 +77,18 @@ class Blobs:
         return blobs.restore(data, await self.get_many(tenant, blobs.referenced(data)))
 
 
+async def compress_large(new: Iterable[Blob]) -> list[Blob]:
+    """For before a write: inside it, the work would hold up the event loop and every other run's commit."""
+    return [
+        replace(blob, compressed=await asyncio.to_thread(_compress, blob)) if len(blob.data) > ON_LOOP_BYTES else blob
+        for blob in new
+    ]
+
+
+def _compress(blob: Blob) -> bytes:
+    return zlib.compress(blob.data, FASTEST_COMPRESSION)
+
+
 async def insert_blobs(transaction: Transaction, tenant: str, holder: str, new: Sequence[Blob]) -> None:
     digests = sorted({blob.digest for blob in new})
     # The lock keeps a blob that is found here from being archived or erased before its new holder shows.
@@ -79,7 +100,7 @@ async def insert_blobs(transaction: Transaction, tenant: str, holder: str, new: 
         "INSERT INTO blobs VALUES ($1, $2, $3, $4, $5) "
         "ON CONFLICT (tenant, digest) DO UPDATE SET data = excluded.data WHERE length(blobs.data) = 0",
         [
-            (tenant, blob.digest, blob.content_type, len(blob.data), zlib.compress(blob.data, FASTEST_COMPRESSION))
+            (tenant, blob.digest, blob.content_type, len(blob.data), blob.compressed or _compress(blob))
             for blob in new
             if blob.digest not in stored
         ],
