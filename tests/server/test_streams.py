@@ -1,4 +1,5 @@
 import asyncio
+import json
 import socket
 
 import pytest
@@ -55,6 +56,16 @@ async def test_a_page_of_the_journal_ends_with_the_event_that_fills_it(admin, mo
     assert [event for page in pages for event in page["items"]] == whole
     async with admin.events(run) as events:
         assert [event["data"] async for event in events] == whole
+
+
+async def test_each_event_is_encoded_once(admin, monkeypatch):
+    run = await admin.start("greet", {"who": "you"})
+    encoded, dumps = [], json.dumps
+    monkeypatch.setattr(json, "dumps", lambda *args, **options: encoded.append(dumps(*args, **options)) or encoded[-1])
+    await admin.ok("GET", f"/v1/runs/{run['id']}/journal")
+    async with admin.events(run) as events:
+        await until(events, "run.ended")
+    assert "".join(encoded).count('"kind":"run.ended"') == 2
 
 
 async def test_a_client_that_never_reads_holds_up_neither_the_run_nor_the_shutdown(shop):

@@ -10,7 +10,10 @@ from hames.journal.values import Json
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
-def to_bytes(value: Json) -> bytes:
+def to_bytes(value: Json | bytes) -> bytes:
+    """Bytes are JSON that is encoded already."""
+    if isinstance(value, bytes):
+        return value
     # A lone surrogate has no UTF-8, and its backslash form is also its escape in JSON.
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace")
 

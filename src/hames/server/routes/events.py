@@ -7,8 +7,7 @@ from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel
 
 from hames.dispatch.views import describe_event
-from hames.journal.events import ENDED
-from hames.journal.values import JsonObject
+from hames.journal.events import ENDED, Event
 from hames.server.dependencies import ThisCall, VisibleRun
 from hames.server.responses import KEEP_ALIVE, EventStream, JsonResponse, sse, to_bytes
 from hames.server.shapes import Page
@@ -50,32 +49,34 @@ async def read_journal(
     call: ThisCall, run: VisibleRun, cursor: After = -1, limit: Annotated[int, Query(ge=1, le=10_000)] = 1000
 ) -> JsonResponse:
     """Large events end a page before its `limit`; go on until `next` is null."""
-    return journal_page(run, await _read(call.engine.store, run, cursor + 1, limit))
+    page = await _read(call.engine.store, run, cursor + 1, limit)
+    items, following = b",".join(body for _, body in page), next_cursor(run, [event for event, _ in page])
+    return JsonResponse(b'{"items":[%b],"next":%b}' % (items, to_bytes(following)))
 
 
-def journal_page(run: RunRecord, items: list[JsonObject]) -> JsonResponse:
-    has_more = bool(items) and items[-1]["seq"] + 1 < run.next_seq
-    return JsonResponse({"items": items, "next": str(items[-1]["seq"]) if has_more else None})
+def next_cursor(run: RunRecord, page: list[Event]) -> str | None:
+    return str(page[-1].seq) if page and page[-1].seq + 1 < run.next_seq else None
 
 
-async def _read(store: Store, run: RunRecord, start_seq: int, limit: int) -> list[JsonObject]:
-    """Large fields are loaded one event at a time, and the event that reaches `PAGE_BYTES` is the last."""
-    events, size_bytes = [], 0
+async def _read(store: Store, run: RunRecord, start_seq: int, limit: int) -> list[tuple[Event, bytes]]:
+    """Each event with its JSON. Large fields are loaded an event at a time, until the page reaches `PAGE_BYTES`."""
+    page, size_bytes = [], 0
     for event in await store.journals.read(run.uid, start_seq, limit):
-        events.append(describe_event(event) | {"data": await store.blobs.restore(run.tenant, event.data)})
-        size_bytes += len(to_bytes(events[-1]))
+        body = to_bytes(describe_event(event) | {"data": await store.blobs.restore(run.tenant, event.data)})
+        page.append((event, body))
+        size_bytes += len(body)
         if size_bytes >= PAGE_BYTES:
             break
-    return events
+    return page
 
 
 async def _stream(store: Store, sights: AsyncIterator[Sight], next_seq: int) -> AsyncIterator[bytes]:
     async for run, live, keep_alive in sights:
         if live:
             yield b"".join(sse(each, each["kind"]) for each in live)
-        while next_seq < run.next_seq and (events := await _read(store, run, next_seq, EVENTS_PER_WRITE)):
-            yield b"".join(sse(event, event["kind"], event["seq"]) for event in events)
-            next_seq = events[-1]["seq"] + 1
+        while next_seq < run.next_seq and (page := await _read(store, run, next_seq, EVENTS_PER_WRITE)):
+            yield b"".join(sse(body, event.kind, event.seq) for event, body in page)
+            next_seq = page[-1][0].seq + 1
         if run.status in ENDED and run.is_settled:
             return
         if keep_alive:

@@ -9,7 +9,7 @@ from hames.journal.events import Event, Kind
 from hames.journal.values import JsonObject
 from hames.server.dependencies import ThisCall, VisibleRun
 from hames.server.responses import JsonResponse
-from hames.server.routes.events import After, journal_page
+from hames.server.routes.events import After, next_cursor
 from hames.server.shapes import Page
 
 MAX_EVENTS = 20_000
@@ -39,7 +39,8 @@ async def read_timeline(
 ) -> JsonResponse:
     """Each event in outline. The journal has the whole of it, under the same `seq`."""
     events = await call.engine.store.journals.read(run.uid, cursor + 1, limit)
-    return journal_page(run, [_outline(event, run.created_at) for event in events])
+    items = [_outline(event, run.created_at) for event in events]
+    return JsonResponse({"items": items, "next": next_cursor(run, events)})
 
 
 def _outline(event: Event, created_at: float) -> JsonObject:
