@@ -31,7 +31,8 @@ def _excess_in_toml(path: str, text: str) -> int | None:
 def _excess_in_yaml(text: str) -> int | None:
     if text.count("-") + text.count(",") < MAX_TASKS:  # each entry of a list takes one or the other
         return None
-    from ruamel.yaml import YAML, YAMLError, events
+    from ruamel.yaml import YAML, events
+    from ruamel.yaml.error import YAMLError
 
     depth, count, previous, in_tasks = 0, 0, None, False
     with suppress(YAMLError, AssertionError, ValueError, OverflowError):
