@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from hames.definitions.schemas import schema_mistake
+from hames.definitions.schema_shapes import written_schema_mistake
 from hames.journal.values import JsonObject
 
 NAME = r"^\w[\w.-]{0,127}$"
@@ -49,7 +49,7 @@ def seconds(duration: Any) -> float:
 
 
 def _check_schema(schema: JsonObject) -> JsonObject:
-    if mistake := schema_mistake(schema):
+    if mistake := written_schema_mistake(schema):
         raise ValueError(f"not a valid JSON Schema: {mistake}")
     return schema
 
