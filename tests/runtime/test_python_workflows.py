@@ -3,6 +3,7 @@ import datetime
 import decimal
 import threading
 from dataclasses import dataclass
+from typing import Annotated, Any
 
 import pytest
 
@@ -73,6 +74,25 @@ async def test_a_wait_times_out(runtime, clock):
     await handle.settled()
     clock.advance("8d")
     assert await handle.result() == "too late"
+
+
+@pytest.mark.parametrize("annotation", [int, "int", "decimal.Decimal", dict[str, Any]])
+async def test_a_forgotten_ctx_is_named(runtime, annotation):
+    @hames.workflow
+    async def double(x: annotation):
+        return x * 2
+
+    with pytest.raises(hames.UsageError, match=r"double lacks its ctx: put `ctx: hames.Context` first, before `x: "):
+        await runtime.start(double, {"x": 1})
+
+
+@pytest.mark.parametrize("annotation", ["hames.Context", "OnlyForTypeCheckers", Annotated[hames.Context, ""], Any])
+async def test_the_context_may_have_any_name_and_spelling(runtime, annotation):
+    @hames.workflow
+    async def double(context: annotation, x: int):
+        return x * 2
+
+    assert await (await runtime.start(double, {"x": 1})).result() == 2
 
 
 async def test_params_are_checked_and_given_as_their_types(runtime):

@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any, overload
+from types import SimpleNamespace
+from typing import Any, get_type_hints, overload
 
 from hames.context import Context
 from hames.errors import HamesError, UsageError
@@ -41,7 +42,10 @@ class PythonWorkflow:
     def signature(self) -> Signature:
         """Of its params, which are the parameters after the context."""
         whole = inspect.signature(self.function)
-        params = list(whole.parameters.values())[1:]
+        first, *params = whole.parameters.values()
+        if not _takes_context(self.function, first):
+            message = f"the workflow {self.name} lacks its ctx: put `ctx: hames.Context` first, before `{first}`"
+            raise UsageError(message, code="bad_definition")
         described: Any = functools.wraps(self.function)(lambda: None)
         described.__signature__ = whole.replace(parameters=params)
         described.__annotations__ = {each.name: each.annotation for each in params if each.annotation is not each.empty}
@@ -59,6 +63,17 @@ class PythonWorkflow:
                 # The run got further than this before, so the code has changed. Mending it lets the run go on.
                 run.diverge(scope.path, f"the code now fails before its recorded steps: {error!r}")
             raise
+
+
+def _takes_context(function: Function, parameter: inspect.Parameter) -> bool:
+    if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
+        return False
+    alone = SimpleNamespace(__annotations__={"first": parameter.annotation})
+    try:
+        hint = get_type_hints(alone, getattr(inspect.unwrap(function), "__globals__", {}))["first"]
+    except NameError:  # imported only for type checkers
+        return True
+    return hint in (parameter.empty, Any, Context, Context | None)
 
 
 @overload
