@@ -83,6 +83,15 @@ async def test_replies_become_values(desk, site, content_type, body, output):
     assert await desk.output("t") == output
 
 
+@pytest.mark.parametrize("content_type", ["text/html", "text/html; charset=utf-8", "text/html; charset=unheard-of"])
+async def test_text_that_does_not_decode_is_kept_whole_as_a_file(desk, site, content_type):
+    page = '<meta charset="gbk">你好'.encode("gbk")
+    site.routes = {"/t": lambda _: web.Response(body=page, headers={"Content-Type": content_type}), "/up": {}}
+    await desk.open(tool(site), tool(site, "/up", name="upload", encoding="multipart"))
+    await desk.output("upload", {"page": await desk.output("t")})
+    assert page in site.received[1].body
+
+
 async def test_a_binary_reply_is_a_file_that_a_multipart_tool_can_upload(desk, site):
     picture = bytes(range(256)) * 100
     headers = {"Content-Type": "image/png", "Content-Disposition": 'attachment; filename="../../chart.png"'}

@@ -24,8 +24,8 @@ def decode_reply(response: aiohttp.ClientResponse, body: bytes) -> object:
             raise UnusableReply(f"the reply is declared as JSON, and is not: {error}") from None
     disposition = response.content_disposition
     if is_text and not (disposition and disposition.type == "attachment"):
-        with suppress(LookupError):  # a charset that nobody knows leaves a file
-            return body.decode(response.charset or "utf-8", "replace").removeprefix("\ufeff")
+        with suppress(LookupError, ValueError):  # an unknown or wrong charset leaves a file, so nothing is garbled
+            return body.decode(response.charset or "utf-8").removeprefix("\ufeff")
     if not declared:
         with suppress(UnicodeDecodeError):
             return json_or_text(body.decode("utf-8-sig"))
