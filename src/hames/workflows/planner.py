@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from hames.agents import routing
 from hames.agents.toolbox import definition
 from hames.definitions.agents import expand
+from hames.definitions.keywords import list_invalid
 from hames.definitions.project import Known
 from hames.definitions.templates import is_template
 from hames.definitions.templating.engine import as_text
@@ -123,11 +124,11 @@ def _problems(services: Services, usable: list[str], model: str | None, plan: Js
     try:
         spec = WorkflowSpec.model_validate(as_workflow(plan, model=model))
     except ValidationError as error:
-        return [_located(each["loc"], each["msg"]) for each in error.errors()]
-    if found := [_located(*problem) for problem in spec.problems(Known(usable, (), (), services.models.names()))]:
-        return found
+        return list_invalid(error)
+    if found := list(spec.problems(Known(usable, (), (), services.models.names()))):
+        return [f"{'.'.join(map(str, place))}: {message}" for place, message in found]
     return [
-        _located(("tasks", index, "args"), str(violation))
+        f"tasks.{index}.args: {violation}"
         for index, task in enumerate(spec.tasks)
         if isinstance(task, ToolTask)
         for violation in services.tools.check_args(task.tool, task.args)
@@ -138,7 +139,3 @@ def _problems(services: Services, usable: list[str], model: str | None, plan: Js
 def _is_computed(args: JsonObject, field: str) -> bool:
     """What a template gives can only be checked when the task runs."""
     return is_template(as_text(args.get(re.split(r"[.\[]", field)[0], "")))
-
-
-def _located(place: Sequence[str | int], message: str) -> str:
-    return f"{'.'.join(map(str, place))}: {message}"
