@@ -1,19 +1,68 @@
+"""Every example in the manual is run, loaded or parsed. None of them reaches beyond a local stand-in."""
+
+import ast
+import asyncio
+import inspect
+import json
+import os
 import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
+import openai
+import pydantic
 import pytest
 
+import hames
+from hames.cli.command import _load
+from hames.definitions.documents import parse_document
+from hames.definitions.project import Known, Project, check_project
+from hames.definitions.settings import Settings, load_settings
+from hames.runtime.objects import PythonObjects
+from hames.testing import ScriptedModel
 from support.chat_server import ChatServer, call
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# What a block that shows only part of a file leaves out.
+REST_OF_FILE = {
+    "workflows": {"dag": {"name": "example"}, "tasks": [{"name": "only", "type": "value", "value": 1}]},
+    "agents": {"agent": {"name": "example", "instructions": "Help."}},
+    "tools": {"name": "example", "endpoint": "http://127.0.0.1/"},
+}
+PETSTORE = "{openapi: 3.1.0, paths: {/pets: {get: {operationId: findPets}}}}"
+
+
+@hames.tool(effect="read")
+def find_order(order_id: str) -> dict:
+    return {"id": order_id, "customer": "Kim"}
+
+
+class Tone(pydantic.BaseModel):
+    tone: str
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+    found = re.findall(rf"^ *```{language}\n(.*?)^ *```", (ROOT / "docs" / page).read_text(), re.S | re.M)
+    return [textwrap.dedent(block) for block in found]
+
+
+def every_block(language, but=()):
+    return [
+        pytest.param(block, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, block in enumerate(blocks(page, language), 1)
+        if page.name not in but
+    ]
+
+
+def every_command():
+    lines = [line for page in PAGES for block in blocks(page, "console") for line in re.findall(r"(?m)^\$ (.*)", block)]
+    lines += [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    return [found[1] for line in lines if (found := re.match(r"(?:\w+=\S+ )*hames (.*?)(?: [>|] .*)?$", line))]
 
 
 def printed_by(source, folder):
@@ -36,7 +85,8 @@ def test_the_tutorial_s_first_steps(tmp_path, step, replies, expected):
 
 
 def test_the_tutorial_s_durable_run(project):
-    project.write({"workflows/refund.py": blocks("tutorial.md", "python")[2]})
+    [source] = blocks("tutorial.md", "python")[2:]
+    project.write({"workflows/refund.py": source})
     done = [project.cli(*shlex.split(line)[2:]) for line in blocks("tutorial.md", "console")[0].splitlines()]
     assert [each.returncode for each in done] == [3, 0, 0]
     assert "A17 was paid, and rated 5" in done[1].stdout
@@ -48,6 +98,65 @@ def test_the_examples_of_durable_python(tmp_path):
         "vendor 7 sent a contract\n",
         "",
     ]
+
+
+async def test_the_readme_s_refund(project):
+    paid = []
+    names = {"hames": hames, "pay_out": lambda order: paid.append(order["id"])}
+    [source] = blocks(ROOT / "README.md", "python")
+    exec(source, names)
+    project.objects, project.models = [names["refund"], find_order], {"default": (model := ScriptedModel("Sorry."))}
+    run = await project.run("refund", {"order_id": "A17"})
+    assert (run["status"], paid) == ("waiting", [])
+    await project.restart()
+    assert ((await project.signal(run, "parcel_returned"))["output"], paid) == ("Sorry.", ["A17"])
+    assert "apology to Kim" in model.requests[0].prompt
+
+
+@pytest.mark.parametrize("source", every_block("python", but=("README.md", "tutorial.md", "python.md")))
+def test_other_python_runs(tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HAMES_KEY", "a key")
+    names = {"hames": hames, "openai": openai, "os": os, "find_order": find_order, "Tone": Tone, "text": "Hi"}
+    with ChatServer(lambda _: {"tone": "happy"}) as server:
+        source, names_a_server = re.subn(r"https?://[^/\"']+", server.origin, source)
+        outcome = eval(compile(source, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+        if inspect.iscoroutine(outcome):
+            asyncio.run(outcome)
+    PythonObjects().add(names.values())  # as a project does, which checks their signatures
+    assert bool(server.requests) == bool(names_a_server)
+
+
+@pytest.mark.parametrize(
+    ("language", "text"),
+    [
+        pytest.param(kind, *each.values, id=f"{kind}-{each.id}")
+        for kind in ("toml", "yaml")
+        for each in every_block(kind)
+    ],
+)
+def test_files_load(project, language, text):
+    content = parse_document(f"example.{language}", text).content
+    if content.keys() <= Settings.model_fields.keys():
+        project.write({f"hames.{language}": text})
+    else:
+        kind = (
+            "workflows" if {"dag", "tasks"} & {*content} else "agents" if {"agent", "stages"} & {*content} else "tools"
+        )
+        rest = {} if "name" in content else REST_OF_FILE[kind]
+        project.write({f"{kind}/example.yaml": json.dumps(rest | content), "apis/petstore.yaml": PETSTORE})
+    loaded = Project(project.folder, load_settings(project.folder, for_replay=True))  # which makes up each ${NAME}
+    words = ["default", *re.findall(r"[\w.]+", text)]  # whatever it calls is taken to exist
+    assert check_project(loaded, Known(words, words, words, words))[0] == []
+
+
+@pytest.mark.parametrize("line", every_command())
+def test_commands_parse(line):
+    name, *words = shlex.split(line, comments=True)
+    command = _load(name)
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    assert command.make_context(name, words).args == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
