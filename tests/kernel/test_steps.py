@@ -125,6 +125,32 @@ async def test_a_secret_is_journaled_by_name_and_still_reaches_the_program(rig):
     assert "sk-live" not in repr(await rig.events(run))
 
 
+@pytest.mark.parametrize("today", [{"SENDER": "bob@example.com"}, {}])
+async def test_a_changed_variable_never_rewrites_a_recorded_output(rig, today):
+    rig.secrets = Secrets({"SENDER": "ana@example.com", "KEY": "old-key"})
+
+    async def program(scope):
+        address = await scope.step("find", call(lambda: "ana@example.com"))
+        await scope.wait_for_signal("go", "go")
+        return address.upper()
+
+    run = await rig.run(program)
+    rig.secrets = Secrets(today)
+    [wait] = [wait for wait in (await rig.signal(run, "go"))["waits"] if wait["kind"] == "diverged"]
+    assert "the output of find holds ${SENDER}, whose value has changed" in wait["message"]
+    rig.secrets = Secrets({"SENDER": "ana@example.com", "KEY": "rotated-key"})
+    assert (await rig.retry(run))["output"] == "ANA@EXAMPLE.COM"
+
+
+async def test_a_run_that_shares_an_effect_gets_the_secrets_in_its_output(rig):
+    rig.secrets = Secrets({"HOST": "shop.example"})
+
+    async def program(scope):
+        return (await scope.step("link", call(lambda: "shop.example/1", effect="once", key="order 1"))).upper()
+
+    assert [(await rig.run(program))["output"] for _ in range(2)] == ["SHOP.EXAMPLE/1"] * 2
+
+
 async def test_retry_goes_on_from_the_failed_step_and_keeps_handled_failures(rig):
     calls, broken = [], {"optional", "ship"}
 

@@ -1,5 +1,6 @@
 """Secrets are journaled as their `${NAME}`."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote, quote_plus
 
@@ -7,6 +8,8 @@ from hames.journal.values import Json, encode
 
 # Masking a shorter value would garble ordinary text that happens to contain it.
 MIN_SECRET_CHARS = 6
+# Enough to notice a change, and too few to confirm a guess.
+FINGERPRINT_DIGITS = 4
 
 
 class Secrets:
@@ -30,10 +33,14 @@ class Secrets:
                 return True
         return False
 
-    def found_in(self, value: Json) -> list[str]:
-        """The names of the secrets that `value` holds."""
+    def found_in(self, value: Json) -> dict[str, str]:
+        """The name and fingerprint of each secret that `value` holds."""
         body = encode(value) if self._needles else b""
-        return sorted({name for needle, name in self._needles.items() if needle in body})
+        return {name: self._fingerprint(name) for needle, name in self._needles.items() if needle in body}
+
+    def changed(self, found: Mapping[str, str]) -> list[str]:
+        """Those of `found_in` that have another value by now, or none."""
+        return [name for name, was in found.items() if name not in self._values or self._fingerprint(name) != was]
 
     def mask(self, value: Json) -> Json:
         return _replace(value, self._masks) if self._needles and self.appear_in(encode(value)) else value
@@ -41,6 +48,9 @@ class Secrets:
     def unmask(self, value: Json, names: Iterable[str]) -> Json:
         """Put back the named secrets only: text that merely looks like `${NAME}` must not become one."""
         return _replace(value, [(f"${{{name}}}", self._values[name]) for name in names if name in self._values])
+
+    def _fingerprint(self, name: str) -> str:
+        return hashlib.sha256(encode(self._values[name])).hexdigest()[:FINGERPRINT_DIGITS]
 
 
 def _replace(value: Json, pairs: list[tuple[str, str]]) -> Json:

@@ -28,8 +28,8 @@ def release_key(recorder: Recorder, path: str, key: str) -> None:
 def finish_effect(recorder: Recorder, path: str, outcome: JsonObject) -> Event:
     if key := _shared_key(recorder, path):
         if "output" in outcome or outcome["error"].get("happened"):
-            kept = {name: outcome[name] for name in ("output", "error") if name in outcome}
-            recorder.pending.keys.append(KeyChange(key, "finished", encode(recorder.secrets.mask(kept))))
+            kept: JsonObject = {name: outcome[name] for name in ("output", "error") if name in outcome}
+            recorder.pending.keys.append(KeyChange(key, "finished", encode(recorder.masked(kept))))
         else:
             recorder.pending.keys.append(KeyChange(key, "released"))
     recorder.pending.finished_a_step = True

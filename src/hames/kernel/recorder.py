@@ -11,7 +11,7 @@ from hames.journal.events import Event, Kind
 from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
-from hames.journal.values import Json, JsonObject, copy, encode
+from hames.journal.values import Json, JsonObject, encode
 from hames.kernel.host import Host
 from hames.store.journals import Append, Appended, Release
 from hames.store.records import RunRecord
@@ -62,7 +62,7 @@ class Recorder:
     ) -> Event:
         body = encode(data)
         if self.secrets.appear_in(body):
-            data = self._mask(data)
+            data = self.masked(data)
             body = encode(data)
         if not inline and (itemized or len(body) > blobs.INLINE_BYTES):
             data, spilled = blobs.spill(data, itemized)
@@ -116,15 +116,11 @@ class Recorder:
         await self.commit()
         return await self._host.store.blobs.restore(self._run.tenant, blobs.only(event.data, *names))
 
-    async def output_of(self, event: Event) -> Json:
-        data = await self.load(event, "output") if blobs.REFERENCES in event.data else event.data
-        output = copy(data["output"])  # since programs change what they get
-        return self.secrets.unmask(output, event.data["masked"]) if "masked" in event.data else output
-
     def staged(self, digest: str) -> Blob | None:
         return next((blob for blob in self.pending.blobs if blob.digest == digest), None)
 
-    def _mask(self, data: JsonObject) -> JsonObject:
+    def masked(self, data: JsonObject) -> JsonObject:
+        """An event's fields without secrets, and with what it takes to put those of its output back."""
         masked = {name: self.secrets.mask(value) for name, value in data.items()}
         in_output = self.secrets.found_in(data.get("output"))
         return masked | {"masked": in_output} if in_output else masked

@@ -10,7 +10,7 @@ from hames.journal import blobs, paths
 from hames.journal.events import Event, Kind
 from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
-from hames.journal.values import Json, JsonObject
+from hames.journal.values import Json, JsonObject, copy
 from hames.kernel.branches import Activity, Branch
 from hames.kernel.host import Host
 from hames.kernel.order import JournalOrder
@@ -183,6 +183,18 @@ class ActiveRun:
 
     def unused_mail(self, kind: Kind) -> Event | None:
         return next((mail for mail in self.state.mail.values() if mail.kind == kind), None)
+
+    async def output_of(self, outcome: Event) -> Json:
+        data = await self.recorder.load(outcome, "output") if blobs.REFERENCES in outcome.data else outcome.data
+        output = copy(data["output"])  # since programs change what they get
+        if "masked" not in outcome.data:
+            return output
+        secrets, masked = self.recorder.secrets, outcome.data["masked"]
+        # A replay, a fork or an eval is meant to try today's settings.
+        if (changed := secrets.changed(masked)) and not self.understudy:
+            message = f"the output of {paths.shown(outcome.path)} holds ${{{changed[0]}}}, whose value has changed"
+            self.diverge(outcome.path, f"{message}; restore it and retry, or fork the run to go on with the new one")
+        return secrets.unmask(output, masked)
 
     async def read_file(self, digest: str) -> bytes:
         if staged := self.recorder.staged(digest):

@@ -238,7 +238,7 @@ class Scope:
         outcome = self.run.state.outcomes[path]
         if "error" in outcome.data:
             raise error_from_json(outcome.data["error"]) from cause
-        return await self.run.recorder.output_of(outcome)
+        return await self.run.output_of(outcome)
 
     def _record_choice(self, path: str, choice: Json) -> Event:
         data = {"type": "choice", "instant": True, "output": choice}

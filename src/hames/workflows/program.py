@@ -100,9 +100,7 @@ class _WorkflowRun:
         )
         for source in node.bindings.values():
             if source in seen["tasks"] and seen["tasks"][source]["status"] in ("succeeded", "degraded"):
-                self._progress.values[source] = await scope.run.recorder.output_of(
-                    self._state.outcomes[self._path(source)]
-                )
+                self._progress.values[source] = await scope.run.output_of(self._state.outcomes[self._path(source)])
         with contextlib.suppress(StepError):
             await self._task_run(node, {"run": scope.run.facts() | seen}).run(scope, name)
 
