@@ -4,7 +4,6 @@ import functools
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias, TypeVar, get_args
 
@@ -19,7 +18,8 @@ from hames.errors import UsageError
 from hames.journal import paths
 from hames.journal.values import File, Json, JsonObject, to_json
 from hames.kernel.scope import Body, Scope
-from hames.kernel.steps import Attempt, Step, current_attempt
+from hames.kernel.steps import Attempt, Step
+from hames.kernel.workflow_body import current_scope
 from hames.models.output_types import output_type
 from hames.services import Services
 
@@ -30,9 +30,6 @@ Duration: TypeAlias = float | str | timedelta
 MAX_MAP_ITEMS = 100_000
 _EFFECTS = get_args(Effect)
 
-# Each branch is a task with a value of its own, so one Context serves them all.
-_current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
-
 
 class Context:
     """Whatever a workflow's body does that could differ next time goes through here, and is recorded."""
@@ -41,7 +38,7 @@ class Context:
         self._services = services
         self._root = scope
         self._patches: dict[str, bool] = {}
-        _current_scope.set(scope)
+        current_scope.set(scope)
 
     @property
     def user(self) -> str:
@@ -171,14 +168,14 @@ class Context:
 
     @property
     def _scope(self) -> Scope:
-        return _current_scope.get() or self._root
+        return current_scope.get() or self._root
 
     async def _branch_out(
         self, name: str, calls: Iterable[Callable[[], Awaitable[T]]], concurrency: int | None
     ) -> list[T]:
         def on_branch(index: int, call: Callable[[], Awaitable[T]]) -> Body[T]:
             async def body(scope: Scope) -> T:
-                _current_scope.set(scope.within(f"[{index}]"))
+                current_scope.set(scope.within(f"[{index}]"))
                 return await call()
 
             return body
@@ -193,13 +190,6 @@ class Context:
         if not isinstance(spec, NamedTool | AgentSpec):
             raise UsageError(f"{target!r} is not a name, a @hames.tool function or a hames.Agent")
         return self._services.including(target), label_of(spec.name, spec.version)
-
-
-def refuse_in_workflow_body(call: str, instead: str) -> None:
-    """For calls that keep a journal of their own. Inside a step they are fine, since the step records the result."""
-    if _current_scope.get() is not None and current_attempt.get() is None:
-        message = f"{call} in a workflow's own body would escape its journal and run again on resume; use {instead}"
-        raise UsageError(message, code="escapes_journal")
 
 
 def _recorded(argument: object) -> Json:

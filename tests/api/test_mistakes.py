@@ -96,3 +96,22 @@ async def test_a_handle_that_outlives_its_runtime(tmp_path):
 def test_an_error_can_be_rebuilt_as_a_process_pool_does(error):
     rebuilt = copy.deepcopy(error)
     assert (type(rebuilt), str(rebuilt), vars(rebuilt)) == (type(error), str(error), vars(error))
+
+
+@pytest.mark.parametrize("instead", ["ctx.tool", "ctx.llm", "ctx.agent"])
+async def test_a_call_that_would_escape_the_journal_is_refused(runtime, instead):
+    model, paid = ScriptedModel("Hello."), []
+
+    @hames.tool(effect="once", approval=True)
+    async def pay() -> None:
+        paid.append(1)
+
+    calls = {"ctx.tool": pay, "ctx.llm": lambda: model.ask("Hi"), "ctx.agent": hames.Agent("a", model=model).run}
+
+    @hames.workflow
+    async def careless(ctx):
+        await calls[instead]()
+
+    with pytest.raises(hames.RunError, match=f"would escape its journal.*use {instead}"):
+        await runtime.run(careless)
+    assert (paid, model.requests) == ([], [])

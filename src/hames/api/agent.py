@@ -6,7 +6,6 @@ from typing import Any
 
 from hames.api.model import Model
 from hames.api.standalone import Standalone
-from hames.context import refuse_in_workflow_body
 from hames.definitions.agents import AgentSpec, AgentTable
 from hames.definitions.keywords import from_keywords
 from hames.definitions.project import Known
@@ -15,6 +14,7 @@ from hames.errors import ModelError, UsageError
 from hames.journal.usage import Usage
 from hames.kernel.run import Finish
 from hames.kernel.scope import Scope
+from hames.kernel.workflow_body import refuse_in_workflow_body
 from hames.models.output_types import output_type
 from hames.runtime.objects import PythonAgent
 from hames.services import Services

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 from hames.api.standalone import Standalone
-from hames.context import Context, Duration, refuse_in_workflow_body
+from hames.context import Context, Duration
 from hames.definitions.keywords import from_keywords
 from hames.definitions.models import ModelSpec, OnOverflow
 from hames.errors import UsageError
 from hames.journal.values import File
 from hames.kernel.run import Finish
 from hames.kernel.scope import Scope
+from hames.kernel.workflow_body import refuse_in_workflow_body
 from hames.models.exchange import Provider
 from hames.services import Services
 

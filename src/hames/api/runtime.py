@@ -9,7 +9,6 @@ from typing import Any, Literal, Self, get_args
 
 from hames.api.model import Model
 from hames.clock import Clock
-from hames.context import refuse_in_workflow_body
 from hames.dispatch.control import Control
 from hames.dispatch.programs import Caller
 from hames.errors import RunError, UsageError
@@ -17,6 +16,7 @@ from hames.journal.events import Event, Kind
 from hames.journal.values import File, Json, JsonObject, is_file
 from hames.kernel.run import Finish
 from hames.kernel.scope import Scope
+from hames.kernel.workflow_body import refuse_in_workflow_body
 from hames.runtime.catalog import Runnable, from_agent, from_function
 from hames.runtime.engine import LOCAL, Engine
 from hames.runtime.objects import PythonAgent

@@ -11,6 +11,7 @@ from hames.definitions.tools import NamedTool, Schemas
 from hames.errors import ToolError, UsageError
 from hames.journal.values import JsonObject
 from hames.kernel.steps import Attempt
+from hames.kernel.workflow_body import refuse_in_workflow_body
 from hames.tools.contract import Transport, describe_call, preparing_to_send
 from hames.tools.files import read_files
 from hames.tools.hooks import Function
@@ -18,7 +19,7 @@ from hames.tools.signatures import Signature
 
 
 class PythonTool:
-    """A function with a tool's contract. Calling it directly calls the function, past the gate."""
+    """A function with a tool's contract. Outside a workflow, calling it calls the function, past the gate."""
 
     def __init__(self, function: Function, options: JsonObject) -> None:
         if not callable(function):
@@ -32,6 +33,7 @@ class PythonTool:
             raise UsageError(f"tool {self._declared.name}: env goes with sandbox=True", code="bad_definition")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_in_workflow_body(f"Calling the tool {self._declared.name}", "ctx.tool")
         return self.function(*args, **kwargs)
 
     # Read on first use, since an annotation may name a class that is defined further down.
