@@ -69,7 +69,7 @@ class World:
         loop = asyncio.get_running_loop()
         while loop.time() < GIVE_UP_AFTER_S and not self.promises.broken and await self._attend():
             await asyncio.sleep(self.chance.choice([0.01, 0.3, 2]))
-        await asyncio.sleep(self._longest_freeze_s())
+        await self._calm_down()
         self.promises.check_at_the_end({record.id: _view(record) for record in self._records()})
         for chore in self._chores:
             if chore.done():
@@ -78,8 +78,15 @@ class World:
     def fingerprint(self):
         return hashlib.sha256(repr(self.connection.execute("SELECT * FROM events").fetchall()).encode()).hexdigest()
 
-    def _longest_freeze_s(self):
-        return 15 if any(process.frozen_at and not process.is_dead for process in self.processes) else 2
+    async def _calm_down(self):
+        """Let the faults under way pass, so that a worker that stalled finds out what it has lost."""
+        self._rates = dict.fromkeys(self._rates, 0)
+        while self._is_any_frozen() or self.clock.now() < self.disk_full_until:
+            await asyncio.sleep(1)
+        await asyncio.sleep(2)
+
+    def _is_any_frozen(self):
+        return any(process.frozen_at and not process.is_dead for process in self.processes)
 
     async def _boot(self):
         process = Process(self)
@@ -139,10 +146,9 @@ class World:
     def _verdict(self, record, wait):
         """A careful person asks the target, once no request is on its way and no frozen sender could still send."""
         steps = [step for step, keys in self.target.keys.items() if wait["key"] in keys]
-        frozen = any(process.frozen_at and not process.is_dead for process in self.processes)
         if steps:
             return "done"
-        return None if frozen or self.target.in_flight.total() else self.chance.choice(["retry", "fail"])
+        return None if self._is_any_frozen() or self.target.in_flight.total() else self.chance.choice(["retry", "fail"])
 
     async def _signal(self, record, process):
         number = next(self._signal_numbers)
