@@ -1,4 +1,4 @@
-"""Commit latency, disk use, the time to resume, and memory over time."""
+"""Commit latency, disk use and the time to resume."""
 
 import argparse
 import asyncio
@@ -45,7 +45,7 @@ async def at_a_steady_rate(per_s, duration_s, job):
             jobs.create_task(job(number))
 
 
-async def latency(folder, _):
+async def latency(folder):
     taken_ms = []
 
     async def start(number):
@@ -62,7 +62,7 @@ async def latency(folder, _):
     print(f"a start is on disk, at 500 runs/s: p50 {cuts[49]:.1f} ms, p99 {cuts[98]:.1f} ms")
 
 
-async def disk(folder, _):
+async def disk(folder):
     numbers = itertools.count()
 
     async def lane(until):
@@ -78,7 +78,7 @@ async def disk(folder, _):
         print(f"{until:,} runs of three tasks: {size / 1e6:.0f} MB, at {rate:,.0f} runs/s")
 
 
-async def resume(folder, _):
+async def resume(folder):
     for steps in (1000, 10_000):
         async with hames.Runtime(folder) as runtime:
             handle = await runtime.start(long, {"steps": steps})
@@ -89,31 +89,15 @@ async def resume(folder, _):
             print(f"resuming a run of {steps:,} steps: {time.perf_counter() - started_at:.3f} s")
 
 
-async def soak(folder, minutes):
-    async def job(number):
-        await runtime.run("three", {"n": number})
-        handle = await runtime.start(long, {"steps": 3})
-        await handle.settled()
-        await handle.signal("go")
-        await handle.result()
-
-    async with hames.Runtime(folder) as runtime:
-        for minute in range(1, minutes + 1):
-            await at_a_steady_rate(10, 60, job)
-            resident_mb = int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
-            print(f"minute {minute}: {resident_mb:.1f} MB", flush=True)
-
-
 def main():
-    measures = {each.__name__: each for each in (latency, disk, resume, soak)}
+    measures = {each.__name__: each for each in (latency, disk, resume)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
-    parser.add_argument("--minutes", type=int, default=30, help="of the soak")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=Path(__file__).parent, prefix=".run-") as name:
         (folder := Path(name)).joinpath("workflows").mkdir()
         (folder / "workflows/three.toml").write_text(THREE_TASKS)
-        uvloop.run(measures[options.measure](folder, options.minutes))
+        uvloop.run(measures[options.measure](folder))
 
 
 if __name__ == "__main__":
