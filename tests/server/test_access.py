@@ -1,5 +1,6 @@
 import asyncio
 import re
+from unittest.mock import AsyncMock
 
 import pytest
 from fastapi.routing import iter_route_contexts
@@ -166,6 +167,23 @@ async def test_the_record_names_the_application_behind_all_that_its_users_do(ser
         forked = await client.ok("POST", f"{path}/fork", {"at": "pay"}, wait=60)
         [started] = (await ann.ok("GET", f"/v1/runs/{forked['id']}/journal", limit=1))["items"]
         assert (started["data"]["fork"]["by"], started["data"]["fork"].get("via")) == author
+
+
+@pytest.mark.parametrize("bad", [{"params": {}}, {"name": "gret"}, {"message": "hi"}, {"id": "taken"}])
+async def test_a_refused_start_claims_no_thread(server, bad):
+    alice, bob = [await server.client(user, "member") for user in ("alice", "bob")]
+    await alice.start("returns", id="taken")
+    start = {"name": "greet", "params": {"who": "you"}, "thread": "new"}
+    assert (await alice.post("/v1/runs", json=start | bad)).is_client_error
+    assert [(await client.post("/v1/runs", json=start)).status_code for client in (bob, alice)] == [200, 404]
+
+
+async def test_a_thread_that_is_taken_while_a_start_is_checked_stays_with_its_taker(server, monkeypatch):
+    alice, bob = [await server.client(user, "member") for user in ("alice", "bob")]
+    await alice.start("helper", message="hi", thread="new")
+    monkeypatch.setattr(server.engine.store.owners, "of_thread", AsyncMock(return_value=None))
+    assert (await bob.post("/v1/runs", json={"name": "helper", "message": "hi", "thread": "new"})).status_code == 404
+    assert (await alice.start("helper", message="again", thread="new"))["status"] == "succeeded"
 
 
 async def test_two_users_who_reach_a_new_thread_at_once_do_not_share_it(server):

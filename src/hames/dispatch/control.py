@@ -185,7 +185,7 @@ class Control:
             record.wake_at = now
         data = {"request": new.request, "by": caller.user, "roles": list(caller.roles), **new.context}
         data |= {"permissions": list(caller.permissions), "tasks": new.tasks}
-        first = Append(record, blobs=list(new.files))
+        first = Append(record, blobs=list(new.files), thread_owner=new.thread_owner)
         if len(body := encode(data)) > blobs.INLINE_BYTES:
             data, spilled = blobs.spill(data)
             first.blobs += spilled

@@ -32,6 +32,7 @@ class NewRun:
     caller: Caller = field(default_factory=Caller)
     id: str | None = None
     thread: str | None = None
+    thread_owner: str | None = None  # whose the thread must be, if that matters
     version: str | None = None
     tasks: list[str] = field(default_factory=list)  # those that a workflow file declares
     context: JsonObject = field(default_factory=dict)  # recorded with the start, but no part of the request

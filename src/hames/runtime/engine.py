@@ -136,6 +136,7 @@ class Engine:
         message: str | None = None,
         id: str | None = None,
         thread: str | None = None,
+        thread_owner: str | None = None,
         caller: Caller = LOCAL,
         here: bool = True,
         previous: Json = None,
@@ -153,7 +154,7 @@ class Engine:
         request |= {key: value for key, value in (("message", message), ("previous", previous)) if value is not None}
         new = NewRun(runnable.name, runnable.kind, await self.catalogs.store_snapshot(catalog), request, caller, id)
         new.thread, new.version, new.tasks = thread, runnable.version, runnable.tasks
-        new.context, new.files = context, files
+        new.context, new.files, new.thread_owner = context, files, thread_owner
         return await self.control.start(new, here=here)
 
     async def start_tool(

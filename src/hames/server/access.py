@@ -178,10 +178,16 @@ class Access:
         self.require(_to_start(name))
         await self._check_start(id, params)
         async with self._pressure.admit(self.caller.tenant, id):
-            if thread is not None:
-                await self._join_thread(require_label(thread, "a thread's name"))
+            owner = None if thread is None else await self._thread_owner(require_label(thread, "a thread's name"))
             return await self._engine.start(
-                name, params, message=message, id=id, thread=thread, caller=self.caller, context=self._provenance()
+                name,
+                params,
+                message=message,
+                id=id,
+                thread=thread,
+                thread_owner=owner,
+                caller=self.caller,
+                context=self._provenance(),
             )
 
     async def call_tool(self, name: str, args: JsonObject, id: str | None) -> RunRecord:
@@ -267,11 +273,13 @@ class Access:
             raise UsageError(f"ids that start with {RUN_ID_PREFIX!r} are kept for scheduled runs")
         await self._require_files(params)
 
-    async def _join_thread(self, thread: str) -> None:
-        owner = await self._store.owners.claim_thread(self.caller.tenant, thread, self.caller.user)
+    async def _thread_owner(self, thread: str) -> str:
+        """Of a thread that the caller may write on. A new one becomes theirs only with its first run."""
+        owner = await self._store.owners.of_thread(self.caller.tenant, thread) or self.caller.user
         if not self._sees(owner):
             raise NotFound(f"there is no thread {thread!r}")
         self.require_steering(owner)
+        return owner
 
     async def _require_files(self, value: Json) -> None:
         """A run reads any file of its tenant that it is handed, so callers may hand it only their own."""

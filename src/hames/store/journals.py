@@ -28,6 +28,7 @@ class Append:
     rows: list[Row] = field(default_factory=list)
     blobs: list[Blob] = field(default_factory=list)
     keys: list[KeyChange] = field(default_factory=list)
+    thread_owner: str | None = None  # a new run is refused if its thread is anyone else's
     finished_a_step: bool = False
     mail_read: int | None = None
     summary: bytes | None = None
@@ -101,7 +102,7 @@ async def _create_all(transaction: Transaction, appends: list[Append]) -> list[R
             unthreaded.append(records.to_row(run))
         else:
             run = replace(run)  # a copy, since this transaction may be undone and repeated
-            await threads.join_thread(transaction, run)
+            await threads.join_thread(transaction, run, append.thread_owner)
             await transaction.execute(records.INSERT, *records.to_row(run))
         known[run.tenant, run.id] = run
         created.append(append)

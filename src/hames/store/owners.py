@@ -1,9 +1,6 @@
 """Whose threads and files are whose."""
 
-from hames.store.commits import GroupCommit
-from hames.store.database import Database, Transaction
-
-_THREAD_OWNER = "SELECT username FROM threads WHERE tenant = $1 AND id = $2"
+from hames.store.database import Database
 
 
 def uploader(user: str) -> str:
@@ -12,25 +9,12 @@ def uploader(user: str) -> str:
 
 
 class Owners:
-    def __init__(self, database: Database, commits: GroupCommit) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._commits = commits
 
     async def of_thread(self, tenant: str, thread: str) -> str | None:
-        rows = await self._database.read(_THREAD_OWNER, tenant, thread)
+        rows = await self._database.read("SELECT username FROM threads WHERE tenant = $1 AND id = $2", tenant, thread)
         return rows[0][0] if rows else None
-
-    async def claim_thread(self, tenant: str, thread: str, user: str) -> str:
-        """Returns the thread's owner. Of two users who reach a new thread at once, one gets it."""
-
-        async def work(transaction: Transaction) -> str:
-            await transaction.execute(
-                "INSERT INTO threads VALUES ($1, $2, $3, 0) ON CONFLICT DO NOTHING", tenant, thread, user
-            )
-            [(owner,)] = await transaction.execute(_THREAD_OWNER, tenant, thread)
-            return str(owner)
-
-        return await self.of_thread(tenant, thread) or await self._commits.write(work)
 
     async def file_type(self, tenant: str, digest: str, user: str | None) -> str | None:
         """A file's content type, if it exists and `user` uploaded it or has a run that holds it. None: any user."""

@@ -47,7 +47,7 @@ class Store:
         self.effect_keys = EffectKeys(self.commits)
         self.shared = SharedValues(database, self.commits, clock)
         self.keys = Keys(database, self.commits, clock)
-        self.owners = Owners(database, self.commits)
+        self.owners = Owners(database)
         self.relay: Relay | None = None
 
     async def __aenter__(self) -> Self:

@@ -1,17 +1,19 @@
 """A thread is a chain of runs, one a turn. A turn is held until all earlier ones have ended."""
 
-from hames.errors import Conflict
+from hames.errors import Conflict, NotFound
 from hames.store.database import Row, Transaction
 from hames.store.records import RunRecord
 
 
-async def join_thread(transaction: Transaction, run: RunRecord) -> None:
-    """Give a new run its turn."""
-    [(run.turn,)] = await transaction.execute(
+async def join_thread(transaction: Transaction, run: RunRecord, expected_owner: str | None) -> None:
+    """Give a new run its turn. The first one makes the thread its user's, so of two who come at once, one gets it."""
+    [(run.turn, owner)] = await transaction.execute(
         "INSERT INTO threads VALUES ($1, $2, $3, 1) ON CONFLICT (tenant, id) "
-        "DO UPDATE SET turns = threads.turns + 1 RETURNING turns",
+        "DO UPDATE SET turns = threads.turns + 1 RETURNING turns, username",
         *(run.tenant, run.thread, run.username),
     )
+    if expected_owner not in (None, owner):
+        raise NotFound(f"there is no thread {run.thread!r}")
     if await _first_unfinished(transaction, run):
         run.held, run.status, run.owner, run.wake_at = True, "queued", None, None
 
