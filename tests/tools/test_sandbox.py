@@ -63,6 +63,11 @@ async def test_the_same_probe_gets_through_with_the_sandbox_off(desk, site):
     assert (seen["wrote"], seen["read"], seen["connected"]) == (["new"], ["../.env"], True)
 
 
+async def test_output_that_is_not_utf8_is_kept_as_a_file(desk):
+    await desk.open(command(["printf", r"\304\343\272\303"]))
+    assert (await desk.output("t"))["size"] == 4
+
+
 def is_locked(path):
     with path.open() as file:
         try:

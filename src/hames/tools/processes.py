@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hames.definitions.tools import NamedTool
 from hames.errors import OutcomeUnknown, ToolError
-from hames.journal.values import JsonObject, decode, encode
+from hames.journal.values import File, JsonObject, decode, encode
 from hames.kernel.steps import Attempt
 from hames.tools import sandboxed_python
 from hames.tools.contract import (
@@ -49,7 +49,10 @@ class Processes:
             command = [str(files.get(word, word)) for word in words]
             readable = [folder, *files.values()]
             output = await self._run(attempt, spec, command, folder, readable, encode(args))
-            text = output.decode("utf-8-sig", "replace").strip()
+            try:
+                text = output.decode("utf-8-sig").strip()
+            except UnicodeDecodeError:
+                return File(output, "output")
             return json_or_text(text) if text else None
 
         return send
