@@ -11,7 +11,7 @@ from hames.definitions.agents import AgentSpec
 from hames.definitions.base import Effect, seconds
 from hames.definitions.models import OnOverflow
 from hames.definitions.registry import label_of
-from hames.definitions.schemas import schema_mistake
+from hames.definitions.schema_shapes import written_schema_mistake
 from hames.definitions.templates import render_text
 from hames.definitions.tools import NamedTool
 from hames.errors import UsageError
@@ -127,7 +127,7 @@ class Context:
 
     async def wait(self, signal: str, *, timeout: Duration | None = None, schema: JsonObject | None = None) -> Json:
         """The data of the next signal of this name, or `WaitTimeout`. The run is parked meanwhile."""
-        if schema is not None and (mistake := schema_mistake(schema)):
+        if schema is not None and (mistake := written_schema_mistake(schema)):
             raise UsageError(f"the schema of the wait {signal!r} is not a valid JSON Schema: {mistake}")
         return await self._scope.wait_for_signal(_name(signal), signal, schema=schema, timeout_s=_limit(timeout))
 

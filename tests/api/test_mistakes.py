@@ -42,6 +42,8 @@ def test_in_a_definition(slip, complaint):
         (lambda ctx: ctx.sleep("soon"), "'soon' is not a duration"),
         (lambda ctx: ctx.wait("go", timeout="7 days"), "is not a duration"),
         (lambda ctx: ctx.wait("go", schema={"type": "text"}), "not a valid JSON Schema"),
+        (lambda ctx: ctx.wait("go", schema={"amount": {"type": "number"}}), "fields go under properties"),
+        (lambda ctx: ctx.llm("Hi", output={"tone": "string"}), "fields go under properties"),
         (lambda ctx: ctx.tool(ScriptedModel()), "is not a name"),
         (lambda ctx: ctx.llm("Hi", on_overflow="cut"), "on_overflow must be one of"),
         (lambda ctx: ctx.llm(["Hi"]), "prompt must be text"),

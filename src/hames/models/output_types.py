@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from hames.definitions.keywords import list_invalid
-from hames.definitions.schemas import schema_mistake
+from hames.definitions.schema_shapes import written_schema_mistake
 from hames.errors import UsageError
 from hames.journal.values import Json, JsonObject, encode
 
@@ -37,7 +37,7 @@ def output_type(output: Any) -> OutputType:
         return _of_class(output)
     if not isinstance(output, dict):
         return _of_type(output)
-    if mistake := schema_mistake(output):
+    if mistake := written_schema_mistake(output):
         raise UsageError(f"output is not a valid JSON Schema: {mistake}")
     return OutputType(output)
 
