@@ -15,7 +15,7 @@ BLOCKING_WAITS = ("in_doubt", "diverged", "crashing")
 
 
 class Kind(StrEnum):
-    RUN_STARTED = "run.started"  # request, tasks, by, roles, permissions
+    RUN_STARTED = "run.started"  # request, tasks, by, via, roles, permissions
     RUN_RESUMED = "run.resumed"  # worker
     RUN_PARKED = "run.parked"  # status
     RUN_ENDED = "run.ended"  # status, output, error, stop_reason
@@ -29,10 +29,10 @@ class Kind(StrEnum):
     STEP_FAILED = "step.failed"  # the same, with error for output
     WAIT_OPENED = "wait.opened"  # id, kind, request, until, hidden
     WAIT_CLOSED = "wait.closed"  # nobody waits for it any more
-    SIGNAL = "mail.signal"  # name, data, by, sent_at
-    ANSWER = "mail.answer"  # wait, data, by, sent_at
-    CANCEL = "mail.cancel"  # by, sent_at
-    RETRY = "mail.retry"  # by, sent_at
+    SIGNAL = "mail.signal"  # name, data, by, via, sent_at
+    ANSWER = "mail.answer"  # wait, data, by, via, sent_at
+    CANCEL = "mail.cancel"  # by, via, sent_at
+    RETRY = "mail.retry"  # by, via, sent_at
     MAIL_REFUSED = "mail.refused"  # mail, reason
     NOTE = "note"  # type and free fields, for whoever reads the record
 
