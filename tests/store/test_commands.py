@@ -20,11 +20,23 @@ async def test_archive_show_erase_and_prune(project):
     assert project.cli("show", "a", "--json").json["output"] == text
     assert project.cli("backup", "copy.db").returncode == 0
     assert project.cli("erase", "a").stdout == "Erased run a.\n"
-    refused = project.cli("erase", "--user", "local")
+    refused = project.cli("erase", "--all-of", "local")
     assert (refused.returncode, "waiting (waiting)" in refused.stderr) == (2, True)
     assert project.cli("prune", "--older-than", "0s", "--json").json == {"erased": 1}
     assert list((project.folder / "冷 storage").rglob("*.zip")) == []
     assert len(project.cli("list", "--json", env={"HAMES_STORE": "sqlite:///copy.db"}).json) == 3
+
+
+@pytest.mark.heavy
+async def test_only_a_flag_of_its_own_erases_all_that_a_user_has(project):
+    project.write({"workflows/one.yaml": "{dag: {name: one}, tasks: [{name: t, type: value, value: 1}]}"})
+    for user in ("ana", "bob"):
+        project.cli("run", "one", "--id", user, "--user", user)
+    for words in ("--user ana erase", "erase --user ana", "--user ana erase --all-of bob"):
+        refused = project.cli(*words.split())
+        assert (refused.returncode, "--all-of" in refused.stderr) == (2, True)
+    assert project.cli("erase", "--all-of", "ana", "--json").json == {"erased": 1}
+    assert [run["id"] for run in project.cli("list", "--json").json] == ["bob"]
 
 
 @pytest.mark.parametrize(
@@ -33,7 +45,8 @@ async def test_archive_show_erase_and_prune(project):
         ("archive", "set url under [archive]"),
         ("prune", "give --older-than"),
         ("prune --older-than soon", "'soon' is not a duration"),
-        ("erase", "either a run or a --user"),
+        ("erase", "either a run or --all-of USER"),
+        ("erase a --all-of ana", "either a run or --all-of USER"),
         ("erase nothing", "there is no run 'nothing'"),
         ("copy mysql://db", "must start with postgresql://"),
         ("backup copy.db --project ..", "there is no store at"),

@@ -15,14 +15,19 @@ from hames.errors import NotFound, UsageError
 async def main(
     call: Invocation,
     run: Annotated[str | None, typer.Argument(metavar="RUN", help="The run's id.")] = None,
-    user: Annotated[str | None, typer.Option(metavar="U", help="Erase this user's runs, files and keys.")] = None,
+    user: Annotated[
+        str | None, typer.Option("--all-of", metavar="USER", help="Erase this user's runs, threads, files and keys.")
+    ] = None,
     tenant: Annotated[str, typer.Option(metavar="T", help="The tenant of that run or user.")] = "default",
+    actor: Annotated[str | None, typer.Option("--user", hidden=True)] = None,
 ) -> None:
     from hames.dispatch.control import require_label
     from hames.store.erasure import erase_run, erase_user
 
+    if actor is not None:  # elsewhere it names who acts, so it may be here out of habit
+        raise UsageError("erase takes no --user; name a run or, to erase all that a user has, --all-of USER")
     if (run is None) == (user is None):
-        raise UsageError("name either a run or a --user")
+        raise UsageError("name either a run or --all-of USER")
     require_label(tenant, "a tenant's name")
     async with existing_store(call) as (store, _):
         if user is not None:
