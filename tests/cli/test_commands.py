@@ -133,6 +133,14 @@ async def test_reject_cancel_list_and_show(shop):
     assert (shown.returncode, "cancelled" in shown.stdout, shop.cli("show", "c").returncode) == (0, True, 2)
 
 
+@pytest.mark.heavy
+def test_list_with_a_user_lists_only_their_runs(shop):
+    for user in ("ana", "bob"):
+        shop.cli("run", "echo", "--id", user, "--user", user)
+    assert [run["id"] for run in shop.cli("list", "--user", "bob", "--json").json] == ["bob"]
+    assert [run["id"] for run in shop.cli("list", "--json").json] == ["bob", "ana"]
+
+
 @pytest.mark.parametrize(
     ("line", "code"),
     [

@@ -36,6 +36,18 @@ async def test_run_commands_work_against_a_server(shop, server, admin, tmp_path)
     assert (refused.returncode, refused.json["error"]["code"]) == (2, "unauthorized")
 
 
+async def test_list_with_a_user_lists_their_runs_for_any_key_that_sees_them(shop, server, admin):
+    ana, bob = [await server.client(user, "member") for user in ("ana", "bob")]
+    for client, id in ((ana, "a"), (bob, "b")):
+        await client.start("greet", {"who": "x"}, id=id)
+    reader = await server.client("auditor", "reader")
+    for client, ids in ((admin, ["b"]), (reader, ["b"]), (bob, ["b"]), (ana, [])):
+        args = ("list", "--user", "bob", "--url", server.url, "--json")
+        listed = await asyncio.to_thread(shop.cli, *args, env={"HAMES_KEY": client.key})
+        assert listed.returncode == 0, listed.stderr
+        assert [run["id"] for run in listed.json] == ids
+
+
 async def test_files_go_up_and_come_down(shop, server, admin, tmp_path):
     shop.write(
         {"workflows/echo.yaml": '{dag: {name: echo}, tasks: [{name: same, type: value, value: "{{ params.doc }}"}]}'}

@@ -34,7 +34,7 @@ class Client(Protocol):
     async def run(self, id: str) -> JsonObject: ...
 
     async def runs(
-        self, limit: int, *, statuses: Sequence[str], name: str | None, thread: str | None
+        self, limit: int, *, statuses: Sequence[str], name: str | None, thread: str | None, user: str | None = None
     ) -> list[JsonObject]:
         """Newest first."""
 

@@ -85,9 +85,9 @@ class LocalClient:
         return await self._control.view(await self._find(id))
 
     async def runs(
-        self, limit: int, *, statuses: Sequence[str], name: str | None, thread: str | None
+        self, limit: int, *, statuses: Sequence[str], name: str | None, thread: str | None, user: str | None = None
     ) -> list[JsonObject]:
-        wanted = RunFilter(self.caller.tenant, statuses, name, thread=thread)
+        wanted = RunFilter(self.caller.tenant, statuses, name, user, thread)
         return [
             await self._control.view(run, exact=False) for run in await self.engine.store.runs.newest(wanted, limit)
         ]

@@ -89,9 +89,10 @@ class RemoteClient:
         return await self._json("GET", ["runs", id])
 
     async def runs(
-        self, limit: int, *, statuses: Sequence[str], name: str | None, thread: str | None
+        self, limit: int, *, statuses: Sequence[str], name: str | None, thread: str | None, user: str | None = None
     ) -> list[JsonObject]:
-        return await self._items(["runs"], limit, limit=min(limit, MAX_PAGE), status=statuses, name=name, thread=thread)
+        wanted = {"status": statuses, "name": name, "thread": thread, "user": user}
+        return await self._items(["runs"], limit, limit=min(limit, MAX_PAGE), **wanted)
 
     async def events(self, id: str) -> list[JsonObject]:
         return await self._items(["runs", id, "journal"])

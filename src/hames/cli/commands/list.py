@@ -1,5 +1,6 @@
-"""List runs, newest first."""
+"""List runs, newest first; with --user, only that user's."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -8,8 +9,9 @@ from hames.cli.command import client_command
 from hames.cli.invocation import Invocation
 from hames.cli.terminal import table
 from hames.definitions.wording import unknown
-from hames.errors import UsageError
+from hames.errors import Forbidden, UsageError
 from hames.journal.events import ENDED, PARKED
+from hames.journal.values import JsonObject
 
 STATUSES = ("queued", "running", *PARKED, *ENDED)
 
@@ -24,8 +26,17 @@ async def main(
 ) -> None:
     if strange := set(status or ()) - set(STATUSES):
         raise UsageError(unknown("status", min(strange), STATUSES))
-    async with call.client() as client:
-        runs = await client.runs(limit, statuses=status or (), name=name, thread=thread)
+
+    async def seen_by(viewer: Invocation) -> list[JsonObject]:
+        async with viewer.client() as client:
+            return await client.runs(limit, statuses=status or (), name=name, thread=thread, user=call.user)
+
+    try:
+        runs = await seen_by(call)
+    except Forbidden:
+        if not call.user or call.roles:
+            raise
+        runs = await seen_by(replace(call, user=None))  # a key that may not act for a user may still read their runs
     rows = [(run["id"], run["name"], run["status"], run["user"], run["created_at"]) for run in runs]
     call.terminal.result(runs, table([("ID", "NAME", "STATUS", "USER", "STARTED"), *rows]) if runs else "")
     if len(runs) in (0, limit):
