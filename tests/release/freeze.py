@@ -1,7 +1,7 @@
 """Freeze a store that today's Hames wrote: `python -m release.freeze`, in tests/.
 
 Run it last before a release. It replaces stores/VERSION of the installed version, and never touches another. A new
-version starts from the project of the one before; add to that project, and to CASES, whatever is newly stored.
+version starts from the project of the one before; add to that project, and to cases.py, whatever is newly stored.
 """
 
 import asyncio
@@ -18,19 +18,12 @@ from pathlib import Path
 
 import apsw
 
-from release.frozen import EXPORT, STORE_FILE, STORES, finish, ledger, look_at, open_project, thaw
+from hames.journal.events import Kind
+from release.cases import start_runs
+from release.frozen import DEPOT, EXPORT, STORE_FILE, STORES, figures, finish, look_at, open_project, thaw
 
-# A run's id is its program's name and its case. An agent's timer is the reminder of its `signal` case.
-CASES = {
-    "file": ["finished", "signal", "approval", "timer", "doubt", "killed", "failed"],
-    "python": ["finished", "signal", "approval", "timer", "doubt", "killed", "resent"],
-    "agent": ["signal", "doubt", "killed"],
-}
-THREAD = ["agent-finished", "agent-approval", "agent-queued"]
-ARCHIVED = "python-archived"
-# The store is dumped while these calls hang, which is what a kill leaves behind.
-HANGING = {"killed": "charge", "resent": "reserve"}
 LEFT_BY_RUNS = shutil.ignore_patterns("__pycache__", ".hames", "archive", "ledger.txt", EXPORT)
+NOT_KEPT = shutil.ignore_patterns("__pycache__", ".hames", ".env")
 
 
 async def freeze(scratch):
@@ -44,8 +37,10 @@ async def freeze(scratch):
             "api_key": await (await project.engine()).store.keys.create("default", "ana", ["buyer"]),
             "frozen_at": project.clock.now(),
             "runs": {id: await look_at(project, id) for id in ids},
+            "figures": await figures(project),
         }
-        shutil.copytree(project.folder, frozen / "project", ignore=shutil.ignore_patterns("__pycache__", ".hames"))
+        refuse_gaps(project.folder / STORE_FILE)
+        shutil.copytree(project.folder, frozen / "project", ignore=NOT_KEPT)
         dump(project.folder / STORE_FILE, frozen / "store.sql")
     finally:
         await project.restart()
@@ -57,32 +52,18 @@ async def freeze(scratch):
     finally:
         await project.restart()
     (frozen / "expected.json").write_text(json.dumps(expected, indent=1, ensure_ascii=False) + "\n", "utf-8")
-    refuse_traces(frozen, scratch / "thawed" / STORE_FILE, [str(scratch), sys.prefix, socket.gethostname()])
+    refuse_traces(frozen, scratch / "thawed" / STORE_FILE, [str(scratch), sys.prefix, socket.gethostname(), DEPOT])
     shutil.rmtree(target, ignore_errors=True)
     shutil.copytree(frozen, target)
     print(f"Froze {len(ids)} runs in {target}")
 
 
-async def start_runs(project):
-    engine = await project.engine()
-
-    async def start(id, thread=None):
-        program, case = id.split("-")
-        message = f"Order {id}" if program == "agent" else None
-        caller = engine.caller("ana", ["buyer"])
-        await project.start(program, {"order": id}, message=message, id=id, thread=thread, caller=caller)
-        while case in HANGING and (HANGING[case], id) not in [line[:2] for line in ledger(project)]:
-            await asyncio.sleep(0.01)
-        if case not in (*HANGING, "queued"):
-            await project.settle(id)
-        return id
-
-    ids = [await start(ARCHIVED)]
-    project.cli("archive", "--older-than", "0s", check=True)
-    ids += [await start(id, thread="chat") for id in THREAD]
-    ids += [await start(f"{program}-{case}") for program, cases in CASES.items() for case in cases]
-    project.cli("export", "file-finished", "--to", EXPORT, check=True)
-    return ids
+def refuse_gaps(store):
+    """Checked here and not by a test, since an old store cannot hold the kinds that were added after it."""
+    with closing(apsw.Connection(str(store))) as database:
+        held = {kind for (kind,) in database.execute("SELECT kind FROM events")}
+    if missing := [str(kind) for kind in Kind if kind not in held]:
+        sys.exit(f"the store has no event of the kinds {missing}; add a case to cases.py")
 
 
 def dump(store, file):
@@ -110,7 +91,7 @@ def literal(value):
 
 
 def refuse_traces(frozen, store, traces):
-    """Nothing of this machine may be in a file, a blob or an archived run."""
+    """Nothing of this machine, and no secret, may be in a file, a blob or an archived run."""
     with closing(apsw.Connection(str(store))) as database:
         parts = [zlib.decompress(data) for (data,) in database.execute("SELECT data FROM blobs WHERE length(data)")]
     parts += [path.read_bytes() for path in frozen.rglob("*") if path.is_file() and path.suffix != ".zip"]

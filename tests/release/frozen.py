@@ -2,7 +2,7 @@
 
 project/        its files, its archive, an exported run, and ledger.txt: every call that its tools had seen
 store.sql       the SQLite store
-expected.json   how its runs looked, and how that release ended them
+expected.json   how its runs, its eval and its rollout looked, and how that release ended the runs
 """
 
 import hashlib
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import apsw
 
+from hames.evals.results import Evals
 from hames.testing import MovableClock, ScriptedModel
 from support.project import TestProject
 
@@ -21,10 +22,12 @@ STORES = Path(__file__).with_name("stores")
 STORE_FILE = ".hames/hames.db"
 EXPORT = "exported.json"
 LATER_S = 10 * 365 * 86400
+DEPOT = "north-yard"  # the value of a variable, which the store holds only masked
 
 
 def open_project(folder, now=None):
     project = TestProject(folder)
+    project.write({".env": f"DEPOT={DEPOT}"})
     project.clock = MovableClock(now)
     project.models["default"] = ScriptedModel(runpy.run_path(folder / "model.py")["reply"])
     return project
@@ -47,20 +50,29 @@ async def look_at(project, id):
     return await control.view(await project.record(id)) | {"journal": digest}
 
 
+async def figures(project):
+    engine = await project.engine()
+    evals = Evals(engine.host, "default")
+    reports = [await evals.report(each["id"]) for each in await evals.newest(10, None)]
+    return {"evals": reports, "rollouts": await engine.rollouts.report()}
+
+
 async def finish(project, id):
-    """Give the run whatever it waits for, until it ends."""
-    run = await project.settle(id)
-    if run["status"] == "failed":
-        run = await project.retry(id)
-    while kinds := {wait["kind"] for wait in run["waits"]}:
-        if "in_doubt" in kinds:
+    """Give the run whatever it needs, until it ends. `needed` lists that, so that a question asked again shows."""
+    run, needed = await project.settle(id), []
+    if run["status"] in ("failed", "cancelled"):
+        run, needed = await project.retry(id), ["retry"]
+    while run["waits"]:
+        [kind] = {wait["kind"] for wait in run["waits"]} - {"timer"}
+        needed.append(kind)
+        if kind == "in_doubt":
             run = await project.resolve(id, "done", "charged, says a person")
-        elif "approval" in kinds:
+        elif kind == "approval":
             run = await project.approve(id)
         else:
-            assert "signal" in kinds, run["waits"]
+            assert kind == "signal", run["waits"]
             run = await project.signal(id, "papers", "签好了")
-    return {"status": run["status"], "output": run["output"], "error": run["error"]}
+    return {"status": run["status"], "output": run["output"], "error": run["error"], "needed": needed}
 
 
 def ledger(project):

@@ -9,10 +9,24 @@ from importlib.metadata import version
 import apsw
 import pytest
 
+from hames.journal.events import Kind
 from hames.store.store import open_store
 from hames.testing import replay
-from release.frozen import EXPORT, STORE_FILE, STORES, finish, ledger, look_at, thaw
+from release.frozen import EXPORT, STORE_FILE, STORES, figures, finish, ledger, look_at, thaw
 from support.server import Served
+
+# Spelled out, so that a fault of the release that froze a store cannot pass as expected.
+STILL_NEEDED = {
+    "file-doubt-signal-approval-twice": ["signal"],
+    "python-doubt-signal-approval-twice": ["signal"],
+    "agent-doubt-signal-approval-twice": ["signal"],
+    "file-failed-twice": ["signal"],
+    "python-doubt-signal-early": ["in_doubt"],
+    "python-lost-cancelled": ["retry"],
+    "python-signal-unread": [],
+    "file-approval-unread": [],
+    "fork": ["signal", "approval", "signal"],
+}
 
 
 @pytest.fixture(params=sorted(STORES.iterdir()), ids=lambda folder: folder.name)
@@ -32,6 +46,16 @@ async def project(frozen, expected, tmp_path):
     await thawed.restart()
 
 
+@pytest.fixture
+def on_each_store(project, expected, store_url, monkeypatch):
+    if store_url.startswith("postgres"):
+        project.cli("copy", store_url, check=True)
+        monkeypatch.setenv("HAMES_STORE", store_url)
+        for run in expected["runs"].values():  # the copy takes runs from their dead worker
+            run["status"] = "queued" if run["status"] == "running" else run["status"]
+    return project
+
+
 def shaped_like(old, new):
     """`new` without the fields that later releases added."""
     if isinstance(old, dict) and isinstance(new, dict):
@@ -45,12 +69,8 @@ def test_this_version_has_a_frozen_store():
     assert (STORES / version("hames") / "store.sql").exists(), "in tests/, run `python -m release.freeze`"
 
 
-async def test_its_runs_are_whole_and_end_with_nothing_repeated(project, expected, store_url, monkeypatch):
-    if store_url.startswith("postgres"):
-        project.cli("copy", store_url, check=True)
-        monkeypatch.setenv("HAMES_STORE", store_url)
-        for run in expected["runs"].values():  # the copy takes runs from their dead worker
-            run["status"] = "queued" if run["status"] == "running" else run["status"]
+async def test_its_runs_are_whole_and_end_with_nothing_repeated(on_each_store, expected):
+    project = on_each_store
     for id, run in expected["runs"].items():
         assert shaped_like(run, await look_at(project, id)) == run
     scan = expected["runs"]["file-finished"]["output"][0]
@@ -69,11 +89,47 @@ async def test_its_runs_are_whole_and_end_with_nothing_repeated(project, expecte
     assert ledger(project) == calls
 
     # Only the idempotent call that a kill cut off is sent twice, with one key.
-    due = Counter((action, id) for id in endings for action in ("invoice", "reserve", "charge", "ship"))
-    due.update([("reserve", "python-resent"), ("refuse", "file-failed"), ("refuse", "file-failed")])
-    due.update([("remind", "agent-signal")])
+    orders = endings.keys() - {"fork"}  # its source has done all its effects
+    due = Counter((action, id) for id in orders for action in ("invoice", "reserve", "charge", "ship"))
+    due.update([("reserve", "python-resent"), ("remind", "agent-signal")])
+    # A mishap is noted by the attempt that it befalls, and by the next.
+    due.update([("refuse", "file-failed"), ("refuse", "file-failed-twice"), ("lose", "python-lost-cancelled")] * 2)
     assert Counter(call[:2] for call in calls) == due
     assert len(set(calls)) == len(due)
+
+
+async def test_its_mail_is_used_once_and_nothing_is_asked_again(on_each_store):
+    project = on_each_store
+    for id in ("python-signal-unread", "file-approval-unread"):
+        run = await project.record(id)
+        assert (run.mail_posted, run.mail_read) == (1, 0)
+
+    endings = {id: await finish(project, id) for id in STILL_NEEDED}
+    assert {id: ending["needed"] for id, ending in endings.items()} == STILL_NEEDED
+    assert endings["python-doubt-signal-approval-twice"]["output"][3:5] == ["charged before", ["sent before", "签好了"]]
+    assert endings["python-doubt-signal-early"]["output"][4] == "sent before"
+    assert endings["python-signal-unread"]["output"][4] == "sent before"
+    for id in STILL_NEEDED:
+        events = await project.events(id)
+        letters = [event.seq for event in events if event.kind in (Kind.SIGNAL, Kind.ANSWER, Kind.CANCEL, Kind.RETRY)]
+        assert sorted(event.data["mail"] for event in events if "mail" in event.data) == letters
+    [answer] = await project.events("file-approval-unread", Kind.ANSWER)
+    assert (answer.data["by"], answer.data["via"]) == ("bo", "shop")
+
+
+async def test_its_masked_variable_comes_back(on_each_store):
+    project, id = on_each_store, "file-failed-twice"
+    [van] = [event.data for event in await project.events(id, Kind.SCOPE_DONE) if event.path == "courier"]
+    assert van["output"].endswith("from ${DEPOT}")
+    assert (await finish(project, id))["output"][-1].endswith("FROM NORTH-YARD")
+
+
+async def test_its_eval_and_rollout_are_whole_and_a_user_keeps_their_version(on_each_store, expected):
+    project = on_each_store
+    assert shaped_like(expected["figures"], await figures(project)) == expected["figures"]
+    [note] = await project.events("file-failed-twice", Kind.NOTE)
+    run = await project.run("courier", caller=(await project.engine()).caller("ana"))
+    assert run["version"] == note.data["version"]
 
 
 async def start_charge(project, order):

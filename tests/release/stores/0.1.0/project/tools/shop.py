@@ -1,4 +1,4 @@
-"""Every call leaves a line in ledger.txt. The end of an order's name says what befalls it."""
+"""Every call leaves a line in ledger.txt. The words in an order's name say what befalls it."""
 
 import asyncio
 from pathlib import Path
@@ -26,7 +26,7 @@ def invoice(order: str) -> dict[str, object]:
 @hames.tool(effect="idempotent")
 async def reserve(order: str) -> str:
     """Set the goods aside."""
-    if note("reserve", order, hames.idempotency_key()) and order.endswith("resent"):
+    if note("reserve", order, hames.idempotency_key()) and "resent" in order:
         await asyncio.Event().wait()
     return "reserved"
 
@@ -34,18 +34,20 @@ async def reserve(order: str) -> str:
 @hames.tool(effect="once", key="{{ args.order }}", permission="orders:charge")
 async def charge(order: str) -> str:
     """Take the money."""
+    if "lost" in order and note("lose", order):
+        raise ConnectionResetError("the request was lost")
     note("charge", order, hames.idempotency_key())
-    if order.endswith("doubt"):
+    if "doubt" in order:
         raise ConnectionResetError("the reply was lost")
-    if order.endswith("killed"):
+    if "killed" in order:
         await asyncio.Event().wait()
     return "charged"
 
 
-@hames.tool(effect="once", approval="{{ args.order is endingwith 'approval' }}")
+@hames.tool(effect="once", approval="{{ 'approval' in args.order }}")
 def ship(order: str) -> str:
     """Send the goods."""
-    if order.endswith("failed") and note("refuse", order):
+    if "failed" in order and note("refuse", order):
         raise hames.ToolError("no van")
     note("ship", order, hames.idempotency_key())
     return "shipped"

@@ -11,8 +11,10 @@ async def python(ctx: hames.Context, order: str) -> list[object]:
     )
     await ctx.map(lambda each: ctx.tool("reserve", {"order": each}), [order])
     charged = await ctx.step("charge", charge, order, effect="once")
-    papers = await ctx.wait("papers") if order.endswith("signal") else None
-    if order.endswith("timer"):
+    papers = await ctx.wait("papers", schema={"type": "string"}) if "signal" in order else None
+    if "timer" in order:
         await ctx.sleep("3d")
     shipped = await ctx.tool("ship", {"order": order})
+    if "twice" in order:
+        papers = [papers, await ctx.wait("papers")]
     return [invoice["scan"], len(invoice["terms"]), rated["tone"], charged, papers, shipped, started_at, ctx.user]
