@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hames.cli import report
 from hames.cli.client import Client
+from hames.cli.failures import failure_of
 from hames.cli.files import files_in, make_folder, save_files
 from hames.cli.interrupts import interruptible
 from hames.cli.invocation import Invocation
@@ -68,7 +69,7 @@ async def conclude(
 ) -> None:
     terminal = call.terminal
     terminal.note(report.headline(run), STYLES.get(run["status"]))
-    for line in report.explanation(call, run):
+    for line in report.explanation(call, run, await failure_of(client, run)):
         terminal.note(line)
     terminal.result(run, run["id"] if only_id else "" if run["output"] is None else report.as_text(run["output"]))
     if out:

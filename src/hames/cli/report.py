@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hames.cli.failures import Failure, frame_at
 from hames.cli.invocation import Invocation
 from hames.cli.terminal import as_json, one_line, table
 from hames.journal.values import Json, JsonObject
@@ -21,10 +22,12 @@ def headline(run: JsonObject) -> str:
     return f"Run {run['id']} {verb}{run['status']}" + (f" ({'; '.join(notes)})." if notes else ".")
 
 
-def explanation(call: Invocation, run: JsonObject) -> Iterator[str]:
+def explanation(call: Invocation, run: JsonObject, failure: Failure) -> Iterator[str]:
     """Why the run gave no output, and what to type next."""
     if (error := run["error"]) and run["status"] == "failed":
         yield f"Error{' in ' + error['path'] if error['path'] else ''} ({error['code']}): {error['message']}"
+    if failure.frame:
+        yield f"  at {failure.frame}"
     for wait in run["waits"][:MAX_WAITS_SHOWN]:
         yield from describe_wait(wait)
         yield from (f"    {line}" for line in _commands(call, run["id"], wait))
@@ -32,6 +35,10 @@ def explanation(call: Invocation, run: JsonObject) -> Iterator[str]:
         yield f"There are {more} more waits: {call.spell('show', run['id'], options=['--json'])}"
     if run["status"] == "failed":
         yield f"To go on from the failed step: {call.spell('retry', run['id'])}"
+        if failure.may_lie_in_files:
+            fork = failure.fork_at and call.spell("fork", run["id"], options=["--at", failure.fork_at])
+            remedy = f": {fork}" if fork else ", start a new run."
+            yield f"A retry uses the definition files that the run started with. To use today's{remedy}"
     elif run["status"] in ("queued", "running"):
         yield f"To follow it: {call.spell('resume', run['id'])}"
 
@@ -52,19 +59,19 @@ def describe_wait(wait: JsonObject) -> Iterator[str]:
             yield f"  {name}: {text if len(text) > 100 else one_line(value)}".replace("\n", "\n  ")
 
 
-def details(call: Invocation, run: JsonObject) -> str:
+def details(call: Invocation, run: JsonObject, failure: Failure) -> str:
     fields = ("id", "name", "version", "status", "stop_reason", "user", "thread", "created_at", "ended_at")
     facts = [*((name, run.get(name)) for name in fields), ("usage", _usage(run["usage"]))]
     sections = [
         table(fact for fact in facts if fact[1]),
         table([("TASK", "STATUS"), *run["tasks"].items()]) if run["tasks"] else "",
         "" if run["output"] is None else f"Output:\n{as_text(run['output'])}",
-        "\n".join(explanation(call, run)),
+        "\n".join(explanation(call, run, failure)),
     ]
     return "\n\n".join(filter(None, sections))
 
 
-def moment(run: JsonObject) -> str:
+def moment(run: JsonObject, events: list[JsonObject]) -> str:
     """A run as it stood at one of its steps."""
     at = run["at"]
     facts = [("id", run["id"]), ("at", at["path"]), ("time", at["time"]), ("usage", _usage(run["usage"]))]
@@ -72,7 +79,8 @@ def moment(run: JsonObject) -> str:
     sections = [table(fact for fact in facts if fact[1]), table([("TASK", "STATUS", "VALUE"), *tasks])]
     for step in at["steps"]:
         fields = (f"{name}: {as_json(step[name])}" for name in ("request", "output", "error") if name in step)
-        sections.append("\n".join([f"{step['path']} ({step['type']})", *fields]))
+        frame = frame_at(events, step["path"]) if "error" in step else None
+        sections.append("\n".join([f"{step['path']} ({step['type']})", *fields, *([f"  at {frame}"] if frame else [])]))
     return "\n\n".join(sections)
 
 

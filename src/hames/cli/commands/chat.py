@@ -12,6 +12,7 @@ import typer
 from hames.cli import report
 from hames.cli.client import Client
 from hames.cli.command import ParamOption, client_command
+from hames.cli.failures import failure_of
 from hames.cli.following import ask_next_approval, exit_code
 from hames.cli.interrupts import interruptible
 from hames.cli.invocation import Invocation
@@ -85,7 +86,8 @@ class _Chat:
                     break
         self.turns.append(run)
         if run["status"] != "succeeded":
-            self._terminal.note("\n".join([report.headline(run), *report.explanation(self._call, run)]), "yellow")
+            explanation = report.explanation(self._call, run, await failure_of(self._client, run))
+            self._terminal.note("\n".join([report.headline(run), *explanation]), "yellow")
         elif not self._terminal.json and run["output"] != self._streamed[1]:
             self._terminal.result(run, report.as_text(run["output"]))
 

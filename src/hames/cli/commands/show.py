@@ -6,6 +6,7 @@ import typer
 
 from hames.cli import report
 from hames.cli.command import RunArgument, client_command
+from hames.cli.failures import failure_of
 from hames.cli.files import OutOption, make_folder
 from hames.cli.following import save_output
 from hames.cli.invocation import Invocation
@@ -22,11 +23,13 @@ async def main(
     async with call.client() as client:
         found = await client.run(run)
         if at is None:
-            call.terminal.result(found, report.details(call, found))
+            text = None if call.terminal.json else report.details(call, found, await failure_of(client, found))
+            call.terminal.result(found, text)
         else:
             from hames.evals.moments import state_at
 
-            found |= state_at(await client.events(run), at)
-            call.terminal.result(found, report.moment(found))
+            events = await client.events(run)
+            found |= state_at(events, at)
+            call.terminal.result(found, report.moment(found, events))
         if out:
             await save_output(call, client, found, out)
