@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Item = TypeVar("Item")
 Status = Literal["queued", "running", "waiting", "blocked", "succeeded", "failed", "cancelled"]
+TaskStatus = Literal[
+    "pending", "running", "waiting", "blocked", "succeeded", "degraded", "skipped", "failed", "cancelled"
+]
 Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9a-f]{32}$", description="The `next` of the page before")]
 PageSize = Annotated[int, Query(ge=1, le=500)]
@@ -16,6 +19,7 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
+# A route answers with a subclass, whose name is the one that generated clients get.
 class Page(BaseModel, Generic[Item]):
     items: list[Item]
     next: str | None = Field(description="Pass it as `cursor` for more; null on the last page")
@@ -35,6 +39,17 @@ class Wait(BaseModel):
     kind: Literal["signal", "approval", "timer", "in_doubt", "diverged", "crashing"]
     path: str
     since: str
+    until: str | None = Field(None, description="When a timer is due, or another wait times out")
+    message: str | None = None
+    signal: str | None = Field(None, description="For a signal: its name")
+    schema_: Any = Field(None, alias="schema", description="For a signal: the JSON Schema of its data")
+    tool: str | None = Field(None, description="For an approval or a doubt, if it is about a tool")
+    args: Any = Field(None, description="For an approval or a doubt: what is asked for, or was sent")
+    permission: str | None = Field(None, description="For an approval: what lets one answer it")
+    key: str | None = Field(None, description="For a doubt: the effect's idempotency key")
+    blocked_by: str | None = Field(None, description="For a timer: the run in which the same effect is in doubt")
+    recorded: Any = Field(None, description="For a diverged run: the request in its journal")
+    current: Any = Field(None, description="For a diverged run: the request that the code now makes")
 
 
 class Failure(BaseModel):
@@ -56,7 +71,7 @@ class Run(BaseModel):
     output: Any
     error: Failure | None
     stop_reason: str | None
-    tasks: dict[str, str]
+    tasks: dict[str, TaskStatus]
     waits: list[Wait]
     usage: Usage
     kind: str

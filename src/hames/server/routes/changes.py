@@ -23,13 +23,21 @@ class Fork(Body):
     redo_effects: bool = Field(False, description="Do the later effects again. It needs runs:resolve")
 
 
+class EvalPage(Page[dict[str, Any]]):
+    pass
+
+
+class RolloutPage(Page[dict[str, Any]]):
+    pass
+
+
 @router.post("/runs/{id}/fork", response_model=Run)
 async def fork_run(call: ThisCall, run: VisibleRun, reply: Reply, fork: Fork) -> JsonResponse:
     """Answers with the new run, which has no more permissions than the caller."""
     return await reply(await call.access.fork(run, ForkRequest(**fork.model_dump(exclude_unset=True))))
 
 
-@router.get("/evals", response_model=Page[dict[str, Any]])
+@router.get("/evals", response_model=EvalPage)
 async def list_evals(call: ThisCall, cursor: Cursor = None, limit: PageSize = 20) -> JsonResponse:
     """Newest first, each with the figures of its variants."""
     call.access.require_overview()
@@ -44,7 +52,7 @@ async def get_eval(call: ThisCall, eval_id: Annotated[str, Path(pattern=r"^[0-9a
     return JsonResponse(await Evals(call.engine.host, call.access.caller.tenant).report(eval_id))
 
 
-@router.get("/rollouts", response_model=Page[dict[str, Any]])
+@router.get("/rollouts", response_model=RolloutPage)
 async def list_rollouts(call: ThisCall) -> JsonResponse:
     """With the figures of this tenant's runs."""
     call.access.require_overview()

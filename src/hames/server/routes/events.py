@@ -44,7 +44,11 @@ async def stream_events(
     return EventStream(_stream(call.engine.store, call.watch().sights(run), after + 1))
 
 
-@router.get("/journal", response_model=Page[JournalEvent])
+class JournalPage(Page[JournalEvent]):
+    pass
+
+
+@router.get("/journal", response_model=JournalPage)
 async def read_journal(
     call: ThisCall, run: VisibleRun, cursor: After = -1, limit: Annotated[int, Query(ge=1, le=10_000)] = 1000
 ) -> JsonResponse:

@@ -27,7 +27,11 @@ async def start_run(call: ThisCall, reply: Reply, start: Start) -> JsonResponse:
     return await reply(await call.access.start(start.name, start.params or {}, start.message, start.id, start.thread))
 
 
-@router.get("", response_model=Page[Run])
+class RunPage(Page[Run]):
+    pass
+
+
+@router.get("", response_model=RunPage)
 async def list_runs(
     call: ThisCall,
     status: Annotated[list[Status] | None, Query()] = None,

@@ -33,7 +33,11 @@ class Outline(BaseModel):
     origin: str | None = Field(None, description="The path of the step that the error came from")
 
 
-@router.get("/timeline", response_model=Page[Outline])
+class OutlinePage(Page[Outline]):
+    pass
+
+
+@router.get("/timeline", response_model=OutlinePage)
 async def read_timeline(
     call: ThisCall, run: VisibleRun, cursor: After = -1, limit: Annotated[int, Query(ge=1, le=MAX_EVENTS)] = MAX_EVENTS
 ) -> JsonResponse:

@@ -12,7 +12,11 @@ from hames.tools.contract import BadArguments
 router = APIRouter(prefix="/v1/tools", tags=["tools"])
 
 
-@router.get("", response_model=Page[dict[str, Any]])
+class ToolPage(Page[dict[str, Any]]):
+    pass
+
+
+@router.get("", response_model=ToolPage)
 async def list_tools(call: ThisCall) -> JsonResponse:
     """Each version of each tool that the caller may use or oversee, with its state and recent latency."""
     return JsonResponse({"items": await call.access.tools(), "next": None})

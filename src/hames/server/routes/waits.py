@@ -34,7 +34,11 @@ class Answer(Body):
         return self
 
 
-@router.get("/waits", response_model=Page[OpenWait])
+class WaitPage(Page[OpenWait]):
+    pass
+
+
+@router.get("/waits", response_model=WaitPage)
 async def list_waits(
     call: ThisCall,
     kind: Annotated[list[Answerable] | None, Query()] = None,
