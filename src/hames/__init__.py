@@ -4,11 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hames.api.agent import Agent
+    from hames.api.agent import Agent, AgentResult
     from hames.api.model import Model
     from hames.api.runtime import RunHandle, Runtime
     from hames.context import Context
     from hames.errors import HamesError, ModelError, RunError, StepError, ToolError, UsageError, WaitTimeout
+    from hames.journal.usage import Usage
     from hames.journal.values import File
     from hames.runtime.python_workflow import workflow
     from hames.tools.contract import ToolCall
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "AgentResult",
     "Context",
     "File",
     "HamesError",
@@ -29,6 +31,7 @@ __all__ = [
     "StepError",
     "ToolCall",
     "ToolError",
+    "Usage",
     "UsageError",
     "WaitTimeout",
     "after_tool",
@@ -40,11 +43,12 @@ __all__ = [
 
 # Each is imported on first use, so that `import hames` and `hames --help` are quick.
 _MODULES = {
-    "api.agent": ["Agent"],
+    "api.agent": ["Agent", "AgentResult"],
     "api.model": ["Model"],
     "api.runtime": ["RunHandle", "Runtime"],
     "context": ["Context"],
     "errors": ["HamesError", "ModelError", "RunError", "StepError", "ToolError", "UsageError", "WaitTimeout"],
+    "journal.usage": ["Usage"],
     "journal.values": ["File"],
     "runtime.python_workflow": ["workflow"],
     "tools.contract": ["ToolCall"],

@@ -16,6 +16,8 @@ class ScriptedModel(Model):
 
     A reply is text, a value to send as JSON, a `ScriptedModel.call(...)` or a list of them, an exception to raise,
     or a function of the request that returns one of these. A function that comes last answers all further requests.
+
+    `requests` keeps them all. Of a request, only `prompt`, `messages`, `tools` and `output_schema` are public.
     """
 
     def __init__(self, *replies: Any, **entry: Any) -> None:
