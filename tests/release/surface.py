@@ -1,6 +1,7 @@
 """All that users can spell, one fact a line. To renew surface.txt: `python -m release.surface`, in tests/."""
 
 import ast
+import asyncio
 import dataclasses
 import inspect
 import json
@@ -8,21 +9,27 @@ import re
 import textwrap
 import typing
 from pathlib import Path
+from unittest import mock
 
 import hames
 import hames.testing
-from hames.api.agent import AgentResult
 from hames.cli import command
 from hames.definitions.editor_schemas import FILES, editor_schema
+from hames.definitions.templating import dates
+from hames.definitions.templating import engine as templating
+from hames.definitions.workflows_checks import RUN_FIELDS
 from hames.journal.events import Kind
-from hames.journal.usage import Usage
+from hames.models.exchange import Request
+from hames.runtime.engine import Engine
+from hames.server import problems
 from hames.server.app import create_app
-from hames.telemetry.metrics import METRICS
+from hames.telemetry import exposition
+from hames.telemetry.metrics import METRICS, Metric
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 SOURCE = Path(hames.__file__).parent
-# What exported calls give back, which users read and never import.
-RETURNED = [AgentResult, Usage]
+# A ScriptedModel hands out the providers' own Request, of which no more than this is promised.
+OF_A_REQUEST = ["prompt", "messages", "tools", "output_schema"]
 # These lack an underscore only because other layers of Hames use them.
 WIRING = {
     "Agent": {"model", "spec", "tools"},
@@ -42,11 +49,14 @@ def describe():
         "Python": python(),
         "Commands": commands(),
         "HTTP": http(),
+        "Headers": found_in_source(r'headers\.get\("(hames-[a-z-]+)"', "header"),
         "Files": files(),
+        "Templates": templates(),
         "Variables": found_in_source(r'"(HAMES_[A-Z_]+)"', "variable"),
         "Error codes": error_codes(),
         "Events": (f"event {kind}" for kind in Kind),
-        "Metrics": (f"metric {metric.name}{{{', '.join(metric.labels)}}}" for metric in METRICS),
+        "Metrics": metrics(),
+        "Alerts": found_in_source(r'(?:alert\(\s*|name, severity, trouble = )"([a-z_]+)"', "alert"),
     }
     return "\n".join(f"# {title}\n" + "".join(f"{line}\n" for line in lines) for title, lines in sections.items())
 
@@ -61,7 +71,7 @@ def python():
         for name in module.__all__
     }
     public = set(exported.values())
-    for name, value in (exported | {returned.__name__: returned for returned in RETURNED}).items():
+    for name, value in exported.items():
         if inspect.isclass(value):
             bases = [base.__name__ for base in value.__mro__[1:] if base in public or base is Exception]
             yield f"class {name}({bases[0]})" if bases else f"class {name}"
@@ -70,6 +80,8 @@ def python():
             yield from (f"{name}.{found[member]}" for member in found if member not in WIRING.get(value.__name__, ()))
         else:
             yield f"{name}{signature(parse(value))}"
+    request = dict(members(Request))
+    yield from (f"hames.testing.ScriptedModel.requests[].{request[name]}" for name in OF_A_REQUEST)
 
 
 def is_ours(cls):
@@ -203,15 +215,39 @@ def type_of(schema):
         return " | ".join(dict.fromkeys(map(type_of, options)))
     if "enum" in schema or "const" in schema:
         return " | ".join(map(json.dumps, schema.get("enum") or [schema["const"]]))
+    if isinstance(values := schema.get("additionalProperties"), dict) and "enum" in values:
+        return f"object of {type_of(values)}"
     return f"[{type_of(schema.get('items', {}))}]" if schema.get("type") == "array" else schema.get("type", "any")
 
 
 # Names that have no table of their own
 
 
+def templates():
+    """A date filter's arguments can be given by name, so they count too."""
+    yield from (f"filter {each.__name__}{signature(parse(each))}" for each in dates.FILTERS)
+    added = re.search(r"filters=\{(.*)", inspect.getsource(templating))[1]
+    yield from (f"filter {name}" for name in re.findall(r'"(\w+)":', added))
+    yield from (f"name run.{name}" for name in RUN_FIELDS)
+
+
+def metrics():
+    """Gauges are made as they are scraped."""
+
+    async def scrape():
+        async with Engine(None) as engine:
+            await exposition.expose(engine.host, engine.telemetry, (await engine.catalog()).services.tools)
+
+    with mock.patch.object(exposition, "_gauge", wraps=exposition._gauge) as gauge:
+        asyncio.run(scrape())
+    gauges = [Metric(*call.args[:3]) for call in gauge.call_args_list]
+    return [f"metric {metric.name}{{{', '.join(metric.labels)}}}" for metric in (*METRICS, *gauges)]
+
+
 def error_codes():
     """Those that the source sets or compares by name, and those in the first column of the docs' tables of codes."""
-    codes = set(found_in_source(r'(?:\bcode ?==? ?|\bfailure\()"([a-z_]+)"', "code"))
+    codes = set(found_in_source(r'(?:\bcode ?==? ?|\bfailure\(|\b_problem\(request, \d+, )"([a-z_]+)"', "code"))
+    codes |= {f"code {code}" for code in problems._HTTP_CODES.values()}
     for page in (SOURCE.parents[1] / "docs").glob("*.md"):
         for table in re.findall(
             r"^\| (?:Code|Error code|`code`) \| Cause.*?\n\n", page.read_text() + "\n", re.M | re.S
