@@ -10,6 +10,7 @@ import apsw
 import pytest
 
 from hames.journal.events import Kind
+from hames.journal.state import RunState
 from hames.store.store import open_store
 from hames.testing import replay
 from release.frozen import EXPORT, STORE_FILE, STORES, figures, finish, ledger, look_at, thaw
@@ -115,6 +116,13 @@ async def test_its_mail_is_used_once_and_nothing_is_asked_again(on_each_store):
         assert sorted(event.data["mail"] for event in events if "mail" in event.data) == letters
     [answer] = await project.events("file-approval-unread", Kind.ANSWER)
     assert (answer.data["by"], answer.data["via"]) == ("bo", "shop")
+
+
+async def test_its_closed_wait_stays_closed(on_each_store):
+    """It is a reminder's timer, which no view of the run shows."""
+    events = await on_each_store.events("agent-doubt-signal-approval-twice")
+    assert [event.path for event in events if event.kind == Kind.WAIT_CLOSED] == ["wait:remind"]
+    assert list(RunState(events).waits) == ["wait#2"]
 
 
 async def test_its_masked_variable_comes_back(on_each_store):
