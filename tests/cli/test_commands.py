@@ -14,6 +14,7 @@ from hames.definitions.documents import parse_document
 from hames.definitions.editor_schemas import editor_schema
 from hames.definitions.schemas import violations
 from hames.errors import UsageError
+from hames.evals.datasets import read_cases
 
 
 def offered(done, command):
@@ -235,6 +236,12 @@ def test_bad_params_name_their_cause():
             parse_params(pairs, document, None)
     with pytest.raises(UsageError, match="larger than the limit"):
         read_file(Path("/dev/zero"))
+
+
+def test_every_mistake_on_a_datasets_line_is_named(tmp_path):
+    (tmp_path / "cases.jsonl").write_text('{"params": 1, "answers": [{"tool": "x"}]}')
+    with pytest.raises(UsageError, match=r"line 1: params: .*; answers.0: an answer is an object"):
+        read_cases(tmp_path / "cases.jsonl")
 
 
 def test_no_escape_reaches_the_terminal_and_json_stays_the_same():

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from hames.agents.memory import Block
 from hames.definitions.base import as_list
+from hames.definitions.keywords import explain_invalid
 from hames.definitions.templates import is_template, mistake
 from hames.definitions.wording import unknown
 from hames.errors import DefinitionError, Problem, UsageError
@@ -151,8 +152,7 @@ def _case(line: str, number: int, folder: Path) -> Case:
 
 def _reason(error: Exception) -> str:
     if isinstance(error, ValidationError):
-        first = error.errors()[0]
-        return f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}"
+        return explain_invalid(error).replace("Value error, ", "")
     return f"not JSON: {error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
 
 

@@ -10,6 +10,7 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from pydantic import ValidationError
 from starlette.types import Message, Receive, Scope, Send
 
+from hames.definitions.keywords import explain_invalid
 from hames.errors import HamesError, UsageError
 from hames.journal.values import JsonObject, decode, encode
 from hames.runtime.catalog import Runnable
@@ -93,7 +94,7 @@ def _as_turn(arguments: JsonObject) -> Turn:
     try:
         return Turn.model_validate(arguments)
     except ValidationError as error:
-        raise UsageError("; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors())) from error
+        raise UsageError(explain_invalid(error)) from error
 
 
 def _result(text: str, run: JsonObject | None, is_error: bool) -> types.CallToolResult:
