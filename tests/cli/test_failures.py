@@ -1,6 +1,7 @@
 """What the command line says under a failed run."""
 
 import shlex
+import shutil
 
 import pytest
 
@@ -79,3 +80,13 @@ def test_a_failure_outside_any_task_offers_no_fork(project):
     project.write({"workflows/w.yaml": graph})
     said = project.cli("run", "w").stderr
     assert ("start a new run" in said, "hames fork" in said) == (True, False), said
+
+
+@pytest.mark.heavy
+async def test_a_failed_run_is_shown_without_its_archive(project):
+    project.write({"workflows/w.py": PYTHON, "hames.toml": '[archive]\nurl = "cold"'})
+    await project.run("body", id="a")
+    assert project.cli("archive", "--older-than", "0", "--json").json == {"archived": 1}
+    shutil.rmtree(project.folder / "cold")
+    shown = project.cli("show", "a")
+    assert (shown.returncode, "KeyError" in shown.stdout) == (0, True), shown.stderr

@@ -48,6 +48,13 @@ async def test_list_with_a_user_lists_their_runs_for_any_key_that_sees_them(shop
         assert [run["id"] for run in listed.json] == ids
 
 
+async def test_a_python_failure_on_a_server_names_its_line(shop, server, admin, tmp_path):
+    shop.write({"workflows/w.py": "import hames\n@hames.workflow\nasync def w(ctx):\n    return {}['x']"})
+    await server.node.reloader.check()
+    failed = await asyncio.to_thread(shop.cli, "run", "w", "--url", server.url, env={"HAMES_KEY": admin.key})
+    assert (failed.returncode, "workflows/w.py:4, in w" in failed.stderr) == (1, True), failed.stderr
+
+
 async def test_files_go_up_and_come_down(shop, server, admin, tmp_path):
     shop.write(
         {"workflows/echo.yaml": '{dag: {name: echo}, tasks: [{name: same, type: value, value: "{{ params.doc }}"}]}'}
