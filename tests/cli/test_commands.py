@@ -262,3 +262,8 @@ def test_editor_schemas_take_the_examples_and_refuse_a_typo():
     task = {"name": "t", "type": "tool_node", "tool": "x", "approval": True, "retries": "${RETRIES}"}
     assert violations(editor_schema("workflow"), {"dag": {"name": "w", "version": 2}, "tasks": [task]}) == []
     assert violations(editor_schema("workflow"), {"dag": {"name": "w"}, "tasks": [task | {"url": "x"}]})
+
+
+def test_an_option_after_the_command_wins_over_the_same_one_before(shop):
+    done = shop.cli("--user", "ana", "--json", "run", "pay", "-p", "amount=500", "--user=bob")
+    assert json.loads(done.stdout)["user"] == "bob"

@@ -30,10 +30,10 @@ def main() -> NoReturn:
 
 
 def _dispatch(words: list[str]) -> int:
-    leading: list[str] = []
-    while words and (length := _LEADING.get(words[0].partition("=")[0])):
+    leading: list[list[str]] = []
+    while words and (length := _LEADING.get(_flag(words[0]))):
         length = 1 if "=" in words[0] else length
-        leading, words = leading + words[:length], words[length:]
+        leading, words = [*leading, words[:length]], words[length:]
     modules = {file.stem: file for file in sorted(Path(__file__).with_name("commands").glob("[a-z]*.py"))}
     if not words or words[0] in ("--help", "-h", "help"):
         listed = "\n".join(f"  {name:<10}{_summary(file)}" for name, file in modules.items())
@@ -46,7 +46,14 @@ def _dispatch(words: list[str]) -> int:
 
     name, *rest = words
     end = rest.index("--") if "--" in rest else len(rest)
-    return invoke(name, list(modules), rest[:end] + leading + rest[end:])
+    # They move to the end, past any subcommand, and must not thereby override a later value.
+    overridden = set(map(_flag, rest[:end])) - {"--role"}
+    moved = [word for option in leading if _flag(option[0]) not in overridden for word in option]
+    return invoke(name, list(modules), rest[:end] + moved + rest[end:])
+
+
+def _flag(word: str) -> str:
+    return word.partition("=")[0]
 
 
 def _summary(file: Path) -> str:
