@@ -38,7 +38,7 @@ async def test_values_are_rendered_once_and_a_prompt_without_values_is_not_a_tem
 async def test_a_types_own_validators_are_fed_back():
     model = ScriptedModel({"day": "2026-03-04", "guests": 9}, {"day": "2026-03-04", "guests": 8})
     assert await model.ask("Book", output=Booking) == Booking(day=datetime.date(2026, 3, 4), guests=8)
-    assert "guests: Value error, a table seats 8" in model.requests[1].prompt
+    assert "guests: a table seats 8" in model.requests[1].prompt
 
 
 @pytest.mark.parametrize(

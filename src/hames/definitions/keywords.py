@@ -29,4 +29,5 @@ def explain_invalid(error: ValidationError) -> str:
 
 def list_invalid(error: ValidationError) -> list[str]:
     """Without the values, which may be secrets."""
-    return [f"{'.'.join(map(str, found['loc']))}: {found['msg']}".removeprefix(": ") for found in error.errors()]
+    mistakes = [(".".join(map(str, each["loc"])), each["msg"].removeprefix("Value error, ")) for each in error.errors()]
+    return [f"{place}: {message}" if place else message for place, message in mistakes]

@@ -152,7 +152,7 @@ def _case(line: str, number: int, folder: Path) -> Case:
 
 def _reason(error: Exception) -> str:
     if isinstance(error, ValidationError):
-        return explain_invalid(error).replace("Value error, ", "")
+        return explain_invalid(error)
     return f"not JSON: {error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
 
 
