@@ -2,7 +2,7 @@
 
 import asyncio
 
-from hames.dispatch.control import EndUser
+from hames.dispatch.programs import Caller
 from hames.evals.fork import ForkRequest
 from hames.runtime.recordings import fork
 from release.frozen import EXPORT, ledger
@@ -83,4 +83,4 @@ async def start(project, id, thread=None):
 
 async def send(project, id, action, arguments):
     control = (await project.engine()).control
-    await getattr(control, action)(await project.record(id), caller=EndUser("bo", via="shop"), **arguments)
+    await getattr(control, action)(await project.record(id), caller=Caller("bo", via="shop"), **arguments)

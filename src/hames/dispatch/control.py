@@ -6,7 +6,6 @@ import hashlib
 import json
 import re
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
 from typing import Literal
 
 from hames.clock import iso_time
@@ -31,18 +30,6 @@ from hames.store.records import RunRecord
 FOLLOW_POLL_S = 0.25
 _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 _LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class EndUser(Caller):
-    """One for whom an application's key acts."""
-
-    via: str  # the key's user
-
-
-def authorship(caller: Caller) -> JsonObject:
-    """How the record names who did something."""
-    return {"by": caller.user} | ({"via": caller.via} if isinstance(caller, EndUser) else {})
 
 
 class Control:
@@ -212,7 +199,7 @@ class Control:
             raise Conflict(f"wait {wait['id']} of run {run.id} has already been answered")
 
     async def _post(self, run: RunRecord, kind: Kind, caller: Caller, data: JsonObject, id: str | None = None) -> bool:
-        mail = Mail(kind, data | authorship(caller) | {"sent_at": self._host.clock.now()})
+        mail = Mail(kind, data | caller.authorship() | {"sent_at": self._host.clock.now()})
         posted = await self._store.inbox.post(run, mail, nonce=self._host.token(), id=id)
         self._store.hints.publish(DUE)
         self._store.hints.publish(run.uid)

@@ -19,6 +19,11 @@ class Caller:
     tenant: str = "default"
     roles: tuple[str, ...] = ()
     permissions: tuple[str, ...] = ("*",)
+    via: str | None = None  # the user of the application's key that acts for them
+
+    def authorship(self) -> JsonObject:
+        """How the record names who did something."""
+        return {"by": self.user} if self.via is None else {"by": self.user, "via": self.via}
 
 
 @dataclass(slots=True)

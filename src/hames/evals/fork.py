@@ -8,7 +8,6 @@
 
 from dataclasses import dataclass, replace
 
-from hames.dispatch.control import authorship
 from hames.dispatch.programs import Caller
 from hames.errors import Conflict, UsageError
 from hames.evals.answers import answers_of, used_answers
@@ -54,7 +53,7 @@ def plan_fork(source: Recording, asked: ForkRequest, caller: Caller) -> tuple[li
     started, kept = source.state.started.data, {event.seq for event in ends}
     later = [answer for seq, answer in answers_of(source) if seq >= cut and seq not in kept and answer["effect"]]
     limits = [*started.get("fork", {}).get("limits", ()), list(caller.permissions)]
-    fork = {"run": source.run.id, "at": at, **authorship(caller), "inherited": len(events), "limits": limits}
+    fork = {"run": source.run.id, "at": at, **caller.authorship(), "inherited": len(events), "limits": limits}
     edit = [] if asked.output is UNEDITED else [asked.output]
     identity = [source.run.uid, at, asked.version, asked.model, asked.redo_effects, edit]
     fork["digest"] = Blob.of(encode(identity)).digest[:32]

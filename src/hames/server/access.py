@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-from hames.dispatch.control import EndUser, authorship, require_label
+from hames.dispatch.control import require_label
 from hames.dispatch.programs import Caller
 from hames.dispatch.schedules import RUN_ID_PREFIX
 from hames.errors import Forbidden, HamesError, NotFound, ToolError, UsageError
@@ -81,20 +81,18 @@ class Access:
         self._pressure = pressure
         self._key = key
         self._key_text = key_text
-        self._acting = isinstance(caller, EndUser)
+        self._acting = caller.via is not None
 
     def acting_for(self, user: str, roles: Sequence[str] | None) -> "Access":
         """The end user has the key's roles, or some of them."""
         self.require("users:act")
         if not self.is_admin and (foreign := set(roles or ()) - set(self._key.roles)):
             raise Forbidden(f"this key cannot lend the role {min(foreign)!r}, which it does not hold")
-        key = self._key
-        lent = tuple(key.roles if roles is None else roles)
-        permissions = self._engine.permissions_of(lent)
-        caller = EndUser(require_label(user, "a user's name"), key.tenant, lent, permissions, via=key.user)
+        lent = self._key.roles if roles is None else roles
+        caller = with_roles(self._engine, require_label(user, "a user's name"), lent, self._key.tenant)
         if not caller.permissions:
             raise Forbidden("Hames-Roles names no role that grants anything")
-        return Access(self._engine, self._pressure, key, self._key_text, caller)
+        return Access(self._engine, self._pressure, self._key, self._key_text, replace(caller, via=self._key.user))
 
     async def is_revoked(self) -> bool:
         return await self._store.keys.find(self._key_text) is None
@@ -266,7 +264,7 @@ class Access:
         return owner == self.caller.user or (not self._acting and self.may("runs:manage"))
 
     def _provenance(self) -> JsonObject:
-        return {"key": self._key.id, "request_id": current_request_id.get(), **authorship(self.caller)}
+        return {"key": self._key.id, "request_id": current_request_id.get(), **self.caller.authorship()}
 
     async def _check_start(self, id: str | None, params: JsonObject) -> None:
         if id is not None and require_label(id, "a run's id").startswith(RUN_ID_PREFIX):
