@@ -1,6 +1,7 @@
 """The triage workflow of compare.py through a real `hames serve`: from the request to the finished run."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import statistics
@@ -37,13 +38,23 @@ async def measure(http, in_flight):
     return len(taken_ms) / (time.perf_counter() - started_at), cuts[49], cuts[94], cuts[98]
 
 
-async def main(folder):
-    async with (
-        hames_process(TestProject(folder), "serve", "--port", "0") as server,
-        aiohttp.ClientSession(
-            server.url, headers={"Authorization": f"Bearer {server.key}"}, connector=aiohttp.TCPConnector(limit=0)
-        ) as http,
-    ):
+@contextlib.asynccontextmanager
+async def serving(more_files):
+    """A server on a copy of the benchmarks' project, and a client with its key."""
+    with mocks() as url, tempfile.TemporaryDirectory(dir=HERE, prefix=".run-") as name:
+        os.environ |= {"BENCH_MOCKS": url, "BENCH_EFFECT": "read"}
+        project = TestProject(Path(shutil.copytree(HERE / "project", name, dirs_exist_ok=True)))
+        project.write(more_files)
+        async with hames_process(project, "serve", "--port", "0") as server:
+            headers, unlimited = {"Authorization": f"Bearer {server.key}"}, aiohttp.TCPConnector(limit=0)
+            async with aiohttp.ClientSession(
+                server.url, headers=headers, connector=unlimited, raise_for_status=True
+            ) as http:
+                yield server, http
+
+
+async def main():
+    async with serving({}) as (_, http):
         await measure(http, 4)
         print("| In flight | Runs/s | p50 (ms) | p95 (ms) | p99 (ms) |\n|---|---|---|---|---|")
         for in_flight in (32, 512):
@@ -51,6 +62,4 @@ async def main(folder):
 
 
 if __name__ == "__main__":
-    with mocks() as url, tempfile.TemporaryDirectory(dir=HERE, prefix=".run-") as name:
-        os.environ |= {"BENCH_MOCKS": url, "BENCH_EFFECT": "read"}
-        uvloop.run(main(Path(shutil.copytree(HERE / "project", name, dirs_exist_ok=True))))
+    uvloop.run(main())

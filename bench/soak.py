@@ -1,22 +1,12 @@
 """Memory over time in a real `hames serve`, under runs that call, converse, park and fail. Linux only."""
 
 import argparse
-import os
-import shutil
-import sys
-import tempfile
 from pathlib import Path
 
-import aiohttp
 import uvloop
-from compare import HERE, mocks
 from growth import at_a_steady_rate
 from parked import WORKFLOW, resident_mb
-from serve import REQUEST
-
-sys.path.insert(0, str(HERE.parent / "tests"))
-from support.project import TestProject
-from support.server import hames_process
+from serve import REQUEST, serving
 
 ROUNDS_PER_S = 20
 FILES = {
@@ -51,21 +41,12 @@ async def soak(server, http, minutes):
         print(f"minute {minute}: {runs:,} runs, {resident_mb(pid):.1f} MB, {files} open files", flush=True)
 
 
-async def main(folder, minutes):
-    project = TestProject(folder)
-    project.write(FILES)
-    async with (
-        hames_process(project, "serve", "--port", "0") as server,
-        aiohttp.ClientSession(
-            server.url, headers={"Authorization": f"Bearer {server.key}"}, raise_for_status=True
-        ) as http,
-    ):
+async def main(minutes):
+    async with serving(FILES) as (server, http):
         await soak(server, http, minutes)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=30)
-    with mocks() as url, tempfile.TemporaryDirectory(dir=HERE, prefix=".run-") as name:
-        os.environ |= {"BENCH_MOCKS": url, "BENCH_EFFECT": "read"}
-        uvloop.run(main(Path(shutil.copytree(HERE / "project", name, dirs_exist_ok=True)), parser.parse_args().minutes))
+    uvloop.run(main(parser.parse_args().minutes))
