@@ -1,9 +1,11 @@
+import asyncio
 import os
 
 import pytest
 
 from support.llama import llama_url as llama_url
 from support.rig import Rig
+from support.site import Site
 from support.stores import postgres as postgres
 from support.stores import s3 as s3
 from support.stores import store_url as store_url
@@ -24,6 +26,22 @@ async def project(tmp_path):
     made = TestProject(folder)
     yield made
     await made.restart()
+
+
+@pytest.fixture
+async def site():
+    async with Site() as opened:
+        yield opened
+
+
+@pytest.fixture
+def until():
+    async def until(condition):
+        async with asyncio.timeout(60):
+            while not condition():
+                await asyncio.sleep(0.005)
+
+    return until
 
 
 @pytest.hookimpl(wrapper=True)

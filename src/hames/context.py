@@ -1,5 +1,6 @@
 """Durable Python: the `Context` through which a workflow's body takes steps."""
 
+import asyncio
 import functools
 import inspect
 import itertools
@@ -12,7 +13,7 @@ from hames.definitions.base import Effect, seconds
 from hames.definitions.models import OnOverflow
 from hames.definitions.registry import label_of
 from hames.definitions.schema_shapes import written_schema_mistake
-from hames.definitions.templates import render_text
+from hames.definitions.templates import off_loop, render_text
 from hames.definitions.tools import NamedTool
 from hames.errors import UsageError
 from hames.journal import paths
@@ -66,7 +67,9 @@ class Context:
         def execute(attempt: Attempt) -> Awaitable[object]:
             return attempt.call(function, *args, **kwargs)
 
-        return await self._scope.step(_name(name), Step("function", request, execute, effect, _limit(timeout), retries))
+        step = Step("function", request, execute, effect, _limit(timeout), retries)
+        step.needs_thread = not inspect.iscoroutinefunction(function)
+        return await self._scope.step(_name(name), step)
 
     async def tool(self, tool: Any, args: Mapping[str, Any] | None = None) -> Json:
         """Call a tool through the gate. `tool` is a name, `name@version` or a `@hames.tool` function."""
@@ -98,7 +101,7 @@ class Context:
         reply = await models.ask(
             self._scope,
             _name(name),
-            _filled(prompt, values),
+            await off_loop(_filled, prompt, values),
             model=model if model is None or isinstance(model, str) else models.name_of(model),
             system=system,
             files=self._root.run.recorder.to_json(files, "files"),
@@ -141,8 +144,13 @@ class Context:
     def patched(self, name: str) -> bool:
         """False in a run that passed this point before the call was added, and True in every other."""
         if name not in self._patches:
-            order = self._root.run.order
-            self._patches[name] = self._scope.decide(f"patched {_name(name)}", lambda: not order.has_history_in(""))
+            scope, step = self._scope, f"patched {_name(name)}"
+            # On resume, another branch than the one that recorded the answer may get here first.
+            earlier = (each for path, each in scope.run.state.outcomes.items() if path.rpartition("/")[2] == step)
+            if recorded := next(earlier, None):
+                self._patches[name] = recorded.data["output"]
+            else:
+                self._patches[name] = scope.decide(step, lambda: not scope.run.order.has_passed(scope.path))
         return self._patches[name]
 
     async def gather(self, *calls: Awaitable[T]) -> list[T]:
@@ -181,7 +189,15 @@ class Context:
             return body
 
         bodies = (on_branch(index, call) for index, call in enumerate(calls))
-        return await self._scope.within(name).gather(bodies, concurrency=concurrency)
+        place = self._scope.within(name)
+        try:
+            return await place.gather(bodies, concurrency=concurrency)
+        except Exception:
+            await place.run.await_resolutions(place.branch, place.path)
+            raise
+        except asyncio.CancelledError:
+            place.branch.abandoned += [path for path in place.run.state.intents if paths.is_inside(path, place.path)]
+            raise
 
     def _resolve(self, target: Any) -> tuple[Services, str]:
         if isinstance(target, str):

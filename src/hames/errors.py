@@ -82,6 +82,10 @@ class StepError(HamesError):
         self.happened = False
 
 
+# In the details of an error that a target gave, if it says nothing of whether the effect took place.
+UNCERTAIN = "may_have_taken_effect"
+
+
 class ToolError(StepError):
     """A tool failed, and changed nothing."""
 

@@ -1,7 +1,8 @@
 """What a running program may call. The runtime builds one for each snapshot of the definitions."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 from hames.definitions.agents import AgentSpec
 from hames.definitions.project import Project
@@ -18,7 +19,21 @@ class Services:
     models: ModelLayer
     tools: Gate
     agents: Mapping[str, AgentSpec]  # those of files and of Python code
-    # Runs a workflow or an agent by name in this scope, given {params, message}. It checks the params first.
-    invoke: Callable[[Scope, str, JsonObject], Awaitable[Finish]]
-    # These services, with one more Python tool or agent.
-    including: Callable[[object], "Services"]
+    linker: "Linker"
+    agent_objects: Mapping[str, object]  # the Python agents among `agents`
+
+    async def invoke(self, scope: Scope, ref: str, request: JsonObject) -> Finish:
+        """Run a workflow or an agent by name in this scope, given {params, message}. The params are checked first."""
+        return await self.linker.invoke(self, scope, ref, request)
+
+    def including(self, value: object) -> "Services":
+        """These services, with one more Python tool or agent. It hides any other of its name."""
+        return self.linker.including(self, value)
+
+
+class Linker(Protocol):
+    """Finds programs by name and takes in Python objects. The catalog does this, a layer above."""
+
+    async def invoke(self, services: Services, scope: Scope, ref: str, request: JsonObject) -> Finish: ...
+
+    def including(self, services: Services, value: object) -> Services: ...

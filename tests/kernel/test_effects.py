@@ -78,10 +78,10 @@ async def test_a_refusal_never_clears_earlier_doubt(rig):
     assert run["status"] == "blocked"
 
 
-async def test_a_refused_connection_is_tried_again_and_then_is_an_ordinary_failure(rig):
+async def test_a_connection_that_is_refused_inside_a_function_proves_nothing(rig):
     target = Target(ConnectionRefusedError(), ConnectionRefusedError())
-    assert (await rig.run(target.program("once", retries=1)))["output"] == "handled exception"
-    assert len(target.keys) == 2
+    run = await rig.run(target.program("once", retries=1))
+    assert ([wait["kind"] for wait in run["waits"]], len(target.keys)) == (["in_doubt"], 1)
 
 
 async def test_reconcile_finds_a_payment_whose_reply_was_lost(rig):
@@ -127,7 +127,7 @@ async def test_cancel_keeps_the_open_intent_visible_and_reports_what_it_could_no
 
     record = await rig.start(lambda scope: scope.step("charge", call(blocking, effect="once")))
     await asyncio.to_thread(entered.wait)
-    run = await rig.cancel(record.id)
+    run = await rig.cancel(record.id, force=True)
     release.set()
     assert (run["status"], [wait["kind"] for wait in run["waits"]]) == ("cancelled", ["in_doubt"])
     assert "could not be stopped and may still finish: charge" in run["error"]["message"]

@@ -42,7 +42,7 @@ async def tick(rig, schedule, body=count):
 
     async def start(name, schedule, id, previous):
         rig.bodies[name] = body
-        new = NewRun(name, "python", "", {"params": {}, "previous": previous}, Caller(schedule.user), id)
+        new = NewRun(name, "python", "", {"params": {}, "previous": previous.get("output")}, Caller(schedule.user), id)
         await rig.control.start(new)
         await rig.settle(id)
 

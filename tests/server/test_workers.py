@@ -78,7 +78,7 @@ async def test_a_draining_worker_still_hears_a_cancel(rig):
     run = await rig.start(held)
     await held.entered.get()
     draining = asyncio.create_task(rig.worker.drain(3600))
-    await rig.control.cancel(run, ME)
+    await rig.control.cancel(run, ME, force=True)
     await draining
     assert (await rig.record(run.id)).status == "cancelled"
 

@@ -11,6 +11,7 @@ from hames.dispatch.worker import WorkerSettings
 from hames.runtime.engine import Engine
 from hames.store.database import StoreUnavailable
 from hames.store.store import Store
+from simulation.threads import THREADS, SimulatedPool
 
 SETTINGS = WorkerSettings(poll_s=1.0, lease_s=3.0)
 
@@ -36,6 +37,8 @@ class Process:
         with (
             patch("hames.runtime.engine.open_store", open_store),
             patch("hames.dispatch.worker.Heartbeat", NoHeartbeat),
+            patch("hames.kernel.threads.ThreadPoolExecutor", lambda size, _: SimulatedPool(self, size)),
+            patch("hames.kernel.host.IO_THREADS", THREADS),
         ):
             await engine.__aenter__()
         engine.worker.takes_all = True

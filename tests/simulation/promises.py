@@ -1,11 +1,13 @@
 """The seven promises of docs/guarantees.md, as checks against the disk and the target."""
 
 import contextlib
+import zlib
 from collections import Counter
 
 from hames.journal import paths
 from hames.journal.values import decode
 from simulation.plans import BUDGET_TOKENS
+from simulation.target import LINK
 
 
 class Promises:
@@ -53,9 +55,34 @@ class Promises:
         approved = any(isinstance(output, dict) and output.get("approved") for output in outputs)
         self.require(approved, 7, f"{attempt.path} ran with no approval")
 
+    def require_no_doubt(self, record, what, uid=None):
+        """Its intent is on disk before an effect starts, and its outcome before anything acts on it."""
+        if self._query("SELECT 1 FROM runs WHERE uid = ? AND epoch = ?", record.uid, record.epoch):
+            doubts = self._open_intents(uid or record.uid)
+            self.require(not doubts, 3, f"{what} while {doubts} was in doubt")
+
+    def check_prompt(self, record, messages):
+        """What a model is sent holds each result as it was produced, and rests on no doubt of an earlier turn."""
+        for message in messages:
+            if message["role"] == "tool" and not message["content"].startswith("{"):
+                self.require(message["content"] == LINK, 2, f"a model was sent the result {message['content']!r}")
+        for (uid,) in self._query("SELECT uid FROM runs WHERE thread = ? AND turn < ?", record.thread, record.turn):
+            self.require_no_doubt(record, "the next turn asked its model", uid)
+
+    def _open_intents(self, uid):
+        steps = dict(
+            self._query("SELECT path, kind FROM events WHERE run = ? AND kind LIKE 'step.%' ORDER BY seq", uid)
+        )
+        return [path for path, kind in steps.items() if kind == "step.intent"]
+
     def check_parked(self, record, run):
         self.require(run["waits"] or record.wake_at, 5, f"run {record.id} is parked and shows no wait")
+        done = {
+            path for (path,) in self._query("SELECT path FROM events WHERE run = ? AND kind = 'step.done'", record.uid)
+        }
         for wait in run["waits"]:
+            is_over = wait["kind"] == "approval" and wait["path"] in done
+            self.require(not is_over, 2, f"{wait['path']} has finished, and asks for approval")
             self.require(wait["kind"] != "diverged", 6, f"unchanged code diverged: {wait.get('message')}")
 
     def check_at_the_end(self, runs):
@@ -67,7 +94,10 @@ class Promises:
         self.require(all(mail[signal] == 1 for signal in self.signals), 1, "an acknowledged signal is lost or doubled")
         finished = Counter((run, path) for run, _, kind, path in stored if kind == "step.done")
         self.require(max(finished.values(), default=1) == 1, 2, "a step finished twice")
-        self._check_effects(finished, {(run, path) for run, _, kind, path in stored if kind == "step.intent"})
+        intended = {(run, path) for run, _, kind, path in stored if kind == "step.intent"}
+        shared = self._query("SELECT run, path FROM events WHERE instr(CAST(data AS TEXT), 'done_by_run')")
+        self._check_effects(finished - Counter(shared), intended)
+        self._check_secrets()
         for id, markers in self.markers.items():
             self._check_run(runs[id], markers)
         for process in self._world.processes:
@@ -75,17 +105,28 @@ class Promises:
 
     def _check_effects(self, finished, intended):
         target = self._world.target
+        self.require(max(target.applied_keys.values(), default=1) == 1, 3, "an effect happened twice under one key")
         for step in intended:
             self.require(target.applied[step] <= 1, 3, f"the effect {step[1]} happened twice")
             self.require(len(target.keys[step]) <= 1, 3, f"the key of {step[1]} changed")
             self.require(target.applied[step] >= finished[step], 3, f"{step[1]} finished and never happened")
             self.require(target.applied[step] <= finished[step], 3, f"{step[1]} happened and is not recorded as done")
 
+    def _check_secrets(self):
+        bodies = [
+            body for (body,) in self._query("SELECT data FROM events UNION SELECT outcome FROM effect_keys") if body
+        ]
+        packed = "SELECT data FROM blobs WHERE tenant != '' UNION SELECT block FROM thread_blocks"
+        bodies += [zlib.decompress(body) for (body,) in self._query(packed)]
+        answers = {body for (body,) in self._query("SELECT data FROM events WHERE kind = 'mail.answer'")}
+        text = b"".join(set(bodies) - answers).replace(b"\\", b"").decode()
+        self.require(not any(secret in text for secret in self._world.plan.secrets()), 7, "a secret is stored in clear")
+
     def _check_run(self, run, markers):
         self.require(run["ended_at"] and not run["waits"], 5, f"run {run['id']} is stuck: {run}")
         if run["name"] == "flow" and run["status"] == "succeeded":
             self.require(run["output"] in markers, 6, "a run finished on other files than it started with")
-        tokens = run["usage"]["input_tokens"] + run["usage"]["output_tokens"]
+        tokens = run["usage"]["input_tokens"] + run["usage"]["output_tokens"] if run["usage"] else 0
         self.require(tokens <= BUDGET_TOKENS, 7, f"a run used {tokens} tokens")
         code = (run["error"] or {}).get("code")
         self.require(

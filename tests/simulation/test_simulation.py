@@ -20,7 +20,12 @@ PLANTED_BUGS = {
         "pass",
         3,
     ),
-    "a once effect in doubt is sent again": (EffectInProgress.perform, 'self._step.effect == "idempotent" and ', "", 3),
+    "a once effect in doubt is sent again": (
+        EffectInProgress._may_send_again,
+        'self._step.effect == "idempotent" and ',
+        "",
+        3,
+    ),
     "parking ignores the inbox": (journals._placement, "result is Appended.MAIL", "False", 5),
     "a run resumes on today's files": (Catalogs.of_snapshot, " and self._today.snapshot.digest == digest", "", 6),
     "permissions are not checked": (ActiveRun.may, "return all(", "return True or all(", 7),

@@ -9,18 +9,23 @@ from random import Random
 
 from hames.dispatch.control import describe
 from hames.errors import Conflict
+from hames.journal.events import Event
+from hames.journal.state import RunState
+from hames.journal.summary import summarize
 from hames.journal.values import decode
 from hames.store.commits import GroupCommit
+from hames.store.database import StoreUnavailable
 from hames.store.records import COLUMNS, RunRecord
 from hames.store.schema import migrate
 from hames.store.sqlite import SqliteDatabase
-from simulation.plans import Plan
+from simulation.plans import SIGNAL, Plan
 from simulation.processes import Process
 from simulation.promises import Promises
-from simulation.target import Target
+from simulation.target import LINK, Target
 from simulation.virtual_time import VirtualClock, VirtualLoop
 
 FAULTS = ["kill", "freeze", "full disk", "lost reply", "refusal", "lost request", "dropped connection"]
+FAULTS += ["later error", "slow thread"]
 WHIMS = ["cancel", "deploy", "duplicate", "reject"]
 MAX_FAULTS = 8
 GIVE_UP_AFTER_S = 600
@@ -59,7 +64,10 @@ class World:
                 self.plan.write_files()
             await self._boot()
 
-        self._chores.append(asyncio.create_task(restart()))
+        self.background(restart())
+
+    def background(self, coroutine):
+        self._chores.append(asyncio.create_task(coroutine))
 
     async def play(self):
         self.plan.write_files()
@@ -70,7 +78,7 @@ class World:
         while loop.time() < GIVE_UP_AFTER_S and not self.promises.broken and await self._attend():
             await asyncio.sleep(self.chance.choice([0.01, 0.3, 2]))
         await self._calm_down()
-        self.promises.check_at_the_end({record.id: _view(record) for record in self._records()})
+        self.promises.check_at_the_end({record.id: self._view(record) for record in self._records()})
         for chore in self._chores:
             if chore.done():
                 chore.result()
@@ -110,7 +118,7 @@ class World:
         # A request that went unanswered, such as a retry, may still land.
         unfinished = any(not (request.done() or process.is_dead) for process, request in self._requests)
         for record in self._records():
-            run = _view(record)
+            run = self._view(record)
             if record.status in ("waiting", "blocked"):
                 self.promises.check_parked(record, run)
             for action in self._actions(record, run):
@@ -128,7 +136,7 @@ class World:
             )
 
         if not record.ended_at and self.strikes("cancel"):
-            yield steer("cancel")
+            yield steer("cancel", force=self.chance.random() < 0.5)
         elif record.status in ("failed", "cancelled") and record.id not in self._retried:
             self._retried.add(record.id)
             yield steer("retry")
@@ -141,18 +149,18 @@ class World:
                 elif wait["kind"] == "crashing":
                     yield steer("resolve", wait["id"], "retry")
                 elif wait["kind"] == "in_doubt" and (verdict := self._verdict(record, wait)):
-                    yield steer("resolve", wait["id"], verdict, output=0)
+                    yield steer("resolve", wait["id"], verdict, output=LINK)
 
     def _verdict(self, record, wait):
         """A careful person asks the target, once no request is on its way and no frozen sender could still send."""
         steps = [step for step, keys in self.target.keys.items() if wait["key"] in keys]
         if steps:
             return "done"
-        return None if self._is_any_frozen() or self.target.in_flight.total() else self.chance.choice(["retry", "fail"])
+        return None if self._is_any_frozen() or self.target.may_still_land else self.chance.choice(["retry", "fail"])
 
     async def _signal(self, record, process):
         number = next(self._signal_numbers)
-        await process.engine.control.signal(record, "go", number, process.engine.caller())
+        await process.engine.control.signal(record, SIGNAL, number, process.engine.caller())
         self.promises.signals.add(number)
 
     async def _ask(self, action):
@@ -165,6 +173,16 @@ class World:
         self._chores.append(asyncio.create_task(_unless_refused(request)))
         await asyncio.wait([request], timeout=3)
         return request.done() and request.exception() is None
+
+    def _view(self, record):
+        unstarted = dict.fromkeys(["output", "error", "stop_reason", "tasks", "usage"]) | {"waits": []}
+        summary = unstarted | (decode(record.summary) if record.summary else {})
+        if record.summary and decode(record.summary).get("waits") is None:  # Many waits are left out of it.
+            rows = self.connection.execute(
+                "SELECT seq, kind, path, at, data FROM events WHERE run = ? ORDER BY seq", [record.uid]
+            )
+            summary["waits"] = summarize(RunState(Event(*row[:4], decode(row[4])) for row in rows))["waits"]
+        return describe(record, summary)
 
     def _running(self):
         return [process for process in self.processes if process.is_running]
@@ -200,13 +218,8 @@ def _dispose(loop):
 
 
 async def _unless_refused(request):
-    with contextlib.suppress(Conflict):  # such as a second answer, or one to a run that has ended meanwhile
+    with contextlib.suppress(Conflict, StoreUnavailable):  # such as a second answer, or a request to a full disk
         await request
-
-
-def _view(record):
-    unstarted = dict.fromkeys(["output", "error", "stop_reason", "tasks", "usage"]) | {"waits": []}
-    return describe(record, unstarted | (decode(record.summary) if record.summary else {}))
 
 
 @functools.cache

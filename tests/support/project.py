@@ -71,8 +71,8 @@ class TestProject:
     async def resolve(self, run, resolution, output=None, wait=None):
         return await self._steer(run, "resolve", wait, resolution, LOCAL, output)
 
-    async def cancel(self, run):
-        return await self._steer(run, "cancel", LOCAL)
+    async def cancel(self, run, force=False):
+        return await self._steer(run, "cancel", LOCAL, force=force)
 
     async def retry(self, run):
         return await self._steer(run, "retry", LOCAL)
@@ -88,6 +88,6 @@ class TestProject:
             done.json = json.loads(done.stdout)
         return done
 
-    async def _steer(self, run, action, *args):
-        await getattr((await self.engine()).control, action)(await self.record(run), *args)
+    async def _steer(self, run, action, *args, **options):
+        await getattr((await self.engine()).control, action)(await self.record(run), *args, **options)
         return await self.settle(run)

@@ -26,7 +26,7 @@ class Rig:
         self.store = await open_store(self.url, self.folder, self.clock)
         self.host = Host(self.store, self.clock, random.Random())
         self.worker = Worker(self.host, self, self.settings)
-        self.control = Control(self.host, self.worker)
+        self.control = Control(self.host, self.worker, self)
         await self.worker.start()
         return self
 
@@ -44,6 +44,12 @@ class Rig:
 
     def python_names(self):
         return list(self.bodies)
+
+    async def secrets_of(self, run):
+        return self.secrets
+
+    async def output_schema(self, run, tool):
+        return None
 
     async def start(self, body, *, name=None, params=None, **fields):
         name = name or f"program{len(self.bodies)}"
@@ -76,8 +82,8 @@ class Rig:
         await self.control.resolve(await self.record(run), wait, resolution, ME, output)
         return await self.settle(run)
 
-    async def cancel(self, run):
-        await self.control.cancel(await self.record(run), ME)
+    async def cancel(self, run, force=False):
+        await self.control.cancel(await self.record(run), ME, force=force)
         return await self.settle(run)
 
     async def retry(self, run):

@@ -1,10 +1,7 @@
-import asyncio
 import json
 import socket
-from dataclasses import dataclass
 
 import pytest
-from aiohttp import web
 
 from hames.definitions.project import load_project
 from hames.definitions.settings import load_settings
@@ -12,6 +9,7 @@ from hames.dispatch.programs import Caller
 from hames.journal.secrets import Secrets
 from hames.tools.hooks import Hook
 from hames.tools.hub import ToolHub
+from support.site import Site
 
 
 class Desk:
@@ -65,75 +63,12 @@ class Desk:
         return await self.rig.run(lambda scope: self.gate.http_get(scope, "get", url, **options))
 
 
-@dataclass
-class Received:
-    method: str
-    target: str
-    headers: dict
-    body: bytes
-
-    @property
-    def json(self):
-        return json.loads(self.body)
-
-
-class Site:
-    """A loopback server. A route is a JSON value, a status, or a response, or a function that gives one."""
-
-    def __init__(self):
-        self.routes, self.received = {}, []
-
-    async def __aenter__(self):
-        self._runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.01)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.port = self._runner.addresses[0][1]
-        self.url = f"http://127.0.0.1:{self.port}"
-        return self
-
-    async def __aexit__(self, *_):
-        await self._runner.cleanup()
-
-    def at(self, path):
-        return [request for request in self.received if request.target.partition("?")[0] == path]
-
-    @staticmethod
-    def drop(request):
-        request.transport.close()
-        return 200
-
-    @staticmethod
-    async def hang(_):
-        await asyncio.Event().wait()
-
-    @staticmethod
-    def in_turn(*replies):
-        """The last one repeats."""
-        left = list(replies)
-        return lambda _: left.pop(0) if len(left) > 1 else left[0]
-
-    async def _handle(self, request):
-        self.received.append(Received(request.method, request.raw_path, request.headers, await request.read()))
-        reply = self.routes.get(request.path, self.routes.get("*", 404))
-        while callable(reply) or asyncio.iscoroutine(reply):
-            reply = reply(request) if callable(reply) else await reply
-        if isinstance(reply, web.StreamResponse):
-            return reply
-        return web.Response(status=reply) if isinstance(reply, int) else web.json_response(reply)
-
-
 @pytest.fixture
 async def desk(rig, tmp_path):
     desk = Desk(rig, tmp_path)
     yield desk
     for hub in desk.hubs:
         await hub.close()
-
-
-@pytest.fixture
-async def site():
-    async with Site() as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -148,13 +83,3 @@ def closed_port():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield held.getsockname()[1]
-
-
-@pytest.fixture
-def until():
-    async def until(condition):
-        async with asyncio.timeout(60):
-            while not condition():
-                await asyncio.sleep(0.005)
-
-    return until

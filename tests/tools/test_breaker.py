@@ -106,9 +106,7 @@ async def test_a_hung_tool_fills_only_its_own_cap_and_then_sheds_its_queue(desk,
     tools = [{"name": name, "endpoint": f"{site.url}/{name}", "method": "GET"} for name in ("hung", "other")]
     await desk.open(tools[0] | {"concurrency": 5, "timeout": 600, "retries": 0}, tools[1])
     stuck = asyncio.gather(*(desk.error("hung") for _ in range(30)))
-    await until(
-        lambda: len(site.at("/hung")) == 5 and len(desk.hub.capacity(desk.gate.find("hung")).slots._waiters or ()) == 25
-    )
+    await until(lambda: len(site.at("/hung")) == 5 and desk.hub.capacity(desk.gate.find("hung")).slots.waiting == 25)
     assert await desk.output("other") == "fine"
     assert len(site.at("/hung")) == 5
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from hames.agents.clipping import clip, page
 from hames.agents.conversation import Conversation
+from hames.agents.memory import describe_failure
 from hames.agents.recall import Archive
 from hames.agents.toolbox import FOUND_PER_SEARCH, Toolbox
 from hames.agents.window import Window
@@ -15,6 +16,7 @@ from hames.definitions.schemas import explain, violations
 from hames.definitions.templating.engine import as_text
 from hames.definitions.wording import suggest
 from hames.errors import StepError, ToolError
+from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
@@ -130,7 +132,7 @@ class Calls:
         if any(name in self.spec.refs(stage, self.services.tools.names()) for stage in self.spec.stages):
             message = f"{name} is not allowed in the stage '{self.toolbox.stage.name}'"
             return ToolError(message, code="not_in_stage", details={"tools": offered})
-        return ToolError(f"unknown tool {name[:200]!r}{suggest(name, offered)}", code="unknown_tool")
+        return ToolError(f"unknown tool {shorten(name, 200)!r}{suggest(name, offered)}", code="unknown_tool")
 
     async def _search_tools(self, attempt: Attempt, args: JsonObject) -> Json:
         limit = min(FOUND_PER_SEARCH, self.spec.agent.context.offer)
@@ -141,21 +143,17 @@ class Calls:
         passages = await self.archive.search(attempt, args["query"], PASSAGES_PER_SEARCH, tokens)
         return "\n".join(passages) or "Nothing was found."
 
-    async def _read_result(self, _: Attempt, args: JsonObject) -> Json:
+    async def _read_result(self, attempt: Attempt, args: JsonObject) -> Json:
         handle, offset = args["handle"], int(args.get("offset", 0))
         parts = re.fullmatch(r"([0-9]{1,9})\.([0-9]+)", handle)
         block = parts and await self.conversation.block(int(parts[1]))
         if not (parts and block and (text := block.whole.get(parts[2]))):
-            raise ToolError(f"there is no handle {handle[:50]!r}", code="bad_arguments")
+            raise ToolError(f"there is no handle {shorten(handle, 50)!r}", code="bad_arguments")
         if offset >= len(text):
             raise ToolError(f"the text has only {len(text)} characters", code="bad_arguments")
-        return page(text, handle, self._result_tokens - 1, offset)
-
-
-def describe_failure(error: StepError) -> str:
-    described: JsonObject = {"code": error.code, "message": error.message}
-    described |= {"details": error.details} if error.details else {}
-    return as_text({"error": described | ({"took_effect": True} if error.happened else {})})
+        # Masking finds the rest of a secret only after such a mark.
+        mark = "..." if attempt.scope.run.recorder.secrets.is_split_at(text, offset) else ""
+        return mark + page(text, handle, self._result_tokens - 1, offset)
 
 
 def _require_valid(call: ToolCall, schema: JsonObject) -> None:

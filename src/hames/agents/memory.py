@@ -8,6 +8,7 @@
 from dataclasses import dataclass, field, fields
 
 from hames.definitions.templating.engine import as_text
+from hames.errors import UNCERTAIN, StepError
 from hames.journal.values import JsonObject
 from hames.models.messages import Message, ToolCall, tool_message, user_message
 from hames.models.tokens import estimate_request
@@ -95,3 +96,10 @@ class Memory:
                 self.has_handles |= "whole" in value
             else:
                 setattr(self, name, value)
+
+
+def describe_failure(error: StepError) -> str:
+    described: JsonObject = {"code": error.code, "message": error.message}
+    described |= {"details": error.details} if error.details else {}
+    took_effect = error.happened and UNCERTAIN not in error.details
+    return as_text({"error": described | ({"took_effect": True} if took_effect else {})})

@@ -8,14 +8,15 @@ from itertools import count
 from typing import assert_never
 
 from hames.agents import waits
-from hames.agents.calls import Calls, describe_failure
+from hames.agents.calls import Calls
 from hames.agents.context import ContextKeeper
 from hames.agents.conversation import Conversation
+from hames.agents.memory import describe_failure
 from hames.agents.moves import WARN_AT_REPEATS, Act, Answer, Close, Enter, Limit, Progress, Think, Wait, next_move
 from hames.agents.toolbox import Toolbox
 from hames.agents.window import Window
 from hames.definitions.agents import AgentSpec, Stage, StageWait
-from hames.definitions.templates import render_text
+from hames.definitions.templates import off_loop, render_text
 from hames.definitions.templating.engine import as_text
 from hames.errors import StepError
 from hames.journal.values import Json, JsonObject
@@ -34,7 +35,7 @@ OVERTAKEN = describe_failure(StepError("It was not made, since the user sent a n
 
 async def run_agent(services: Services, scope: Scope, spec: AgentSpec, params: JsonObject, message: Json) -> Finish:
     """`spec` has no problems, and `params` are checked."""
-    agent = _Agent(services, scope, spec, params, await Conversation.open(scope))
+    agent = _Agent(services, scope, spec, params, await Conversation.open(scope, services.tools))
     await agent.hear(as_text(message or params or "Begin."), params)
     return await agent.run()
 
@@ -66,7 +67,7 @@ class _Agent:
         return finish
 
     async def _move(self) -> Finish | None:
-        match move := next_move(self._spec, self._toolbox.stage, self._progress, self._names()):
+        match move := await off_loop(next_move, self._spec, self._toolbox.stage, self._progress, self._names()):
             case Think():
                 return await self._think()
             case Act():
@@ -173,9 +174,8 @@ class _Agent:
         agent, names = self._spec.agent, self._names()
         self._progress.steps += 1
         self._turn = self._scope.within(f"turn#{self._progress.steps}")
-        parts = (
-            render_text(text, names).strip() for text in (self._spec.instructions, self._toolbox.stage.instructions)
-        )
+        texts = self._spec.instructions, self._toolbox.stage.instructions
+        parts = [(await off_loop(render_text, text, names)).strip() for text in texts]
         self._window = await self._context.prepare(self._scope, self._turn, "\n\n".join(filter(None, parts)), toolbox)
         layout = self._window.lay_out(self._memory)
         return await self._services.models.chat(

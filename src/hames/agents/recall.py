@@ -6,7 +6,6 @@ from itertools import zip_longest
 from hames.agents import keywords, vectors
 from hames.agents.clipping import clip
 from hames.agents.conversation import Conversation
-from hames.agents.memory import Block
 from hames.definitions.agents import ContextSpec
 from hames.kernel.host import Host
 from hames.kernel.steps import Attempt
@@ -45,7 +44,7 @@ class Archive:
         memory, filed = self._memory, self._conversation.filed
         unindexed = memory.between(memory.first_held + len(self._terms), memory.start)
         self._terms += [keywords.index_terms(block.text()) for block in unindexed]
-        documents = await filed.terms(memory.first_held) if filed else {}
+        documents = await filed.table.terms(memory.first_held) if filed else {}
         documents |= dict(enumerate(self._terms, memory.first_held))
         found = await asyncio.to_thread(keywords.scores, query, list(documents.values()))
         return _best(dict(zip(documents, found, strict=True)), MIN_KEYWORD_SCORE, KEYWORD_PART_OF_BEST, limit)
@@ -57,9 +56,9 @@ class Archive:
         found = dict(enumerate(similarities(wanted, own), memory.first_held))
         if filed:
             lacking = await filed.without_vectors(memory.first_held, EMBEDDED_PER_SEARCH)
-            made = await vectors.embed(host, [Block(**stored).text() for stored in lacking.values()])
-            await filed.add_vectors(dict(zip(lacking, made, strict=True)))
-            found |= await filed.nearest(wanted, memory.first_held, limit)
+            made = await vectors.embed(host, [block.text() for block in lacking.values()])
+            await filed.table.add_vectors(dict(zip(lacking, made, strict=True)))
+            found |= await filed.table.nearest(wanted, memory.first_held, limit)
         return _best(found, MIN_SIMILARITY, SIMILARITY_PART_OF_BEST, limit)
 
 

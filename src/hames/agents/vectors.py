@@ -23,14 +23,14 @@ class NoVectors(Exception):
 async def embed(host: Host, texts: Sequence[str]) -> list[bytes]:
     loop = asyncio.get_running_loop()
     try:
-        model = await asyncio.wait_for(loop.run_in_executor(host.threads["io"], _load_once), LOAD_WAIT_S)
+        model = await asyncio.wait_for(loop.run_in_executor(host.threads["io"].executor, _load_once), LOAD_WAIT_S)
     except TimeoutError:
         model = f"the embedding model has not loaded within {LOAD_WAIT_S} s"
     if isinstance(model, str):
         if model != _NO_EXTRA:
             host.store.hints.alert("vectors_unavailable", "warning", "memory", model)
         raise NoVectors(model)
-    return await loop.run_in_executor(host.threads["cpu"], lambda: [model(text[:MAX_CHARS]) for text in texts])
+    return await loop.run_in_executor(host.threads["cpu"].executor, lambda: [model(text[:MAX_CHARS]) for text in texts])
 
 
 async def embed_query(host: Host, text: str, *, enabled: bool) -> bytes:

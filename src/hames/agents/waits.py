@@ -4,7 +4,7 @@ from functools import partial
 
 from hames.agents.moves import Limit
 from hames.definitions.agents import REDIRECT_SIGNAL, Reminder, StageWait
-from hames.definitions.templates import render
+from hames.definitions.templates import off_loop, render
 from hames.definitions.templating.engine import as_text
 from hames.errors import StepError
 from hames.journal.events import Kind
@@ -17,7 +17,8 @@ async def wait_for_signal(gate: Gate, scope: Scope, wait: StageWait, names: Json
     place = scope.within("wait")
     async with place.branches() as branches:
         if wait.remind:
-            branches.start(partial(_keep_reminding, gate, wait.remind, render(wait.remind.args, names)))
+            args = await off_loop(render, wait.remind.args, names)
+            branches.start(partial(_keep_reminding, gate, wait.remind, args))
         return await place.wait_for_signal("", wait.signal, schema=wait.data_schema, timeout_s=wait.timeout)
 
 

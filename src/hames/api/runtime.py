@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -15,19 +15,22 @@ from hames.errors import RunError, UsageError
 from hames.journal.events import Event, Kind
 from hames.journal.values import File, Json, JsonObject, is_file
 from hames.kernel.run import Finish
-from hames.kernel.scope import Scope
 from hames.kernel.workflow_body import refuse_in_workflow_body
-from hames.runtime.catalog import Runnable, from_agent, from_function
+from hames.runtime.catalog import Runnable, from_agent_object, from_function
 from hames.runtime.engine import LOCAL, Engine
 from hames.runtime.objects import PythonAgent
 from hames.runtime.python_workflow import PythonWorkflow
-from hames.services import Services
 from hames.store.records import RunRecord
 from hames.tools.hooks import Hook
 from hames.tools.python import PythonTool
 
 Target = str | PythonWorkflow | PythonAgent
 Resolution = Literal["done", "retry", "fail"]
+
+# How long `result` waits for some other process to take a run whose code this one lacks.
+NO_WORKER_AFTER_S = 5.0
+
+log = logging.getLogger("hames.runtime")
 
 
 class Runtime:
@@ -57,11 +60,18 @@ class Runtime:
         self._engine = Engine(project, store=store, clock=clock, models=models, objects=objects)
         self._takes_all = worker
         self._open = False
-        self._targets: dict[str, Target] = {}
         self._started: dict[str, contextlib.ExitStack] = {}
 
     async def __aenter__(self) -> Self:
         await self._engine.__aenter__()
+        try:
+            await self._engine.catalog()
+        except BaseException as error:
+            if isinstance(error, UsageError) and error.code == "mcp_unreachable":
+                log.warning("%s", error)  # The server may be back by the first start, which asks it again.
+            else:
+                await self._engine.__aexit__()
+                raise
         self._engine.worker.takes_all = self._takes_all
         self._engine.host.observers.append(self._let_go_if_ended)
         self._open = True
@@ -82,7 +92,7 @@ class Runtime:
         id: str | None = None,
         thread: str | None = None,
         user: str | None = None,
-        roles: Sequence[str] = (),
+        roles: Sequence[str] | None = None,
     ) -> Json:
         """Start a run and give its output. An `id` that exists follows that run, and takes it over if need be."""
         return await (await self._start(target, params, message, id, thread, user, roles)).result()
@@ -96,7 +106,7 @@ class Runtime:
         id: str | None = None,
         thread: str | None = None,
         user: str | None = None,
-        roles: Sequence[str] = (),
+        roles: Sequence[str] | None = None,
     ) -> "RunHandle":
         """As `run`, but returns as soon as the run is on disk."""
         handle = await self._start(target, params, message, id, thread, user, roles)
@@ -117,29 +127,18 @@ class Runtime:
         id: str | None,
         thread: str | None,
         user: str | None,
-        roles: Sequence[str],
+        roles: Sequence[str] | None,
     ) -> "RunHandle":
         refuse_in_workflow_body("Starting a run", "ctx.step, or await the other workflow with this ctx")
         engine = self._opened()
         caller = engine.caller(user, roles)
-        record = await engine.start(self._name(target), params, message=message, id=id, thread=thread, caller=caller)
+        record = await engine.start(_runnable(target), params, message=message, id=id, thread=thread, caller=caller)
         return RunHandle(self, record, caller)
 
     def _opened(self) -> Engine:
         if not self._open:
             raise UsageError("the runtime is not open; use it as `async with hames.Runtime(folder) as runtime:`")
         return self._engine
-
-    def _name(self, target: Target) -> str:
-        if isinstance(target, str):
-            return target
-        if not isinstance(target, PythonWorkflow | PythonAgent):
-            raise UsageError(f"{target!r} is not a name, a @hames.workflow function or a hames.Agent")
-        name = target.name if isinstance(target, PythonWorkflow) else target.spec.name
-        if self._targets.get(name) is not target:
-            self._engine.given[name] = from_function(target) if isinstance(target, PythonWorkflow) else _given(target)
-            self._targets[name] = target
-        return name
 
     def _keep_advancing(self, run: RunRecord) -> None:
         if run.uid not in self._started and not self._takes_all:
@@ -169,8 +168,12 @@ class RunHandle:
             await asyncio.wait([task])
             active = None if task.cancelled() else task.result()
             if active and isinstance(active.halted, Finish) and not active.halted.error:
-                return active.recorder.secrets.mask(active.halted.output)
-        record = await self._control.follow(self._record, _has_result)
+                return active.recorder.secrets.mask({"output": active.halted.output})["output"]
+        async with contextlib.aclosing(self._control.watch(self._record)) as states:
+            async for record in states:
+                has_result = record.is_settled and record.status != "waiting"
+                if has_result or await self._control.lacks_worker(record, NO_WORKER_AFTER_S):
+                    break
         run = await self._control.view(record)
         if run["status"] != "succeeded":
             raise RunError(run)
@@ -197,10 +200,16 @@ class RunHandle:
         """Say what became of an effect that is in doubt. With "done", `output` stands for its result."""
         if resolution not in get_args(Resolution):
             raise UsageError(f"a resolution is done, retry or fail, not {resolution!r}")
-        await self._control.resolve(await self._current(), wait, resolution, self._caller, output)
+        record = await self._current()
+        if warning := await self._control.resolve(record, wait, resolution, self._caller, output):
+            log.warning("%s", warning)
+        if record.ended_at is not None:  # Nobody follows a run that has ended, so nobody else would read the answer.
+            await self._control.follow(record, lambda run: run.mail_read > record.mail_posted and run.owner is None)
 
-    async def cancel(self) -> None:
-        await self._control.cancel(await self._current(), self._caller)
+    async def cancel(self, *, force: bool = False) -> None:
+        """Effects in flight get 10 s to end, so that they are not left in doubt. `force` does not wait."""
+        await self._control.cancel(await self._current(), self._caller, force=force)
+        self._runtime._keep_advancing(self._record)
 
     async def retry(self) -> None:
         """Go on from the failed steps. The runtime advances it from here, as if it had started it."""
@@ -226,15 +235,9 @@ class RunHandle:
         return await self._control.refresh(self._record)
 
 
-def _has_result(run: RunRecord) -> bool:
-    return run.is_settled and run.status != "waiting"
-
-
-def _given(agent: PythonAgent) -> Runnable:
-    """It counts as Python, so that only a process that has the object claims its runs."""
-    runnable = from_agent(agent.spec)
-
-    async def run(services: Services, scope: Scope, request: JsonObject) -> Finish:
-        return await runnable.run(services.including(agent), scope, request)
-
-    return replace(runnable, kind="python", run=run)
+def _runnable(target: Target) -> str | Runnable:
+    if isinstance(target, str):
+        return target
+    if not isinstance(target, PythonWorkflow | PythonAgent):
+        raise UsageError(f"{target!r} is not a name, a @hames.workflow function or a hames.Agent")
+    return from_function(target) if isinstance(target, PythonWorkflow) else from_agent_object(target)

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextvars
-import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from hames.errors import RunError
@@ -19,6 +19,10 @@ from hames.store.erasure import erase_run
 from hames.store.records import RunRecord
 
 Body: TypeAlias = Callable[[Services, Scope], Awaitable[Finish]]
+
+
+_keepers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.WeakSet[asyncio.Task[None]]]
+_keepers = weakref.WeakKeyDictionary()
 
 
 class Standalone:
@@ -44,15 +48,13 @@ class Standalone:
                 finishes.append(Finish(error=error))
             return finishes[-1]
 
-        name = uuid.uuid4().hex
-        engine.given[name] = Runnable(name, "python", program)
-        record = await engine.start(name)
+        record = await engine.start(Runnable("call", "python", program))
         try:
             run = await engine.control.view(await engine.settle(record))
         finally:
             await asyncio.shield(_forget(engine, record))
         if not finishes:
-            raise RunError(run)
+            raise RunError(run | {"waits": list(map(_explained, run["waits"]))})
         return finishes[-1], Usage(**run["usage"])
 
     def _engine(self) -> asyncio.Future[Engine]:
@@ -63,7 +65,34 @@ class Standalone:
             keeper = loop.create_task(_keep_open(self._models, opened), context=contextvars.Context())
             finalizer = weakref.finalize(self, lambda: loop.is_closed() or loop.call_soon_threadsafe(keeper.cancel))
             keeper.add_done_callback(lambda _: (engines.pop(loop), finalizer.detach()))
+            _end_before_close(loop, keeper)
         return self._engines[loop]
+
+
+def _end_before_close(loop: asyncio.AbstractEventLoop, keeper: asyncio.Task[None]) -> None:
+    """`asyncio.run` cancels a loop's tasks at its end, and `loop.close` does not. asyncio has no hook for that."""
+    if loop not in _keepers:
+        keepers, close = _keepers.setdefault(loop, weakref.WeakSet()), loop.close
+
+        def end_and_close() -> None:
+            if (unfinished := [each for each in keepers if not each.done()]) and not loop.is_running():
+                for each in unfinished:
+                    each.cancel()
+                loop.run_until_complete(asyncio.wait(unfinished))
+            close()
+
+        setattr(loop, "close", end_and_close)  # noqa: B010
+    _keepers[loop].add(keeper)
+
+
+def _explained(wait: JsonObject) -> JsonObject:
+    if wait["kind"] != "in_doubt":
+        return wait
+    advice = (
+        'If the tool only reads, declare it with @hames.tool(effect="read"). If it raises to say that it changed '
+        "nothing, raise hames.ToolError. Otherwise run the agent in a hames.Runtime, where a person can resolve it"
+    )
+    return wait | {"message": f"the tool {wait.get('tool')} counts as an effect, and {wait['message']}. {advice}"}
 
 
 async def _keep_open(models: Mapping[str, Any], opened: asyncio.Future[Engine]) -> None:
@@ -81,7 +110,7 @@ async def _keep_open(models: Mapping[str, Any], opened: asyncio.Future[Engine]) 
 async def _forget(engine: Engine, record: RunRecord) -> None:
     """Stop the run if its caller has left or it waits for someone, and free its memory."""
     if (record := await engine.control.refresh(record)).ended_at is None:
-        await engine.control.cancel(record, LOCAL)
+        await engine.control.cancel(record, LOCAL, force=True)
         record = await engine.control.follow(record, lambda run: run.ended_at is not None and run.is_settled)
-    del engine.given[record.name]
-    await erase_run(engine.store, record)
+    engine.worker.bindings.forget(record.uid)
+    await erase_run(engine.store, replace(record, needs_answer=False))  # Nobody can resolve a doubt in here.

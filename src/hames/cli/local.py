@@ -11,6 +11,7 @@ from hames.dispatch.views import describe_event
 from hames.errors import Forbidden, NotFound, ToolError
 from hames.evals.fork import ForkRequest
 from hames.journal.values import Json, JsonObject
+from hames.kernel.run import EFFECT_GRACE_S
 from hames.permissions import allows
 from hames.runtime.engine import Engine
 from hames.runtime.recordings import fork
@@ -19,14 +20,13 @@ from hames.store.runs import RunFilter
 
 EVENTS_POLL_S = 0.1
 EVENTS_PER_READ = 2000
-EFFECT_GRACE_S = 10.0
 
 
 @contextlib.asynccontextmanager
 async def connect(call: Invocation, *, makes_store: bool) -> AsyncIterator["LocalClient"]:
     async with call.engine(makes_store=makes_store) as engine:
         try:
-            yield LocalClient(engine, engine.caller(call.user, call.roles or (), call.tenant))
+            yield LocalClient(engine, engine.caller(call.user, call.roles or None, call.tenant))
         finally:
             # Any other step can simply be taken again, but an effect that is cut off is left in doubt.
             in_flight = any(run.state.intents for run in engine.worker.active.values())
@@ -88,9 +88,7 @@ class LocalClient:
         self, limit: int, *, statuses: Sequence[str], name: str | None, thread: str | None, user: str | None = None
     ) -> list[JsonObject]:
         wanted = RunFilter(self.caller.tenant, statuses, name, user, thread)
-        return [
-            await self._control.view(run, exact=False) for run in await self.engine.store.runs.newest(wanted, limit)
-        ]
+        return [await self._control.list_view(run) for run in await self.engine.store.runs.newest(wanted, limit)]
 
     async def events(self, id: str) -> list[JsonObject]:
         return [describe_event(event) for event in await self._control.events(await self._find(id))]
@@ -104,12 +102,13 @@ class LocalClient:
         self._require_one_of("runs:approve", found.get("permission"))
         await self._control.approve(record, found["id"], approved, self.caller, comment)
 
-    async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json) -> None:
+    async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json) -> list[str]:
         self._require_one_of("runs:resolve")
-        await self._control.resolve(await self._find(id), wait, resolution, self.caller, output)
+        warning = await self._control.resolve(await self._find(id), wait, resolution, self.caller, output)
+        return [warning] if warning else []
 
-    async def cancel(self, id: str) -> None:
-        await self._control.cancel(await self._find(id), self.caller)
+    async def cancel(self, id: str, *, force: bool = False) -> None:
+        await self._control.cancel(await self._find(id), self.caller, force=force)
 
     async def retry(self, id: str) -> None:
         await self._control.retry(await self._find(id), self.caller)

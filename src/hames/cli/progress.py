@@ -92,4 +92,6 @@ def _detail(data: JsonObject, took_s: float) -> str:
 def _awaited(wait: JsonObject) -> str:
     if wait["kind"] == "timer" and wait.get("until"):
         return f"for {duration(max(wait['until'] - time.time(), 0))}"
+    if wait["kind"] == "timer":
+        return one_line(wait["shown"].get("message", ""))
     return {"signal": "for a signal", "approval": "for approval"}.get(wait["kind"], "for someone to resolve it")

@@ -15,6 +15,7 @@ from hames.cli.invocation import Invocation
 from hames.dispatch.views import pick_wait
 from hames.errors import Conflict, Forbidden, HamesError, NotFound, UsageError
 from hames.journal.events import BLOCKING_WAITS, ENDED, PARKED
+from hames.journal.summary import needs_answer
 from hames.journal.values import File, Json, JsonObject
 
 PROGRESS_EVERY_S = 0.5
@@ -103,11 +104,12 @@ class RemoteClient:
     async def approve(self, id: str, wait: str | None, approved: bool, comment: str | None) -> None:
         await self._answer(id, ("approval",), wait, {"approved": approved, "comment": comment})
 
-    async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json) -> None:
-        await self._answer(id, BLOCKING_WAITS, wait, {"resolution": resolution, "output": output})
+    async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json) -> list[str]:
+        run = await self._answer(id, BLOCKING_WAITS, wait, {"resolution": resolution, "output": output})
+        return list(run.get("warnings", ()))
 
-    async def cancel(self, id: str) -> None:
-        await self._json("POST", ["runs", id, "cancel"])
+    async def cancel(self, id: str, *, force: bool = False) -> None:
+        await self._json("POST", ["runs", id, "cancel"], force="true" if force else None)
 
     async def retry(self, id: str) -> None:
         await self._json("POST", ["runs", id, "retry"])
@@ -118,16 +120,18 @@ class RemoteClient:
     async def download(self, file: JsonObject) -> bytes:
         return await self._request("GET", ["files", str(file["file"])])
 
-    async def _answer(self, id: str, kinds: tuple[str, ...], wait: str | None, answer: JsonObject) -> None:
+    async def _answer(self, id: str, kinds: tuple[str, ...], wait: str | None, answer: JsonObject) -> JsonObject:
         found = pick_wait(id, (await self.run(id))["waits"], kinds, wait)
-        await self._json("POST", ["runs", id, "waits", found["id"]], answer)
+        return await self._json("POST", ["runs", id, "waits", found["id"]], answer)
 
     async def _is_at_rest(self, run: JsonObject) -> bool:
         """It has ended, or it or an earlier turn of its thread needs someone."""
         parked = [run] if run["status"] in PARKED else []
+        if run["status"] == "queued" and any(wait["id"] in ("thread", "code") for wait in run["waits"]):
+            return True
         if run["status"] == "queued" and run["thread"]:
             parked = await self.runs(1, statuses=PARKED, name=None, thread=run["thread"])
-        return run["status"] in ENDED or any(wait["kind"] != "timer" for each in parked for wait in each["waits"])
+        return run["status"] in ENDED or any(needs_answer(each["waits"]) for each in parked)
 
     async def _uploaded(self, value: Any) -> Json:
         if isinstance(value, File):

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from hames.cli.failures import Failure, frame_at
+from hames.cli.failures import Failure, frame_at, own_frame
 from hames.cli.invocation import Invocation
 from hames.cli.terminal import as_json, one_line, table
 from hames.journal.values import Json, JsonObject
 
 MAX_WAITS_SHOWN = 10
-_ROUTINE_FIELDS = ("id", "kind", "path", "since", "signal", "message")
+_ROUTINE_FIELDS = ("id", "kind", "path", "since", "signal", "message", "traceback")
 
 
 def as_text(value: Json) -> str:
@@ -53,6 +53,8 @@ def describe_wait(wait: JsonObject) -> Iterator[str]:
     }.get(wait["kind"], f"is blocked ({wait['kind']})")
     message = f": {wait['message']}" if wait.get("message") else ""
     yield f"{one_line(wait['path'] or 'The run')} {what}{message}".replace("\n", "\n  | ")
+    if frame := own_frame(wait.get("traceback", "")):
+        yield f"  at {frame}"
     for name, value in wait.items():
         if name not in _ROUTINE_FIELDS and value not in (None, {}):
             text = as_json(value)
@@ -90,6 +92,10 @@ def _commands(call: Invocation, id: str, wait: JsonObject) -> list[str]:
             return [call.spell(answer, id, wait["id"]) for answer in ("approve", "reject")]
         case "signal":
             return [call.spell("signal", id, wait["signal"], *(["JSON"] if wait.get("schema") else []))]
+        case "timer" if "blocked_by" in wait:
+            return [call.spell("show", wait["blocked_by"])]
+        case "timer" if wait["id"] == "code":
+            return [call.spell("cancel", id)]
         case "timer":
             return [call.spell("resume", id)]
     choices = [["--done", "JSON"]] * (wait["kind"] == "in_doubt") + [["--retry"], ["--fail"]]

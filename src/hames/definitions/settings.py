@@ -31,6 +31,7 @@ class Role(Spec):
 
 class Settings(Spec):
     store: str = Field(DEFAULT_STORE, repr=False, description="sqlite:///PATH or postgresql://...; HAMES_STORE wins")
+    public: list[str] = Field([], description="Variables that are no secrets, and so are not masked")
     models: Annotated[dict[str, ModelSpec], BeforeValidator(_with_default_model)] = Field({}, validate_default=True)
     smtp: SmtpSettings = Field(default_factory=SmtpSettings)
     egress: EgressSettings = Field(default_factory=EgressSettings)

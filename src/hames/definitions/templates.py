@@ -9,6 +9,7 @@ from pydantic import BeforeValidator
 from hames.definitions.environment import Expanded
 from hames.definitions.templating.engine import Failure, as_text
 from hames.definitions.templating.reads import ORDERINGS, Chain, Operand, listed_after, neighbours
+from hames.definitions.templating.sandbox import off_loop as off_loop
 from hames.definitions.templating.template import Parsed, parse
 from hames.definitions.templating.tokens import Tag, drop_leading_dots, split
 from hames.definitions.wording import lookalike

@@ -5,12 +5,13 @@ import contextlib
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import AsyncGenerator, Callable
 from typing import Literal
 
 from hames.clock import iso_time
 from hames.definitions.schemas import explain, violations
-from hames.dispatch.programs import Caller, NewRun
+from hames.dispatch.programs import Caller, NewRun, Programs
 from hames.dispatch.views import pick_wait
 from hames.dispatch.worker import Worker
 from hames.errors import Conflict, NotFound, UsageError
@@ -18,16 +19,20 @@ from hames.journal import blobs
 from hames.journal.events import BLOCKING_WAITS, ENDED, Event, Kind
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
-from hames.journal.values import BadValue, Json, JsonObject, decode, encode, to_json
+from hames.journal.usage import NO_USAGE
+from hames.journal.values import BadValue, Json, JsonObject, encode, require_shallow, to_json
 from hames.kernel.host import Host
 from hames.kernel.recorder import announce
 from hames.store.blobs import compress_large
+from hames.store.database import StoreUnavailable
 from hames.store.hints import DUE
 from hames.store.inbox import Mail
 from hames.store.journals import Append
 from hames.store.records import RunRecord
 
 FOLLOW_POLL_S = 0.25
+# How long another process gets to claim a run that this one cannot advance.
+OTHERS_CLAIM_WITHIN_S = 1.0
 _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 _LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
 
@@ -35,7 +40,8 @@ _LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
 class Control:
     """Callers are taken at their word: permissions are checked before this."""
 
-    def __init__(self, host: Host, worker: Worker) -> None:
+    def __init__(self, host: Host, worker: Worker, programs: Programs) -> None:
+        self._programs = programs
         self._host = host
         self._store = host.store
         self._worker = worker
@@ -51,7 +57,7 @@ class Control:
             first.blobs = await compress_large(first.blobs)
             # Shielded: a run stored as this worker's must be adopted, even if the caller has gone.
             created = self._store.journals.create(first)
-            created.add_done_callback(lambda done: self._on_created(done, first.run, [started, *new.inherited], owned))
+            created.add_done_callback(lambda done: self._on_created(done, new, first.run, started, owned))
         except BaseException:
             if owned:
                 self._worker.unreserve(new.caller.tenant)
@@ -59,7 +65,18 @@ class Control:
         record = await asyncio.shield(created)
         if record.request_digest != first.run.request_digest:
             raise Conflict(f"run {record.id} exists, and was started with another request")
+        if record.uid != first.run.uid and new.bound:
+            await self._bind_again(record, new)
         return record
+
+    async def _bind_again(self, run: RunRecord, new: NewRun) -> None:
+        """An object that is passed with the id of a run is the one that the run goes on with."""
+        worker = self._worker
+        if run.kind == "python" and run.status != "succeeded":
+            worker.bindings.bind(run.uid, new.bound)
+            worker.bindings.note_status(run.uid, run.status)
+            if new.is_private and worker.serves(run.name):
+                await self._store.runs.bind(run, worker.id)
 
     async def find(self, tenant: str, id: str) -> RunRecord:
         record = await self._store.runs.find(tenant, id) if _LABEL.fullmatch(id) else None
@@ -79,12 +96,51 @@ class Control:
 
     async def view(self, run: RunRecord, *, exact: bool = True) -> JsonObject:
         """The run as users get it. Without `exact`, a run under way shows its last stored summary, which is cheap."""
-        if run.summary and (run.is_settled or not exact):
-            summary = decode(run.summary)
+        if exact and not (run.summary and run.is_settled):
+            summary = summarize(RunState(await self._store.journals.read(run.uid, limit=run.next_seq)))
         else:
-            limit = run.next_seq if exact else 1
-            summary = summarize(RunState(await self._store.journals.read(run.uid, limit=limit)))
-        return describe(run, await self._store.blobs.restore(run.tenant, summary))
+            summary = await self._store.journals.summary(run)
+        summary = await self._store.blobs.restore(run.tenant, summary)
+        waits = await self._with_control_fields(run, summary["waits"]) + await self._outside_waits(run)
+        return describe(run, summary | {"waits": waits})
+
+    async def list_view(self, run: RunRecord) -> JsonObject:
+        """As `view` without `exact`. A run that cannot be read says so, and does not break the list that it is in."""
+        try:
+            return await self.view(run, exact=False)
+        except (NotFound, ValueError, RecursionError, zlib.error) as error:
+            problem = {"code": "unreadable", "message": f"the run's record cannot be read: {error}", "path": None}
+            blank: JsonObject = {"output": None, "error": None, "stop_reason": None, "tasks": {}, "waits": []}
+            return describe(run, blank | {"usage": NO_USAGE.to_json()}) | {"error": problem}
+
+    async def lacks_worker(self, run: RunRecord, for_s: float) -> bool:
+        """Whether a run has been due for this long, and neither this worker nor a known one has its code."""
+        is_due = run.owner is None and run.wake_at is not None and run.wake_at + for_s <= self._host.clock.now()
+        if not is_due or run.kind != "python":
+            return False
+        return not (await self._worker.may_take(run) or await self._worker.is_bound_elsewhere(run))
+
+    async def _outside_waits(self, run: RunRecord) -> list[JsonObject]:
+        """What keeps a queued run from starting. Its journal cannot say that, since no worker has it."""
+        if run.status != "queued":
+            return []
+        earlier = await self._store.runs.current_turn(run) if run.held else None
+        if earlier and earlier.ended_at is not None:
+            message = f"an effect of run {earlier.id}, an earlier turn of this thread, is in doubt; resolve it there"
+            shown = {"id": "thread", "message": message, "blocked_by": earlier.id}
+        elif await self.lacks_worker(run, OTHERS_CLAIM_WITHIN_S):
+            message = f"no worker has the code of {run.name}; start one that has it, or cancel the run"
+            shown = {"id": "code", "message": message}
+        else:
+            return []
+        return [shown | {"kind": "timer", "path": "", "since": iso_time(run.wake_at or run.created_at)}]
+
+    async def _with_control_fields(self, run: RunRecord, waits: list[JsonObject]) -> list[JsonObject]:
+        """Format 1 masked the signal and the permission of a wait. They are mended for good when the run next wakes."""
+        if run.format > 1 or b"${" not in encode(waits):
+            return waits
+        secrets = await self._programs.secrets_of(run)
+        return [secrets.with_control_fields({"shown": wait})["shown"] for wait in waits]
 
     async def watch(self, run: RunRecord, *, advance: bool = True) -> AsyncGenerator[RunRecord]:
         """The run now, and whenever it may have changed. With `advance`, this worker runs it if no other does."""
@@ -108,9 +164,7 @@ class Control:
         return run
 
     async def open_waits(self, run: RunRecord) -> list[JsonObject]:
-        summary = blobs.only(decode(run.summary), "waits") if run.summary else {"waits": []}
-        waits: list[JsonObject] = (await self._store.blobs.restore(run.tenant, summary))["waits"]
-        return waits
+        return await self._with_control_fields(run, await self._store.open_waits(run))
 
     async def signal(self, run: RunRecord, name: str, data: Json, caller: Caller) -> None:
         """A signal that no wait is open for is queued."""
@@ -139,14 +193,32 @@ class Control:
         resolution: Literal["done", "retry", "fail"],
         caller: Caller,
         output: Json = None,
-    ) -> None:
+    ) -> str | None:
+        """Returns a warning if the answer does less than its name suggests."""
         found = await self.find_wait(run, BLOCKING_WAITS, wait)
         if resolution == "done" and found["kind"] != "in_doubt":
             raise UsageError(f"a {found['kind']} run has no effect to call done; retry it or fail it")
-        await self._answer(run, found, {"resolution": resolution, "output": checked_json(output, "output")}, caller)
+        output = checked_json(output, "output")
+        if resolution == "done":
+            await self._require_fitting(run, found, output)
+        await self._answer(run, found, {"resolution": resolution, "output": output}, caller)
+        if resolution == "retry" and run.status in ENDED:
+            ended = "was cancelled" if run.status == "cancelled" else "has failed"
+            return (
+                f"recorded that it did not happen. Run {run.id} {ended}, so nothing is sent unless the run is retried"
+            )
+        return None
 
-    async def cancel(self, run: RunRecord, caller: Caller) -> None:
-        await self._post(run, Kind.CANCEL, caller, {})
+    async def _require_fitting(self, run: RunRecord, doubt: JsonObject, output: Json) -> None:
+        """A doubt lacks its schema if its run ended without reaching the call again."""
+        schema = doubt.get("schema") or ("tool" in doubt and await self._programs.output_schema(run, doubt["tool"]))
+        if schema and (found := violations(schema, output)):
+            message = f"the output does not fit the schema of {doubt['tool']}: {explain(found)}"
+            raise UsageError(message, code="bad_output", details={"violations": [each._asdict() for each in found]})
+
+    async def cancel(self, run: RunRecord, caller: Caller, *, force: bool = False) -> None:
+        """Effects in flight get some seconds to end, so that they are not left in doubt. `force` does not wait."""
+        await self._post(run, Kind.CANCEL, caller, {"force": True} if force else {})
 
     async def retry(self, run: RunRecord, caller: Caller) -> None:
         await self._post(run, Kind.RETRY, caller, {"permissions": list(caller.permissions)})
@@ -164,6 +236,7 @@ class Control:
             request_digest=hashlib.sha256(identity.encode()).hexdigest()[:32],
             created_at=now,
             thread=new.thread,
+            bound_to=self._worker.id if new.is_private and self._worker.serves(new.name) else None,
             next_seq=1 + len(new.inherited),
         )
         if owned:
@@ -183,14 +256,24 @@ class Control:
             first.add(event, encode(event.data))
         return first, started
 
-    def _on_created(self, created: asyncio.Future[RunRecord], new: RunRecord, events: list[Event], owned: bool) -> None:
+    def _on_created(
+        self, created: asyncio.Future[RunRecord], new: NewRun, wanted: RunRecord, started: Event, owned: bool
+    ) -> None:
         if owned:
-            self._worker.unreserve(new.tenant)
-        if created.cancelled() or created.exception() or (record := created.result()).uid != new.uid:
+            self._worker.unreserve(wanted.tenant)
+        if created.cancelled():
             return
-        announce(self._host, record, events[:1])
+        if error := created.exception():
+            if isinstance(error, StoreUnavailable):  # Its commit may have succeeded, and lost only its reply.
+                self._worker.disown(wanted.uid)
+            return
+        if (record := created.result()).uid != wanted.uid:
+            return
+        if new.bound:
+            self._worker.bindings.bind(record.uid, new.bound)
+        announce(self._host, record, [started])
         if owned and record.owner == self._worker.id:
-            self._worker.adopt(record, events)
+            self._worker.adopt(record, [started, *new.inherited])
         else:
             self._store.hints.publish(DUE)
 
@@ -231,6 +314,7 @@ def require_label(text: str, what: str) -> str:
 
 def checked_json(value: object, field: str) -> Json:
     try:
-        return to_json(value, field)
+        require_shallow(plain := to_json(value, field), field)
+        return plain
     except BadValue as error:
         raise UsageError(error.message, code=error.code) from error

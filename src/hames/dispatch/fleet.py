@@ -10,7 +10,7 @@ from hames.definitions.fleet import TemporalSettings
 from hames.dispatch.programs import Programs
 from hames.dispatch.worker import Worker, WorkerSettings
 from hames.extras import needs_extra
-from hames.journal.events import FORMAT, Event
+from hames.journal.events import Event
 from hames.kernel.host import Host
 from hames.store import offers
 from hames.store.records import RunRecord
@@ -85,7 +85,7 @@ class FleetWorker(Worker):
                 run = next(iter(await self._store.runs.by_uids([uid])), None)
                 if run is None or not self._wants_worker(run):
                     return run
-                if run.format > FORMAT or (run.kind == "python" and run.name not in self._programs.python_names()):
+                if not await self.may_take(run):
                     raise NotHere(f"this worker does not have the code of {run.name}")
                 if run.owner is None:
                     self.nudge()
@@ -102,10 +102,10 @@ class FleetWorker(Worker):
 
     async def _due(self, now: float) -> list[RunRecord]:
         if not self.takes_all:
-            return [run for run in await super()._due(now) if self._is_of_this_pool(run.name)]
+            return [run for run in await super()._due(now) if self.serves(run.name)]
         orphans = await offers.orphans(self._store, now - ORPHAN_WAIT_S)
-        uids = self._placed.keys() | {run.uid for run in orphans if self._is_of_this_pool(run.name)}
+        uids = self._placed.keys() | {run.uid for run in orphans if self.serves(run.name)}
         return await self._due_among(uids, now) if uids else []
 
-    def _is_of_this_pool(self, name: str) -> bool:
+    def serves(self, name: str) -> bool:
         return self._temporal.pool_of(name) == self._temporal.pool

@@ -1,7 +1,7 @@
 """What the dispatcher needs to know about programs. The runtime supplies it."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from hames.journal.blobs import Blob
 from hames.journal.events import Event
@@ -26,6 +26,9 @@ class Caller:
         return {"by": self.user} if self.via is None else {"by": self.user, "via": self.via}
 
 
+Code: TypeAlias = object  # a Python workflow or agent, in whatever form `Programs` wants it
+
+
 @dataclass(slots=True)
 class NewRun:
     """A checked request to start a run."""
@@ -43,6 +46,8 @@ class NewRun:
     context: JsonObject = field(default_factory=dict)  # recorded with the start, but no part of the request
     files: list[Blob] = field(default_factory=list)  # those that the request names and the store lacks
     inherited: list[Event] = field(default_factory=list)  # a fork's events after its start, ready to store
+    bound: Code | None = None  # the object that it is started with
+    is_private: bool = False  # that object is not the project's, so no other worker may use the project's for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,4 +61,9 @@ class Programs(Protocol):
         """The program of a run, on the definitions that it started with. A `UsageError` blocks the run."""
 
     def python_names(self) -> list[str]:
-        """The Python workflows that this process has."""
+        """The names under which this process has code for a run that was started with a Python object."""
+
+    async def secrets_of(self, run: RunRecord) -> Secrets: ...
+
+    async def output_schema(self, run: RunRecord, tool: str) -> JsonObject | None:
+        """What the output of one of the run's tools must fit."""

@@ -16,12 +16,13 @@ from cronsim import CronSim
 from hames.definitions.workflows import ScheduleSpec
 from hames.dispatch.programs import Caller
 from hames.errors import Conflict, UsageError
-from hames.journal.values import Json, JsonObject, decode
+from hames.journal.blobs import only
+from hames.journal.values import JsonObject, decode
 from hames.kernel.host import Host
 from hames.store.records import RunRecord
 from hames.store.runs import RunFilter
 
-Start: TypeAlias = Callable[[str, ScheduleSpec, str, Json], Awaitable[object]]  # name, schedule, id, previous
+Start: TypeAlias = Callable[[str, ScheduleSpec, str, JsonObject], Awaitable[object]]  # name, schedule, id, previous
 
 RUN_ID_PREFIX = "schedule:"
 TENANT = Caller().tenant
@@ -80,9 +81,12 @@ class Scheduler:
         wanted = RunFilter(TENANT, statuses, name, schedule.user, id_prefix=RUN_ID_PREFIX)
         return next(iter(await self._store.runs.newest(wanted, 1)), None)
 
-    async def _previous_output(self, name: str, schedule: ScheduleSpec) -> Json:
+    async def _previous_output(self, name: str, schedule: ScheduleSpec) -> JsonObject:
+        """As it is stored: under `output`, with what it takes to unmask it."""
         run = await self._newest(name, schedule, "succeeded")
-        return (await self._store.blobs.restore(TENANT, decode(run.summary)))["output"] if run and run.summary else None
+        return (
+            await self._store.blobs.restore(TENANT, only(decode(run.summary), "output")) if run and run.summary else {}
+        )
 
 
 def _see(state: JsonObject | None, schedule: ScheduleSpec, now: float, is_busy: bool) -> JsonObject:

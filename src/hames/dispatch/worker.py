@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from hames.dispatch.bindings import Bindings
 from hames.dispatch.fairness import Slots, in_fair_order
 from hames.dispatch.heartbeat import Heartbeat
 from hames.dispatch.programs import Program, Programs
 from hames.errors import HamesError, StepError, UsageError
 from hames.journal.events import FORMAT, Event
-from hames.journal.state import RunState
 from hames.kernel.execution import advance
 from hames.kernel.host import Host
 from hames.kernel.run import ActiveRun, Finish, HandOver, Lost
@@ -47,6 +47,7 @@ class Worker:
         self.takes_all = False
         self.settings = settings or WorkerSettings()
         self.active: dict[str, ActiveRun] = {}
+        self.bindings = Bindings()
         self._host = host
         self._store = host.store
         self._programs = programs
@@ -114,6 +115,24 @@ class Worker:
     def advancing(self, uid: str) -> asyncio.Task[ActiveRun | None] | None:
         return self._tasks.get(uid)
 
+    def serves(self, name: str) -> bool:
+        """Whether runs of this name are for this worker at all."""
+        return True
+
+    async def has_code(self, run: RunRecord) -> bool:
+        """Whether this worker has the program of a run. One that is bound to a live worker's object is not its own."""
+        if run.kind != "python" or self.bindings.get(run.uid):
+            return True
+        return run.name in self._programs.python_names() and not await self.is_bound_elsewhere(run)
+
+    async def is_bound_elsewhere(self, run: RunRecord) -> bool:
+        if run.bound_to is None or run.bound_to == self.id:
+            return False
+        return await self._store.presence.is_alive(run.bound_to, self.settings.lease_s)
+
+    async def may_take(self, run: RunRecord) -> bool:
+        return run.format <= FORMAT and (await self.has_code(run) or not await self._store.runs.needs_code(run))
+
     def reserve(self, tenant: str) -> bool:
         """Set room aside for a run that is being created, so that it can start with no claim. Then `unreserve`."""
         if self._room(tenant) <= 0 or tenant in self._backlog:
@@ -131,6 +150,10 @@ class Worker:
         earlier = self._tasks.get(record.uid)
         self._slots.take(record.tenant)
         self._tasks[record.uid] = asyncio.create_task(self._advance(record, events, earlier))
+
+    def disown(self, uid: str) -> None:
+        """Give up a run that may have been stored as this worker's, once the store is back."""
+        self._store.runs.take_from(self.id, self._host.clock.now(), uid=uid)
 
     def _room(self, tenant: str) -> int:
         if self._draining:
@@ -171,13 +194,15 @@ class Worker:
         for uid in await runs.with_mail(self.id) if self.active else ():
             if run := self.active.get(uid):
                 run.notice_mail()
-        if self._draining or not (self.takes_all or self._followed.keys() - self._tasks.keys()):
+        if self._draining or not (self.takes_all or self.bindings or self._followed.keys() - self._tasks.keys()):
             self._backlog = set()
             return None
         for owner in await runs.owners():
             if owner != self.id and not await self._store.presence.is_alive(owner, self.settings.lease_s):
                 await runs.take_from(owner, now)
-        await asyncio.gather(*map(self._claim, self._choose(await self._due(now))))
+        due = {record.uid: record for record in (*await self._due(now), *await self._due_and_bound_here(now))}
+        takable = [record for record in due.values() if await self.may_take(record)]
+        await asyncio.gather(*map(self._claim, self._choose(takable)))
         return await runs.next_wake_at(now)
 
     def _choose(self, due: list[RunRecord]) -> list[RunRecord]:
@@ -214,15 +239,22 @@ class Worker:
         ]
 
     async def _due_among(self, uids: set[str], now: float) -> list[RunRecord]:
-        runs, names = self._store.runs, self._programs.python_names()
+        runs = self._store.runs
         followed = await runs.by_uids(list(uids - self._tasks.keys()))
         followed += [turn for record in followed if record.held and (turn := await runs.current_turn(record))]
         return [
             record
-            for record in {record.uid: record for record in followed}.values()
+            for record in followed
             if record.owner is None and record.wake_at is not None and record.wake_at <= now
-            if record.format <= FORMAT and (record.kind != "python" or record.name in names)
         ]
+
+    async def _due_and_bound_here(self, now: float) -> list[RunRecord]:
+        """No other worker takes these, so this one must, whether or not anybody follows them."""
+        due = await self._store.runs.due_and_bound_to(now, self.id, self.settings.max_runs) if self.bindings else []
+        for record in due:
+            if not self.bindings.get(record.uid):
+                await self._store.runs.bind(record, None)
+        return due
 
     def _admits(self, record: RunRecord) -> bool:
         if record.crashes < _FIRST_SUSPICION:
@@ -269,7 +301,7 @@ class Worker:
 
     async def _run_program(self, record: RunRecord, events: list[Event] | None, program: Program) -> ActiveRun:
         events = events or await self._store.journals.read(record.uid, limit=record.next_seq)
-        run = self.active[record.uid] = ActiveRun(self._host, record, RunState(events), program.secrets)
+        run = self.active[record.uid] = ActiveRun(self._host, record, events, program.secrets)
         run.draining = self._draining
         if record.uid in self._suspects:
             run.recorder.on_progress = lambda: self._clear(record.uid)
@@ -277,6 +309,7 @@ class Worker:
             await advance(run, program.body)
         finally:
             del self.active[record.uid]
+        self.bindings.note_status(record.uid, run.state.status)
         if not run.state.ended or run.has_mail:
             self.nudge()
         return run

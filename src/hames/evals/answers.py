@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from hames.evals.recording import Recording
 from hames.journal.events import Event, Kind
+from hames.journal.secrets import MARKER
 from hames.journal.state import RunState
 from hames.journal.values import Json, JsonObject
 from hames.kernel.run import ActiveRun
@@ -28,7 +29,10 @@ def answers_of(recording: Recording) -> Iterator[tuple[int, JsonObject]]:
             "request": request,
             "effect": outcome.path in effects and happened,
         }
-        yield outcome.seq, answer | ending
+        asked = recording.state.requests[outcome.path].data
+        masks = {field: names for field, names in outcome.data.get(MARKER, {}).items() if field in ending}
+        masks |= {field: names for field, names in asked.get(MARKER, {}).items() if field == "request"}
+        yield outcome.seq, answer | ending | ({MARKER: masks} if masks else {})
 
 
 def used_answers(state: RunState) -> set[int]:
@@ -50,7 +54,8 @@ class Answers:
 
     @classmethod
     async def of(cls, run: ActiveRun) -> "Answers":
-        return cls(run, (await run.recorder.load(run.state.started, "data"))["data"])
+        stored = (await run.recorder.load(run.state.started, "data"))["data"]
+        return cls(run, [run.recorder.secrets.unmask(answer, even_changed=True) for answer in stored])
 
     def find(self, fits: Callable[[JsonObject], bool], *, again: bool = False) -> int | None:
         """The first that fits and is unused or, with `again`, the last that fits if all are used."""
@@ -59,8 +64,8 @@ class Answers:
         return next(unused, fitting[-1] if fitting and again else None)
 
     def same_as(self, asking: Asking) -> Callable[[JsonObject], bool]:
-        request = self._run.recorder.secrets.mask(asking.request)
-        return lambda answer: is_alike(answer, asking) and answer["request"] == request
+        same = self._run.recorder.secrets.same
+        return lambda answer: is_alike(answer, asking) and same(answer["request"], asking.request)
 
     def give(self, asking: Asking, number: int) -> None:
         self._used.add(number)

@@ -16,12 +16,14 @@ from hames.evals.recording import Recording
 from hames.journal import blobs, paths
 from hames.journal.blobs import Blob
 from hames.journal.events import Event, Kind
+from hames.journal.secrets import MARKER, Secrets
 from hames.journal.state import RunState
 from hames.journal.usage import NO_USAGE
 from hames.journal.values import Json, JsonObject, encode
 from hames.models.messages import assistant_message
 
 UNEDITED: Json = object()
+_INHERITED = ("key", "via", "model", "versions", "agent", MARKER)  # of what the source's start records
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,9 @@ class ForkRequest:
     redo_effects: bool = False
 
 
-def plan_fork(source: Recording, asked: ForkRequest, caller: Caller) -> tuple[list[Event], JsonObject]:
+def plan_fork(
+    source: Recording, asked: ForkRequest, caller: Caller, secrets: Secrets
+) -> tuple[list[Event], JsonObject]:
     """The events that follow the fork's start, and what that start records besides the request."""
     if source.state.intents:
         listed = ", ".join(map(paths.shown, source.state.intents))
@@ -46,7 +50,7 @@ def plan_fork(source: Recording, asked: ForkRequest, caller: Caller) -> tuple[li
     events = source.events[:cut]
     in_flight = RunState(events).intents
     ends = [next(event for event in source.events[cut:] if _closes(event, path)) for path in in_flight]
-    events += ends + ([] if asked.output is UNEDITED else _edited(source, at, asked.output))
+    events += ends + ([] if asked.output is UNEDITED else _edited(source, at, asked.output, secrets))
     events = _without_unused_approvals([replace(event, seq=seq) for seq, event in enumerate(events)])
     events += _tidying(events)
 
@@ -57,7 +61,7 @@ def plan_fork(source: Recording, asked: ForkRequest, caller: Caller) -> tuple[li
     edit = [] if asked.output is UNEDITED else [asked.output]
     identity = [source.run.uid, at, asked.version, asked.model, asked.redo_effects, edit]
     fork["digest"] = Blob.of(encode(identity)).digest[:32]
-    context: JsonObject = {name: started[name] for name in ("key", "via", "model", "versions") if name in started}
+    context: JsonObject = {name: started[name] for name in _INHERITED if name in started}
     # What the source would have been kept from repeating has happened too.
     used = used_answers(source.state)
     unreached = [answer for number, answer in enumerate(started.get("data", ())) if number not in used]
@@ -83,14 +87,17 @@ def _closes(event: Event, path: str) -> bool:
     return event.path == path and event.kind in (Kind.STEP_DONE, Kind.STEP_FAILED, Kind.WITHDRAWN)
 
 
-def _edited(source: Recording, at: str, output: Json) -> list[Event]:
+def _edited(source: Recording, at: str, output: Json, secrets: Secrets) -> list[Event]:
     state = source.state
     if scope := state.scopes.get(at):
-        return [scope, replace(scope, kind=Kind.SCOPE_DONE, data={"status": "succeeded", "output": output})]
+        return [
+            scope,
+            replace(scope, kind=Kind.SCOPE_DONE, data=secrets.mask({"status": "succeeded", "output": output})),
+        ]
     if (asked := state.requests.get(at)) is None or "request" not in asked.data:
         raise UsageError(f"{at} has no outcome of its own to replace; name a task or a call that ended")
-    type = asked.data["type"]
-    data = {"type": type, "request": asked.data["request"], "output": _reply(output) if type == "model" else output}
+    type, request = asked.data["type"], secrets.unmask(asked.data)["request"]
+    data = secrets.mask({"type": type, "request": request, "output": _reply(output) if type == "model" else output})
     # The gate's checks and the approval come before the call, and must not be asked for again.
     before = [event for event in source.events[: asked.seq] if event.path in (f"{at}:check", f"{at}:approval")]
     return [*before, replace(asked, kind=Kind.STEP_DONE, data=data | {"detail": {"edited": True}})]

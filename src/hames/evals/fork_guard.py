@@ -7,11 +7,9 @@ gets the recorded outcome, and another request of the same tool asks a person.
 from hames.errors import ToolError
 from hames.evals.answers import Answers, inherited_events, is_alike, settle
 from hames.journal.events import Event, error_to_json
+from hames.journal.paths import REDO
 from hames.journal.values import JsonObject
-from hames.kernel.scope import Scope
 from hames.kernel.understudy import Asking
-
-REDO = ":redo"
 
 
 def is_inherited_model_call(started: JsonObject, asked: Event) -> bool:
@@ -38,7 +36,6 @@ class ForkGuard:
     async def _ask(self, asking: Asking) -> None:
         scope = asking.scope
         message = f"run {self._started['fork']['run']} has done such an effect already; approve to do this one too"
-        place = Scope(scope.run, scope.branch, asking.path, scope)
-        answer = await place.wait_for_approval(REDO, asking.request, message=message)
+        answer = await scope.at(asking.path).wait_for_approval(REDO, asking.request, message=message)
         if not answer["approved"]:
             settle(asking, error=error_to_json(ToolError(f"{answer['by']} rejected it", code="rejected"), asking.path))

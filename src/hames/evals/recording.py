@@ -1,7 +1,6 @@
 """A run with all that it takes to replay it, apart from any store. Its file is a stored format."""
 
 import base64
-import hashlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -15,7 +14,7 @@ from hames.errors import NotFound, UsageError
 from hames.journal.blobs import Blob
 from hames.journal.events import FORMAT, Event, Kind
 from hames.journal.state import RunState
-from hames.journal.values import Json, JsonObject, decode, is_file
+from hames.journal.values import Json, JsonObject, decode, files_in
 from hames.store.conversations import ThreadBlocks
 from hames.store.records import RunRecord
 from hames.store.store import Store
@@ -73,7 +72,7 @@ async def record(store: Store, run: RunRecord, events: list[Event], discovered: 
 async def load_files(store: Store, tenant: str, value: Json) -> list[Blob]:
     """Those that `value` names and the store has."""
     found = []
-    for digest, content_type in dict(_files_in(value)).items():
+    for digest, content_type in {file["file"]: str(file["content_type"]) for file in files_in(value)}.items():
         try:
             found.append(Blob(digest, await store.blobs.get(tenant, digest), content_type))
         except NotFound:
@@ -98,7 +97,7 @@ class _StoredFile(BaseModel):
 
 
 class _Stored(BaseModel):
-    hames_recording: Literal[1]
+    hames_recording: Literal[1, 2]
     run: _StoredRun
     events: list[Event] = Field(min_length=1)
     discovered: JsonObject
@@ -142,13 +141,3 @@ def without_detail(data: JsonObject) -> JsonObject:
     """Raw bodies and tracebacks are most of a journal, and no program reads them. A tool's caption it may."""
     kept = {name: value for name, value in data.items() if name != "detail"}
     return kept | {"detail": {"display": data["detail"]["display"]}} if "display" in data.get("detail", ()) else kept
-
-
-def _files_in(value: Json) -> Iterator[tuple[str, str]]:
-    if is_file(value):
-        digest = value["file"]
-        if isinstance(digest, str) and len(digest) == 2 * hashlib.sha256().digest_size and digest.isalnum():
-            yield digest, str(value["content_type"])
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _files_in(item)

@@ -24,7 +24,21 @@ _SURROGATES = re.compile("[\ud800-\udfff]")
 _JSON_BREAKS = re.compile(r"\\[nrt]")
 # What is the journal's own, or the definitions'. All else in an event may hold users' data, and so will a new field.
 _OWN_FIELDS = frozenset(
-    {"type", "kind", "id", "wait", "mail", "status", "stop_reason", "effect", "masked", "usage", "took", "until"}
+    {
+        "type",
+        "kind",
+        "id",
+        "wait",
+        "mail",
+        "status",
+        "stop_reason",
+        "effect",
+        "masked",
+        "secrets",
+        "usage",
+        "took",
+        "until",
+    }
     | {"sent_at", "tasks", "roles", "permissions", "versions", "rollouts", "model"}
 )
 _OWN_PARTS = {

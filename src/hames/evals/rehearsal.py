@@ -54,11 +54,15 @@ class Rehearsal:
         exact = self._answers.find(self._answers.same_as(asking), again=True)
         if exact is not None:
             return exact
-        request = asking.scope.run.recorder.secrets.mask(asking.request)
-        return self._answers.find(
-            lambda answer: "path" not in answer and is_alike(answer, asking) and contains(request, answer["request"]),
-            again=True,
-        )
+        redact = asking.scope.run.recorder.secrets.redact
+
+        def fits(answer: JsonObject) -> bool:
+            is_written = "path" not in answer
+            return (
+                is_written and is_alike(answer, asking) and contains(redact(asking.request), redact(answer["request"]))
+            )
+
+        return self._answers.find(fits, again=True)
 
     def _answer(self, asking: Asking, number: int | None) -> bool:
         if number is not None:

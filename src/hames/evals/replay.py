@@ -9,10 +9,12 @@ from hames.clock import Clock
 from hames.dispatch.programs import Program
 from hames.evals.answers import inherited_events
 from hames.evals.difference import describe_difference
-from hames.evals.fork_guard import REDO, is_inherited_model_call
+from hames.evals.fork_guard import is_inherited_model_call
 from hames.evals.recording import Recording
 from hames.journal import paths
-from hames.journal.events import Event, Kind
+from hames.journal.events import Event, Kind, stored_data
+from hames.journal.paths import REDO
+from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
 from hames.journal.values import Json, JsonObject
 from hames.kernel.execution import advance
@@ -66,11 +68,13 @@ async def replay(recording: Recording, program: Program) -> Replay:
             await advance(run, program.body)
             if isinstance(run.halted, Lost) and run.halted.error:
                 raise run.halted.error
-            ended = await store.blobs.restore(run.record.tenant, run.state.ended.data) if run.state.ended else {}
+            ended = (
+                await store.blobs.restore(run.record.tenant, stored_data(run.state.ended)) if run.state.ended else {}
+            )
         finally:
             host.close()
     difference = _changed(run) or _new(run, listener, recording) or _missing(run, recording, ended)
-    ending = None if difference else _other_ending(recording, ended)
+    ending = None if difference else _other_ending(recording, ended, program.secrets)
     requests = sum("request" in asked.data for asked in recording.state.requests.values())
     status = ended.get("status", recording.state.status)
     return Replay(recording.run.id, requests, difference, ending, status, ended.get("output"), ended.get("error"))
@@ -85,7 +89,8 @@ class _Listener:
 
     async def consider(self, asking: Asking) -> None:
         run = asking.scope.run
-        if asking.path not in run.state.requests and asking.path + REDO not in run.state.requests:
+        waits_to_redo = any(path.endswith(REDO) and paths.is_inside(path, asking.path) for path in run.state.waits)
+        if asking.path not in run.state.requests and asking.path + REDO not in run.state.requests and not waits_to_redo:
             self.unrecorded[asking.path] = asking
         try:
             while True:
@@ -105,7 +110,8 @@ async def _prepare(host: Host, recording: Recording, program: Program) -> tuple[
     record.crashes = record.mail_posted = record.mail_read = 0
     await host.store.journals.create(Append(record, blobs=recording.files))
     await _file_earlier_turns(host.store, recording)
-    run = ActiveRun(host, record, _reopened(recording), program.secrets)
+    run = ActiveRun(host, record, recording.events, program.secrets)
+    _reopen(run.state)
     run.understudy = listener = _Listener(run.state.started.data)
     return run, listener
 
@@ -116,16 +122,14 @@ async def _file_earlier_turns(store: Store, recording: Recording) -> None:
         await filed.file(memory["head"]["end"] - len(recording.blocks), [(block, "") for block in recording.blocks])
 
 
-def _reopened(recording: Recording) -> RunState:
-    """The recorded state less the ends of the run and its scopes. What a fork inherited was never its own work."""
-    state = RunState(recording.events)
+def _reopen(state: RunState) -> None:
+    """Forget the ends of the run and its scopes. What a fork inherited was never its own work."""
     inherited = inherited_events(state.started.data)
     state.ended, state.status, state.mail = None, "running", {}
     state.outcomes = {
         path: outcome for path, outcome in state.outcomes.items() if path not in state.scopes or outcome.seq < inherited
     }
     state.waits = {path: wait for path, wait in state.waits.items() if wait.data["kind"] not in _CODE_BLOCKS}
-    return state
 
 
 def _changed(run: ActiveRun) -> Difference | None:
@@ -151,7 +155,7 @@ def _new(run: ActiveRun, listener: _Listener, recording: Recording) -> Differenc
     if was_cut_short or not (isinstance(run.halted, Park) and listener.unrecorded):
         return None
     asking = next(iter(listener.unrecorded.values()))
-    path, request = paths.shown(asking.path), run.recorder.secrets.mask(asking.request)
+    path, request = paths.shown(asking.path), run.recorder.secrets.redact(asking.request)
     message = f"there is a new {asking.type} request at {path}"
     return Difference("new", path, message, describe_difference({}, request), None, request)
 
@@ -180,12 +184,14 @@ def _may_be_passed_over(recording: Recording, asked: Event) -> bool:
     return False
 
 
-def _other_ending(recording: Recording, ended: JsonObject) -> Difference | None:
+def _other_ending(recording: Recording, ended: JsonObject, secrets: Secrets) -> Difference | None:
     if not ended or recording.state.ended is None or recording.state.status == "cancelled":
         return None
     recorded, current = (
-        {"status": data["status"], "output": data["output"], "error": data.get("error", {}).get("message")}
-        for data in (recording.state.ended.data, ended)
+        secrets.redact(
+            {"status": data["status"], "output": data["output"], "error": data.get("error", {}).get("message")}
+        )
+        for data in (secrets.unmask(each, even_changed=True) for each in (recording.state.ended.data, ended))
     )
     diff = describe_difference(recorded, current)
     return Difference("ending", "", "the run ends otherwise", diff, recorded, current) if diff else None

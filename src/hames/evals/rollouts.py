@@ -163,7 +163,7 @@ class Rollouts:
             await _save(transaction, rollout)
             return rollout
 
-        if (rollout := await self._store.commits.write(work)) and rollout.state == "rolled_back":
+        if (rollout := await self._store.commits.write(work, patient=True)) and rollout.state == "rolled_back":
             self._fresh_until = 0
             message = f"{rollout.name} was rolled back: {rollout.reason}"
             log.warning("%s", message)

@@ -2,19 +2,24 @@
 
 import hashlib
 import itertools
+import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from hames.journal.secrets import MARKER
 from hames.journal.values import File, Json, JsonObject, decode, encode, refuse, to_json
 
 INLINE_BYTES = 2048
 REFERENCES = "$blobs"
+# Up to this size, hashing or compressing takes a few milliseconds at worst, and stays on the event loop.
+LARGE_BYTES = 256 * 1024
 PAGE_BYTES = 64 * 1024
 PAGE_LEVELS = 4
 
 # The fold reads none of these, so it never needs a blob.
-_SPILLABLE = ("request", "output", "detail", "data", "waits")
+_SPILLABLE = ("request", "output", "detail", "data")
+_ABOUT_MASKING = (MARKER, "masked")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,13 +40,21 @@ def file_to_blob(file: File) -> tuple[JsonObject, Blob]:
     return {"file": blob.digest, "name": file.name, "content_type": file.content_type, "size": len(file.data)}, blob
 
 
-def to_json_with_files(value: object, field: str, files: list[Blob]) -> Json:
+class TooLargeToHash(Exception):
+    """The files of a value are over the `max_bytes` of `to_json_with_files`."""
+
+
+def to_json_with_files(value: object, field: str, files: list[Blob], max_bytes: float = math.inf) -> Json:
     """As `to_json`, with each `File` or bytes turned into a file's value and added to `files`."""
 
     def keep(part: object, field: str) -> Json:
+        nonlocal max_bytes
         if not isinstance(part, File | bytes):
             return refuse(part, field)
-        described, blob = file_to_blob(part if isinstance(part, File) else File(part))
+        file = part if isinstance(part, File) else File(part)
+        if (max_bytes := max_bytes - len(file.data)) < 0:
+            raise TooLargeToHash
+        described, blob = file_to_blob(file)
         files.append(blob)
         return described
 
@@ -120,6 +133,6 @@ def restore(data: JsonObject, contents: Mapping[str, bytes]) -> JsonObject:
 
 def only(data: JsonObject, *names: str) -> JsonObject:
     """The named fields alone, so that restoring them loads no other field's blob."""
-    kept = {name: data[name] for name in names if name in data}
+    kept = {name: data[name] for name in (*names, *_ABOUT_MASKING) if name in data}
     references = {name: target for name, target in data.get(REFERENCES, {}).items() if name.partition(".")[0] in names}
     return kept | {REFERENCES: references} if references else kept

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from hames.errors import HamesError, ModelError, StepError, ToolError, WaitTimeout
+from hames.journal.secrets import Secrets, shorten
 from hames.journal.values import JsonObject, to_json
 
-FORMAT = 1
+FORMAT = 2
 MAX_MESSAGE_CHARS = 4000
 
 ENDED = ("succeeded", "failed", "cancelled")
@@ -46,13 +47,35 @@ class Event:
     data: JsonObject
 
 
+@dataclass(slots=True)
+class UnmaskedEvent(Event):
+    """An event as a program sees it, where that differs from what is stored."""
+
+    stored: JsonObject
+
+
+def stored_data(event: Event) -> JsonObject:
+    return event.stored if isinstance(event, UnmaskedEvent) else event.data
+
+
+def unmasked(event: Event, secrets: Secrets) -> Event:
+    """A run's start is stored as it was sent, so there is nothing to undo in it."""
+    if event.kind == Kind.RUN_STARTED or (data := secrets.unmask(event.data)) is event.data:
+        return event
+    return UnmaskedEvent(event.seq, event.kind, event.path, event.at, data, secrets.with_control_fields(event.data))
+
+
 _ERROR_CLASSES: dict[str, type[StepError]] = {"tool": ToolError, "model": ModelError, "wait": WaitTimeout}
 
 
 def error_to_json(error: BaseException, path: str) -> JsonObject:
     """Describe a failure. Its path is that of the first failed step among its causes, or else `path`."""
     known = error if isinstance(error, HamesError) else as_step_error(error)
-    described = {"code": known.code, "message": known.message[:MAX_MESSAGE_CHARS], "path": _origin(error) or path}
+    described = {
+        "code": known.code,
+        "message": shorten(known.message, MAX_MESSAGE_CHARS),
+        "path": _origin(error) or path,
+    }
     extras = {
         "details": to_json(known.details, "details", lambda value, _: repr(value)),
         "class": next((name for name, cls in _ERROR_CLASSES.items() if isinstance(known, cls)), None),

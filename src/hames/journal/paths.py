@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 OWN_TURN = re.compile(r"turn#\d+")  # a model call of the run's agent, and not a sub-agent's or a summary
 
+REDO = ":redo"  # ends the path of an approval to do an effect that may have been done before
+
 _BOUNDARY = re.compile(r"[/\[:]")
 _RESERVED = re.compile(r"[/\[\]:#%\x00-\x1f\ud800-\udfff]")
 _ITEM = re.compile(r"\[\d+\]")

@@ -1,8 +1,10 @@
 """What people see of a run's state: the part of a run's JSON that its journal decides."""
 
+from collections.abc import Iterable
+
 from hames.clock import iso_time
 from hames.journal import blobs, paths
-from hames.journal.events import ENDED, Event
+from hames.journal.events import ENDED, Event, stored_data
 from hames.journal.state import RunState
 from hames.journal.values import JsonObject
 
@@ -11,8 +13,8 @@ MAX_UNDECLARED_TASKS = 100
 
 
 def summarize(state: RunState) -> JsonObject:
-    """A large output stays a blob reference."""
-    ended = state.ended.data if state.ended else {}
+    """Values are masked, as they are stored. A large output stays a blob reference."""
+    ended = stored_data(state.ended) if state.ended else {}
     waits = [wait for wait in state.waits.values() if not wait.data.get("hidden")]
     return {
         "output": None,
@@ -24,12 +26,18 @@ def summarize(state: RunState) -> JsonObject:
     } | blobs.only(ended, "output")
 
 
+def needs_answer(waits: Iterable[JsonObject]) -> bool:
+    """Whether a person must act on one of these waits. A timer ends by itself, unless another run holds it up."""
+    return any(wait["kind"] != "timer" or "blocked_by" in wait for wait in waits)
+
+
 def describe_wait(wait: Event) -> JsonObject:
-    described = {"id": wait.data["id"], "kind": wait.data["kind"], "path": paths.shown(wait.path)}
-    described |= {name: value for name, value in wait.data["shown"].items() if name not in described}
+    data = stored_data(wait)
+    described = {"id": data["id"], "kind": data["kind"], "path": paths.shown(wait.path)}
+    described |= {name: value for name, value in data["shown"].items() if name not in described}
     described["since"] = iso_time(wait.at)
-    if wait.data.get("until") is not None:
-        described["until"] = iso_time(wait.data["until"])
+    if data.get("until") is not None:
+        described["until"] = iso_time(data["until"])
     return described
 
 

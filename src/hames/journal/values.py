@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -20,12 +21,17 @@ Json: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Any]
 
 MAX_VALUE_BYTES = 32 * 1024 * 1024
-MAX_DEPTH = 100
+MAX_DEPTH = 200  # of a value that comes from outside
+_MAX_STORED_DEPTH = 250  # Hames puts such a value a few levels deep into its own
+MAX_DIGITS = 4300  # Python refuses to read a longer integer
+_TOO_MANY_DIGITS = 10**MAX_DIGITS
 _SURELY_SMALL_CHARS = MAX_VALUE_BYTES // 8
+_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 _PART = core_schema.definition_reference_schema("json")
 _PLAIN_PARTS: dict[Any, core_schema.CoreSchema] = {
-    **dict.fromkeys((str, int, bool, type(None)), core_schema.any_schema()),
+    **dict.fromkeys((str, bool, type(None)), core_schema.any_schema()),
+    int: core_schema.int_schema(gt=-(2**63), lt=2**63 - 1),
     float: core_schema.float_schema(allow_inf_nan=False),
     list: core_schema.list_schema(_PART),
     dict: core_schema.dict_schema(core_schema.str_schema(strict=True), _PART),
@@ -65,7 +71,12 @@ def decode(body: bytes) -> Json:
     try:
         return pydantic_core.from_json(body)
     except ValueError:
-        return json.loads(body.decode("utf-8", "surrogatepass"))
+        return json.loads(body.decode("utf-8", "surrogatepass"), parse_int=_integer)
+
+
+def _integer(digits: str) -> int | str:
+    """Format 1 stored integers that Python cannot read back. They come as text."""
+    return digits if len(digits.lstrip("-")) > MAX_DIGITS else int(digits)
 
 
 def refuse(value: object, field: str) -> Json:
@@ -74,15 +85,37 @@ def refuse(value: object, field: str) -> Json:
 
 def to_json(value: object, field: str = "value", otherwise: Callable[[object, str], Json] = refuse) -> Json:
     """A copy of `value` as it reads back from a journal. `otherwise` gets each part that has no encoding."""
-    if value is None or type(value) in (bool, int) or (type(value) is str and len(value) < _SURELY_SMALL_CHARS):
+    if value is None or type(value) is bool or (type(value) is str and len(value) < _SURELY_SMALL_CHARS):
         return value
     try:
         plain = _copy_plain(value)
     except pydantic_core.ValidationError:
-        plain = decode(encode(_convert(value, field, otherwise, MAX_DEPTH)))
+        plain = decode(encode(_convert(value, field, otherwise, _MAX_STORED_DEPTH)))
     if (size := len(encode(plain))) > MAX_VALUE_BYTES:
         raise BadValue(f"{field} is {size:,} bytes of JSON; the limit is {MAX_VALUE_BYTES:,}")
     return plain
+
+
+def require_shallow(value: Json, field: str) -> None:
+    """Refuse a value from outside that Hames could not put inside its own."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (containers := [each for each in level if type(each) in (dict, list)]):
+            return
+        level = [item for each in containers for item in (each.values() if type(each) is dict else each)]
+    raise BadValue(f"{field} is nested more than {MAX_DEPTH} deep, which is the limit")
+
+
+def files_in(value: Json) -> Iterator[JsonObject]:
+    """Each file's value in `value`."""
+    unseen = [value]
+    while unseen:
+        item = unseen.pop()
+        if is_file(item):
+            if isinstance(item["file"], str) and _DIGEST.fullmatch(item["file"]):
+                yield item
+        elif isinstance(item, dict | list):
+            unseen += reversed(item.values() if isinstance(item, dict) else item)
 
 
 def _convert(value: Any, field: str, otherwise: Callable[[object, str], Json], depth: int) -> Json:
@@ -91,6 +124,8 @@ def _convert(value: Any, field: str, otherwise: Callable[[object, str], Json], d
     value = _simplify(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise BadValue(f"{field} is {value}, which JSON cannot hold")
+    if isinstance(value, int) and abs(value) >= _TOO_MANY_DIGITS:
+        raise BadValue(f"{field} is an integer of more than {MAX_DIGITS:,} digits, which is the limit")
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
@@ -119,7 +154,7 @@ def _simplify(value: Any) -> Any:
 
 
 def _key(key: object, field: str) -> Json:
-    simple = _simplify(key)
+    simple = _convert(key, f"a key of {field}", refuse, 1) if isinstance(key, int) else _simplify(key)
     if simple is None or isinstance(simple, int | float):
         return json.dumps(simple)
     return simple if isinstance(simple, str) else refuse(key, f"a key of {field}")

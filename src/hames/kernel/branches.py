@@ -31,7 +31,9 @@ class Branch(Generic[T]):
         self, activity: Activity, body: Callable[["Branch[T]"], Awaitable[T]], on_end: Callable[["Branch[T]"], None]
     ) -> None:
         self.in_step = False
+        self.stopping = False
         self.stopping_gently = False
+        self.abandoned: list[str] = []  # effects that it was interrupted in, and that may be in doubt
         self._activity = activity
         self._alarm: asyncio.Future[None] | None = None
         self._shielded = False
@@ -56,12 +58,12 @@ class Branch(Generic[T]):
         self._count_awake()
 
     def cancel(self) -> None:
-        self.stopping_gently = False
+        self.stopping, self.stopping_gently = True, False
         self._interrupt()
 
     def stop_gently(self) -> None:
         """Cancel, but let an effect in flight finish first, so that it is not left in doubt."""
-        self.stopping_gently = True
+        self.stopping = self.stopping_gently = True
         if not self._shielded:
             self._interrupt()
 
@@ -70,7 +72,7 @@ class Branch(Generic[T]):
 
     def unshield(self) -> None:
         self._shielded = False
-        if self.stopping_gently:
+        if self.stopping:
             self._interrupt()  # lands at the next await, by when the effect's outcome is recorded
 
     def result(self) -> T:
@@ -98,8 +100,10 @@ class Branch(Generic[T]):
     def _end(self, on_end: Callable[["Branch[T]"], None], task: asyncio.Task[T]) -> None:
         if task.cancelled():
             self._ended = StepError("the workflow's own code raised CancelledError", code="exception")
+        elif not isinstance(error := task.exception(), Exception | None):
+            self._ended = StepError(f"the workflow's own code raised {error!r}", code="exception")
         else:
-            self._ended = task.exception() or (task.result(),)
+            self._ended = error or (task.result(),)
         self.task = None  # its context leads back here, and a cycle would wait for the collector
         del self._activity.branches[self]
         on_end(self)

@@ -1,21 +1,24 @@
 """Performing a side effect.
 
 - An intent is on disk before anything is sent. While it is open, the effect is in doubt.
-- Only a `StepError` or a refused connection says that nothing happened, and it never clears earlier doubt.
+- Only a `StepError` says that nothing happened, and it never clears earlier doubt. It comes from one of our own
+  transports, or from a user's function that raises it on purpose.
+- Nothing is concluded about a `once` effect while the thread that sends it is still running.
 - In doubt, an `idempotent` effect is sent again with its key. A `once` effect asks `reconcile`. When neither is
   possible, a person decides. Doubt never becomes an error.
 """
 
 import asyncio
 import hashlib
+import json
 import math
 
-from hames.errors import StepError
+from hames.errors import UNCERTAIN, StepError
 from hames.journal import paths
 from hames.journal.events import as_step_error
-from hames.journal.values import JsonObject
+from hames.journal.values import Json, JsonObject, decode
 from hames.kernel.intents import finish_effect, intend, release_key, withdraw
-from hames.kernel.run import SHORT_WAIT_S
+from hames.kernel.run import SHORT_WAIT_S, Lost
 from hames.kernel.steps import Attempt, Step, accept, admitted, back_off, execute, is_retryable, working
 from hames.store.effect_keys import KeyHolder
 
@@ -41,17 +44,22 @@ class EffectInProgress:
         source = f"key:{self._run.record.tenant}:{step.key}" if step.key else f"{self._run.record.uid}:{self._path}"
         self._key = intent.data["key"] if intent else _digest(source)
         attempt.key = self._key
+        if step.output_schema:
+            self._run.waits.output_schemas[self._path] = step.output_schema
 
     async def perform(self) -> Exception | None:
         """Go on until there is an outcome. Returns the exception behind a failure."""
         while self._path not in self._state.outcomes:
             if self._path not in self._state.intents:
                 await self._start()
-            elif self._step.effect == "idempotent" and self._may_retry() and self._path not in self._state.waits:
+            elif self._may_send_again():
                 await self._send()
             elif not (self._step.reconcile and await self._reconcile()):
                 await self._ask_a_person()
         return self._error
+
+    def _may_send_again(self) -> bool:
+        return self._step.effect == "idempotent" and self._may_retry() and self._path not in self._state.waits
 
     def _may_retry(self) -> bool:
         return self._error is None or (is_retryable(self._error) and self._attempt.number <= self._step.retries)
@@ -80,16 +88,50 @@ class EffectInProgress:
         """False if another step has done this effect, whose outcome is then this one's too."""
         run = self._run
         await self._recorder.commit()  # a release that is still on its way must not undo this claim
-        while holder := await run.store.effect_keys.claim(run.record, self._path, self._key):
-            if holder.outcome is not None:
-                self._attempt.detail["done_by_run"] = holder.run_id
-                if "error" in holder.outcome:
-                    holder.outcome["error"]["path"] = self._path
-                self._finish(request=self._request, **holder.outcome)
+        overruled = None
+        while holder := await run.store.effect_keys.claim(run.record, self._path, self._key, overruled):
+            if holder.outcome is None:
+                await self._wait_behind(holder)
+                continue
+            run.waits.close(self._path)
+            outcome = decode(holder.outcome)
+            if outcome.pop("request_digest", None) in (None, self._request_digest()):
+                await self._share_outcome(holder, outcome)
                 return False
-            await self._wait_behind(holder)
+            if not await self._may_overrule(holder):
+                return False
+            overruled = holder.outcome
         run.waits.close(self._path)
         return True
+
+    async def _share_outcome(self, holder: KeyHolder, stored: JsonObject) -> None:
+        self._run.require_unchanged(self._path, stored)
+        outcome = self._recorder.secrets.unmask(stored, even_changed=True)
+        await self._recorder.hold_files(outcome.get("output"))
+        self._attempt.detail["done_by_run"] = holder.run_id
+        if "error" in outcome:
+            outcome["error"]["path"] = self._path
+        self._finish(request=self._request, **outcome)
+
+    async def _may_overrule(self, holder: KeyHolder) -> bool:
+        """Another request under this key got an error that proves nothing. A person decides about this one."""
+        earlier = f"run {holder.run_id}" if holder.run_id else "an earlier run"
+        message = f"a call of {earlier} with the same key and other arguments failed, and may have taken effect"
+        # The name ties the answer to that failure, so that it cannot overrule a later one.
+        name = f":{hashlib.sha256(holder.outcome or b'').hexdigest()[:8]}{paths.REDO}"
+        answer = await self._attempt.scope.at(self._path).wait_for_approval(
+            name,
+            self._request.get("args"),
+            tool=self._request.get("tool"),
+            message=f"{message}; approve to send this one too",
+        )
+        if not answer["approved"]:
+            rejection = StepError(f"{answer['by']} rejected it: {message}", code="rejected")
+            self._finish(request=self._request, error=self._attempt.describe(self._step, rejection))
+        return bool(answer["approved"])
+
+    def _request_digest(self) -> str:
+        return _digest(json.dumps(self._request, sort_keys=True))
 
     async def _wait_behind(self, holder: KeyHolder) -> None:
         run, id = self._run, holder.run_id
@@ -111,37 +153,57 @@ class EffectInProgress:
         except StepError as error:  # refused a slot, so this attempt sent nothing
             self._attempt.number += 1
             self._error = error
-        if self._branch.stopping_gently:
+        if self._branch.stopping:
             raise asyncio.CancelledError
 
     async def _intend_and_send(self) -> None:
         was_in_doubt = self._path in self._state.intents
         await self._record_intent(was_in_doubt)
         self._branch.shield()
+        self._run.sending += 1
+        self._attempt.on_overdue = self._note_overdue if self._step.effect == "once" else None
         try:
             returned = await execute(self._attempt, self._step)
-        except (StepError, ConnectionRefusedError) as error:
+        except StepError as error:
             self._error = error
             if not was_in_doubt:
                 self._nothing_happened(error)
         except Exception as error:
             self._error = error
+        except asyncio.CancelledError:
+            if self._path in self._run.unstopped and not isinstance(self._run.halted, Lost):
+                self._drop_deadline()
+            raise
         else:
-            self._happened(returned)
+            await self._happened(returned)
         finally:
+            self._attempt.on_overdue = None
+            self._run.sending -= 1
             self._branch.unshield()
+        self._run.waits.close(self._path, kind="timer")
+
+    def _note_overdue(self) -> None:
+        self._drop_deadline()
+        message = "the call is overdue, and its thread is still running; wait for its result, or cancel the run"
+        self._run.waits.open(self._path, "timer", {"message": message})
+
+    def _drop_deadline(self) -> None:
+        """A sender that cannot be stopped may land at any time, so the target's "not happened" will never count."""
+        if self._step.reconcile and "until" in self._state.intents[self._path].data:
+            intend(self._recorder, self._path, self._intent())
+
+    def _intent(self) -> JsonObject:
+        intent = {"type": self._step.type, "request": self._request, "effect": self._step.effect, "key": self._key}
+        return intent if self._step.key is None else intent | {"shared": True}
 
     async def _record_intent(self, was_in_doubt: bool) -> None:
         run, step = self._run, self._step
-        intent: JsonObject = {"type": step.type, "request": self._request, "effect": step.effect, "key": self._key}
-        if step.key is not None:
-            intent["shared"] = True
         try:
             while True:
                 run.ensure_open()
                 send_by = run.clock.now() + COMMIT_ALLOWANCE_S
                 until = {} if step.timeout_s is None else {"until": send_by + step.timeout_s}
-                intend(self._recorder, self._path, intent | until)
+                intend(self._recorder, self._path, self._intent() | until)
                 self._intents_recorded += 1
                 await self._recorder.commit()
                 await run.read_mail_if_any()
@@ -159,18 +221,21 @@ class EffectInProgress:
         else:
             self._finish(error=self._attempt.describe(self._step, error))
 
-    def _happened(self, returned: object) -> None:
+    async def _happened(self, returned: object) -> None:
         try:
-            output = accept(self._attempt, self._step, returned)
+            output = await accept(self._attempt, self._step, returned)
         except Exception as error:
             self._error = error
-            self._finish(error=self._attempt.describe(self._step, error) | {"happened": True})
+            outcome = {"error": self._attempt.describe(self._step, error) | {"happened": True}}
         else:
-            self._error = None
-            self._finish(output=output)
+            self._error, outcome = None, {"output": output}
+        if self._path in self._state.intents:  # A person may have resolved it while its output was being checked.
+            self._finish(**outcome)
 
-    def _finish(self, **fields: object) -> None:
-        finish_effect(self._recorder, self._path, self._attempt.outcome(self._step, **fields))
+    def _finish(self, **fields: Json) -> None:
+        is_uncertain = UNCERTAIN in fields.get("error", {}).get("details", ())
+        outcome = self._attempt.outcome(self._step, **fields)
+        finish_effect(self._recorder, self._path, outcome, self._request_digest() if is_uncertain else None)
 
     async def _reconcile(self) -> bool:
         """Ask the target. False if that settles nothing."""
@@ -185,7 +250,7 @@ class EffectInProgress:
                 return False
             self._attempt.detail["reconciled"] = verdict["happened"]
             if verdict["happened"]:
-                self._happened(verdict.get("output"))
+                await self._happened(verdict.get("output"))
                 return True
             if asked_at >= until:
                 withdraw(self._recorder, self._path, "its target says that it did not happen")
@@ -213,7 +278,7 @@ class EffectInProgress:
         reason = as_step_error(self._error).message if self._error else "it was interrupted"
         if failure := self._attempt.detail.get("reconcile_error"):
             reason += f", and reconcile failed: {failure}"
-        await self._run.await_resolution(self._branch, self._path, reason)
+        await self._run.await_resolution(self._branch, self._path, reason, self._error)
         self._error, self._attempt.number = None, 0
 
 

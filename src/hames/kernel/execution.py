@@ -32,7 +32,11 @@ async def advance(run: ActiveRun, program: Body[Json]) -> None:
         contextvars.Context().run(
             Branch, run.activity, lambda branch: _main(run, branch, program), partial(_on_end, run)
         )
-        await run.on_halt
+        try:
+            await run.on_halt
+        except asyncio.CancelledError:  # The event loop is ending, and no branch may outstay it.
+            run.halt(Lost())
+            raise
         if unwinding := [branch.task for branch in run.activity.branches if branch.task]:
             await asyncio.wait(unwinding, timeout=UNWIND_GRACE_S)
     try:
@@ -82,14 +86,15 @@ async def _main(run: ActiveRun, branch: Branch[Any], program: Body[Json]) -> Fin
     finish = result if isinstance(result, Finish) else Finish(result)
     if run.state.intents and not finish.error:
         await run.await_resolutions(branch, "")
-    return Finish(run.recorder.to_json(finish.output, "the run's output"), finish.error, finish.stop_reason)
+    output = await run.recorder.to_json_off_loop(finish.output, "the run's output")
+    return Finish(output, finish.error, finish.stop_reason)
 
 
 def _on_end(run: ActiveRun, main: Branch[Finish]) -> None:
     if run.halted:
         return
     try:
-        run.halt(main.result())
+        run.halt(run.cancelling or main.result())
     except Exception as error:
         run.halt(Finish(error=error))
 
@@ -149,4 +154,5 @@ def _describe_cancel(run: ActiveRun, mail: Event) -> JsonObject:
     if run.unstopped:
         message += f"; could not be stopped and may still finish: {', '.join(map(paths.shown, run.unstopped))}"
     fields = {"output": None, "error": {"code": "cancelled", "message": message, "path": ""}, "mail": mail.seq}
-    return fields | {"stop_reason": "user"} if run.record.kind == "agent" else fields
+    is_agent = run.record.kind == "agent" or run.state.started.data.get("agent")
+    return fields | {"stop_reason": "user"} if is_agent else fields

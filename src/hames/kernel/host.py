@@ -3,11 +3,12 @@
 import asyncio
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 from hames.clock import Clock
 from hames.journal.events import Event
+from hames.kernel.threads import ThreadPool
+from hames.slots import FairSlots
 from hames.store.records import RunRecord
 from hames.store.store import Store
 
@@ -22,8 +23,8 @@ class Host:
         self.loop = asyncio.get_running_loop()  # kept, since each asking costs a system call before Python 3.12
         self.observers: list[Callable[[RunRecord, list[Event]], None]] = []  # told of events once they are on disk
         cores = os.cpu_count() or 1
-        self.cpu_slots = asyncio.Semaphore(cores)
-        self.threads = {"io": ThreadPoolExecutor(IO_THREADS, "hames-io"), "cpu": ThreadPoolExecutor(cores, "hames-cpu")}
+        self.cpu_slots = FairSlots(cores)
+        self.threads = {"io": ThreadPool(IO_THREADS, "hames-io"), "cpu": ThreadPool(cores, "hames-cpu")}
         self._last_uid_us = 0
 
     def token(self) -> str:
@@ -36,4 +37,4 @@ class Host:
 
     def close(self) -> None:
         for pool in self.threads.values():
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.close()

@@ -3,6 +3,7 @@
 New work starts only after the last turn. A turn that no branch comes for is passed over once all are at rest.
 """
 
+import math
 from collections import deque
 from typing import Any
 
@@ -31,6 +32,19 @@ class JournalOrder:
     def has_history_in(self, scope: str) -> bool:
         """Did an earlier execution get further in this scope than this one has?"""
         return any(paths.is_inside(path, scope) for path in self._turns)
+
+    def has_passed(self, scope: str) -> bool:
+        """Did an earlier execution get past the point that the code in `scope` is at now?
+
+        Other items of a `gather` or `map` run beside that code, so their steps say nothing about it.
+        """
+        items = [path for path in (*paths.ancestors(scope), scope) if path.endswith("]")]
+
+        def is_beside(path: str) -> bool:
+            return any(path.startswith(paths.parent(item) + "[") and not paths.is_inside(path, item) for item in items)
+
+        next_seq = self._upcoming[0] if self._upcoming else math.inf
+        return any(max(turns) >= next_seq and not is_beside(path) for path, turns in self._turns.items())
 
     def unreached(self) -> list[str]:
         """The recorded paths that this execution has not come to, in journal order."""

@@ -5,14 +5,17 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from hames.errors import NotFound
 from hames.journal import blobs
 from hames.journal.blobs import Blob
-from hames.journal.events import Event, Kind
+from hames.journal.events import Event, Kind, stored_data, unmasked
 from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
-from hames.journal.summary import summarize
-from hames.journal.values import Json, JsonObject, encode
+from hames.journal.summary import needs_answer, summarize
+from hames.journal.values import Json, JsonObject, encode, files_in
 from hames.kernel.host import Host
+from hames.store.blobs import compress_large, needs_thread_to_compress
+from hames.store.effect_keys import KeyChange
 from hames.store.journals import Append, Appended, Release
 from hames.store.records import RunRecord
 
@@ -51,6 +54,8 @@ class Recorder:
         self._run = run
         self._on_appended = on_appended
         self._events: list[Event] = []
+        self._staged: list[Blob] = []  # they are stored with the next event
+        self._compressing: asyncio.Task[None] | None = None
         self._waiting: list[asyncio.Future[None]] = []
         self._appending = False
         self._sent: _Sent | None = None
@@ -58,21 +63,34 @@ class Recorder:
         self._broken = False
 
     def record(
-        self, kind: Kind, path: str, data: JsonObject, *, itemized: Sequence[str] = (), inline: bool = False
+        self,
+        kind: Kind,
+        path: str,
+        data: JsonObject,
+        *,
+        key: KeyChange | None = None,
+        itemized: Sequence[str] = (),
+        inline: bool = False,
     ) -> Event:
+        """Returns the event as the program sees it. `key` changes in the same transaction."""
         body = encode(data)
-        if self.secrets.appear_in(body):
-            data = self.masked(data)
+        if may_be_masked := self.secrets.may_change(body):
+            data = self.secrets.mask(data)
             body = encode(data)
         if not inline and (itemized or len(body) > blobs.INLINE_BYTES):
             data, spilled = blobs.spill(data, itemized)
-            self.pending.blobs += spilled
+            self._staged += spilled
             body = encode(data)
-        event = Event(self.next_seq, kind, path, self._host.clock.now(), data)
+        if self._staged:
+            self._add_staged()
+        stored = Event(self.next_seq, kind, path, self._host.clock.now(), data)
         self.next_seq += 1
-        self.pending.add(event, body)
-        self._events.append(event)
+        self.pending.add(stored, body)
+        if key:
+            self.pending.keys.append(key)
+        self._events.append(stored)
         self._waits_changed |= kind is Kind.WAIT_OPENED or path in self.state.waits
+        event = unmasked(stored, self.secrets) if may_be_masked else stored
         self.state.apply(event)
         if not self._appending:
             self._queue()
@@ -107,44 +125,76 @@ class Recorder:
 
     def to_json(self, value: object, field: str) -> Json:
         """A value as it will read back. Its files are stored with the next event."""
-        return blobs.to_json_with_files(value, field, self.pending.blobs)
+        return blobs.to_json_with_files(value, field, self._staged)
 
-    async def load(self, event: Event, *names: str) -> JsonObject:
-        """The named fields of an event, large ones included."""
-        if blobs.REFERENCES not in event.data:
+    async def to_json_off_loop(self, value: object, field: str) -> Json:
+        """As `to_json`. Hashing a large file would hold up every other run, so it is done on a thread."""
+        files: list[Blob] = []
+        try:
+            output = blobs.to_json_with_files(value, field, files, max_bytes=blobs.LARGE_BYTES)
+        except blobs.TooLargeToHash:
+            files.clear()
+            output = await asyncio.to_thread(blobs.to_json_with_files, value, field, files)
+        self._staged += files
+        return output
+
+    async def hold_files(self, value: Json) -> bool:
+        """Make this run a holder of the files that another run stored for `value`. False if one of them is gone."""
+        for file in files_in(value):
+            try:
+                data = await self._host.store.blobs.get(self._run.tenant, file["file"])
+            except NotFound:
+                return False
+            self._staged.append(Blob(file["file"], data, str(file["content_type"])))
+        return True
+
+    async def load(self, event: Event, *names: str, even_changed: bool = False) -> JsonObject:
+        """The named fields of an event, large ones included. `even_changed` is as for `Secrets.unmask`."""
+        if blobs.REFERENCES not in event.data and not even_changed:
             return event.data
         await self.commit()
-        return await self._host.store.blobs.restore(self._run.tenant, blobs.only(event.data, *names))
+        data = await self._host.store.blobs.restore(self._run.tenant, blobs.only(stored_data(event), *names))
+        return data if event.kind == Kind.RUN_STARTED else self.secrets.unmask(data, even_changed=even_changed)
 
     def staged(self, digest: str) -> Blob | None:
-        return next((blob for blob in self.pending.blobs if blob.digest == digest), None)
+        return next((blob for blob in (*self._staged, *self.pending.blobs) if blob.digest == digest), None)
 
-    def masked(self, data: JsonObject) -> JsonObject:
-        """An event's fields without secrets, and with what it takes to put those of its output back."""
-        masked = {name: self.secrets.mask(value) for name, value in data.items()}
-        in_output = self.secrets.found_in(data.get("output"))
-        return masked | {"masked": in_output} if in_output else masked
+    def _add_staged(self) -> None:
+        if self.pending.seal and any(map(needs_thread_to_compress, self._staged)):
+            self._seal()  # It is queued, and its commit may begin before they are compressed.
+        self.pending.blobs += self._staged
+        self._staged = []
 
     def _queue(self) -> None:
-        if not self._broken:
-            self.pending.seal, self._appending = self._seal, True
+        if self._broken:
+            return
+        self._appending = True
+        if self.pending.blobs and any(map(needs_thread_to_compress, self.pending.blobs)):
+            self._compressing = self._host.loop.create_task(self._compress_and_queue())
+        else:
+            self.pending.seal = self._seal
             self._host.store.journals.append(self.pending, self._finish)
+
+    async def _compress_and_queue(self) -> None:
+        ready = await compress_large(list(self.pending.blobs))
+        self.pending.blobs[: len(ready)] = ready
+        self._queue()
 
     def _seal(self) -> None:
         append = self.pending
         append.seal = None
         if append.release or self._waits_changed:
-            append.summary = self._summary()
+            self._summarize(append)
         self._sent = _Sent(append, self._events, self._waiting)
         self.pending, self._events, self._waiting, self._waits_changed = Append(self._run), [], [], False
 
-    def _summary(self) -> bytes:
+    def _summarize(self, append: Append) -> None:
         summary = summarize(self.state)
-        if len(body := encode(summary)) <= blobs.INLINE_BYTES:
-            return body
-        summary, spilled = blobs.spill(summary)
-        self.pending.blobs += spilled
-        return encode(summary)
+        append.needs_answer = needs_answer(summary["waits"])
+        # Each change would store all the waits again. Readers fold the journal for those that are left out.
+        if summary["waits"] and len(encode(summary["waits"])) > blobs.INLINE_BYTES:
+            summary["waits"] = None
+        append.summary = encode(summary)
 
     def _finish(self, result: Appended | Exception) -> None:
         self._on_appended(result)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from hames.clock import iso_time
 from hames.journal import blobs, paths
-from hames.journal.events import Event, Kind
-from hames.journal.secrets import Secrets
+from hames.journal.events import Event, Kind, UnmaskedEvent, stored_data, unmasked
+from hames.journal.secrets import MARKER, Secrets
 from hames.journal.state import RunState
-from hames.journal.values import Json, JsonObject, copy
+from hames.journal.values import Json, JsonObject, copy, encode
 from hames.kernel.branches import Activity, Branch
 from hames.kernel.host import Host
 from hames.kernel.order import JournalOrder
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # A wait this short costs less in memory than parking and resuming would.
 SHORT_WAIT_S = 1.0
+# How long a cancel or Ctrl-C lets the effects in flight go on. One that is cut off is left in doubt.
+EFFECT_GRACE_S = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +71,9 @@ Halt: TypeAlias = Finish | Park | HandOver | Cancel | Block | Lost
 
 
 class ActiveRun:
-    def __init__(self, host: Host, record: RunRecord, state: RunState, secrets: Secrets) -> None:
+    def __init__(self, host: Host, record: RunRecord, events: Iterable[Event], secrets: Secrets) -> None:
+        """`events` are as they are stored."""
+        state = RunState(unmasked(event, secrets) for event in events)
         self.host = host
         self.store = host.store
         self.clock = host.clock
@@ -86,6 +90,8 @@ class ActiveRun:
         self.on_halt: asyncio.Future[None] = host.loop.create_future()
         self.draining = False
         self.held_back = False  # a step did not start because the worker is draining
+        self.sending = 0  # effects in flight
+        self.cancelling: Cancel | None = None  # set while a cancel waits for those
         self.unstopped: list[str] = []  # steps whose thread went on after they were cancelled
         self.has_mail = record.mail_posted > record.mail_read
         self._mail_read = record.mail_read
@@ -109,7 +115,8 @@ class ActiveRun:
         """Close every scope, then unwind the program: a `finally` on the way can take no step."""
         if self.halted is None:
             self.halted = halt
-            self.on_halt.set_result(None)
+            if not self.on_halt.done():
+                self.on_halt.set_result(None)
             self.activity.on_quiet = None
             for branch in self.activity.branches:
                 branch.cancel()
@@ -117,7 +124,7 @@ class ActiveRun:
             self.halted = halt
 
     def ensure_open(self) -> None:
-        if self.halted:
+        if self.halted or self.cancelling:
             raise asyncio.CancelledError
 
     def abort(self, halt: Halt) -> NoReturn:
@@ -142,9 +149,11 @@ class ActiveRun:
             if wait.path not in self.state.outcomes:
                 self.waits.expire(wait)
 
-    async def await_resolution(self, branch: Branch[Any], path: str, reason: str) -> None:
+    async def await_resolution(
+        self, branch: Branch[Any], path: str, reason: str, error: Exception | None = None
+    ) -> None:
         """Rest until a person has said what became of an effect."""
-        await self.waits.open_doubt(path, reason)
+        await self.waits.open_doubt(path, reason, error)
         while path in self.state.intents:
             await self.waits.rest(branch, path)
 
@@ -179,22 +188,39 @@ class ActiveRun:
     def act_on_mail(self) -> None:
         self.waits.deliver_mail()
         if not self.state.ended and (cancel := self.unused_mail(Kind.CANCEL)):
-            self.halt(Cancel(cancel))
+            self._cancel(Cancel(cancel))
+
+    def _cancel(self, cancel: Cancel) -> None:
+        is_forced = any(mail.data.get("force") for mail in self.state.mail.values())
+        if is_forced or not self.sending:
+            self.halt(cancel)
+        elif not self.cancelling:
+            self.cancelling = cancel
+            for branch in self.activity.branches:
+                branch.stop_gently()
+            grace = self.host.loop.call_later(EFFECT_GRACE_S, self.halt, cancel)
+            self.on_halt.add_done_callback(lambda _: grace.cancel())
 
     def unused_mail(self, kind: Kind) -> Event | None:
         return next((mail for mail in self.state.mail.values() if mail.kind == kind), None)
 
     async def output_of(self, outcome: Event) -> Json:
-        data = await self.recorder.load(outcome, "output") if blobs.REFERENCES in outcome.data else outcome.data
-        output = copy(data["output"])  # since programs change what they get
-        if "masked" not in outcome.data:
-            return output
-        secrets, masked = self.recorder.secrets, outcome.data["masked"]
-        # A replay, a fork or an eval is meant to try today's settings.
-        if (changed := secrets.changed(masked)) and not self.understudy:
-            message = f"the output of {paths.shown(outcome.path)} holds ${{{changed[0]}}}, whose value has changed"
-            self.diverge(outcome.path, f"{message}; restore it and retry, or fork the run to go on with the new one")
-        return secrets.unmask(output, masked)
+        data = outcome.data
+        is_changed = isinstance(outcome, UnmaskedEvent) and self.require_unchanged(outcome.path, outcome.stored)
+        if is_changed or blobs.REFERENCES in data:
+            data = await self.recorder.load(outcome, "output", even_changed=is_changed)
+        return copy(data["output"])  # since programs change what they get
+
+    def require_unchanged(self, path: str, stored: JsonObject) -> bool:
+        """Block the run if a stored output holds a variable whose value has changed.
+
+        A replay, a fork or an eval is meant to try today's settings. For them this returns whether one has.
+        """
+        changed = self.recorder.secrets.changed(stored, "output")
+        if changed and not self.understudy:
+            message = f"the output of {paths.shown(path)} holds ${{{changed[0]}}}, whose value has changed"
+            self.diverge(path, f"{message}; restore it and retry, or fork the run to go on with the new one")
+        return bool(changed)
 
     async def read_file(self, digest: str) -> bytes:
         if staged := self.recorder.staged(digest):
@@ -203,10 +229,23 @@ class ActiveRun:
         return await self.store.blobs.get(self.record.tenant, digest)
 
     async def load_request_and_mail(self) -> None:
-        self.request = (await self.recorder.load(self.state.started, "request"))["request"]
+        started = await self.recorder.load(self.state.started, "request")
+        self.request = started["request"]
+        if MARKER in started:  # A scheduled run gets the last one's output as that was stored.
+            previous = {"output": self.request["previous"], MARKER: started[MARKER]}
+            self.request = self.request | {"previous": self.recorder.secrets.unmask(previous)["output"]}
         for mail in self.state.mail.values():
             if blobs.REFERENCES in mail.data:
-                mail.data = await self.store.blobs.restore(self.record.tenant, mail.data)
+                mail.data = await self.recorder.load(mail, *mail.data.keys() - {blobs.REFERENCES}, "data")
+        await self._restore_mail_of_format_1()
+
+    async def _restore_mail_of_format_1(self) -> None:
+        """Format 1 masked mail in a way that cannot be undone. The inbox still has it as it was sent."""
+        unmarked = [mail for mail in self.state.mail.values() if MARKER not in stored_data(mail)]
+        if masked := [mail for mail in unmarked if b"${" in encode(mail.data)]:
+            letters, same = await self.store.inbox.read(self.record.uid, 0), self.recorder.secrets.same
+            for mail in masked:
+                mail.data = next((letter.data for letter in letters if same(mail.data, letter.data)), mail.data)
 
     async def _read_mail_in_background(self) -> None:
         try:
@@ -224,6 +263,9 @@ class ActiveRun:
             self.halt(Lost(result if isinstance(result, Exception) else None))
 
     def _on_quiet(self) -> None:
+        if self.cancelling:
+            self.halt(self.cancelling)
+            return
         if self.order.pass_over_unclaimed():
             return
         wake_at = self.waits.next_wake_at()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from hames.errors import StepError, UsageError
 from hames.journal import blobs, paths
-from hames.journal.events import Event, Kind, error_from_json, error_to_json
+from hames.journal.events import Event, Kind, error_from_json, error_to_json, stored_data
 from hames.journal.values import File, Json, JsonObject, to_json
 from hames.kernel.branches import Branch, BranchGroup
 from hames.kernel.budget import Allowance, Budget
@@ -49,13 +49,18 @@ class Scope:
         path = self._take(name)
         request = self.run.recorder.to_json(step.request, f"{path}: request")
         cause = None
-        if not await self._recall(path, step.type, request, step):
-            attempt = Attempt(self, path)
-            if step.effect == "read" and path not in self.run.state.intents:
-                cause = await perform_read(attempt, step, request)
-            else:
-                cause = await EffectInProgress(attempt, step, request).perform()
-            await self.run.recorder.commit()
+        try:
+            if not await self._recall(path, step.type, request, step):
+                attempt = Attempt(self, path)
+                if step.effect == "read" and path not in self.run.state.intents:
+                    cause = await perform_read(attempt, step, request)
+                else:
+                    cause = await EffectInProgress(attempt, step, request).perform()
+                await self.run.recorder.commit()
+        except asyncio.CancelledError:
+            if path in self.run.state.intents:
+                self.branch.abandoned.append(path)
+            raise
         return await self._value_at(path, cause)
 
     def decide(self, name: str, choose: Callable[[], Json]) -> Json:
@@ -65,6 +70,10 @@ class Scope:
         if "instant" not in outcome.data:
             self.run.diverge(path, f"{path} is now a choice, and was recorded as a {outcome.data.get('type')}")
         return to_json(outcome.data["output"])
+
+    def was_reached(self, name: str) -> bool:
+        """Whether the journal holds a step or a wait of this name. Call it before the name is taken."""
+        return paths.join(self.path, name) in self.run.state.requests
 
     def note(self, type: str, **fields: Json) -> None:
         """Add to the record without taking a step. A scope that is resumed may note the same thing again."""
@@ -111,6 +120,10 @@ class Scope:
     def within(self, name: str) -> "Scope":
         """A scope that only groups names. Its code runs again on resume."""
         return Scope(self.run, self.branch, self._take(name), self)
+
+    def at(self, path: str) -> "Scope":
+        """A scope on this branch, at a path that has been taken already."""
+        return Scope(self.run, self.branch, path, self)
 
     async def child(self, name: str, body: Body[Json], *, type: str = "task", retries: int = 0) -> Finished:
         """A scope whose result is recorded: once it has finished, a resume skips its inside.
@@ -217,22 +230,28 @@ class Scope:
         await run.order.take_turns(self.branch, path)  # also if mail has withdrawn the request since the resume began
         if path not in run.state.outcomes:
             await run.order.catch_up(self.branch)
+            # Code that goes on after an interruption, as a `finally` does, must not act while an effect is in doubt.
+            while self.branch.abandoned:
+                if (abandoned := self.branch.abandoned.pop()) != path:
+                    await run.await_resolution(self.branch, abandoned, "it was interrupted")
             run.ensure_open()
             if run.understudy and path not in run.state.outcomes:
                 await run.understudy.consider(Asking(self, path, type, request, step))
         return path in run.state.outcomes
 
     async def _require_same(self, asked: Event, type: str, request: JsonObject, itemized: tuple[str, ...]) -> None:
-        recorder = self.run.recorder
-        current = {"type": type, "request": recorder.secrets.mask(request)}
-        stored = blobs.only(asked.data, "type", "request")
-        if stored == current or stored == blobs.spill(current, itemized)[0]:
+        recorder, secrets = self.run.recorder, self.run.recorder.secrets
+        current = {"type": type, "request": request}
+        inline = blobs.only(asked.data, "type", "request")
+        if inline == current or inline == blobs.spill(current, itemized)[0]:
             return
         recorded = {"type": asked.data["type"], "request": (await recorder.load(asked, "request")).get("request")}
+        if secrets.same(recorded, current, secrets.changed(stored_data(asked), "request")):
+            return
         understudy = self.run.understudy
-        if recorded != current and not (understudy and recorded["type"] == type and understudy.excuses(asked)):
+        if not (understudy and recorded["type"] == type and understudy.excuses(asked)):
             message = f"the code reaches {paths.shown(asked.path)} with another request than the recorded one"
-            self.run.diverge(asked.path, message, recorded=recorded, current=current)
+            self.run.diverge(asked.path, message, recorded=secrets.redact(recorded), current=secrets.redact(current))
 
     async def _value_at(self, path: str, cause: BaseException | None = None) -> Json:
         outcome = self.run.state.outcomes[path]
@@ -264,7 +283,7 @@ class Scope:
         scope = Scope(run, self.branch, path, self)
         scope._recorded_scope = None
         try:
-            output = run.recorder.to_json(await body(scope), f"{path}: output")
+            output = await run.recorder.to_json_off_loop(await body(scope), f"{path}: output")
         except Exception as error:
             run.ensure_open()
             since_seq = run.state.retries[""][-1].seq if "" in run.state.retries else 0

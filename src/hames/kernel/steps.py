@@ -2,18 +2,22 @@
 
 import asyncio
 import contextvars
+import functools
 import inspect
+import itertools
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from hames.definitions.base import Effect
 from hames.errors import HamesError, OutcomeUnknown, StepError
 from hames.journal.events import Kind, as_step_error, error_to_json
+from hames.journal.secrets import shorten
 from hames.journal.usage import NO_USAGE, Usage
-from hames.journal.values import Json, JsonObject, to_json
+from hames.journal.values import Json, JsonObject, require_shallow, to_json
+from hames.kernel.threads import ReservedThread
 
 if TYPE_CHECKING:
     from hames.kernel.scope import Scope
@@ -42,8 +46,11 @@ class Step:
     retries: int = 0
     key: str | None = None  # the same key is the same effect, across a tenant's runs
     reconcile: Callable[["Attempt"], Awaitable[JsonObject]] | None = None  # returns {happened, output}
-    check: Callable[["Attempt", Json], None] | None = None  # raises a StepError if the output is unusable
+    check: Callable[["Attempt", Json], Awaitable[None]] | None = None  # raises a StepError if the output is unusable
     slot: Callable[[], AbstractAsyncContextManager[Any]] | None = None  # held for each attempt, outside its timeout
+    needs_thread: bool = False  # one is reserved for each attempt, before its intent and its timeout
+    output_schema: JsonObject | None = None  # what a person's `resolve --done` must fit
+    wraps_values: bool = False  # its output holds other steps' outputs, so it may be nested deeper than they may
     itemized: Sequence[str] = ()  # lists in the request or the detail that mostly repeat from step to step
     error_class: ErrorClass = StepError
 
@@ -59,6 +66,9 @@ class Attempt:
         self.detail: JsonObject = {}
         self.usage = NO_USAGE
         self.took_s = 0.0
+        # Set for a `once` effect. It waits for a thread that was interrupted, and is told each time that happens.
+        self.on_overdue: Callable[[], None] | None = None
+        self._thread: ReservedThread | None = None
 
     def charge(self, usage: Usage) -> None:
         self.usage += usage
@@ -67,23 +77,55 @@ class Attempt:
     def emit(self, kind: str, **fields: Json) -> None:
         """Send live output, such as a token, to whoever is watching. It is not journaled."""
         run = self.scope.run
-        run.store.hints.publish(run.record.uid, run.recorder.secrets.mask({"kind": kind, "path": self.path, **fields}))
+        run.store.hints.publish(
+            run.record.uid, {"kind": kind, "path": self.path, **run.recorder.secrets.redact(fields)}
+        )
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a user's function, sync or async, without blocking the event loop."""
-        if inspect.iscoroutinefunction(function):
-            return await function(*args, **kwargs)
-        run = self.scope.run
-        job = run.host.threads[self.scope.resource_type].submit(
-            contextvars.copy_context().run, function, *args, **kwargs
-        )
         try:
-            result = await asyncio.wrap_future(job)
-        except asyncio.CancelledError:
-            if job.running():
-                run.unstopped.append(self.path)
-            raise
-        return await result if inspect.isawaitable(result) else result
+            if inspect.iscoroutinefunction(function):
+                return await function(*args, **kwargs)
+            result = await self.in_thread(functools.partial(function, *args, **kwargs))
+            return await result if inspect.isawaitable(result) else result
+        except StepError as error:
+            if self.key is None or _was_raised_on_purpose(error):
+                raise
+            # The function may have done its effect before the call into Hames that failed.
+            raise OutcomeUnknown(error.message, code=error.code, details=error.details) from error
+
+    async def in_thread(self, function: Callable[[], T]) -> T:
+        async with self.reserving_thread() as thread:
+            job = thread.start(function)
+            while not job.done():
+                try:
+                    await asyncio.shield(job)
+                except asyncio.CancelledError:
+                    if self.on_overdue is None or self.scope.run.halted:
+                        self.scope.run.unstopped += [] if job.done() else [self.path]
+                        raise
+                    if not job.done():
+                        self.on_overdue()
+        value, error = job.result()
+        if isinstance(error, StopIteration) or not isinstance(error, Exception | SystemExit | None):
+            raise RuntimeError(f"the function raised {error!r}") from error
+        if error:
+            raise error
+        return cast(T, value)
+
+    @asynccontextmanager
+    async def reserving_thread(self) -> AsyncIterator[ReservedThread]:
+        """Wait for a thread, unless this attempt has one."""
+        if self._thread:
+            yield self._thread
+            return
+        run = self.scope.run
+        thread = self._thread = await run.host.threads[self.scope.resource_type].reserve(run.record.tenant)
+        try:
+            yield thread
+        finally:
+            self._thread = None
+            thread.release()
 
     def outcome(self, step: Step, **fields: Json) -> JsonObject:
         data = {"type": step.type, "took": round(self.took_s, 6), **fields}
@@ -99,13 +141,22 @@ class Attempt:
         return error_to_json(as_step_error(error, step.error_class), self.path) | {"path": self.path}
 
 
+def _was_raised_on_purpose(error: StepError) -> bool:
+    """Whether a user's function raised this itself, and did not just let one of Hames's own errors through."""
+    in_hames = (
+        frame.f_globals.get("__name__", "").startswith("hames.") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    from_the_function_on = list(itertools.dropwhile(bool, in_hames))
+    return error.path is None and bool(from_the_function_on) and not any(from_the_function_on)
+
+
 async def perform_read(attempt: Attempt, step: Step, request: JsonObject) -> Exception | None:
     """Try until there is an outcome, and record it. Returns the exception behind a failure."""
     recorder = attempt.scope.run.recorder
     cause = None
     while True:
         try:
-            output = accept(attempt, step, await admitted(attempt, step, lambda: execute(attempt, step)))
+            output = await accept(attempt, step, await admitted(attempt, step, lambda: execute(attempt, step)))
             kind, outcome = Kind.STEP_DONE, attempt.outcome(step, request=request, output=output)
         except Exception as error:
             if is_retryable(error) and attempt.number <= step.retries:
@@ -116,8 +167,8 @@ async def perform_read(attempt: Attempt, step: Step, request: JsonObject) -> Exc
                 Kind.STEP_FAILED,
                 attempt.outcome(step, request=request, error=attempt.describe(step, error)),
             )
-        recorder.pending.finished_a_step = True
         recorder.record(kind, attempt.path, outcome, itemized=step.itemized)
+        recorder.pending.finished_a_step = True
         return cause
 
 
@@ -125,13 +176,15 @@ async def admitted(attempt: Attempt, step: Step, work: Callable[[], Awaitable[T]
     """Do `work` once the step has its slots, unless the worker has begun to drain by then."""
     scope, run = attempt.scope, attempt.scope.run
     if not run.draining:
-        if step.slot is None and scope.resource_type == "io":
+        if step.slot is None and not step.needs_thread and scope.resource_type == "io":
             return await work()
         async with AsyncExitStack() as slots:
             if step.slot:
                 await slots.enter_async_context(step.slot())
             if scope.resource_type == "cpu":
-                await slots.enter_async_context(run.host.cpu_slots)
+                await slots.enter_async_context(run.host.cpu_slots.held_by(run.record.tenant))
+            if step.needs_thread:
+                await slots.enter_async_context(attempt.reserving_thread())
             if not run.draining:
                 return await work()
     run.held_back = True
@@ -151,7 +204,7 @@ async def execute(attempt: Attempt, step: Step) -> object:
     except TimeoutError as error:
         if clock.now() < expires_at and not isinstance(error.__cause__, asyncio.CancelledError):
             raise
-        raise OutcomeUnknown(f"no reply within {step.timeout_s:g} s", code="timeout") from None
+        raise OutcomeUnknown(f"no reply within {step.timeout_s:g} s", code="timeout") from error.__cause__
 
 
 async def working(attempt: Attempt, work: Awaitable[T]) -> T:
@@ -174,12 +227,15 @@ async def working(attempt: Attempt, work: Awaitable[T]) -> T:
         attempt.took_s += scope.run.clock.now() - started_at
 
 
-def accept(attempt: Attempt, step: Step, returned: object) -> Json:
+async def accept(attempt: Attempt, step: Step, returned: object) -> Json:
     """The output as it will be stored, once it has passed the step's check."""
-    output = attempt.scope.run.recorder.to_json(returned, f"{attempt.path}: output")
+    field = f"{attempt.path}: output"
+    output = await attempt.scope.run.recorder.to_json_off_loop(returned, field)
+    if not step.wraps_values:
+        require_shallow(output, field)
     if step.check:
         try:
-            step.check(attempt, output)
+            await step.check(attempt, output)
         except Exception:
             attempt.detail["rejected_output"] = output
             raise
@@ -195,7 +251,9 @@ def is_retryable(error: Exception) -> bool:
 async def back_off(attempt: Attempt, error: Exception) -> None:
     """Note a failed attempt, then pause: exponentially with jitter, or for as long as the target asked."""
     described = as_step_error(error)
-    attempt.detail.setdefault("attempts", []).append({"code": described.code, "message": described.message[:500]})
+    attempt.detail.setdefault("attempts", []).append(
+        {"code": described.code, "message": shorten(described.message, 500)}
+    )
     host = attempt.scope.run.host
     delay_s = min(FIRST_BACKOFF_S * 2 ** min(attempt.number - 1, 20), LONGEST_BACKOFF_S) * host.random.uniform(0.5, 1)
     await working(attempt, host.clock.sleep(max(delay_s, described.retry_after_s or 0)))

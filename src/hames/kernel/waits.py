@@ -1,6 +1,7 @@
 """Open waits, and the mail and timers that end them. Mail is matched whether or not the program is running."""
 
 import hashlib
+import traceback
 from typing import Any
 
 from hames.clock import Clock
@@ -16,6 +17,7 @@ from hames.kernel.recorder import Recorder
 
 class Waits:
     def __init__(self, recorder: Recorder, clock: Clock, run_uid: str) -> None:
+        self.output_schemas: dict[str, JsonObject] = {}  # of the effects that this execution has reached
         self._recorder = recorder
         self._state = recorder.state
         self._clock = clock
@@ -30,15 +32,21 @@ class Waits:
             wait = self._recorder.record(Kind.WAIT_OPENED, path, {"id": id, "kind": kind, "shown": shown, **fields})
         return wait
 
-    async def open_doubt(self, path: str, reason: str) -> None:
+    async def open_doubt(self, path: str, reason: str, error: Exception | None = None) -> None:
         if intent := self._state.intents.get(path):
             request = (await self._recorder.load(intent, "request"))["request"]
             if path in self._state.intents:
                 message = f"it is unknown whether this effect happened: {reason}"
-                self.open(path, "in_doubt", {**request, "key": intent.data["key"], "message": message})
+                shown = {**request, "key": intent.data["key"], "message": message}
+                if path in self.output_schemas:
+                    shown["schema"] = self.output_schemas[path]
+                if error:
+                    shown["traceback"] = "".join(traceback.format_exception(error))
+                self.open(path, "in_doubt", shown)
 
-    def close(self, path: str) -> None:
-        if path in self._state.waits:
+    def close(self, path: str, *, kind: str | None = None) -> None:
+        """Close the wait at `path`, if one is open and is of this kind."""
+        if (wait := self._state.waits.get(path)) and kind in (None, wait.data["kind"]):
             self._recorder.record(Kind.WAIT_CLOSED, path, {})
 
     def close_unattended(self) -> None:
@@ -106,7 +114,7 @@ class Waits:
         intent, answer, by = self._state.intents[wait.path], mail.data["data"], mail.data["by"]
         outcome = {"type": intent.data["type"], "mail": mail.seq}
         if answer["resolution"] == "retry":
-            withdraw(self._recorder, wait.path, f"{by} asked for another try", mail=mail.seq)
+            withdraw(self._recorder, wait.path, f"{by} said that it did not happen", mail=mail.seq)
         elif answer["resolution"] == "done":
             finish_effect(self._recorder, wait.path, outcome | {"output": answer.get("output")})
         else:

@@ -9,6 +9,7 @@ for each entry of the fallback chain
 from collections.abc import Sequence
 
 from hames.errors import ModelError
+from hames.journal.secrets import shorten
 from hames.journal.usage import Usage
 from hames.journal.values import JsonObject
 from hames.kernel.steps import Attempt
@@ -127,7 +128,7 @@ class ModelCall:
 
     async def _pace(self, entry: Entry, request: Request, estimated: int, expected: int) -> Completion:
         queued_at = self._clock.now()
-        async with entry.slots:
+        async with entry.slot_for(self._run.record.tenant):
             if entry.limiter:
                 await entry.limiter.admit(expected)
             try:
@@ -141,7 +142,7 @@ class ModelCall:
         if entry.limiter:
             await entry.limiter.settle(expected, usage.tokens)
         if completion.stop_reason == "content_filter":
-            raise failure("content_filter", f"the provider withheld its reply. {completion.text[:300]}".strip())
+            raise failure("content_filter", f"the provider withheld its reply. {shorten(completion.text, 300)}".strip())
         return completion
 
     async def _send(self, entry: Entry, request: Request, queued_at: float) -> tuple[Completion, Usage]:

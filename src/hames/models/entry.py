@@ -1,9 +1,7 @@
 """One model as this process knows it: its provider, its limits and what calls have taught about it."""
 
-import asyncio
 import contextlib
 import hashlib
-from typing import Any
 
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
@@ -18,6 +16,7 @@ from hames.models.failures import backoff_s, is_worth_retrying
 from hames.models.limits import RateLimiter
 from hames.models.prices import Pricer, find_pricer
 from hames.models.tokens import estimate, estimate_request
+from hames.slots import FairSlots
 
 MAX_DIALECTS = 256
 FIRST_OUTPUT_GUESS = 256
@@ -34,15 +33,16 @@ class Entry:
         self.breaker = Breaker(host, account, name)
         self.limiter = RateLimiter(host, account, spec) if spec.rpm or spec.tpm else None
         # The embedded server answers few requests at once, and queueing must not eat their timeouts.
-        self.slots: contextlib.AbstractAsyncContextManager[Any] = (
-            asyncio.Semaphore(spec.local.parallel) if spec.provider == "local" else contextlib.nullcontext()
-        )
+        self._slots = FairSlots(spec.local.parallel) if spec.provider == "local" else None
         self.pricer: Pricer | None = None
         self._priced = False
         self._first_dialect = first_dialect(spec)
         self._dialects: dict[bytes, Dialect] = {}  # by output schema, since a server may refuse only some
         self._uncounted_tokens = 0  # what the last prompt had beyond its estimate, such as the chat template's
         self._usual_output_tokens: int | None = None
+
+    def slot_for(self, tenant: str) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._slots.held_by(tenant) if self._slots else contextlib.nullcontext()
 
     async def prepare(self) -> None:
         await self.provider.prepare()
@@ -90,7 +90,7 @@ class Entry:
         return Usage(tokens_in, tokens_out, usd)
 
     def masked(self, error: ModelError) -> ModelError:
-        error.message = self.secrets.mask(error.message)
+        error.message = self.secrets.redact(error.message)
         error.args = (error.message,)
         return error
 

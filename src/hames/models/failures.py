@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from hames.clock import retry_after_s
 from hames.errors import ModelError
+from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject
 
 MAX_QUOTED_CHARS = 600
@@ -69,7 +70,7 @@ def failure(code: str, message: str, retry_after_s: float | None = None) -> Mode
 def refusal(status: int | None, body: Json, headers: Mapping[str, str] | None = None, now: float = 0.0) -> ModelError:
     """The error behind a reply. `status` is None for one that came inside a stream or a 200."""
     error = _error_object(body)
-    said = " ".join(str(error.get("message") or error.get("detail") or body).split())[:MAX_QUOTED_CHARS]
+    said = shorten(" ".join(str(error.get("message") or error.get("detail") or body).split()), MAX_QUOTED_CHARS)
     status = status or next((error[key] for key in ("status_code", "code") if _is_status(error.get(key))), None)
     message = f"HTTP {status}: {said}".removesuffix(": ") if status else said
     found = failure(_kind(status or 500, error, said), message, _asked_pause_s(headers or {}, error, now))

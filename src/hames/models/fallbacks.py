@@ -22,5 +22,5 @@ async def first_answer(attempt: Attempt, chain: Sequence[Entry], ask: Callable[[
         except ModelError as error:
             reasons.append(f"model {entry.name!r}: {error.message}")
             last = error
-            log.info("%s: %s", attempt.path, attempt.scope.run.recorder.secrets.mask(reasons[-1]))
+            log.info("%s: %s", attempt.path, attempt.scope.run.recorder.secrets.redact(reasons[-1]))
     raise ModelError("; then ".join(reasons), code=last.code, details=last.details)

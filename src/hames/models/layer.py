@@ -1,6 +1,6 @@
 """The one path of every model call. A call is one durable step, with its retries, fallbacks and repairs inside."""
 
-import itertools
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -50,30 +50,41 @@ class ModelLayer:
         self._specs = dict(entries)
         self._stand_ins: dict[str, Provider | None] = {}
         self._entries: dict[tuple[str, str], Entry] = {}  # by name and model
+        self._given: dict[tuple[str, str, int], str] = {}  # the names that `name_of` has made
+        self._aliases: dict[str, str] = {}
+        self._only: str | None = None
         self._opened: list[Provider] = []
         self._local = LocalModels()
         self.media = MediaModels(self._chain, self._local, folder)
         for name, model in (given or {}).items():
-            self.add(name, model)
+            self._specs[name], self._stand_ins[name] = self._linked(model), model._stand_in
 
-    def add(self, name: str, given: GivenModel) -> None:
-        if not self._is_at(name, given):
-            self._specs[name], self._stand_ins[name] = self._linked(given), given._stand_in
-            self._entries = {key: entry for key, entry in self._entries.items() if key[0] != name}
-
-    def name_of(self, given: GivenModel) -> str:
+    def name_of(self, given: GivenModel, stem: str | None = None) -> str:
         """Add a model under a name of its own. What follows `#` depends on the order of use, so no request holds it."""
-        self._linked(given)  # its fallback takes a name first, so that the two cannot choose the same
-        names = (f"{given.spec.model}#{number}" for number in itertools.count(1))
-        name = next(name for name in names if name not in self._specs or self._is_at(name, given))
-        self.add(name, given)
-        return name
+        spec = self._linked(given)
+        identity = stem or spec.model, repr(dict(spec)), id(given._stand_in)
+        if identity not in self._given:
+            name = self._given[identity] = f"{identity[0]}#{len(self._given) + 1}"
+            self._specs[name], self._stand_ins[name] = spec, given._stand_in
+        return self._given[identity]
+
+    def with_model(self, name: str, given: GivenModel) -> "ModelLayer":
+        """A view of this layer in which `name` means `given`. Other runs may mean another model by that name."""
+        view = copy.copy(self)
+        view._aliases = self._aliases | {name: self.name_of(given, name)}
+        return view
+
+    def answering_with(self, name: str) -> "ModelLayer":
+        """A view of this layer that puts every question to one model. Speech and embeddings keep their own."""
+        view = copy.copy(self)
+        view._only = name
+        return view
 
     def names(self) -> set[str]:
-        return set(self._specs)
+        return {name for name in self._specs if "#" not in name} | self._aliases.keys()
 
     def context_window(self, model: str | None = None) -> int:
-        return self._spec(model or DEFAULT).window
+        return self._spec(self._resolved(model) or DEFAULT).window
 
     async def close(self) -> None:
         for provider in self._opened:
@@ -110,7 +121,10 @@ class ModelLayer:
 
         if on_overflow == "fail":
             return (await self._step(scope, name, model, question(prompt))).output
-        room, step = scope.decide(f"{name}:room", lambda: self._room(model or DEFAULT, question(""))), name
+        room, step = (
+            scope.decide(f"{name}:room", lambda: self._room(self._resolved(model) or DEFAULT, question(""))),
+            name,
+        )
         refits = 0
         while True:
             try:
@@ -150,6 +164,7 @@ class ModelLayer:
         return await self._step(scope, name, model, question)
 
     async def _step(self, scope: Scope, name: str, named: str | None, question: Question) -> Reply:
+        named = self._resolved(named)
         model = named or DEFAULT
         # A lone prompt is cheaper to store whole. A conversation repeats itself, so its items are stored once each.
         itemized = len(question.messages) > 2 or bool(question.tools)
@@ -191,12 +206,15 @@ class ModelLayer:
             given.spec.model_copy(update={"fallback": self.name_of(given.fallback)}) if given.fallback else given.spec
         )
 
-    def _is_at(self, name: str, given: GivenModel) -> bool:
-        return self._specs.get(name) == self._linked(given) and self._stand_ins.get(name) is given._stand_in
+    def _resolved(self, name: str | None) -> str | None:
+        name = self._only or name
+        return self._aliases.get(name, name) if name else None
 
     def _spec(self, name: str) -> ModelSpec:
         if name not in self._specs:
-            raise UsageError(f"unknown model {name!r}; there are {', '.join(self._specs)}", code="unknown_model")
+            raise UsageError(
+                f"unknown model {name!r}; there are {', '.join(sorted(self.names()))}", code="unknown_model"
+            )
         return self._specs[name]
 
     def _chain(self, model: str | None, work: Work) -> list[Entry]:

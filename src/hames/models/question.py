@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hames.definitions.models import ModelSpec
+from hames.journal.secrets import shorten
 from hames.journal.values import File, JsonObject
 from hames.models import outputs, schema_tools
 from hames.models.exchange import Completion, Dialect, RawCall, Request
@@ -79,5 +80,5 @@ class Question:
         reminder = (
             schema_tools.REMINDER if self.is_choice(dialect) else outputs.format_instructions(self.output_schema or {})
         )
-        echo = text[:MAX_ECHOED_CHARS] if text.strip() else "(nothing)"
+        echo = shorten(text, MAX_ECHOED_CHARS) if text.strip() else "(nothing)"
         return [assistant_message(echo), user_message(outputs.feedback(problems, reminder))]

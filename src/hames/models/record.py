@@ -7,6 +7,7 @@ whose items the journal stores once however many calls repeat them; `exact_reque
 import base64
 
 from hames.errors import ModelError
+from hames.journal.secrets import shorten
 from hames.journal.usage import Usage
 from hames.journal.values import JsonObject, decode, encode
 from hames.models.entry import Entry
@@ -23,7 +24,7 @@ class CallRecord:
         self._attempts: list[JsonObject] = detail.setdefault("attempts", [])
 
     def add(self, entry: Entry, request: Request, took_s: float, waited_s: float) -> None:
-        raw = request.raw_reply and request.raw_reply[:MAX_RAW_CHARS]
+        raw = request.raw_reply and shorten(request.raw_reply, MAX_RAW_CHARS)
         body = request.body and _without_files(request.body, request)
         fields = {
             "request_id": request.id,
@@ -37,7 +38,7 @@ class CallRecord:
             "took": round(took_s, 6),
             "waited": round(waited_s, 3) or None,
         }
-        attempt = entry.secrets.mask({name: value for name, value in fields.items() if value is not None})
+        attempt = entry.secrets.redact({name: value for name, value in fields.items() if value is not None})
         if self._itemized and body:
             self._move_lists(attempt)
         self._attempts.append(attempt)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hames.definitions.agents import AgentSpec
 from hames.definitions.params import check_params
@@ -12,14 +12,13 @@ from hames.definitions.wording import unknown
 from hames.definitions.workflows import WorkflowSpec
 from hames.errors import DefinitionError, NotFound, Problem
 from hames.evals.canary import TOOL_PREFIX
-from hames.evals.one_model import only_model
 from hames.journal.blobs import Blob
 from hames.journal.secrets import Secrets
 from hames.journal.values import Json, JsonObject, encode
 from hames.kernel.run import Finish
 from hames.kernel.scope import Scope
 from hames.models.layer import ModelLayer
-from hames.runtime.objects import PythonObjects
+from hames.runtime.objects import PythonAgent, PythonObjects
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.services import Services
 from hames.tools.embed import embed_tool
@@ -37,6 +36,7 @@ class Runnable:
     params: JsonObject | None = None  # a schema
     tasks: list[str] = field(default_factory=list)
     spec: WorkflowSpec | AgentSpec | None = None
+    source: object = None  # the Python workflow or agent, if it is one
 
 
 class Catalog:
@@ -53,14 +53,11 @@ class Catalog:
         self.project = project
         self.objects = objects
         self.discovered = discovered
-        self.secrets = Secrets(project.settings.secrets | project.secrets)
+        self.secrets = Secrets(project.settings.secrets | project.secrets, project.settings.public)
         self._hub = hub
         self._found: dict[str, Runnable] = {}
         self._versions = versions or {}
         self._variants: dict[bytes, Catalog] = {}
-        for agent in objects.agents.values():
-            if not (agent.model is None or isinstance(agent.model, str)):
-                models.add(agent.spec.model, agent.model)
         agents = {spec.name: spec for spec in (*project.agents, *(agent.spec for agent in objects.agents.values()))}
         agents |= {
             name: spec for name in agents if (spec := project.agents.get(self._held(name))) and name in self._versions
@@ -72,7 +69,7 @@ class Catalog:
             for key, version in self._versions.items()
             if key.startswith(TOOL_PREFIX)
         }
-        self.services = Services(project, models, gate, agents, self._invoke, self._including)
+        self.services = Services(project, _with_models_of(objects, models), gate, agents, self, objects.agents)
 
     @functools.cached_property
     def snapshot(self) -> Blob:
@@ -101,7 +98,7 @@ class Catalog:
         if not (versions or model):
             return self
         if (key := encode([versions, model])) not in self._variants:
-            models = only_model(self.services.models, model) if model else self.services.models
+            models = self.services.models.answering_with(model) if model else self.services.models
             self._variants[key] = Catalog(self.project, self.objects, self.discovered, models, self._hub, versions)
         return self._variants[key]
 
@@ -159,34 +156,57 @@ class Catalog:
         if (function := self.objects.workflows.get(name)) and version in ("", function.version):
             return from_function(function)
         if (agent := self.objects.agents.get(name)) and version in ("", agent.spec.version):
-            return from_agent(agent.spec)
+            return from_agent_object(agent)
         if workflow := self.project.workflows.get(ref):
             return _from_workflow(workflow)
         if spec := self.project.agents.get(ref):
             return from_agent(spec)
         raise NotFound(unknown("workflow or agent", ref, self._names()))
 
-    async def _invoke(self, scope: Scope, ref: str, request: JsonObject) -> Finish:
-        runnable = self.find(ref)
+    async def invoke(self, services: Services, scope: Scope, ref: str, request: JsonObject) -> Finish:
+        if isinstance(agent := services.agent_objects.get(ref.partition("@")[0]), PythonAgent):
+            runnable = self.find(ref) if agent is self.objects.agents.get(agent.spec.name) else from_agent_object(agent)
+        else:  # A file means the project's tools and agents, whatever objects its caller has.
+            runnable, services = self.find(ref), self.services
         if ref in self._versions:
             scope.note("version", name=ref, version=runnable.version)
         params = check_params(runnable.params, request.get("params") or {})
-        return await runnable.run(self.services, scope, request | {"params": params})
+        return await runnable.run(services, scope, request | {"params": params})
 
-    def _including(self, value: object) -> Services:
-        if any(value is known for known in (*self.objects.tools.values(), *self.objects.agents.values())):
-            return self.services
-        objects = self.objects.including([value])
-        return Catalog(self.project, objects, self.discovered, self.services.models, self._hub, self._versions).services
+    def including(self, services: Services, value: object) -> Services:
+        added = PythonObjects().including([value])
+        return replace(
+            services,
+            models=_with_models_of(added, services.models),
+            tools=services.tools.including(added.tools.values()),
+            agents={**services.agents, **{name: agent.spec for name, agent in added.agents.items()}},
+            agent_objects={**services.agent_objects, **added.agents},
+        )
+
+
+def _with_models_of(objects: PythonObjects, models: ModelLayer) -> ModelLayer:
+    for agent in objects.agents.values():
+        if not (agent.model is None or isinstance(agent.model, str)):
+            models = models.with_model(agent.spec.model, agent.model)
+    return models
+
+
+def from_agent_object(agent: PythonAgent) -> Runnable:
+    """It runs with its own tools, model and agents, though others of their names may be known."""
+    runnable = from_agent(agent.spec)
+
+    def run(services: Services, scope: Scope, request: JsonObject) -> Awaitable[Finish]:
+        return runnable.run(services.including(agent), scope, request)
+
+    return replace(runnable, run=run, source=agent)
 
 
 def from_function(workflow: PythonWorkflow) -> Runnable:
     async def run(services: Services, scope: Scope, request: JsonObject) -> Finish:
         return Finish(await workflow.run(services, scope, request["params"]))
 
-    return Runnable(
-        workflow.name, "python", run, workflow.version, workflow.description, workflow.signature.input_schema
-    )
+    params = workflow.signature.input_schema
+    return Runnable(workflow.name, "python", run, workflow.version, workflow.description, params, source=workflow)
 
 
 def from_tool(name: str, version: str | None) -> Runnable:

@@ -51,6 +51,10 @@ class Catalogs:
         """What could be imported. A broken file must not keep other runs from going on."""
         return self._python[0]
 
+    def names_for_python_runs(self) -> list[str]:
+        """What can stand in for the Python object that a run was started with, once its process has gone."""
+        return [*self.objects.workflows, *(self._today.services.agents if self._today else self.objects.agents)]
+
     async def today(self) -> Catalog:
         if self._today is None:
             async with self._loading:

@@ -39,7 +39,10 @@ class PythonObjects:
                 self.hooks.append(value)
             elif isinstance(value, PythonAgent) and self.agents.get(value.spec.name) is not value:
                 self.agents[value.spec.name] = value
-                self.add(value.tools)
+                # What it holds itself comes last, and so wins over what its agents hold under the same names.
+                self.add(each for each in value.tools if isinstance(each, PythonAgent))
+                self.add(each for each in value.tools if not isinstance(each, PythonAgent))
+                self.agents |= {each.spec.name: each for each in (*value.tools, value) if isinstance(each, PythonAgent)}
 
     def including(self, values: Iterable[object]) -> "PythonObjects":
         more = PythonObjects(dict(self.workflows), dict(self.agents), dict(self.tools), list(self.hooks))

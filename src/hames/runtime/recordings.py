@@ -69,7 +69,7 @@ async def fork(engine: Engine, run: RunRecord, asked: ForkRequest, caller: Calle
     started = source.state.started.data
     require_model(engine, asked.model)
     runnable = _todays(engine, catalog, run, asked.version)
-    events, context = plan_fork(source, asked, caller)
+    events, context = plan_fork(source, asked, caller, catalog.secrets)
     starter = replace(caller, user=run.username, roles=tuple(started["roles"]), permissions=started["permissions"])
     snapshot = await engine.catalogs.store_snapshot(catalog)
     new = NewRun(runnable.name, runnable.kind, snapshot, started["request"], starter, asked.id)

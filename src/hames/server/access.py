@@ -7,6 +7,7 @@
 - A key that acts for an end user sees only what that user owns, whatever else it holds.
 """
 
+import asyncio
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -28,6 +29,8 @@ from hames.runtime.engine import ADMIN, Engine
 from hames.runtime.recordings import fork
 from hames.server.pressure import Pressure
 from hames.store.blobs import compress_large
+from hames.store.commits import PATIENCE_S
+from hames.store.database import StoreUnavailable
 from hames.store.keys import Key
 from hames.store.owners import uploader
 from hames.store.records import RunRecord
@@ -47,7 +50,11 @@ class Unauthorized(HamesError):
 async def authenticate(
     engine: Engine, pressure: Pressure, key_text: str, for_user: str | None, lent_roles: Sequence[str] | None
 ) -> "Access":
-    key = await engine.store.keys.find(key_text)
+    try:
+        async with asyncio.timeout(PATIENCE_S):  # Reads from PostgreSQL wait until an outage is over.
+            key = await engine.store.keys.find(key_text)
+    except TimeoutError:
+        raise StoreUnavailable("the store does not answer") from None
     if key is None:
         raise Unauthorized("this needs the header `Authorization: Bearer KEY`, with a key that is not revoked")
     caller = with_roles(engine, key.user, key.roles, key.tenant)
@@ -61,12 +68,6 @@ async def authenticate(
     return access
 
 
-async def still_granted(engine: Engine, started: JsonObject) -> Sequence[str] | None:
-    """What the holder of the key that started a run may do today. None if no key of this store started it."""
-    roles = await engine.store.keys.roles_of_holder(started["key"]) if "key" in started else None
-    return None if roles is None else engine.permissions_of(roles)
-
-
 def with_roles(engine: Engine, user: str, roles: Sequence[str], tenant: str = "default") -> Caller:
     """Unlike for the person at this machine, no role means no permission."""
     return Caller(user, tenant, tuple(roles), engine.permissions_of(roles))
@@ -75,6 +76,7 @@ def with_roles(engine: Engine, user: str, roles: Sequence[str], tenant: str = "d
 class Access:
     def __init__(self, engine: Engine, pressure: Pressure, key: Key, key_text: str, caller: Caller) -> None:
         self.caller = caller
+        self.key_id = key.id
         self._engine = engine
         self._control = engine.control
         self._store = engine.store
@@ -176,14 +178,12 @@ class Access:
         self.require(_to_start(name))
         await self._check_start(id, params)
         async with self._pressure.admit(self.caller.tenant, id):
-            owner = None if thread is None else await self._thread_owner(require_label(thread, "a thread's name"))
             return await self._engine.start(
                 name,
                 params,
                 message=message,
                 id=id,
                 thread=thread,
-                thread_owner=owner,
                 caller=self.caller,
                 context=self._provenance(),
             )
@@ -214,9 +214,9 @@ class Access:
         await self._require_files(data)
         await self._control.signal(run, name, data, self.caller)
 
-    async def cancel(self, run: RunRecord) -> None:
+    async def cancel(self, run: RunRecord, force: bool) -> None:
         self.require_steering(run.username)
-        await self._control.cancel(run, self.caller)
+        await self._control.cancel(run, self.caller, force=force)
 
     async def retry(self, run: RunRecord) -> None:
         self.require_steering(run.username)
@@ -243,10 +243,10 @@ class Access:
 
     async def resolve(
         self, run: RunRecord, wait: str, resolution: Literal["done", "retry", "fail"], output: Json
-    ) -> None:
+    ) -> str | None:
         self.require("runs:resolve")
         await self._require_files(output)
-        await self._control.resolve(run, wait, resolution, self.caller, output)
+        return await self._control.resolve(run, wait, resolution, self.caller, output)
 
     def may_answer(self, run: RunRecord, wait: JsonObject) -> bool:
         if wait["kind"] == "approval":
@@ -270,14 +270,6 @@ class Access:
         if id is not None and require_label(id, "a run's id").startswith(RUN_ID_PREFIX):
             raise UsageError(f"ids that start with {RUN_ID_PREFIX!r} are kept for scheduled runs")
         await self._require_files(params)
-
-    async def _thread_owner(self, thread: str) -> str:
-        """Of a thread that the caller may write on. A new one becomes theirs only with its first run."""
-        owner = await self._store.owners.of_thread(self.caller.tenant, thread) or self.caller.user
-        if not self._sees(owner):
-            raise NotFound(f"there is no thread {thread!r}")
-        self.require_steering(owner)
-        return owner
 
     async def _require_files(self, value: Json) -> None:
         """A run reads any file of its tenant that it is handed, so callers may hand it only their own."""

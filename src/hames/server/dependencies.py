@@ -6,15 +6,19 @@ from typing import Annotated
 from urllib.parse import unquote
 
 from fastapi import Depends, Query, Request
+from fastapi.dependencies.models import Dependant
 from pydantic import AfterValidator
 
+from hames.definitions.wording import unknown
 from hames.journal.values import JsonObject
 from hames.runtime.engine import Engine
 from hames.server.access import Access
 from hames.server.node import Node
-from hames.server.responses import JsonResponse
+from hames.server.responses import JsonResponse, current_warnings, warn
 from hames.server.watch import MAX_WAIT_S, Watch
 from hames.store.records import RunRecord
+
+MAX_WARNINGS = 10
 
 Segment = Annotated[str, AfterValidator(unquote)]  # of a path; see the door
 WaitSeconds = Annotated[
@@ -60,8 +64,22 @@ class RunReply:
 
 
 async def _call(request: Request) -> AsyncIterator[Call]:
+    _warn_of_unknown_parameters(request)
     with ExitStack() as cleanup:  # closes after the response has been sent
         yield Call(request, cleanup)
+
+
+def _warn_of_unknown_parameters(request: Request) -> None:
+    """They are not refused, since clients of release 0.1.0 may send some."""
+    current_warnings.set(())
+    if request.query_params:
+        known = _query_parameters(request.scope["route"].dependant)
+        for name in list(dict.fromkeys(name for name in request.query_params if name not in known))[:MAX_WARNINGS]:
+            warn(f"{unknown('query parameter', name[:100], sorted(known))}; it was ignored")
+
+
+def _query_parameters(dependant: Dependant) -> set[str]:
+    return {field.alias for field in dependant.query_params}.union(*map(_query_parameters, dependant.dependencies))
 
 
 ThisCall = Annotated[Call, Depends(_call)]

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from hames.definitions.workflows import ScheduleSpec
 from hames.dispatch.programs import Caller
 from hames.dispatch.schedules import Scheduler
-from hames.journal.values import Json
+from hames.journal.values import JsonObject
 from hames.server.access import with_roles
 from hames.server.node import Node
 from hames.store.archive.duty import keep_archiving
@@ -31,7 +31,7 @@ async def reload_definitions(node: Node) -> None:
 async def fire_schedules(node: Node) -> None:
     engine, clock = node.engine, node.engine.host.clock
 
-    async def start(name: str, schedule: ScheduleSpec, id: str, previous: Json) -> None:
+    async def start(name: str, schedule: ScheduleSpec, id: str, previous: JsonObject) -> None:
         caller = Caller(schedule.user) if schedule.roles is None else with_roles(engine, schedule.user, schedule.roles)
         await engine.start(name, schedule.params, id=id, caller=caller, previous=previous)
 

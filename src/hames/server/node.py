@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from hames.runtime.engine import Engine
-from hames.server.access import still_granted
 from hames.server.pressure import Pressure
 from hames.server.reloading import Reloader
+from hames.store.probe import StoreProbe
 
 
 class Node:
@@ -13,13 +13,13 @@ class Node:
         self.engine = engine
         self.pressure = Pressure(engine)
         self.reloader = Reloader(engine)
+        self.store_probe = StoreProbe(engine.store)
         self.closing = False  # streams end, and requests that wait answer with what they have
 
     def take_all_runs(self) -> None:
         """From now on, advance whatever is due, including what dead processes left."""
         engine, worker, limits = self.engine, self.engine.worker, self.engine.settings.server
         engine.store.hints.always_watched = True
-        engine.grant_sources.append(lambda _, started: still_granted(engine, started))
         worker.settings = replace(
             worker.settings, max_runs=limits.max_runs, max_runs_per_tenant=limits.max_runs_per_tenant
         )

@@ -17,7 +17,8 @@ def in_words(run: JsonObject, earlier: JsonObject | None = None) -> str:
         return f"Run {run['id']} ended as {run['status']}: {run['error']['message']}"
     needs = [_need(wait) for wait in (earlier or run)["waits"] if wait["kind"] != "timer"]
     if not needs:
-        return f"Run {run['id']} is still under way."
+        reasons = [wait["message"] for wait in run["waits"] if wait.get("message")]
+        return f"Run {run['id']} " + (f"is waiting: {'; '.join(reasons)}." if reasons else "is still under way.")
     waiting = f"is waiting for {' and '.join(needs)}"
     if earlier:
         return f"Run {run['id']} is queued behind run {earlier['id']}, which {waiting}."

@@ -41,7 +41,7 @@ def run_process(folder: Path, listener: socket.socket | None, on_ready: Callable
 async def _live(folder: Path, listener: socket.socket | None, on_ready: Callable[[str | None], None]) -> None:
     stop = _stop_on_signals()
     settings = load_settings(folder)
-    log_to_stderr(settings.telemetry, Secrets(settings.secrets))
+    log_to_stderr(settings.telemetry, Secrets(settings.secrets, settings.public))
     async with Engine(folder, settings=settings) as engine, contextlib.AsyncExitStack() as serving:
         node = Node(engine)
         await engine.catalog()

@@ -2,12 +2,39 @@
 
 import json
 from collections.abc import AsyncIterator, Mapping
+from contextvars import ContextVar
 
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from hames.journal.values import Json
 
+PAGE_BYTES = 4 * 2**20
 KEEP_ALIVE = b": keep-alive\n\n"
+
+
+current_warnings: ContextVar[tuple[str, ...]] = ContextVar("warnings", default=())
+
+
+def warn(text: str) -> None:
+    """Add to the `warnings` of this request's answer."""
+    current_warnings.set((*current_warnings.get(), text))
+
+
+async def page_of(items: AsyncIterator[tuple[str, list[Json]]], limit: int) -> "JsonResponse":
+    """`items` gives a cursor and the items up to it, once more than `limit` if there is a further page.
+
+    Large items end a page early, so that neither side needs much memory.
+    """
+    bodies: list[bytes] = []
+    size_bytes, count, last, following = 0, 0, None, None
+    async for cursor, group in items:
+        if count == limit or size_bytes >= PAGE_BYTES:
+            following = last
+            break
+        encoded = list(map(to_bytes, group))
+        bodies += encoded
+        size_bytes, count, last = size_bytes + sum(map(len, encoded)), count + 1, cursor
+    return JsonResponse(b'{"items":[%b],"next":%b}' % (b",".join(bodies), to_bytes(following)))
 
 
 def to_bytes(value: Json | bytes) -> bytes:
@@ -25,6 +52,10 @@ def sse(data: Json, event: str | None = None, id: int | None = None) -> bytes:
 
 class JsonResponse(JSONResponse):
     def render(self, content: Json) -> bytes:
+        if warnings := current_warnings.get():
+            body = to_bytes(content)
+            # It is added to the encoded object, since a page is encoded already.
+            return body[:-1] + b',"warnings":%b}' % to_bytes(warnings) if body.startswith(b'{"') else body
         return to_bytes(content)
 
 

@@ -15,6 +15,9 @@ Cursor = Annotated[str | None, Query(pattern=r"^[0-9a-f]{32}$", description="The
 PageSize = Annotated[int, Query(ge=1, le=500)]
 
 
+Warnings = Annotated[list[str], Field(description="If there are any, such as a query parameter that was ignored")]
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -23,6 +26,7 @@ class Body(BaseModel):
 class Page(BaseModel, Generic[Item]):
     items: list[Item]
     next: str | None = Field(description="Pass it as `cursor` for more; null on the last page")
+    warnings: Warnings = []
 
 
 class Problem(BaseModel):
@@ -42,12 +46,13 @@ class Wait(BaseModel):
     until: str | None = Field(None, description="When a timer is due, or another wait times out")
     message: str | None = None
     signal: str | None = Field(None, description="For a signal: its name")
-    schema_: Any = Field(None, alias="schema", description="For a signal: the JSON Schema of its data")
+    schema_: Any = Field(None, alias="schema", description="The JSON Schema of a signal's data, or of a doubt's output")
     tool: str | None = Field(None, description="For an approval or a doubt, if it is about a tool")
     args: Any = Field(None, description="For an approval or a doubt: what is asked for, or was sent")
     permission: str | None = Field(None, description="For an approval: what lets one answer it")
     key: str | None = Field(None, description="For a doubt: the effect's idempotency key")
-    blocked_by: str | None = Field(None, description="For a timer: the run in which the same effect is in doubt")
+    blocked_by: str | None = Field(None, description="For a timer: the run whose effect in doubt holds this one up")
+    traceback: str | None = Field(None, description="For a doubt: where the call raised, or was when it timed out")
     recorded: Any = Field(None, description="For a diverged run: the request in its journal")
     current: Any = Field(None, description="For a diverged run: the request that the code now makes")
 
@@ -80,3 +85,4 @@ class Run(BaseModel):
     thread: str | None
     created_at: str
     ended_at: str | None
+    warnings: Warnings = []

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from hames.dispatch.control import OTHERS_CLAIM_WITHIN_S
 from hames.journal.events import ENDED
 from hames.journal.values import Json, JsonObject
 from hames.server.access import Access
@@ -55,7 +56,11 @@ class Watch:
 
     async def is_at_rest(self, run: RunRecord) -> bool:
         """It has ended, or it or an earlier turn of its thread needs someone."""
-        return (run.is_settled and (run.status in ENDED or run.needs_answer)) or bool(await self.holding_up(run))
+        if run.is_settled and (run.status in ENDED or run.needs_answer):
+            return True
+        return bool(await self.holding_up(run)) or await self._node.engine.control.lacks_worker(
+            run, OTHERS_CLAIM_WITHIN_S
+        )
 
     async def holding_up(self, run: RunRecord) -> JsonObject | None:
         """The earlier turn that this run is queued behind, if that needs someone."""

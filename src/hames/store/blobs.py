@@ -10,15 +10,13 @@ from dataclasses import replace
 
 from hames.errors import NotFound
 from hames.journal import blobs
-from hames.journal.blobs import Blob
+from hames.journal.blobs import LARGE_BYTES, Blob
 from hames.journal.values import JsonObject
 from hames.store.archive.reader import Archive
 from hames.store.commits import GroupCommit
 from hames.store.database import Database, Transaction
 
 FASTEST_COMPRESSION = 1
-# Up to this size, zlib takes a few milliseconds at worst, and stays on the event loop.
-ON_LOOP_BYTES = 256 * 1024
 
 _THESE = "tenant = $1 AND digest = ANY($2)"
 _LOCK = f"SELECT 1 FROM blobs WHERE {_THESE} ORDER BY digest FOR UPDATE"
@@ -44,11 +42,14 @@ class Blobs:
 
     async def get_many(self, tenant: str, digests: Iterable[str]) -> dict[str, bytes]:
         wanted = set(digests)
-        rows = await self._database.read(f"SELECT digest, size, data FROM blobs WHERE {_THESE}", tenant, sorted(wanted))
+        small = f"SELECT digest, size, data FROM blobs WHERE {_THESE} AND size <= {LARGE_BYTES}"
+        rows = [*await self._database.read(small, tenant, sorted(wanted))]
+        if large := wanted - {row[0] for row in rows}:
+            rows += await self._database.scan(f"SELECT digest, size, data FROM blobs WHERE {_THESE}", tenant, [*large])
         if missing := wanted - {row[0] for row in rows}:
             raise NotFound(f"the store has no file {min(missing)}")
         contents = {
-            digest: await asyncio.to_thread(zlib.decompress, data) if size > ON_LOOP_BYTES else zlib.decompress(data)
+            digest: await asyncio.to_thread(zlib.decompress, data) if size > LARGE_BYTES else zlib.decompress(data)
             for digest, size, data in rows
             if data
         }
@@ -80,9 +81,13 @@ class Blobs:
 async def compress_large(new: Iterable[Blob]) -> list[Blob]:
     """For before a write: inside it, the work would hold up the event loop and every other run's commit."""
     return [
-        replace(blob, compressed=await asyncio.to_thread(_compress, blob)) if len(blob.data) > ON_LOOP_BYTES else blob
+        replace(blob, compressed=await asyncio.to_thread(_compress, blob)) if needs_thread_to_compress(blob) else blob
         for blob in new
     ]
+
+
+def needs_thread_to_compress(blob: Blob) -> bool:
+    return blob.compressed is None and len(blob.data) > LARGE_BYTES
 
 
 def _compress(blob: Blob) -> bytes:
@@ -96,15 +101,19 @@ async def insert_blobs(transaction: Transaction, tenant: str, holder: str, new: 
         f"SELECT digest FROM blobs WHERE {_THESE} AND length(data) > 0 ORDER BY digest FOR KEY SHARE", tenant, digests
     )
     stored = {row[0] for row in rows}
-    await transaction.execute_many(
+    insert = (
         "INSERT INTO blobs VALUES ($1, $2, $3, $4, $5) "
-        "ON CONFLICT (tenant, digest) DO UPDATE SET data = excluded.data WHERE length(blobs.data) = 0",
-        [
-            (tenant, blob.digest, blob.content_type, len(blob.data), blob.compressed or _compress(blob))
-            for blob in new
-            if blob.digest not in stored
-        ],
+        "ON CONFLICT (tenant, digest) DO UPDATE SET data = excluded.data WHERE length(blobs.data) = 0"
     )
+    small = []
+    for blob in new:
+        if blob.digest not in stored:
+            row = (tenant, blob.digest, blob.content_type, len(blob.data), blob.compressed or _compress(blob))
+            if len(row[-1]) > LARGE_BYTES:
+                await transaction.execute_large(insert, *row)
+            else:
+                small.append(row)
+    await transaction.execute_many(insert, small)
     await hold_blobs(transaction, tenant, holder, digests)
 
 

@@ -20,6 +20,8 @@ MAX_WRITES_PER_COMMIT = 400
 RESULTS_PER_TURN = 16
 FIRST_RETRY_S = 0.02
 LONGEST_RETRY_S = 1.0
+# For how long a person's request sits through an outage. A run's own writes are patient, and wait until it is over.
+PATIENCE_S = 5.0
 
 log = logging.getLogger("hames.store")
 
@@ -30,25 +32,28 @@ class _Write:
     item: Any
     on_end: Callable[[Any], None]
     future: asyncio.Future[Any] | None = None  # cancelling it withdraws a write that has not begun
+    patient: bool = True
 
 
 class GroupCommit:
     """Every write must be safe to repeat, since a commit may succeed and lose its reply."""
 
     def __init__(self, database: Database) -> None:
+        self.outage: StoreUnavailable | None = None  # why the last transaction failed, until one succeeds
+        self._outage_began_at = 0.0
         self._database = database
         self._pending: list[_Write] = []
         self._draining: asyncio.Task[None] | None = None
         self._unreported: deque[tuple[_Write, Any]] = deque()
 
-    def write(self, work: Work[T]) -> asyncio.Future[T]:
+    def write(self, work: Work[T], *, patient: bool = False) -> asyncio.Future[T]:
         """If `work` raises, its changes are undone and its caller alone gets the error."""
-        return self.write_in_bulk(_one_by_one, work)
+        return self.write_in_bulk(_one_by_one, work, patient=patient)
 
-    def write_in_bulk(self, bulk: BulkWork[Item, T], item: Item) -> asyncio.Future[T]:
+    def write_in_bulk(self, bulk: BulkWork[Item, T], item: Item, *, patient: bool = False) -> asyncio.Future[T]:
         """`bulk` gets all the items that share a commit, and returns a result for each."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._add(_Write(bulk, item, partial(_settle, future), future))
+        self._add(_Write(bulk, item, partial(_settle, future), future, patient))
         return future
 
     def submit(self, bulk: BulkWork[Item, T], item: Item, on_end: Callable[[T | Exception], None]) -> None:
@@ -57,11 +62,16 @@ class GroupCommit:
 
     async def close(self, grace_s: float) -> None:
         if draining := self._draining:
-            await asyncio.wait([draining], timeout=grace_s)
+            await asyncio.wait([draining], timeout=0 if self.is_down else grace_s)
             draining.cancel()
             await asyncio.wait([draining])
         while self._unreported:
             self._report_some()
+
+    @property
+    def is_down(self) -> bool:
+        """An outage has lasted so long that nobody should wait for its end."""
+        return self.outage is not None and asyncio.get_running_loop().time() - self._outage_began_at >= PATIENCE_S
 
     def _add(self, write: _Write) -> None:
         self._pending.append(write)
@@ -76,21 +86,31 @@ class GroupCommit:
             self._draining = None
 
     async def _commit(self, writes: list[_Write]) -> None:
-        delay_s = FIRST_RETRY_S
+        delay_s, began_at = FIRST_RETRY_S, asyncio.get_running_loop().time()
         while writes := [write for write in writes if not (write.future and write.future.done())]:
             try:
                 results = await self._database.transact(lambda transaction: _apply(transaction, writes))
             except StoreUnavailable as error:
                 if delay_s == FIRST_RETRY_S:
                     log.warning("holding %d writes until the store is back: %s", len(writes), error)
+                self._note_outage(error, began_at, writes)
                 await asyncio.sleep(delay_s)
                 delay_s = min(delay_s * 2, LONGEST_RETRY_S)
             except Exception as error:
+                self.outage = None
                 await self._isolate(writes, error)
                 return
             else:
+                self.outage = None
                 self._report(results)
                 return
+
+    def _note_outage(self, error: StoreUnavailable, began_at: float, writes: list[_Write]) -> None:
+        self.outage, self._outage_began_at = error, began_at
+        if self.is_down:
+            for write in (*writes, *self._pending):
+                if not write.patient:
+                    write.on_end(StoreUnavailable(f"cannot write to the store: {error.message}"))
 
     async def _isolate(self, writes: list[_Write], error: Exception) -> None:
         """Halve the group until the bad write stands alone."""

@@ -67,7 +67,7 @@ class ThreadBlocks:
 
     async def _write(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         if rows:
-            await self._commits.write(lambda transaction: transaction.execute_many(sql, rows))
+            await self._commits.write(lambda transaction: transaction.execute_many(sql, rows), patient=True)
 
 
 def similarities(wanted: bytes, vectors: Sequence[bytes]) -> list[float]:

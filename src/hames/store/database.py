@@ -25,6 +25,9 @@ class Transaction(Protocol):
 
     async def execute_many(self, sql: str, rows: Iterable[Row]) -> None: ...
 
+    async def execute_large(self, sql: str, *args: Any) -> None:
+        """A statement with megabytes of data, which must not hold up the event loop."""
+
     async def execute_script(self, sql: str) -> None: ...
 
 

@@ -14,6 +14,7 @@ from hames.store.archive.bundles import prefix_of
 from hames.store.archive.mover import tombstone_of
 from hames.store.blobs import release_blobs
 from hames.store.database import Transaction
+from hames.store.effect_keys import keys_of
 from hames.store.finished import finished_runs, is_finished
 from hames.store.owners import uploader
 from hames.store.records import COLUMNS, RunRecord
@@ -117,6 +118,7 @@ class _Eraser:
                 "UPDATE effect_keys SET outcome = $2 WHERE run = $1 AND outcome IS NOT NULL",
                 *(run.uid, encode({"output": None})),
             )
+            await release_blobs(transaction, run.tenant, keys_of(run))
         if run.thread is not None and run.turn is not None:
             await self._delete_empty_thread(transaction, run.tenant, run.thread)
         return True

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from hames.journal.blobs import Blob
 from hames.journal.events import ENDED, PARKED, Event, Kind
-from hames.journal.values import decode
+from hames.journal.state import RunState
+from hames.journal.summary import summarize
+from hames.journal.values import JsonObject, decode
 from hames.store import records, threads
 from hames.store.archive.reader import Archive
 from hames.store.blobs import insert_blobs
@@ -32,6 +34,7 @@ class Append:
     finished_a_step: bool = False
     mail_read: int | None = None
     summary: bytes | None = None
+    needs_answer: bool | None = None  # set with the summary
     release: "Release | None" = None
     seal: Callable[[], None] | None = None  # called as its commit begins; until then, its writer may add to it
 
@@ -78,6 +81,15 @@ class Journals:
             return events
         archived = await self._archive.events(uid, start_seq, events[0].seq if events else start_seq + limit)
         return (archived + events)[:limit]
+
+    async def summary(self, run: RunRecord) -> JsonObject:
+        """The run's last stored summary, or that of its start. A large output stays a blob reference."""
+        summary: JsonObject | None = decode(run.summary) if run.summary else None
+        if summary is None:
+            return summarize(RunState(await self.read(run.uid, limit=1)))
+        if summary.get("waits", ()) is None:  # They were too large to store again at each change.
+            summary["waits"] = summarize(RunState(await self.read(run.uid, limit=run.next_seq)))["waits"]
+        return summary
 
     async def intent_before(self, uid: str, outcome: Event) -> Event | None:
         """The latest intent of an effect, which holds its request."""
@@ -135,7 +147,7 @@ async def _append_all(transaction: Transaction, appends: list[Append]) -> list[A
         accepted.append(append)
         crashes = 0 if append.finished_a_step or append.release else crashes
         if append.release or append.summary or append.mail_read:
-            shown = (append.summary, _needs_answer(append.summary))
+            shown = (append.summary, append.needs_answer)
             changed.append((uid, end_seq, crashes, mail_read, *shown, *_placement(append, results[-1])))
         else:
             plain.append((uid, end_seq, crashes))
@@ -150,13 +162,6 @@ async def _append_all(transaction: Transaction, appends: list[Append]) -> list[A
         )
     await _insert_contents(transaction, accepted)
     return results
-
-
-def _needs_answer(summary: bytes | None) -> bool | None:
-    if summary is None:
-        return None
-    waits = decode(summary).get("waits")  # None if they were so many that they became a blob
-    return waits is None or any(wait["kind"] != "timer" or "blocked_by" in wait for wait in waits)
 
 
 def _placement(append: Append, result: Appended) -> tuple[str, str | None, float | None, float | None]:

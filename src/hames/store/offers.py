@@ -32,11 +32,11 @@ async def take_unoffered(store: Store, now: float, again_at: float, limit: int) 
 
     if not await store.database.read(f"SELECT 1 FROM runs WHERE {_UNOFFERED} LIMIT 1", now):
         return []
-    return await store.commits.write(work)
+    return await store.commits.write(work, patient=True)
 
 
 async def mark_offered(store: Store, offer: Offer, again_at: float) -> None:
-    await store.commits.write_in_bulk(_mark_all, (offer, again_at))
+    await store.commits.write_in_bulk(_mark_all, (offer, again_at), patient=True)
 
 
 async def orphans(store: Store, due_since: float) -> list[Offer]:

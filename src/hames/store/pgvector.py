@@ -41,5 +41,5 @@ async def is_ready(database: Database, commits: GroupCommit) -> bool:
         return False
     [(is_installed, has_column)] = await database.read(_STATE)
     if is_installed and not has_column:
-        await commits.write(lambda transaction: transaction.execute_script(_SET_UP))
+        await commits.write(lambda transaction: transaction.execute_script(_SET_UP), patient=True)
     return bool(is_installed)

@@ -35,6 +35,7 @@ class RunRecord:
     summary: bytes | None = None
     needs_answer: bool = False  # it has an open wait other than a timer
     synced_by: str | None = None  # it ran elsewhere, and this user's key sent its record
+    bound_to: str | None = None  # the worker that has the Python object which it was started with
 
     @property
     def is_settled(self) -> bool:

@@ -1,13 +1,21 @@
 """Finding runs, and moving their ownership."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hames.journal.events import FORMAT
+from hames.journal.events import FORMAT, Kind
 from hames.store.commits import GroupCommit
 from hames.store.database import Database, Transaction
 from hames.store.records import COLUMNS, RunRecord
+from hames.store.threads import UNFINISHED
+
+# To end a run, or to settle the doubts of one that has ended, a worker does not need its code.
+_NEEDS_NO_CODE = (
+    "(kind != 'python' OR ended_at IS NOT NULL OR EXISTS "
+    f"(SELECT 1 FROM inbox WHERE run = runs.uid AND number > runs.mail_read AND inbox.kind = '{Kind.CANCEL}'))"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,19 +81,29 @@ class RunTable:
 
     async def current_turn(self, run: RunRecord) -> RunRecord | None:
         """The run that a held one waits behind."""
-        unfinished = "tenant = $1 AND thread = $2 AND ended_at IS NULL ORDER BY turn LIMIT 1"
+        unfinished = f"tenant = $1 AND thread = $2 AND {UNFINISHED} ORDER BY turn LIMIT 1"
         return next(iter(await self._select(unfinished, run.tenant, run.thread)), None)
 
     async def due(
         self, now: float, *, python_names: list[str], limit: int, tenant: str | None = None
     ) -> list[RunRecord]:
-        """Runs with no owner whose time has come, and that a worker with these Python workflows can advance."""
+        """Runs with no owner whose time has come, and that a worker with these Python programs may advance."""
         of_tenant, args = ("", []) if tenant is None else ("tenant = $5 AND ", [tenant])
         return await self._select(
-            f"{of_tenant}wake_at <= $1 AND owner IS NULL AND format <= $2 AND (kind != 'python' OR name = ANY($3)) "
-            "ORDER BY wake_at LIMIT $4",
+            f"{of_tenant}wake_at <= $1 AND owner IS NULL AND format <= $2 "
+            f"AND (name = ANY($3) OR {_NEEDS_NO_CODE}) ORDER BY wake_at LIMIT $4",
             *(now, FORMAT, python_names, limit, *args),
         )
+
+    async def due_and_bound_to(self, now: float, worker: str, limit: int) -> list[RunRecord]:
+        where = "wake_at <= $1 AND owner IS NULL AND bound_to = $2 ORDER BY wake_at LIMIT $3"
+        return await self._select(where, now, worker, limit)
+
+    async def needs_code(self, run: RunRecord) -> bool:
+        """Whether only a worker that has the run's Python code can take it further."""
+        if run.kind != "python":
+            return False
+        return not await self._database.read(f"SELECT 1 FROM runs WHERE uid = $1 AND {_NEEDS_NO_CODE}", run.uid)
 
     async def tenants_with_due(self, now: float) -> list[str]:
         """Hops along the index from tenant to tenant, so the length of their queues does not matter."""
@@ -106,6 +124,11 @@ class RunTable:
         )
         return int(count)
 
+    async def possibly_in_doubt(self) -> list[RunRecord]:
+        """Doubt outlasts a run's end. A run that is merely waiting has none."""
+        rows = await self._database.scan(f"SELECT {COLUMNS} FROM runs WHERE needs_answer AND status <> 'waiting'")
+        return [RunRecord(*row) for row in rows]
+
     async def with_mail(self, owner: str) -> list[str]:
         rows = await self._database.read("SELECT uid FROM runs WHERE owner = $1 AND mail_posted > mail_read", owner)
         return [row[0] for row in rows]
@@ -119,9 +142,9 @@ class RunTable:
 
     async def claim(self, run: RunRecord, worker: str) -> RunRecord | None:
         """Take a run that nobody has taken since `run` was read."""
-        return await self._commits.write_in_bulk(_claim_all, (run, worker))
+        return await self._commits.write_in_bulk(_claim_all, (run, worker), patient=True)
 
-    async def take_from(self, worker: str, now: float, *, uid: str | None = None) -> None:
+    def take_from(self, worker: str, now: float, *, uid: str | None = None) -> asyncio.Future[None]:
         """Fence a dead worker off from its runs, or from one of them, and make them due."""
 
         async def work(transaction: Transaction) -> None:
@@ -132,7 +155,11 @@ class RunTable:
                 *(worker, now, uid),
             )
 
-        await self._commits.write(work)
+        return self._commits.write(work, patient=True)
+
+    async def bind(self, run: RunRecord, worker: str | None) -> None:
+        sql = "UPDATE runs SET bound_to = $2 WHERE uid = $1"
+        await self._commits.write(lambda transaction: transaction.execute(sql, run.uid, worker))
 
     async def _select(self, where: str, *args: Any) -> list[RunRecord]:
         return [
@@ -147,7 +174,7 @@ async def _claim_all(transaction: Transaction, claims: list[tuple[RunRecord, str
     )
     locked = {row[0] for row in free}
     await transaction.execute_many(
-        "UPDATE runs SET owner = $3, epoch = epoch + 1, wake_at = NULL, "
+        f"UPDATE runs SET owner = $3, epoch = epoch + 1, wake_at = NULL, format = {FORMAT}, "
         "status = CASE WHEN ended_at IS NULL THEN 'running' ELSE status END WHERE uid = $1 AND epoch = $2",
         [(run.uid, run.epoch, worker) for run, worker in claims if run.uid in locked],
     )

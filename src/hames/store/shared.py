@@ -29,7 +29,9 @@ class SharedValues:
     async def put(self, key: str, value: Json, ttl_s: float) -> None:
         await self.update(key, lambda _: (value, None), ttl_s)
 
-    async def update(self, key: str, change: Callable[[Json], tuple[Json, T]], ttl_s: float) -> T:
+    async def update(
+        self, key: str, change: Callable[[Json], tuple[Json, T]], ttl_s: float, *, patient: bool = True
+    ) -> T:
         """Atomically: `change` gets the value or None, and returns the new value and a result. It may run twice."""
         key = _storable(key)
 
@@ -50,7 +52,7 @@ class SharedValues:
             )
             return result
 
-        return await self._commits.write(work)
+        return await self._commits.write(work, patient=patient)
 
 
 def _storable(key: str) -> str:

@@ -1,11 +1,12 @@
 """The embedded database.
 
 Statements run on the event loop, where they take microseconds; on another thread each would queue for the GIL.
-Only the commit, which waits for the disk, leaves the loop. The write lock is thus never held across a turn of the
-loop, and a stuck loop cannot lock other processes out.
+Only what waits for the disk leaves the loop: the commit, and the insert of a large file. Otherwise the write lock is
+never held across a turn of the loop, so a stuck loop cannot lock other processes out.
 """
 
 import asyncio
+import concurrent.futures
 import functools
 import json
 import re
@@ -40,18 +41,24 @@ class SqliteDatabase:
         self._scan_thread = ThreadPoolExecutor(1, "hames-scan")
 
     async def read(self, sql: str, *args: Any) -> Sequence[Row]:
-        return _query(self._reader, sql, args)
+        try:
+            return _query(self._reader, sql, args)
+        except _UNAVAILABLE as error:
+            raise _unavailable(error) from error
 
     async def scan(self, sql: str, *args: Any) -> Sequence[Row]:
         if not self.path:
             return await self.read(sql, *args)
-        return await asyncio.get_running_loop().run_in_executor(self._scan_thread, _query, self._scanner, sql, args)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._scan_thread, _query, self._scanner, sql, args)
+        except _UNAVAILABLE as error:
+            raise _unavailable(error) from error
 
     async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
         try:
             await self._begin()
             try:
-                result = await work(_Transaction(self._writer))
+                result = await work(_Transaction(self._writer, self._commit_thread if self.path else None))
             except BaseException:
                 self._roll_back()
                 raise
@@ -60,7 +67,7 @@ class SqliteDatabase:
             else:
                 self._commit()
         except _UNAVAILABLE as error:
-            raise StoreUnavailable(f"{self.path}: {error}") from error
+            raise _unavailable(error) from error
         return result
 
     async def close(self) -> None:
@@ -77,7 +84,7 @@ class SqliteDatabase:
                 await asyncio.sleep(LOCK_RETRY_S)
             else:
                 return
-        raise StoreUnavailable(f"{self.path}: another process holds the write lock")
+        raise StoreUnavailable("another process holds SQLite's write lock")
 
     def _commit(self) -> None:
         try:
@@ -91,8 +98,9 @@ class SqliteDatabase:
 
 
 class _Transaction:
-    def __init__(self, connection: apsw.Connection) -> None:
+    def __init__(self, connection: apsw.Connection, thread: ThreadPoolExecutor | None) -> None:
         self._connection = connection
+        self._thread = thread
 
     async def execute(self, sql: str, *args: Any) -> Sequence[Row]:
         return _query(self._connection, sql, args)
@@ -100,8 +108,23 @@ class _Transaction:
     async def execute_many(self, sql: str, rows: Iterable[Row]) -> None:
         self._connection.executemany(_translate(sql), rows)
 
+    async def execute_large(self, sql: str, *args: Any) -> None:
+        if self._thread is None:
+            _query(self._connection, sql, args)
+            return
+        job = self._thread.submit(_query, self._connection, sql, args)
+        try:
+            await asyncio.wrap_future(job)
+        finally:
+            concurrent.futures.wait([job])  # The connection must be free before a rollback.
+
     async def execute_script(self, sql: str) -> None:
         self._connection.execute(sql).fetchall()
+
+
+def _unavailable(error: apsw.Error) -> StoreUnavailable:
+    cause = " (the disk may be full)" if isinstance(error, apsw.IOError) else ""
+    return StoreUnavailable(f"{error}{cause}")
 
 
 def _connect(path: Path | None) -> apsw.Connection:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Self
 from hames.clock import Clock
 from hames.errors import UsageError
 from hames.extras import needs_extra
+from hames.journal.blobs import only
+from hames.journal.values import JsonObject
 from hames.store.archive.buckets import open_bucket
 from hames.store.archive.reader import Archive
 from hames.store.blobs import Blobs
@@ -19,6 +21,7 @@ from hames.store.journals import Journals
 from hames.store.keys import Keys
 from hames.store.owners import Owners
 from hames.store.presence import FilePresence, MemoryPresence
+from hames.store.records import RunRecord
 from hames.store.relay import LocalRelay
 from hames.store.runs import RunTable
 from hames.store.schema import migrate
@@ -55,6 +58,11 @@ class Store:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def open_waits(self, run: RunRecord) -> list[JsonObject]:
+        summary = only(await self.journals.summary(run), "waits")
+        waits: list[JsonObject] = (await self.blobs.restore(run.tenant, summary))["waits"]
+        return waits
 
     async def close(self) -> None:
         await self.commits.close(CLOSE_GRACE_S)

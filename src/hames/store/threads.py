@@ -1,8 +1,11 @@
-"""A thread is a chain of runs, one a turn. A turn is held until all earlier ones have ended."""
+"""A thread is a chain of runs, one a turn. A turn is held until all earlier ones have ended with no effect in doubt."""
 
 from hames.errors import Conflict, NotFound
 from hames.store.database import Row, Transaction
 from hames.store.records import RunRecord
+
+# A model that was told "interrupted" would do the effect again, so a doubt holds the next turn too.
+UNFINISHED = "(ended_at IS NULL OR needs_answer)"
 
 
 async def join_thread(transaction: Transaction, run: RunRecord, expected_owner: str | None) -> None:
@@ -38,7 +41,7 @@ async def _lock_thread(transaction: Transaction, run: RunRecord) -> int:
 
 async def _first_unfinished(transaction: Transaction, run: RunRecord) -> Row | None:
     rows = await transaction.execute(
-        "SELECT uid FROM runs WHERE tenant = $1 AND thread = $2 AND ended_at IS NULL ORDER BY turn LIMIT 1",
+        f"SELECT uid FROM runs WHERE tenant = $1 AND thread = $2 AND {UNFINISHED} ORDER BY turn LIMIT 1",
         *(run.tenant, run.thread),
     )
     return rows[0] if rows else None

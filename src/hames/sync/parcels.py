@@ -41,7 +41,7 @@ class SentRun(BaseModel):
     username: Label
     thread: Label | None
     created_at: float = Field(ge=0, lt=_YEAR_3000)
-    format: Literal[1]
+    format: Literal[1, 2]
 
 
 class _Extras(BaseModel):

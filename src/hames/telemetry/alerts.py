@@ -63,7 +63,7 @@ class Alerts:
         self.poster: Poster | None = None
         self._host = host
         self._settings = settings.alerts
-        self._secrets = Secrets(settings.secrets)
+        self._secrets = Secrets(settings.secrets, settings.public)
         self._kept_for_s = max(STANDS_FOR_S, settings.alerts.repeat_after)
         self._service = settings.telemetry.service_name
         self._send_email = partial(send_notice, settings.smtp, folder, settings.alerts.email)
@@ -76,7 +76,7 @@ class Alerts:
 
     def add(self, alert: JsonObject) -> None:
         """It is masked here, since its subject may be an address from the environment and is stored as its key."""
-        if not self.backlog.add(alert | {name: self._secrets.mask(alert[name]) for name in ("subject", "message")}):
+        if not self.backlog.add(alert | {name: self._secrets.redact(alert[name]) for name in ("subject", "message")}):
             self._on_dropped("alerts", 1)
 
     async def standing(self) -> list[JsonObject]:

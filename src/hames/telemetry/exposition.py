@@ -9,8 +9,6 @@ from prometheus_client import Metric as Family
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from hames.journal import blobs
-from hames.journal.values import decode
 from hames.kernel.host import Host
 from hames.store.store import Store
 from hames.telemetry.metrics import MAX_SERIES, METRICS, Labels, Metric, Series
@@ -83,13 +81,9 @@ async def _run_gauges(host: Host) -> list[Family]:
 
 
 async def _doubts(store: Store) -> int:
-    """Doubt outlasts a run's end. A run that is merely waiting has none."""
     count = 0
-    for tenant, summary in await store.database.scan(
-        "SELECT tenant, summary FROM runs WHERE needs_answer AND status <> 'waiting'"
-    ):
-        waits = (await store.blobs.restore(tenant, blobs.only(decode(summary), "waits")))["waits"]
-        count += sum(wait["kind"] == "in_doubt" for wait in waits)
+    for run in await store.runs.possibly_in_doubt():
+        count += sum(wait["kind"] == "in_doubt" for wait in await store.open_waits(run))
         await asyncio.sleep(0)
     return count
 

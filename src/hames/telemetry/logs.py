@@ -39,8 +39,8 @@ class Formatter(logging.Formatter):
         if record.exc_info:
             said["exception"] = self.formatException(record.exc_info)
         if run := current_run.get():
-            said = run.recorder.secrets.mask(said)
-        said, ids, time = self._secrets.mask(said), _ids(record), iso_time(record.created)
+            said = run.recorder.secrets.redact(said)
+        said, ids, time = self._secrets.redact(said), _ids(record), iso_time(record.created)
         if not self._as_text:
             line = {"time": time, "level": record.levelname.lower(), "logger": record.name}
             return json.dumps(line | said | ids, ensure_ascii=False)

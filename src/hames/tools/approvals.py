@@ -1,6 +1,6 @@
 """Asking a person before a call or a task."""
 
-from hames.definitions.templates import guard, render_text
+from hames.definitions.templates import guard, off_loop, render_text
 from hames.definitions.tools import Approval
 from hames.errors import StepError, ToolError
 from hames.journal.values import Json, JsonObject
@@ -14,12 +14,12 @@ async def require_approval(scope: Scope, approval: Approval, names: JsonObject, 
     """
     notes = []
     try:
-        if not guard(approval.when, names):
+        if not await off_loop(guard, approval.when, names):
             return
     except StepError as error:
         notes.append(f"(asked because the approval's guard failed: {error.message})")
     try:
-        message = "" if approval.message is None else render_text(approval.message, names)
+        message = "" if approval.message is None else await off_loop(render_text, approval.message, names)
     except StepError as error:
         message = f"(the approval's message failed: {error.message})"
     answer = await scope.wait_for_approval(

@@ -1,5 +1,6 @@
 """From definitions to tools that can be called."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -10,10 +11,11 @@ from hames.definitions.registry import label_of
 from hames.definitions.templates import references, render_text
 from hames.definitions.tools import SAFE_METHODS, Policy, Schemas, ToolSpec
 from hames.errors import DefinitionError, Problem
-from hames.journal.values import JsonObject
+from hames.journal.values import Json, JsonObject
+from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt
 from hames.tools.contract import Tool
-from hames.tools.endpoints import Endpoint, http_transport
+from hames.tools.endpoints import Endpoint, http_transport, rendered_headers
 from hames.tools.openapi import Operation, import_operations
 from hames.tools.python import PythonTool, in_process
 
@@ -23,10 +25,22 @@ if TYPE_CHECKING:
 
 def python_tool(hub: "ToolHub", tool: PythonTool) -> Tool:
     spec = tool.spec
+    needs_thread = not (spec.sandbox or tool.is_async)
     max_threads = spec.concurrency or hub.settings.blocking_concurrency
-    send = hub.processes.python(tool) if spec.sandbox else in_process(tool, max_threads)
-    blocking = bool(spec.sandbox) or not tool.is_async
-    return Tool(spec.name, spec.version, "python", spec.effect or "once", spec, send, blocking=blocking)
+    threads = hub.busy_threads[label_of(spec.name, spec.version)]
+
+    async def variant(scope: Scope, _: JsonObject) -> Json:
+        return [tool.identity, spec.env, scope.run.record.username if tool.signature.takes_call else None]
+
+    return Tool(
+        *(spec.name, spec.version, "python", spec.effect or "once", spec),
+        hub.processes.python(tool) if spec.sandbox else in_process(tool, threads, max_threads),
+        blocking=bool(spec.sandbox) or needs_thread,
+        needs_thread=needs_thread,
+        function=tool,
+        result_schema=tool.signature.result_schema,
+        variant=variant,
+    )
 
 
 def file_tools(hub: "ToolHub", spec: ToolSpec, offered: list[JsonObject]) -> list[Tool]:
@@ -36,7 +50,8 @@ def file_tools(hub: "ToolHub", spec: ToolSpec, offered: list[JsonObject]) -> lis
         return [_http_tool(hub, spec, spec.name, spec, endpoint)]
     if spec.command:
         send = hub.processes.command(spec, spec.command, hub.folder / spec.folder)
-        return [Tool(spec.name, spec.version, "command", spec.effect or "once", spec, send, blocking=True)]
+        effect, variant = spec.effect or "once", _constant([spec.command, spec.env])
+        return [Tool(spec.name, spec.version, "command", effect, spec, send, blocking=True, variant=variant)]
     if spec.mcp:
         members = [_mcp_tool(hub, spec, listed) for listed in offered if _is_wanted(spec, listed["name"])]
     else:
@@ -56,7 +71,18 @@ def fixed_headers(spec: ToolSpec) -> dict[str, str]:
 def _http_tool(hub: "ToolHub", spec: ToolSpec, name: str, policy: Policy, endpoint: Endpoint) -> Tool:
     effect = policy.effect or ("read" if endpoint.method in SAFE_METHODS else "once")
     send = http_transport(hub.http, endpoint, effect)
-    return Tool(name, spec.version, spec.kind, effect, policy, send, endpoint.url, fixed_headers(spec))
+
+    async def variant(scope: Scope, args: JsonObject) -> Json:
+        return [endpoint.method, endpoint.url, endpoint.encoding, await rendered_headers(endpoint, scope, args)]
+
+    return Tool(name, spec.version, spec.kind, effect, policy, send, endpoint.url, fixed_headers(spec), variant=variant)
+
+
+def _constant(value: Json) -> Callable[[Scope, JsonObject], Awaitable[Json]]:
+    async def give(*_: object) -> Json:
+        return value
+
+    return give
 
 
 def _operations(spec: ToolSpec) -> list[Operation]:
@@ -81,7 +107,11 @@ def _mcp_tool(hub: "ToolHub", spec: ToolSpec, listed: JsonObject) -> Tool:
     async def send(attempt: Attempt, args: JsonObject) -> object:
         return await hub.mcp_server(spec).call(attempt, name, args, effect, hub.settings.max_reply_bytes)
 
-    return Tool(f"{spec.name}.{name}", spec.version, "mcp", effect, policy, send, spec.mcp_url, fixed_headers(spec))
+    headers = fixed_headers(spec)
+    variant = _constant([spec.mcp, headers, spec.env])
+    return Tool(
+        f"{spec.name}.{name}", spec.version, "mcp", effect, policy, send, spec.mcp_url, headers, variant=variant
+    )
 
 
 def _is_wanted(spec: ToolSpec, name: str) -> bool:

@@ -8,13 +8,14 @@ NAME:after      hooks
 """
 
 import hashlib
+import inspect
 import json
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from hames.definitions.schemas import explain, violations
-from hames.definitions.templates import render, render_text
+from hames.definitions.templates import off_loop, render, render_text
 from hames.errors import StepError, ToolError
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
@@ -22,6 +23,7 @@ from hames.kernel.steps import Attempt, Step
 from hames.tools.approvals import require_approval
 from hames.tools.contract import BadArguments, Tool, ToolResult, describe_call, violation_details
 from hames.tools.delivery import Delivery, judge_output
+from hames.tools.hooks import Hook
 
 if TYPE_CHECKING:
     from hames.tools.gate import Gate
@@ -44,31 +46,37 @@ class Call:
         self._key: str | None = standing_in_for._key if standing_in_for else None
 
     async def make(self, args: Json, timeout_s: float | None = None, retries: int | None = None) -> ToolResult:
-        self._args = self._bound(self._tool, self._run.recorder.to_json(args, "args"))
-        if self._policy.approval or self._gate.hooks("before", self._tool):
-            self._args = await self._place.step(":check", self._step("check", self._check))
-        if approval := self._policy.approval:
-            await require_approval(self._place, approval, self._names(), self._args, tool=self._tool.name)
+        self._args = await self._bound(self._tool, self._run.recorder.to_json(args, "args"))
+        await self._check_and_approve()
         try:
             if self._policy.fallback:
                 await self._hub.monitor(self._tool).refresh()
-            output = await self._place.step("", self._delivery(timeout_s, retries))
-            result = ToolResult(output, self._recorded_caption() or self._caption(output))
+            output = await self._place.step("", await self._delivery(timeout_s, retries))
+            result = ToolResult(output, self._recorded_caption() or await self._caption(output))
         except StepError as error:
             if error.happened or error.code in REFUSALS or not self._policy.fallback:
                 raise
             result = await self._fall_back(error)
             self._place.mark("degraded")
-        return await self._after(result) if self._gate.hooks("after", self._tool) else result
+        return await self._after(result) if self._gate.hooks("after", self._tool.name) else result
 
     # Before
 
-    def _bound(self, tool: Tool, args: Json) -> Json:
+    async def _check_and_approve(self) -> None:
+        """A call that was made keeps the steps that it had, whatever a deploy has since added to its tool."""
+        place, approval, hooks = self._place, self._policy.approval, self._gate.hooks("before", self._tool.name)
+        was_made = place.was_reached("")
+        if place.was_reached(":check") or (not was_made and (approval or hooks)):
+            self._args = await place.step(":check", self._step("check", self._check, hooks))
+        if approval and (not was_made or place.was_reached(":approval")):
+            await require_approval(place, approval, self._names(), self._args, tool=self._tool.name)
+
+    async def _bound(self, tool: Tool, args: Json) -> Json:
         bind = tool.policy.bind
         if not (bind and isinstance(args, dict)):
             return args
         given = {name: value for name, value in args.items() if name not in bind}
-        return given | render(bind, {"args": given, "run": self._run.facts()})
+        return given | await off_loop(render, bind, {"args": given, "run": self._run.facts()})
 
     def _admit(self, args: Json) -> None:
         permission = self._policy.permission
@@ -80,22 +88,22 @@ class Call:
     async def _check(self, attempt: Attempt) -> Json:
         args = self._args
         self._admit(args)
-        for hook in self._gate.hooks("before", self._tool):
+        for hook in self._gate.hooks("before", self._tool.name):
             call = describe_call(self._run, self._tool.name, args)
             if (changed := await attempt.call(hook.function, call)) is not None:
-                args = self._bound(self._tool, self._run.recorder.to_json(changed, "args"))
+                args = await self._bound(self._tool, self._run.recorder.to_json(changed, "args"))
                 self._admit(args)
         return args
 
     # The call
 
-    def _delivery(self, timeout_s: float | None, retries: int | None) -> Step:
+    async def _delivery(self, timeout_s: float | None, retries: int | None) -> Step:
         """A refusal is recorded in the call's place. Since it rides there, a call that has finished stays so."""
         tool, policy = self._tool, self._policy
         try:
             self._admit(self._args)
             if self._key is None and policy.key is not None:
-                self._key = f"{tool.name}:{self._render_key()}"
+                self._key = f"{tool.name}:{await off_loop(self._render_key)}"
         except StepError as error:
             return self._step("tool", _raising(error))
         timeout_s = timeout_s or self._hub.timeout_s(tool)
@@ -106,11 +114,14 @@ class Call:
         step.retries = policy.retries if retries is None else retries
         step.check, step.slot = delivery.check, lambda: delivery
         step.reconcile = self._reconcile if policy.reconcile else None
+        step.needs_thread, step.output_schema = tool.needs_thread, tool.output_schema
         return step
 
-    def _step(self, type: str, execute: Callable[[Attempt], Awaitable[object]]) -> Step:
+    def _step(self, type: str, execute: Callable[[Attempt], Awaitable[object]], hooks: Iterable[Hook] = ()) -> Step:
         request = {"tool": self._tool.name, "args": self._args}
-        return Step(type, request, execute, timeout_s=self._hub.settings.timeout, error_class=ToolError)
+        step = Step(type, request, execute, timeout_s=self._hub.settings.timeout, error_class=ToolError)
+        step.needs_thread = any(not inspect.iscoroutinefunction(hook.function) for hook in hooks)
+        return step
 
     def _render_key(self) -> str:
         try:
@@ -121,25 +132,26 @@ class Call:
             raise BadArguments(f"the key of {self._tool.name} is empty for these arguments")
         return key if isinstance(key, str) else json.dumps(key, sort_keys=True)
 
-    def _on_success(self, attempt: Attempt, output: Json) -> None:
-        if caption := self._caption(output):
+    async def _on_success(self, attempt: Attempt, output: Json) -> None:
+        if caption := await self._caption(output):
             attempt.detail["display"] = caption
         if self._policy.fallback and (ttl_s := self._policy.fallback.cache):
-            entry = {"output": self._run.recorder.secrets.mask(output)}
-            self._hub.chores.start(self._run.store.shared.put(self._cache_key(), entry, ttl_s))
+            entry = self._run.recorder.secrets.mask({"output": output})
+            self._hub.chores.start(self._run.store.shared.put(await self._cache_key(), entry, ttl_s))
 
     async def _reconcile(self, attempt: Attempt) -> JsonObject:
         """The runtime's own question, so it needs no permission or approval."""
         finder = self._gate.find(self._policy.reconcile or "")
         if finder.policy.effect not in (None, "read"):
             raise ToolError(f"{finder.name} is not a read tool")
-        args = self._bound(finder, {"key": attempt.key, "args": self._args})
+        args = await self._bound(finder, {"key": attempt.key, "args": self._args})
         _require_valid_args(finder, args)
         # Sent under the effect's key, the question could be answered from a cache, or be taken for the effect.
         keyless = Attempt(attempt.scope, attempt.path)
-        async with self._run.clock.timeout(self._hub.timeout_s(finder)):
+        thread = keyless.reserving_thread() if finder.needs_thread else nullcontext()
+        async with thread, self._run.clock.timeout(self._hub.timeout_s(finder)):
             verdict: JsonObject = self._run.recorder.to_json(await finder.send(keyless, args), "reconcile")
-        judge_output(self._place, finder, args, verdict)
+        await off_loop(judge_output, self._place, finder, args, verdict)
         if not (isinstance(verdict, dict) and isinstance(verdict.get("happened"), bool)):
             raise ToolError(f"{finder.name} must return {{happened: true or false, output}}")
         return verdict
@@ -157,7 +169,8 @@ class Call:
                 raise error
             output = cached["output"]
         else:
-            output = render(fallback.value, self._names(error={"code": error.code, "message": error.message}))
+            names = self._names(error={"code": error.code, "message": error.message})
+            output = await off_loop(render, fallback.value, names)
         return ToolResult(output, degraded=True)
 
     async def _call_backup(self, ref: str, error: StepError) -> ToolResult:
@@ -176,16 +189,22 @@ class Call:
         return tool is self._tool or (self._original is not None and self._original._has_tried(tool))
 
     async def _look_in_cache(self, _: Attempt) -> Json:
-        return await self._run.store.shared.get(self._cache_key())
+        """A reply that cannot be given exactly as it came is a miss."""
+        recorder = self._run.recorder
+        entry = await self._run.store.shared.get(await self._cache_key())
+        if entry is None or recorder.secrets.changed(entry, "output") or not await recorder.hold_files(entry):
+            return None
+        return recorder.secrets.unmask(entry)
 
-    def _cache_key(self) -> str:
-        call = json.dumps([self._run.record.tenant, self._tool.label, self._args], sort_keys=True)
+    async def _cache_key(self) -> str:
+        variant = self._tool.variant and await self._tool.variant(self._place, self._args)
+        call = json.dumps([self._run.record.tenant, self._tool.label, self._args, variant], sort_keys=True)
         return f"tool:cache:{hashlib.sha256(call.encode()).hexdigest()}"
 
     async def _after(self, result: ToolResult) -> ToolResult:
         async def run_hooks(attempt: Attempt) -> Json:
             output = result.output
-            for hook in self._gate.hooks("after", self._tool):
+            for hook in self._gate.hooks("after", self._tool.name):
                 changed = await attempt.call(
                     hook.function, describe_call(self._run, self._tool.name, self._args), output
                 )
@@ -193,20 +212,22 @@ class Call:
             return output
 
         try:
-            output = await self._place.step(":after", self._step("hook", run_hooks))
+            output = await self._place.step(
+                ":after", self._step("hook", run_hooks, self._gate.hooks("after", self._tool.name))
+            )
         except StepError as error:
             error.happened = self._tool.effect != "read"
             raise
-        return ToolResult(output, self._caption(output), result.degraded)
+        return ToolResult(output, await self._caption(output), result.degraded)
 
     def _recorded_caption(self) -> str | None:
         detail = self._run.state.outcomes[self._place.path].data.get("detail")
         return detail.get("display") if isinstance(detail, dict) else None
 
-    def _caption(self, output: Json) -> str | None:
+    async def _caption(self, output: Json) -> str | None:
         if self._policy.display is not None:
             with suppress(StepError):  # a caption must not fail a call that has happened
-                return render_text(self._policy.display, self._names(output=output))
+                return await off_loop(render_text, self._policy.display, self._names(output=output))
         return None
 
     def _names(self, **more: Json) -> JsonObject:

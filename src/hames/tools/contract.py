@@ -11,8 +11,10 @@ from hames.definitions.schemas import Violation
 from hames.definitions.templating.engine import as_text
 from hames.definitions.tools import Policy
 from hames.errors import StepError, ToolError
+from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, is_file, to_json
 from hames.kernel.run import ActiveRun
+from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt
 
 DISPLAY_CHARS = 500
@@ -35,10 +37,19 @@ class Tool:
     headers: Mapping[str, str] = field(default_factory=dict)  # those that are no templates, for a health check
     blocking: bool = False  # a call takes a thread or a process
     health_of: str | None = None  # the label of the MCP server or API whose one health check covers this tool
+    needs_thread: bool = False
+    function: object = None  # the `PythonTool` behind it, if there is one
+    result_schema: JsonObject | None = None  # of a Python function's return type
+    # All that shapes a request besides its arguments, such as its headers. A cached reply must match in all of it.
+    variant: Callable[[Scope, JsonObject], Awaitable[Json]] | None = None
 
     @property
     def label(self) -> str:
         return label_of(self.name, self.version)
+
+    @property
+    def output_schema(self) -> JsonObject | None:
+        return self.policy.schemas.output or self.result_schema
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,7 @@ class ToolResult(NamedTuple):
         if is_file(self.output):
             return f"{self.output['name']} ({self.output['content_type']}, {self.output['size']:,} bytes)"
         text = "done" if self.output is None else as_text(self.output)
-        return text if len(text) <= DISPLAY_CHARS else f"{text[:DISPLAY_CHARS]}..."
+        return shorten(text, DISPLAY_CHARS)
 
 
 @dataclass(frozen=True, slots=True)

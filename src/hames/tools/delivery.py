@@ -1,15 +1,18 @@
 """The step that carries one call to its tool: capacity, the attempt, and the judgement of its output."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from hames.definitions.schemas import explain, violations
-from hames.definitions.templates import guard
+from hames.definitions.templates import guard, off_loop
 from hames.definitions.templating.engine import as_text
 from hames.errors import ToolError
+from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt
+from hames.slots import FairSlots
 from hames.tools.contract import BadArguments, Tool, UnusableReply, violation_details
 from hames.tools.monitor import Monitor
 from hames.tools.offline import wait_for_host
@@ -25,7 +28,7 @@ class Capacity:
     """A tool's cap on calls in flight. Others queue for it, but not behind a tool that has stopped answering."""
 
     def __init__(self, limit: int) -> None:
-        self.slots = asyncio.Semaphore(limit)
+        self.slots = FairSlots(limit)
         self.timeouts_in_a_row = 0
         self._hung_after = max(limit // 2, TIMEOUTS_OF_A_HUNG_TOOL)
 
@@ -45,7 +48,7 @@ class Delivery:
         timeout_s: float,
         monitor: Monitor,
         capacity: Capacity,
-        on_success: Callable[[Attempt, Json], None],
+        on_success: Callable[[Attempt, Json], Awaitable[None]],
     ) -> None:
         self._place = place
         self._tool = tool
@@ -55,6 +58,7 @@ class Delivery:
         self._capacity = capacity
         self._on_success = on_success
         self._clock = place.run.clock
+        self._holds_slot = False
         self._sent_at: float | None = None
         self._unusable: UnusableReply | None = None
 
@@ -62,21 +66,24 @@ class Delivery:
         if self._tool.policy.offline == "wait":
             await wait_for_host(self._place, self._tool)
         capacity = self._capacity
-        queued = capacity.slots.locked()
-        await capacity.slots.acquire()
+        queued = capacity.slots.is_full
+        await capacity.slots.acquire(self._place.run.record.tenant)
+        self._holds_slot = True
         # An open intent is in doubt, and only the tool itself can settle that.
         if self._place.path not in self._place.run.state.intents and (refusal := self._refusal(queued)):
-            capacity.slots.release()
+            self._release_slot()
             raise refusal
 
     async def __aexit__(self, *_: object) -> None:
-        self._capacity.slots.release()
+        self._release_slot()
 
     async def execute(self, attempt: Attempt) -> object:
         if self._tool.version:
             attempt.detail["version"] = self._tool.version
         sent_at = self._sent_at = self._clock.now()
         self._unusable = None
+        if attempt.on_overdue:
+            attempt.on_overdue = partial(self._note_overdue, attempt.on_overdue)
         try:
             return await self._tool.send(attempt, self._args)
         except UnusableReply as error:
@@ -94,16 +101,27 @@ class Delivery:
             self._observe(ok=isinstance(error, ToolError) and error.details.get("status") in CALLERS_FAULT)
             raise
 
-    def check(self, attempt: Attempt, output: Json) -> None:
+    async def check(self, attempt: Attempt, output: Json) -> None:
         try:
             if self._unusable:
                 raise self._unusable
-            judge_output(self._place, self._tool, self._args, output)
+            await off_loop(judge_output, self._place, self._tool, self._args, output)
         except Exception:
             self._observe(ok=False)
             raise
         self._observe(ok=True)
-        self._on_success(attempt, output)
+        await self._on_success(attempt, output)
+
+    def _note_overdue(self, tell_kernel: Callable[[], None]) -> None:
+        """Its thread may never return, so the calls in the queue must not wait for its slot."""
+        self._observe(ok=False, timed_out=True)
+        self._release_slot()
+        tell_kernel()
+
+    def _release_slot(self) -> None:
+        if self._holds_slot:
+            self._holds_slot = False
+            self._capacity.slots.release(self._place.run.record.tenant)
 
     def _refusal(self, queued: bool) -> ToolError | None:
         name, policy = self._tool.name, self._tool.policy
@@ -129,5 +147,5 @@ def judge_output(scope: Scope, tool: Tool, args: JsonObject, output: Json) -> No
     if policy.ok_when is None:
         return
     if not guard(policy.ok_when, {"args": args, "output": output, "run": scope.run.facts()}):
-        message = f"{tool.name} answered with a failure, by its ok_when: {as_text(output)[:EXCERPT_CHARS]}"
+        message = f"{tool.name} answered with a failure, by its ok_when: {shorten(as_text(output), EXCERPT_CHARS)}"
         raise ToolError(message, code="not_ok")

@@ -1,5 +1,6 @@
 """Sending an email: over SMTP, or as a file in an outbox folder. Whatever the fields hold, they stay text."""
 
+import asyncio
 import os
 import re
 import uuid
@@ -10,11 +11,13 @@ from email.header import Header
 from email.headerregistry import Address
 from email.message import EmailMessage
 from email.utils import formatdate, make_msgid
+from functools import partial
 from pathlib import Path
 
 from hames.definitions.templating.engine import as_text
 from hames.definitions.tool_settings import SmtpSettings
 from hames.errors import ToolError
+from hames.journal.secrets import shorten
 from hames.journal.values import File, Json, JsonObject, is_file
 from hames.kernel.steps import Attempt, Step
 from hames.store.archive.buckets import sync_folder
@@ -41,13 +44,13 @@ def email_step(settings: SmtpSettings, folder: Path, fields: JsonObject) -> Step
             raise ToolError("to send email, set host or outbox under [smtp] in hames.toml", code="no_smtp")
         with preparing_to_send():
             files = [await attempt.scope.read_file(file) for file in _attachments(fields["attachments"])]
-            message = await attempt.call(_compose, settings.sender, fields, files)
+            message = await asyncio.to_thread(_compose, settings.sender, fields, files)
         message.set_raw("Message-ID", receipt(attempt)["message_id"])
         message["Date"] = formatdate(attempt.scope.run.clock.now(), usegmt=True)
         if outbox:
-            await attempt.call(_write, outbox / f"{attempt.key}.eml", message)
+            await attempt.in_thread(partial(_write, outbox / f"{attempt.key}.eml", message))
         else:
-            await attempt.call(deliver, settings, message, step.timeout_s)
+            await attempt.in_thread(partial(deliver, settings, message, step.timeout_s or NOTICE_TIMEOUT_S))
         return receipt(attempt)
 
     async def look_in_outbox(attempt: Attempt) -> JsonObject:
@@ -55,6 +58,7 @@ def email_step(settings: SmtpSettings, folder: Path, fields: JsonObject) -> Step
         return {"happened": (outbox / f"{attempt.key}.eml").exists(), "output": receipt(attempt)}
 
     step = Step("email_send", fields, send, effect="once", reconcile=look_in_outbox if outbox else None)
+    step.needs_thread = True
     return step
 
 
@@ -98,7 +102,7 @@ def _address(text: Json) -> Address:
         if found and "=?" not in bare:
             name = _one_line(named["name"]).strip('"') if named else ""
             return Address(name, found["local"], found["domain"].encode("idna").decode())
-    raise BadArguments(f"{as_text(text)[:200]!r} is not one email address; give several as a list")
+    raise BadArguments(f"{shorten(as_text(text), 200)!r} is not one email address; give several as a list")
 
 
 def _attachments(value: Json) -> Iterator[JsonObject]:
@@ -108,7 +112,9 @@ def _attachments(value: Json) -> Iterator[JsonObject]:
     elif is_file(value):
         yield value
     elif value is not None:
-        raise BadArguments(f"an attachment must be a file that a task or a param gave, not {as_text(value)[:200]!r}")
+        raise BadArguments(
+            f"an attachment must be a file that a task or a param gave, not {shorten(as_text(value), 200)!r}"
+        )
 
 
 def _one_line(text: str) -> str:

@@ -10,7 +10,7 @@ from yarl import URL
 
 from hames.definitions.base import Effect
 from hames.definitions.schemas import Violation
-from hames.definitions.templates import render
+from hames.definitions.templates import off_loop, render
 from hames.definitions.templating.engine import as_text
 from hames.definitions.tools import PLACEHOLDER, SAFE_METHODS
 from hames.journal.values import Json, JsonObject, encode, is_file
@@ -49,6 +49,11 @@ def http_transport(client: HttpClient, endpoint: Endpoint, effect: Effect) -> Tr
     return send
 
 
+async def rendered_headers(endpoint: Endpoint, scope: Scope, args: JsonObject) -> Mapping[str, Json]:
+    headers: JsonObject = await off_loop(render, endpoint.headers, {"args": args, "run": scope.run.facts()})
+    return headers
+
+
 class _RequestBuilder:
     def __init__(self, endpoint: Endpoint, effect: Effect) -> None:
         self._endpoint = endpoint
@@ -63,9 +68,7 @@ class _RequestBuilder:
 
     async def build(self, scope: Scope, args: JsonObject) -> Request:
         endpoint = self._endpoint
-        headers = endpoint.headers
-        if self._headers_vary:
-            headers = render(headers, {"args": args, "run": scope.run.facts()})
+        headers = await rendered_headers(endpoint, scope, args) if self._headers_vary else endpoint.headers
         placed, rest = self._sort(args)
         query = [pair for place, value in placed["query"] for pair in _pairs(place.name, value, place.style)]
         headers = {**_placed_headers(placed["header"], placed["cookie"]), **headers}

@@ -1,6 +1,7 @@
 """The gate that every tool call passes, whether a workflow, an agent or a request makes it."""
 
 import asyncio
+import copy
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -9,14 +10,17 @@ from hames.definitions.schemas import Violation, violations
 from hames.definitions.tools import PLACEHOLDER, UNDECLARED_EFFECT
 from hames.definitions.wording import suggest
 from hames.errors import Problem, ToolError
+from hames.journal.secrets import Secrets
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
+from hames.tools.assembly import python_tool
 from hames.tools.call import Call
 from hames.tools.contract import Tool, ToolInfo, ToolResult
 from hames.tools.email import email_step
 from hames.tools.hooks import Hook
 from hames.tools.http import Request, header_value, parse_url
+from hames.tools.python import PythonTool
 
 if TYPE_CHECKING:
     from hames.tools.hub import ToolHub
@@ -27,7 +31,10 @@ DEFAULT_RETRIES = 3
 class Gate:
     """The tools of one snapshot of the definitions. A `ref` is `name` or `name@version`."""
 
-    def __init__(self, hub: "ToolHub", tools: Iterable[Tool], hooks: Iterable[Hook], absent: dict[str, str]) -> None:
+    def __init__(
+        self, hub: "ToolHub", tools: Iterable[Tool], hooks: Iterable[Hook], absent: dict[str, str], secrets: Secrets
+    ) -> None:
+        self.secrets = secrets
         self.hub = hub
         self.tools = list(tools)
         self.absent = absent  # optional MCP servers that were down, each with the reason
@@ -35,6 +42,17 @@ class Gate:
         self.versions: dict[str, str] = {}  # what a bare name means, where that is not the highest version
         self._registry = Registry(self.tools)
         self._hooks = list(hooks)
+
+    def including(self, functions: Iterable[PythonTool]) -> "Gate":
+        """This gate with more tools. Each hides any tool that has its name and version."""
+        known = {tool.function for tool in self.tools}
+        added = {tool.label: tool for tool in (python_tool(self.hub, each) for each in functions if each not in known)}
+        if not added:
+            return self
+        gate = copy.copy(self)
+        gate.tools = [*(tool for tool in self.tools if tool.label not in added), *added.values()]
+        gate._registry = Registry(gate.tools)
+        return gate
 
     def names(self) -> list[str]:
         return [tool.name for tool in self._registry]
@@ -90,8 +108,8 @@ class Gate:
             args = {name: value for name, value in args.items() if name not in tool.policy.bind}
         return violations(_offered_schema(tool), args)
 
-    def hooks(self, when: str, tool: Tool) -> list[Hook]:
-        return [hook for hook in self._hooks if hook.applies(when, tool.name)]
+    def hooks(self, when: str, tool: str) -> list[Hook]:
+        return [hook for hook in self._hooks if hook.applies(when, tool)]
 
     async def call(
         self,

@@ -9,17 +9,20 @@ from hames.clock import Clock
 from hames.definitions.tool_settings import ToolSettings
 from hames.definitions.tools import HealthCheck
 from hames.errors import HamesError
+from hames.journal.secrets import Secrets
 from hames.tools.contract import Tool
 from hames.tools.http import HttpClient, Request
 from hames.tools.monitor import Monitor
 from hames.tools.status import Status
 
 
-async def check_if_due(tool: Tool, monitor: Monitor, client: HttpClient, clock: Clock, settings: ToolSettings) -> None:
+async def check_if_due(
+    tool: Tool, monitor: Monitor, client: HttpClient, clock: Clock, settings: ToolSettings, secrets: Secrets
+) -> None:
     check = tool.policy.health_check
     assert check
     if _is_due(monitor.status, check, clock.now()) and await monitor.update(partial(_claim, check, clock)):
-        error = await _probe(tool, check, client, clock)
+        error = secrets.redact(await _probe(tool, check, client, clock))
         await monitor.update(lambda status: status.add_check(error, settings))
 
 

@@ -3,6 +3,7 @@
 Only a connection that was never made, or a 4xx, means that nothing happened. All else is an unknown outcome.
 """
 
+import asyncio
 import re
 import time
 from contextlib import suppress
@@ -16,6 +17,7 @@ from hames.clock import retry_after_s
 from hames.definitions.base import Effect
 from hames.definitions.templating.engine import as_text
 from hames.errors import OutcomeUnknown, ToolError
+from hames.journal.secrets import shorten
 from hames.journal.values import Json
 from hames.kernel.steps import Attempt
 from hames.tools.contract import BadArguments, reply_too_large
@@ -27,6 +29,7 @@ MAX_REDIRECTS = 10
 MAX_URL_CHARS = 16_000
 MAX_RETRY_AFTER_S = 300
 ERROR_EXCERPT_BYTES = 500
+ERROR_BODY_TIMEOUT_S = 0.25
 # A `once` sent just as the server drops an idle connection would be in doubt. Common servers wait 2 s or more.
 ONCE_KEEPALIVE_S = 1.0
 KEEPALIVE_S = 15.0
@@ -86,9 +89,12 @@ class HttpClient:
         ) as response:
             if response.status < 300:
                 return response, await self._read(response)
-            with suppress(aiohttp.ClientError):  # the status has said what became of the effect
-                return response, await response.content.read(ERROR_EXCERPT_BYTES)
-            return response, b""
+            start = b""
+            with suppress(aiohttp.ClientError, TimeoutError):  # the status has said what became of the effect
+                async with asyncio.timeout(ERROR_BODY_TIMEOUT_S):
+                    while len(start) < ERROR_EXCERPT_BYTES and not response.content.at_eof():
+                        start += await response.content.read(ERROR_EXCERPT_BYTES - len(start))
+            return response, start if response.content.at_eof() else start + b"..."
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
         limit = self._max_reply_bytes
@@ -129,7 +135,7 @@ def parse_url(text: Json, base: URL | None = None) -> URL:
             url = base.join(URL(text)) if base else URL(text.strip())
             if url.scheme in ("http", "https") and url.host and url.port:
                 return url
-    message = f"{str(text)[:200]!r} is not an http:// or https:// URL of at most {MAX_URL_CHARS:,} characters"
+    message = f"{shorten(str(text), 200)!r} is not an http:// or https:// URL of at most {MAX_URL_CHARS:,} characters"
     raise ToolError(message, code="bad_url")
 
 
@@ -167,7 +173,7 @@ def _fail(request: Request, response: aiohttp.ClientResponse, body: bytes) -> No
 
 
 def _shown(request: Request) -> str:
-    return f"{request.method} {request.url.origin()}{request.url.raw_path[:200]}"
+    return f"{request.method} {request.url.origin()}{shorten(request.url.raw_path, 200)}"
 
 
 def _reason(error: Exception) -> str:

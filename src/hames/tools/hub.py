@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -46,6 +47,7 @@ class ToolHub:
         self.processes = Processes(self.folder, settings.store, self.settings.max_reply_bytes)
         self.chores = Chores(log, "update a tool's shared state")
         self.host = host
+        self.busy_threads: defaultdict[str, set[object]] = defaultdict(set)  # by a Python tool's label
         self._monitors: dict[str, Monitor] = {}
         self._capacities: dict[tuple[str, int], Capacity] = {}
         self._mcp_servers: dict[bytes, McpServer] = {}
@@ -55,13 +57,15 @@ class ToolHub:
         for monitor in self._monitors.values():
             monitor.share()
         await asyncio.gather(*(server.close() for server in self._mcp_servers.values()))
-        await self.chores.finish(CLOSE_GRACE_S)
+        await self.chores.finish(0 if self.host.store.commits.is_down else CLOSE_GRACE_S)
         await self.http.close()
 
     async def discover(self, project: Project) -> JsonObject:
         """What each MCP server offers now: {tools}, or {error} for an optional one that is down."""
         specs = [spec for spec in _all_versions(project) if spec.mcp]
-        found = await asyncio.gather(*(self._discover(spec, Secrets(project.secrets)) for spec in specs))
+        found = await asyncio.gather(
+            *(self._discover(spec, Secrets(project.secrets, project.settings.public)) for spec in specs)
+        )
         return dict(zip(map(_label, specs), found, strict=True))
 
     def gate(
@@ -73,11 +77,12 @@ class ToolHub:
             if "error" in offered:
                 absent[spec.name] = offered["error"]
             tools += file_tools(self, spec, offered.get("tools", []))
-        return Gate(self, [*tools, *(python_tool(self, tool) for tool in python_tools)], hooks, absent)
+        tools += [python_tool(self, tool) for tool in python_tools]
+        return Gate(self, tools, hooks, absent, Secrets(project.secrets, project.settings.public))
 
     async def check_health(self, gate: Gate) -> None:
         """Run the checks that are due, and wait for them."""
-        await asyncio.gather(*map(self._check, _one_for_each_check(gate.tools)))
+        await asyncio.gather(*(self._check(tool, gate.secrets) for tool in _one_for_each_check(gate.tools)))
 
     async def watch_health(self, get_gate: Callable[[], Awaitable[Gate]]) -> None:
         """Until it is cancelled. A slow check holds up no other."""
@@ -85,9 +90,10 @@ class ToolHub:
         async with asyncio.TaskGroup() as group:
             while True:
                 pause_s = LONGEST_HEALTH_PAUSE_S
-                for tool in _one_for_each_check(await _tools_of(get_gate)):
+                tools, secrets = await _tools_of(get_gate)
+                for tool in _one_for_each_check(tools):
                     if tool.label not in checks or checks[tool.label].done():
-                        checks[tool.label] = group.create_task(self._check(tool))
+                        checks[tool.label] = group.create_task(self._check(tool, secrets))
                     pause_s = min(pause_s, next_check_in_s(tool, self.monitor(tool).health, self.host.clock))
                 await self.host.clock.sleep(max(pause_s, SHORTEST_HEALTH_PAUSE_S))
 
@@ -128,24 +134,25 @@ class ToolHub:
         except TimeoutError:
             reason = f"the MCP server {spec.name} did not list its tools within {timeout_s:g} s"
         except ToolError as error:
-            reason = secrets.mask(error.message)
+            reason = secrets.redact(error.message)
         if not spec.optional:
             raise UsageError(f"{reason}. Start it, or set optional = true to go on without it", code="mcp_unreachable")
         log.warning("%s; going on without it", reason)
         return {"error": reason}
 
-    async def _check(self, tool: Tool) -> None:
+    async def _check(self, tool: Tool, secrets: Secrets) -> None:
         try:
-            await check_if_due(tool, self.monitor(tool).health, self.http, self.host.clock, self.settings)
+            await check_if_due(tool, self.monitor(tool).health, self.http, self.host.clock, self.settings, secrets)
         except Exception:
             log.exception("could not check the health of %s", tool.label)
 
 
-async def _tools_of(get_gate: Callable[[], Awaitable[Gate]]) -> list[Tool]:
+async def _tools_of(get_gate: Callable[[], Awaitable[Gate]]) -> tuple[list[Tool], Secrets]:
     try:
-        return (await get_gate()).tools
+        gate = await get_gate()
     except UsageError:  # the definitions are broken for now, which whoever starts a run is told
-        return []
+        return [], Secrets()
+    return gate.tools, gate.secrets
 
 
 def _one_for_each_check(tools: list[Tool]) -> Iterable[Tool]:

@@ -16,8 +16,9 @@ from typing import Any
 
 from hames.definitions.base import Effect
 from hames.definitions.schemas import schema_mistake
-from hames.errors import OutcomeUnknown, ToolError
+from hames.errors import UNCERTAIN, OutcomeUnknown, ToolError
 from hames.extras import needs_extra
+from hames.journal.secrets import shorten
 from hames.journal.values import File, JsonObject, encode
 from hames.kernel.steps import Attempt
 from hames.tools.contract import DISPLAY_CHARS, UnusableReply, reply_too_large
@@ -89,9 +90,11 @@ class McpServer:
             raise reply_too_large(max_reply_bytes)
         text = "\n".join(block.text for block in result.content if isinstance(block, TextContent))
         if result.is_error:
-            raise UnusableReply(f"{self._name}.{name} failed: {text[:2000]}", code="tool_failed")
+            # A server says this both for arguments that it refused and for work that failed halfway.
+            message = f"{self._name}.{name} failed: {shorten(text, 2000)}"
+            raise UnusableReply(message, code="tool_failed", details={UNCERTAIN: True} if is_effect else None)
         if text:
-            attempt.detail["display"] = text[:DISPLAY_CHARS]
+            attempt.detail["display"] = shorten(text, DISPLAY_CHARS)
         if result.structured_content is not None:
             return result.structured_content
         parts = [_content(block) for block in result.content]

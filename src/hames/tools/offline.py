@@ -31,7 +31,7 @@ async def wait_for_host(place: Scope, tool: Tool) -> None:
     try:
         while not await _is_reachable(host, port):
             wait = run.waits.open(path, "timer", {"message": f"{tool.name} waits until {host}:{port} can be reached"})
-            await run.store.commits.write(partial(_note_awaited, run.record.uid, host, port))
+            await run.store.commits.write(partial(_note_awaited, run.record.uid, host, port), patient=True)
             pause_s = max((run.clock.now() - wait.at) * PAUSE_SHARE_OF_OUTAGE, SHORTEST_PAUSE_S)
             await run.waits.rest(place.branch, path, run.clock.now() + pause_s)
     finally:

@@ -135,7 +135,7 @@ async def _run_process(
         return await process.wait(), bytes(output), await errors
     finally:
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
         errors.cancel()
         with suppress(TimeoutError):  # a child that left the group may hold the pipes open
             await asyncio.wait_for(asyncio.gather(process.stdout.read(), process.wait()), 1)
@@ -144,8 +144,9 @@ async def _run_process(
 async def _read_tail(stream: asyncio.StreamReader) -> str:
     tail = b""
     while chunk := await stream.read(CHUNK_BYTES):
-        tail = (tail + chunk)[-STDERR_TAIL_BYTES:]
-    return tail.decode("utf-8", "replace").strip()
+        tail = (tail + chunk)[-STDERR_TAIL_BYTES - 1 :]
+    text = tail.decode("utf-8", "replace").strip()
+    return f"...{text}" if len(tail) > STDERR_TAIL_BYTES else text
 
 
 def _beside(folder: Path, path: str) -> Path:

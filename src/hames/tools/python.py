@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-import threading
-from collections.abc import Awaitable, Callable
+import uuid
+from collections.abc import Callable
 from typing import Any, overload
 
 from hames.definitions.keywords import from_keywords
@@ -47,6 +47,12 @@ class PythonTool:
         schemas = Schemas(input=declared.input or self.signature.input_schema, output=declared.output)
         return self._declared.model_copy(update={"schemas": schemas})
 
+    @functools.cached_property
+    def identity(self) -> str | None:
+        """Tells apart tools of one name that may hold state of their own, such as closures over users' tokens."""
+        function = inspect.unwrap(self.function)
+        return None if inspect.isfunction(function) and not function.__closure__ else uuid.uuid4().hex
+
     @property
     def is_async(self) -> bool:
         return inspect.iscoroutinefunction(self.function)
@@ -66,30 +72,27 @@ def tool(function: Function | None = None, /, **options: Any) -> PythonTool | Ca
     return PythonTool(function, options)
 
 
-def in_process(python: PythonTool, max_threads: int) -> Transport:
+def in_process(python: PythonTool, busy: set[object], max_threads: int) -> Transport:
+    """`busy` has a token for each thread that is inside a tool of this name."""
     signature, name = python.signature, python.spec.name
-    function = python.function if python.is_async else _with_bounded_threads(python.function, name, max_threads)
+
+    def counted(keywords: dict[str, Any]) -> object:
+        busy.add(token := object())
+        try:
+            return python.function(**keywords)
+        finally:
+            busy.discard(token)
 
     async def send(attempt: Attempt, args: JsonObject) -> object:
         with preparing_to_send():
             call = describe_call(attempt.scope.run, name, args)
             values = await read_files(attempt.scope, args) if signature.takes_files else call.args
             keywords = signature.keywords(values, call)
-        return signature.check_result(await attempt.call(functools.partial(function, **keywords)))
+        if python.is_async:
+            return signature.check_result(await attempt.call(python.function, **keywords))
+        # A thread outlives its call's timeout, so the cap on calls alone would let a hung tool take every thread.
+        if len(busy) >= max_threads:
+            raise ToolError(f"all {max_threads} threads of {name} are stuck in earlier calls", code="tool_busy")
+        return signature.check_result(await attempt.call(counted, keywords))
 
     return send
-
-
-def _with_bounded_threads(function: Function, name: str, max_threads: int) -> Callable[..., object | Awaitable[object]]:
-    """A thread outlives its call's timeout, so the cap on calls alone would let a hung tool take every thread."""
-    threads = threading.Semaphore(max_threads)
-
-    def bounded(**keywords: Any) -> object:
-        if not threads.acquire(blocking=False):
-            raise ToolError(f"all {max_threads} threads of {name} are stuck in earlier calls", code="tool_busy")
-        try:
-            return function(**keywords)
-        finally:
-            threads.release()
-
-    return bounded

@@ -1,5 +1,7 @@
 """A Python function's annotations, as a tool's schema and as checks on what goes in and out."""
 
+import contextlib
+import functools
 import inspect
 import typing
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import core_schema
 
 from hames.definitions.keywords import explain_invalid
 from hames.errors import UsageError
@@ -29,6 +32,18 @@ class Signature:
             reason = str(error).partition(". ")[0]
             message = f"the signature of {getattr(function, '__name__', function)} has no JSON form: {reason}"
             raise UsageError(message, code="bad_definition") from None
+
+    @property
+    def takes_call(self) -> bool:
+        return self._call_parameter is not None
+
+    @functools.cached_property
+    def result_schema(self) -> JsonObject | None:
+        """Of the return type as it is stored. None if the function declares none, or returns nothing."""
+        with contextlib.suppress(PydanticUserError):
+            schema = self._result and self._result.json_schema(mode="serialization", schema_generator=_StoredSchema)
+            return None if schema == {"type": "null"} else schema or None
+        return None
 
     def keywords(self, args: JsonObject, call: ToolCall) -> dict[str, Any]:
         """The arguments as the types that the function declares."""
@@ -84,3 +99,22 @@ class _UntitledSchema(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
+
+
+class _StoredSchema(_UntitledSchema):
+    """For the types that a journal stores otherwise than pydantic writes them."""
+
+    def bytes_schema(self, schema: object) -> JsonObject:
+        return dict(FILE_SCHEMA)
+
+    def dataclass_schema(self, schema: core_schema.DataclassSchema) -> JsonObject:
+        return dict(FILE_SCHEMA) if schema["cls"] is File else super().dataclass_schema(schema)
+
+    def timedelta_schema(self, schema: object) -> JsonObject:
+        return {"type": "number"}
+
+    def datetime_schema(self, schema: object) -> JsonObject:
+        return {"type": "string"}
+
+    def time_schema(self, schema: object) -> JsonObject:
+        return {"type": "string"}

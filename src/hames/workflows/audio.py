@@ -2,6 +2,7 @@
 
 from hames.definitions.workflows_tasks import AudioTask
 from hames.errors import StepError
+from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, is_file
 from hames.workflows.call import STEP, Call
 
@@ -15,7 +16,7 @@ async def audio(call: Call[AudioTask]) -> Json:
     if task.text is not None:
         return await media.speak(call.scope, STEP, call.text("text") or "", voice=_given(call, "voice"), **options)
     if not is_file(recording := call.given["audio"]):
-        raise StepError(f"audio must be a file, not {str(call.text('audio'))[:100]}", code="bad_value")
+        raise StepError(f"audio must be a file, not {shorten(str(call.text('audio')), 100)}", code="bad_value")
     transcript = await media.transcribe(call.scope, STEP, recording, language=_given(call, "language"), **options)
     return transcript | {"tone": await _tone(call, transcript["text"])} if task.tone else transcript
 

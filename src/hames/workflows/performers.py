@@ -18,6 +18,7 @@ from hames.definitions.workflows_tasks import (
     WorkflowTask,
 )
 from hames.errors import StepError
+from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject
 from hames.services import Services
 from hames.workflows import prompts
@@ -112,7 +113,7 @@ async def _email_send(call: Call[EmailTask]) -> Json:
 def _table(call: Call[Task], key: str) -> JsonObject:
     table = call.given[key]
     if not isinstance(table, dict):
-        raise StepError(f"{key} must be a table, not {str(call.text(key))[:100]}", code="bad_value")
+        raise StepError(f"{key} must be a table, not {shorten(str(call.text(key)), 100)}", code="bad_value")
     return table
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from itertools import count
 
-from hames.definitions.templates import render
+from hames.definitions.templates import off_loop, render
 from hames.definitions.workflows import WorkflowSpec
 from hames.definitions.workflows_graph import Node
 from hames.errors import HamesError, StepError
@@ -78,7 +78,7 @@ class _WorkflowRun:
         for name, role in self._graph.handlers.items():
             if role == "reminder":
                 await self.close_handler(scope, name)
-        return self._output()
+        return await off_loop(self._output)
 
     async def close_handler(self, scope: Scope, name: str) -> None:
         """Show it as skipped, unless it has run."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hames.definitions.workflows_tasks import DecisionTask, ImageTask, LlmTask, PromptedTask
 from hames.errors import StepError
+from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, is_file
 from hames.models.media.attachments import is_picture
 from hames.workflows.call import STEP, Call
@@ -17,7 +18,7 @@ async def image(call: Call[ImageTask]) -> Json:
     given = call.given["image"]
     files = given if isinstance(given, list) else [given]
     if not (files and all(map(is_file, files))):
-        message = f"image must be a file or a list of files, not {str(call.text('image'))[:100]}"
+        message = f"image must be a file or a list of files, not {shorten(str(call.text('image')), 100)}"
         raise StepError(message, code="bad_value")
     # Whatever a file is labelled, the model layer then reads it as a picture or refuses it.
     files = [file if is_picture(file) else file | {"content_type": "image/*"} for file in files]
@@ -79,6 +80,6 @@ def _read_steps(steps: Json, options: list[str]) -> list[str]:
     names = [name for name in names if name not in (None, "")]
     for name in names:
         if name not in options:
-            message = f"{str(name)[:100]!r} is not one of its options, which are {', '.join(options)}"
+            message = f"{shorten(str(name), 100)!r} is not one of its options, which are {', '.join(options)}"
             raise StepError(message, code="bad_decision")
     return list(dict.fromkeys(names))

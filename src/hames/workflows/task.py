@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
-from hames.definitions.templates import guard, render, render_text
+from hames.definitions.templates import guard, off_loop, render, render_text
 from hames.definitions.templating.engine import as_text
 from hames.definitions.tools import Approval
 from hames.definitions.workflows_graph import Graph
 from hames.definitions.workflows_tasks import MAX_ITEMS, Reminder, Task, ToolTask, WaitTask
 from hames.errors import StepError
+from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Body, Finished, Scope
 from hames.services import Services
@@ -51,9 +52,9 @@ class TaskRun:
             return Finished(None, "failed")
 
     async def _for_each(self, scope: Scope) -> Json:
-        items = render(self.task.for_each, self.names)
+        items = await off_loop(render, self.task.for_each, self.names)
         if not isinstance(items, list):
-            raise StepError(f"for_each must give a list, not {as_text(items)[:100]}", code="template")
+            raise StepError(f"for_each must give a list, not {shorten(as_text(items), 100)}", code="template")
         if len(items) > MAX_ITEMS:
             raise StepError(f"for_each gave {len(items):,} items; the limit is {MAX_ITEMS:,}", code="too_many_items")
         bodies = (partial(self._item, index, item) for index, item in enumerate(items))
@@ -74,13 +75,13 @@ class TaskRun:
             if task.fallback is None:
                 raise
             scope.mark("degraded")
-            return render(task.fallback, self.names)
+            return await off_loop(render, task.fallback, self.names)
         scope.mark(tried.status)
         return tried.value
 
     async def _unless_skipped(self, scope: Scope) -> Json:
         task = self.task
-        if task.condition is not None and not guard(task.condition, self.names):
+        if task.condition is not None and not await off_loop(guard, task.condition, self.names):
             return await skip(scope)
         scope.resource_type = task.resource_type or scope.resource_type
         try:
@@ -95,11 +96,11 @@ class TaskRun:
         task = self.task
         for tries in count(1):
             output = await (self._perform(scope, self.names) if task.repeat_until is None else self._repeat(scope))
-            if task.assertion is None or guard(task.assertion, self._judging(output)):
+            if task.assertion is None or await off_loop(guard, task.assertion, self._judging(output)):
                 return output
             if tries >= self._tries_allowed(scope):
                 break
-        message = task.assert_message and render_text(task.assert_message, self._judging(output))
+        message = task.assert_message and await off_loop(render_text, task.assert_message, self._judging(output))
         raise StepError(message or f"assert failed: {as_text(task.assertion)}", code="assert_failed")
 
     def _tries_allowed(self, scope: Scope) -> int:
@@ -114,7 +115,7 @@ class TaskRun:
         task, output = self.task, None
         for _ in range(task.max_repeats):
             output = await self._perform(scope.within(":round"), self.names | {task.name: output})
-            if guard(task.repeat_until, self._judging(output)):
+            if await off_loop(guard, task.repeat_until, self._judging(output)):
                 return output
         message = (
             f"after {task.max_repeats} rounds (max_repeats) it is still not true that {as_text(task.repeat_until)}"
@@ -126,7 +127,7 @@ class TaskRun:
 
     async def _perform(self, scope: Scope, names: JsonObject) -> Json:
         task = self.task
-        given = render(task.input_templates(), names)
+        given = await off_loop(render, task.input_templates(), names)
         if task.approval:
             await self._approve(scope, task.approval, names, given)
         perform = partial(PERFORMERS[task.type].perform, Call(self.services, scope, self.graph, task, given))

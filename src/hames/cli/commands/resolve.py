@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.client import Resolution
+from hames.cli.client import Client, Resolution
 from hames.cli.command import RunArgument, WaitArgument, client_command
 from hames.cli.files import OutOption
 from hames.cli.following import steer_and_follow
@@ -27,4 +27,9 @@ async def main(
         raise UsageError("give exactly one of --done JSON, --retry and --fail")
     resolution: Resolution = "retry" if retry else "fail" if fail else "done"
     output = None if done is None else parse_json(done, "--done")
-    return await steer_and_follow(call, run, lambda client: client.resolve(run, wait, resolution, output), out)
+
+    async def resolve(client: Client) -> None:
+        for warning in await client.resolve(run, wait, resolution, output):
+            call.terminal.note(f"{warning[0].upper()}{warning[1:]}: {call.spell('retry', run)}", "yellow")
+
+    return await steer_and_follow(call, run, resolve, out)

@@ -4,17 +4,20 @@ Fuel does not stop them all: a list that holds itself twice, sixty times over, h
 out. Here the operating system bounds processor time and memory, and a death costs one render.
 """
 
+import asyncio
 import atexit
 import contextlib
 import functools
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from hames.definitions.templating.engine import Failure, OutOfFuel, Undefined, evaluate
 
@@ -27,13 +30,36 @@ FUEL_PER_CPU_S = 20_000_000
 TOO_COSTLY = "stopped: it loops or allocates far more than its data calls for"
 
 
+T = TypeVar("T")
+_may_block: ContextVar[bool] = ContextVar("may_block", default=True)
+
+
+class _WouldBlock(BaseException):
+    """It is no `Exception`, so that it gets past the handlers between a template and `off_loop`."""
+
+
+async def off_loop(function: Callable[..., T], *args: object) -> T:
+    """Call a pure function that renders templates. If one needs the child process, call it again on a thread."""
+    token = _may_block.set(False)
+    try:
+        return function(*args)
+    except _WouldBlock:
+        pass
+    finally:
+        _may_block.reset(token)
+    return await asyncio.get_running_loop().run_in_executor(sandbox().thread, function, *args)
+
+
 class Sandbox:
     def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1, "hames-templates")
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
         atexit.register(self._stop)
 
     def evaluate(self, program: str, names: dict[str, Any], keeps_type: bool) -> Any:
+        if not _may_block.get():
+            raise _WouldBlock
         with self._lock:
             reply = self._exchange(_line([program, names, keeps_type]))
         outcome, value = json.loads(reply)
@@ -84,13 +110,21 @@ def _line(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogatepass") + b"\n"
 
 
+def _limit(memory_bytes: int, cpu_s: float) -> None:
+    """Where the system has no such limits, as on Windows, only fuel bounds a template."""
+    with contextlib.suppress(ImportError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(ValueError):  # macOS cannot bound memory; processor time still bounds it there
+            resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, resource.getrlimit(resource.RLIMIT_AS)[1]))
+        signal.setitimer(signal.ITIMER_PROF, cpu_s)
+
+
 def _answer(request: bytes) -> bytes:
     mebibytes = len(request) / MEBIBYTE
-    with contextlib.suppress(ValueError):  # macOS cannot bound memory; processor time still bounds it there
-        ceiling = resource.getrlimit(resource.RLIMIT_AS)[1]
-        resource.setrlimit(resource.RLIMIT_AS, (int(MEMORY_BYTES + MEMORY_BYTES_PER_MEBIBYTE * mebibytes), ceiling))
     cpu_s = CPU_S + CPU_S_PER_MEBIBYTE * mebibytes + CPU_S_PER_ITEM * (request.count(b",") + request.count(b"\\n"))
-    signal.setitimer(signal.ITIMER_PROF, cpu_s)
+    _limit(int(MEMORY_BYTES + MEMORY_BYTES_PER_MEBIBYTE * mebibytes), cpu_s)
     program, names, keeps_type = json.loads(request)
     try:
         reply = _line(["value", evaluate(program, names, keeps_type, int(FUEL_PER_CPU_S * round(cpu_s, 1)))])
@@ -104,7 +138,6 @@ def _answer(request: bytes) -> bytes:
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for line in sys.stdin.buffer:
         sys.stdout.buffer.write(_answer(line))
         sys.stdout.buffer.flush()

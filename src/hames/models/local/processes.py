@@ -17,6 +17,7 @@ from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
 from hames.kernel.scope import Scope
 from hames.models.local.job import Job, Report, Service
+from hames.slots import FairSlots
 
 _LOG_TAIL_LINES = 10
 _ENVIRONMENT = {
@@ -38,7 +39,7 @@ class LocalModels:
     def __init__(self, report: Report = _to_stderr) -> None:
         self._report = report
         self._processes: dict[Job, _ModelProcess] = {}
-        self._turns: dict[str, asyncio.Semaphore] = {}
+        self._turns: dict[str, FairSlots] = {}
 
     async def endpoint(self, spec: ModelSpec, folder: Path, service: Service = "chat") -> str:
         """The model's base URL, once it is fetched, converted and loaded. A model that died is started again."""
@@ -57,8 +58,9 @@ class LocalModels:
         @contextlib.asynccontextmanager
         async def hold() -> AsyncIterator[None]:
             # In a `cpu` scope the kernel takes the core itself, right after this.
-            core = contextlib.nullcontext() if scope.resource_type == "cpu" else scope.run.host.cpu_slots
-            async with self._turns.setdefault(spec.model, asyncio.Semaphore(spec.local.parallel)), core:
+            tenant, cores = scope.run.record.tenant, scope.run.host.cpu_slots
+            core = contextlib.nullcontext() if scope.resource_type == "cpu" else cores.held_by(tenant)
+            async with self._turns.setdefault(spec.model, FairSlots(spec.local.parallel)).held_by(tenant), core:
                 yield
 
         return hold

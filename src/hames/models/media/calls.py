@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError, StepError
+from hames.journal.secrets import shorten
 from hames.journal.values import File, JsonObject, is_file
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step, back_off
@@ -165,14 +166,16 @@ class MediaModels:
         if entry.limiter:
             await entry.limiter.admit(0)
         try:
-            async with entry.slots, clock.timeout(timeout_s):
+            async with entry.slot_for(attempt.scope.run.record.tenant), clock.timeout(timeout_s):
                 body = await post(spec, url, _PATHS[service], {"model": spec.model} | fields, clock)
         except TimeoutError:
             raise failure("timeout", f"no reply within {timeout_s:g} s") from None
         try:
             return order.read(body)
         except MALFORMED:
-            raise failure("bad_reply", f"the reply is no {order.work}: {body[:200]!r}") from None
+            raise failure(
+                "bad_reply", f"the reply is no {order.work}: {shorten(body.decode(errors='replace'), 200)!r}"
+            ) from None
 
 
 def _with_voice(spec: ModelSpec, fields: JsonObject) -> ModelSpec:
@@ -180,7 +183,7 @@ def _with_voice(spec: ModelSpec, fields: JsonObject) -> ModelSpec:
     if spec.provider != "local" or fields.get("voice", HOSTED_VOICE) == HOSTED_VOICE:
         return spec
     if not VOICE_NAME.fullmatch(fields["voice"]):
-        message = f"{fields['voice'][:100]!r} is not a Piper voice, which has a name such as en_GB-cori-high"
+        message = f"{shorten(fields['voice'], 100)!r} is not a Piper voice, which has a name such as en_GB-cori-high"
         raise ModelError(message, code="bad_request")
     return spec.model_copy(update={"model": fields["voice"]})
 

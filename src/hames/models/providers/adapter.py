@@ -8,6 +8,7 @@ from hames.clock import Clock
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
 from hames.extras import needs_extra
+from hames.journal.secrets import shorten
 from hames.models.exchange import Completion, Request
 from hames.models.failures import MAX_QUOTED_CHARS, failure, refusal
 from hames.models.live import LiveOutput
@@ -129,4 +130,4 @@ class Adapter:
         if isinstance(error, ai.ModelAPIError) and error.in_stream:
             return refusal(None, error.body or error.message)
         code = "bad_request" if request.body is None else "stream_broken" if request.live else "bad_reply"
-        return failure(code, f"{type(error).__name__}: {error}"[:MAX_QUOTED_CHARS])
+        return failure(code, shorten(f"{type(error).__name__}: {error}", MAX_QUOTED_CHARS))

@@ -8,6 +8,7 @@ import aiohttp
 from hames.clock import Clock
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
+from hames.journal.secrets import shorten
 from hames.journal.values import JsonObject, encode
 from hames.models.exchange import CONNECT_TIMEOUT_S, MAX_REPLY_BYTES, MAX_STREAM_BYTES, Completion, Request
 from hames.models.failures import MALFORMED, failure, refusal
@@ -55,7 +56,7 @@ class ChatClient:
         except (aiohttp.ClientError, OSError) as error:
             raise self._transport_failure(error, request) from None
         except MALFORMED:
-            excerpt = (request.raw_reply or "")[:MAX_EXCERPT_CHARS]
+            excerpt = shorten(request.raw_reply or "", MAX_EXCERPT_CHARS)
             raise failure("bad_reply", f"{self._shown_url} did not reply with a chat completion: {excerpt!r}") from None
 
     async def close(self) -> None:

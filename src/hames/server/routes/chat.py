@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Response
 from pydantic import BaseModel, Field
+from starlette.background import BackgroundTask
 
 from hames.definitions.agents import AgentSpec
 from hames.errors import NotFound, RunError, UsageError
@@ -19,6 +20,7 @@ from hames.server.outcomes import in_words
 from hames.server.problems import openai_error
 from hames.server.responses import KEEP_ALIVE, EventStream, JsonResponse, sse
 from hames.server.shapes import Label
+from hames.server.undelivered import RETRY_COUNT_HEADER, UndeliveredTurns
 from hames.server.watch import Sight, Watch
 from hames.store.records import RunRecord
 
@@ -78,13 +80,23 @@ async def complete_chat(
     """One turn of an agent. If it comes to wait for a person, the reply says so in words and in `hames.waits`."""
     spec, thread = await _find_agent(call, chat.model), header_text(hames_thread)
     message, watch = _message(chat.messages, has_thread=thread is not None), call.watch()
-    run = await call.access.start(chat.model, chat.params or {}, message, header_text(idempotency_key), thread)
+    id, undelivered = header_text(idempotency_key), None
+    if id is None and (retries := call.request.headers.get(RETRY_COUNT_HEADER, "")).isdecimal():
+        sender = call.access.key_id, call.access.caller.user, call.access.caller.roles
+        undelivered = UndeliveredTurns(call.engine.host, [sender, thread, await call.request.json()])
+        id = await undelivered.run_id(is_retry=bool(retries.strip("0")))
+    run = await call.access.start(chat.model, chat.params or {}, message, id, thread)
     completion = _Completion(call, watch, run)
     if chat.stream:
         with_usage = bool(chat.stream_options and chat.stream_options.include_usage)
         # Structured output is whole only once it has been checked, and perhaps repaired.
-        return EventStream(completion.stream(spec.agent.output_schema is None, with_usage))
-    return JsonResponse(await completion.whole())
+        response: Response = EventStream(completion.stream(spec.agent.output_schema is None, with_usage))
+    else:
+        response = JsonResponse(await completion.whole())
+    # A client retries only until it has the headers, which a stream sends at once.
+    if undelivered and not await call.request.is_disconnected():
+        response.background = BackgroundTask(undelivered.forget, run.id)
+    return response
 
 
 class _Completion:

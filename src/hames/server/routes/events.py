@@ -9,14 +9,13 @@ from pydantic import BaseModel
 from hames.dispatch.views import describe_event
 from hames.journal.events import ENDED, Event
 from hames.server.dependencies import ThisCall, VisibleRun
-from hames.server.responses import KEEP_ALIVE, EventStream, JsonResponse, sse, to_bytes
+from hames.server.responses import KEEP_ALIVE, PAGE_BYTES, EventStream, JsonResponse, sse, to_bytes
 from hames.server.shapes import Page
 from hames.server.watch import Sight
 from hames.store.records import RunRecord
 from hames.store.store import Store
 
 EVENTS_PER_WRITE = 100
-PAGE_BYTES = 4 * 2**20
 MAX_SEQ = 2**53
 
 router = APIRouter(prefix="/v1/runs/{id}", tags=["events"])

@@ -8,7 +8,7 @@ from fastapi import Body as FromBody
 from pydantic import Field
 
 from hames.server.dependencies import Reply, Segment, ThisCall, VisibleRun
-from hames.server.responses import JsonResponse
+from hames.server.responses import JsonResponse, page_of
 from hames.server.shapes import Body, Cursor, Label, Page, PageSize, Run, Status
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
@@ -43,7 +43,7 @@ async def list_runs(
     cursor: Cursor = None,
     limit: PageSize = 50,
 ) -> JsonResponse:
-    """Newest first. `since` and `until` bound the time of creation."""
+    """Newest first. `since` and `until` bound the time of creation. Large runs end a page before its `limit`."""
     runs = await call.access.runs(
         limit + 1,
         statuses=status or (),
@@ -54,8 +54,7 @@ async def list_runs(
         until=_timestamp(until),
         before_uid=cursor,
     )
-    items = [await call.engine.control.view(run, exact=False) for run in runs[:limit]]
-    return JsonResponse({"items": items, "next": runs[limit - 1].uid if len(runs) > limit else None})
+    return await page_of(((run.uid, [await call.engine.control.list_view(run)]) for run in runs), limit)
 
 
 @router.get("/{id}", response_model=Run)
@@ -73,8 +72,9 @@ async def send_signal(
 
 
 @router.post("/{id}/cancel", response_model=Run)
-async def cancel_run(call: ThisCall, run: VisibleRun, reply: Reply) -> JsonResponse:
-    await call.access.cancel(run)
+async def cancel_run(call: ThisCall, run: VisibleRun, reply: Reply, force: bool = False) -> JsonResponse:
+    """Effects in flight get 10 s to end, so that they are not left in doubt. `force` does not wait."""
+    await call.access.cancel(run, force)
     return await reply(run)
 
 

@@ -5,9 +5,11 @@ from typing import Annotated, Any, Literal, Self
 from fastapi import APIRouter, Query
 from pydantic import Field, model_validator
 
+from hames.journal.values import JsonObject
 from hames.server.dependencies import Reply, Segment, ThisCall, VisibleRun
-from hames.server.responses import JsonResponse
+from hames.server.responses import JsonResponse, page_of, warn
 from hames.server.shapes import Body, Cursor, Page, PageSize, Run, Wait
+from hames.store.records import RunRecord
 
 router = APIRouter(prefix="/v1", tags=["waits"])
 
@@ -47,20 +49,24 @@ async def list_waits(
 ) -> JsonResponse:
     """Open waits other than timers, newest run first. `limit` counts runs; go on until `next` is null."""
     runs = await call.access.runs(limit + 1, needs_answer=True, before_uid=cursor)
-    items = [
-        wait | {"run": run.id, "name": run.name, "user": run.username, "may_answer": call.access.may_answer(run, wait)}
-        for run in runs[:limit]
-        for wait in (await call.engine.control.view(run, exact=False))["waits"]
-        if (wait["kind"] in kind if kind else wait["kind"] != "timer")
-    ]
-    return JsonResponse({"items": items, "next": runs[limit - 1].uid if len(runs) > limit else None})
+
+    async def waits_of(run: RunRecord) -> list[JsonObject]:
+        about = {"run": run.id, "name": run.name, "user": run.username}
+        return [
+            wait | about | {"may_answer": call.access.may_answer(run, wait)}
+            for wait in await call.engine.control.open_waits(run)
+            if (wait["kind"] in kind if kind else wait["kind"] != "timer")
+        ]
+
+    return await page_of(((run.uid, await waits_of(run)) for run in runs), limit)
 
 
 @router.post("/runs/{id}/waits/{wait_id}", response_model=Run)
 async def answer_wait(call: ThisCall, run: VisibleRun, reply: Reply, wait_id: Segment, answer: Answer) -> JsonResponse:
     """An answer is used once: a second one, or one to a wait that is over, is a conflict."""
     if answer.resolution:
-        await call.access.resolve(run, wait_id, answer.resolution, answer.output)
+        if warning := await call.access.resolve(run, wait_id, answer.resolution, answer.output):
+            warn(warning)
     else:
         await call.access.approve(run, wait_id, bool(answer.approved), answer.comment)
     return await reply(run)

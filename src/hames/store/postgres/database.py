@@ -24,6 +24,10 @@ _SET_UP_WRITER = f"""
     SET default_transaction_isolation = 'read committed';
     SELECT set_config('synchronous_commit', 'on', FALSE) WHERE current_setting('synchronous_commit') = 'off'
 """
+_SCHEMA = """
+    SELECT current_schema(), current_setting('search_path'), has_schema_privilege(current_schema(), 'CREATE'),
+        to_regclass('schema_versions') IS NOT NULL
+"""
 _WRITER_LOCKS = 7286
 _END_EARLIER_WRITER = f"""
     SELECT pg_terminate_backend(pid) FROM pg_locks
@@ -54,10 +58,15 @@ class PostgresDatabase:
     async def connect(self) -> None:
         """Fail at once if the server cannot be reached. From then on, every statement waits out an outage."""
         try:
-            async with self._readers[-1]:
-                pass
+            async with self._readers[-1] as connection:
+                [(schema, search_path, may_create, is_set_up)] = await connection.fetch(_SCHEMA)
         except StoreUnavailable as error:
             raise UsageError(f"cannot open the store {error}", code="bad_store") from error
+        if not (is_set_up or may_create):
+            self._readers[-1].drop()
+            problem = f"this user may not create tables in the schema {schema}"
+            missing = f"no schema of the search_path {search_path} exists and is usable; create it with CREATE SCHEMA"
+            raise UsageError(f"cannot open the store: {problem if schema else missing}", code="bad_store")
 
     async def read(self, sql: str, *args: Any) -> Sequence[Row]:
         async with self._reader_slots:
@@ -121,6 +130,9 @@ class _Transaction:
     async def execute_many(self, sql: str, rows: Iterable[Row]) -> None:
         if batch := list(rows):
             await self._connection.executemany(sql, batch, timeout=STATEMENT_TIMEOUT_S)
+
+    async def execute_large(self, sql: str, *args: Any) -> None:
+        await self.execute(sql, *args)
 
     async def execute_script(self, sql: str) -> None:
         await self._connection.execute(sql)

@@ -1,15 +1,15 @@
 """One connection to PostgreSQL, opened again whenever it breaks."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 from types import TracebackType
-from urllib.parse import urlsplit
 
 import asyncpg
 
 from hames.store.database import StoreUnavailable
+from hames.store.postgres.urls import parse_url, without_credentials
 
 APPLICATION_NAME = "hames"
-CONNECT_TIMEOUT_S = 10
 
 # By SQLSTATE: connection lost, out of disk or memory, shutting down, I/O error, idle too long, now a standby.
 _OUTAGES = ("08", "53", "57", "58", "25P03", "25006")
@@ -19,16 +19,14 @@ class Session:
     """`async with session as connection`. An outage inside leaves as `StoreUnavailable`."""
 
     def __init__(self, url: str, set_up: Callable[[asyncpg.Connection], Awaitable[object]] | None = None) -> None:
-        self._url = url
+        self._address = parse_url(url)
         self._set_up = set_up
         self._connection: asyncpg.Connection | None = None
 
     async def __aenter__(self) -> asyncpg.Connection:
         if self._connection is None or self._connection.is_closed():
             try:
-                self._connection = await asyncpg.connect(
-                    self._url, timeout=CONNECT_TIMEOUT_S, server_settings={"application_name": APPLICATION_NAME}
-                )
+                self._connection = await self._connect()
                 if self._set_up:
                     await self._set_up(self._connection)
             except BaseException as error:
@@ -48,6 +46,15 @@ class Session:
             self._connection.terminate()
         self._connection = None
 
+    async def _connect(self) -> asyncpg.Connection:
+        address, settings = self._address, {"application_name": APPLICATION_NAME}
+        connection = await asyncpg.connect(address.url, timeout=address.connect_timeout_s, server_settings=settings)
+        # asyncpg has no public way to its socket. A Unix socket refuses these options, and does not need them.
+        with contextlib.suppress(OSError):
+            for option in address.socket_options:
+                connection._transport.get_extra_info("socket").setsockopt(*option)
+        return connection
+
     def _is_outage(self, error: Exception) -> bool:
         if self._connection is None or self._connection.is_closed():
             return True
@@ -59,9 +66,4 @@ class Session:
         # The driver's complaint about a malformed URL may quote a part of its password.
         malformed = isinstance(error, ValueError) and not isinstance(error, asyncpg.ClientConfigurationError)
         reason = "its URL is malformed; percent-encode the password" if malformed else str(error) or repr(error)
-        return StoreUnavailable(f"{'PostgreSQL' if malformed else without_credentials(self._url)}: {reason}")
-
-
-def without_credentials(url: str) -> str:
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        return StoreUnavailable(f"{'PostgreSQL' if malformed else without_credentials(self._address.url)}: {reason}")

@@ -1,0 +1,34 @@
+"""Whether the store can be read and written right now."""
+
+import asyncio
+
+from hames.store.database import StoreUnavailable, Transaction
+from hames.store.store import Store
+
+TIMEOUT_S = 3
+# Anyone may ask for a health check, so they share one write for this long.
+SHARED_FOR_S = 1.0
+
+
+class StoreProbe:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._write: asyncio.Future[None] | None = None
+        self._started_at = 0.0
+
+    async def check(self) -> None:
+        """Raises a `StoreUnavailable` that names the cause."""
+        now = asyncio.get_running_loop().time()
+        if self._write is None or (self._write.done() and now - self._started_at >= SHARED_FOR_S):
+            self._write, self._started_at = self._store.commits.write(_write_nothing, patient=True), now
+        done, _ = await asyncio.wait([self._write], timeout=TIMEOUT_S)
+        if not done or self._write.exception():
+            cause = self._store.commits.outage if self._store.database.dialect == "sqlite" else None
+            # A PostgreSQL error names the server's address, which is nothing to show without a key.
+            raise StoreUnavailable(f"cannot write to the store: {cause or 'it does not answer'}")
+
+
+async def _write_nothing(transaction: Transaction) -> None:
+    """It takes the write lock and changes a page, and leaves no row behind."""
+    await transaction.execute("INSERT INTO shared_values VALUES ('probe', $1, 0) ON CONFLICT DO NOTHING", b"null")
+    await transaction.execute("DELETE FROM shared_values WHERE key = 'probe'")
