@@ -369,3 +369,15 @@ async def test_an_agent_with_no_project_names_the_tool_whose_outcome_is_unknown(
     agent = hames.Agent("desk", model=ScriptedModel(call("look_up", order="A")), tools=[look_up])
     with pytest.raises(hames.HamesError, match=r"look_up.*ValueError: no such order.*effect="):
         await agent.run("Where is A?")
+
+
+async def test_a_turn_that_was_cancelled_in_the_queue_can_be_retried_once_the_thread_is_free(runtime):
+    desk = Desk()
+    first = await runtime.start(desk.agent, message="Pay.", thread="t")
+    second = await runtime.start(desk.agent, message="Well?", thread="t")
+    await second.cancel()
+    assert (await second.settled())["status"] == "cancelled"
+    desk.release.set()
+    await first.result()
+    await second.retry()
+    assert await asyncio.wait_for(second.result(), 20) == "receipt 1"

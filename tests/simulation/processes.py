@@ -22,6 +22,7 @@ class Process:
         self.engine = None
         self.is_dead = False
         self.frozen_at = None
+        self.freezes = 0
         self._running = asyncio.Event()
         self._running.set()
 
@@ -60,6 +61,7 @@ class Process:
 
     def freeze(self, duration_s):
         self.frozen_at = self.world.clock.now()
+        self.freezes += 1
         self._running.clear()
         self.world.clock.call_later(duration_s, self._thaw)
 

@@ -34,9 +34,10 @@ class SimulatedPool:
     async def _run(self, job, function, args):
         world = self._process.world
         world.target.threads[self._process] += 1
+        freezes = self._process.freezes if self._process.is_running else None
         await asyncio.sleep(world.chance.uniform(2, 4) * TIMEOUT_S if world.strikes("slow thread") else 0.05)
         # A sender that thaws after its timeout is a stated limit of `reconcile`, so a frozen one dies here.
-        if not self._process.is_running:
+        if not self._process.is_running or self._process.freezes != freezes:
             if not self._process.is_dead:
                 self._process.kill()
             return

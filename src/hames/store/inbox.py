@@ -38,6 +38,8 @@ class Inbox:
             _check_accepts(run, status, posted, mail.kind)
             if mail.kind == Kind.RETRY and run.thread is not None and status in ENDED:
                 await threads.require_last_turn(transaction, run)
+                # A turn that was cancelled in the queue may have nothing left to wait behind.
+                held = await threads.first_unfinished(transaction, run) not in (None, run.uid)
             if status in PARKED or mail.kind == Kind.RETRY:
                 status, ended_at = "queued", None
             if not held or mail.kind == Kind.CANCEL:
@@ -47,8 +49,8 @@ class Inbox:
                 *(run.uid, posted + 1, id or nonce, nonce, str(mail.kind), encode(mail.data)),
             )
             await transaction.execute(
-                "UPDATE runs SET mail_posted = $2, status = $3, wake_at = $4, ended_at = $5 WHERE uid = $1",
-                *(run.uid, posted + 1, status, wake_at, ended_at),
+                "UPDATE runs SET mail_posted = $2, status = $3, wake_at = $4, ended_at = $5, held = $6 WHERE uid = $1",
+                *(run.uid, posted + 1, status, wake_at, ended_at, bool(held)),
             )
             return True
 

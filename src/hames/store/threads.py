@@ -1,7 +1,7 @@
 """A thread is a chain of runs, one a turn. A turn is held until all earlier ones have ended with no effect in doubt."""
 
 from hames.errors import Conflict, NotFound
-from hames.store.database import Row, Transaction
+from hames.store.database import Transaction
 from hames.store.records import RunRecord
 
 # A model that was told "interrupted" would do the effect again, so a doubt holds the next turn too.
@@ -17,14 +17,14 @@ async def join_thread(transaction: Transaction, run: RunRecord, expected_owner: 
     )
     if expected_owner not in (None, owner):
         raise NotFound(f"there is no thread {run.thread!r}")
-    if await _first_unfinished(transaction, run):
+    if await first_unfinished(transaction, run):
         run.held, run.status, run.owner, run.wake_at = True, "queued", None, None
 
 
 async def release_next_turn(transaction: Transaction, run: RunRecord, now: float) -> None:
     await _lock_thread(transaction, run)
-    if first := await _first_unfinished(transaction, run):
-        await transaction.execute("UPDATE runs SET held = FALSE, wake_at = $2 WHERE uid = $1 AND held", first[0], now)
+    if first := await first_unfinished(transaction, run):
+        await transaction.execute("UPDATE runs SET held = FALSE, wake_at = $2 WHERE uid = $1 AND held", first, now)
 
 
 async def require_last_turn(transaction: Transaction, run: RunRecord) -> None:
@@ -39,9 +39,9 @@ async def _lock_thread(transaction: Transaction, run: RunRecord) -> int:
     return int(turns)
 
 
-async def _first_unfinished(transaction: Transaction, run: RunRecord) -> Row | None:
+async def first_unfinished(transaction: Transaction, run: RunRecord) -> str | None:
     rows = await transaction.execute(
         f"SELECT uid FROM runs WHERE tenant = $1 AND thread = $2 AND {UNFINISHED} ORDER BY turn LIMIT 1",
         *(run.tenant, run.thread),
     )
-    return rows[0] if rows else None
+    return rows[0][0] if rows else None
