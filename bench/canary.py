@@ -3,7 +3,7 @@
 import statistics
 from random import Random
 
-from hames.evals.canary import Rollout
+from hames.evals.rollouts import Rollout
 
 SEEDS = range(1000)
 

@@ -16,6 +16,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from hames.runs.service import RunService
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
 from hames.runtime.engine import Engine
@@ -46,7 +48,7 @@ def cpu_s(process):
 
 
 async def seconds_for(engine, count):
-    started = await asyncio.gather(*(engine.start("count", here=False) for _ in range(count)))
+    started = await asyncio.gather(*(RunService(engine).start("count", detach=True) for _ in range(count)))
 
     async def have_ended():
         return not await engine.store.database.read("SELECT 1 FROM runs WHERE status IN ('queued', 'running') LIMIT 1")

@@ -8,6 +8,10 @@ import sys
 import time
 from importlib.resources import files
 
+from hames.runs.caller import local_caller
+from hames.runs.following import settle
+from hames.runs.service import RunService
+from hames.runs.views import view, whole_events
 from hames.runtime.engine import Engine
 from hames.store.store import IN_MEMORY
 
@@ -28,9 +32,11 @@ REFUNDS = {"customer-1": {"order_id": "A17", "refunded": 40}, "customer-2": {"or
 
 async def succeeds(engine: Engine, tenant: str, user: str, message: str) -> bool:
     started = time.monotonic()
-    record = await engine.start("support", message=message, caller=engine.caller(user, ["customer"], tenant))
-    record = await engine.settle(record)
-    run, events = await engine.control.view(record), await engine.control.events(record)
+    record = await RunService(engine, local_caller(engine.settings, user, ["customer"], tenant)).start(
+        "support", message=message
+    )
+    record = await settle(engine, record)
+    run, events = await view(engine, record), await whole_events(engine.store, record)
     results = [event.data["output"] for event in events if event.kind == "step.done" and event.data["type"] == "tool"]
     worked = run["stop_reason"] == "goal" and results[-1] == REFUNDS[user] and bool(run["output"])
     print(f"{'ok    ' if worked else 'FAILED'} {time.monotonic() - started:4.0f} s  {message}", flush=True)

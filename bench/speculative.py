@@ -8,7 +8,7 @@ from pathlib import Path
 import aiohttp
 
 from hames.definitions.models import EMBEDDED_MODEL, ModelSpec
-from hames.models.local import LocalModels
+from hames.embedded.processes import EmbeddedModels
 
 NOTE = (
     "The delivery for order 4417 left our warehouse on Monday morning and should reach the customer by Thursday. "
@@ -21,7 +21,7 @@ PROMPTS = {
 
 
 async def measure(spec: ModelSpec, max_tokens: int, repeats: int) -> None:
-    models = LocalModels()
+    models = EmbeddedModels()
     try:
         url = await models.endpoint(spec, Path()) + "/chat/completions"
         for name, prompt in PROMPTS.items():

@@ -13,6 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from hames.runs.following import settle
+from hames.runs.service import RunService
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from hames.definitions.settings import load_settings
 from hames.runtime.engine import Engine
@@ -41,8 +44,8 @@ async def main(runs):
         project.write(FILES)
         async with Receiver() as receiver, Engine(folder) as engine:
             engine.host.observers[:] = [lambda *commit: commits.append(commit)]
-            started = await asyncio.gather(*(engine.start("order", {"order": "a"}) for _ in range(runs)))
-            await asyncio.gather(*map(engine.settle, started))
+            started = await asyncio.gather(*(RunService(engine).start("order", {"order": "a"}) for _ in range(runs)))
+            await asyncio.gather(*(settle(engine, run) for run in started))
             on_path, counting = await replay(engine, commits)
             project.write({"hames.toml": f'[telemetry]\notlp_endpoint = "{receiver.url}"\nsample_rate = 1'})
             _, tracing = await replay(engine, commits)

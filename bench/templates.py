@@ -6,7 +6,7 @@ import sys
 import time
 import timeit
 
-from hames.definitions.templates import render
+from hames.definitions.templates.render import render
 from hames.errors import StepError
 
 NAMES = {"rate": {"tone": "bad", "score": 3}, "rows": [{"n": n} for n in range(100_000)]}

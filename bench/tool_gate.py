@@ -14,6 +14,8 @@ from pathlib import Path
 from aiohttp import web
 from ruamel.yaml import YAML
 
+from hames.runs.following import settle
+from hames.runs.service import RunService
 from hames.runtime.engine import Engine
 
 OPERATIONS = 300
@@ -74,7 +76,7 @@ async def call_many(engine, name, calls):
     async def call():
         async with slots:
             started = time.perf_counter()
-            run = await engine.settle(await engine.start_tool(name, {"order": "A17"}))
+            run = await settle(engine, await RunService(engine).call_tool(name, {"order": "A17"}))
             assert run.status == "succeeded"
             return (time.perf_counter() - started) * 1000
 

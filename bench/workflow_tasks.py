@@ -12,6 +12,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from hames.runs.following import follow_until
+from hames.runs.service import RunService
+from hames.runs.views import view
 from hames.runtime.engine import Engine
 
 IN_FLIGHT = 512
@@ -33,8 +36,8 @@ def write(folder, name, tasks):
 
 
 async def run(engine, name):
-    record = await engine.control.follow(await engine.start(name, {}), lambda record: record.is_settled)
-    assert record.status == "succeeded", await engine.control.view(record)
+    record = await follow_until(engine, await RunService(engine).start(name, {}), lambda record: record.is_settled)
+    assert record.status == "succeeded", await view(engine, record)
 
 
 async def one_large_run(shape, tasks, size):

@@ -9,12 +9,10 @@ if TYPE_CHECKING:
     from hames.api.runtime import RunHandle, Runtime
     from hames.context import Context
     from hames.errors import HamesError, ModelError, RunError, StepError, ToolError, UsageError, WaitTimeout
-    from hames.journal.usage import Usage
-    from hames.journal.values import File
+    from hames.journal.values import File, Usage
     from hames.runtime.python_workflow import workflow
-    from hames.tools.contract import ToolCall
+    from hames.tools.contract import ToolCall, idempotency_key
     from hames.tools.hooks import after_tool, before_tool
-    from hames.tools.keys import idempotency_key
     from hames.tools.python import tool
 
 __all__ = [
@@ -48,12 +46,10 @@ _MODULES = {
     "api.runtime": ["RunHandle", "Runtime"],
     "context": ["Context"],
     "errors": ["HamesError", "ModelError", "RunError", "StepError", "ToolError", "UsageError", "WaitTimeout"],
-    "journal.usage": ["Usage"],
-    "journal.values": ["File"],
+    "journal.values": ["File", "Usage"],
     "runtime.python_workflow": ["workflow"],
-    "tools.contract": ["ToolCall"],
+    "tools.contract": ["ToolCall", "idempotency_key"],
     "tools.hooks": ["after_tool", "before_tool"],
-    "tools.keys": ["idempotency_key"],
     "tools.python": ["tool"],
 }
 

@@ -1,6 +1,5 @@
 """Durable Python: the `Context` through which a workflow's body takes steps."""
 
-import asyncio
 import functools
 import inspect
 import itertools
@@ -9,19 +8,17 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias, TypeVar, get_args
 
 from hames.definitions.agents import AgentSpec
-from hames.definitions.base import Effect, seconds
+from hames.definitions.base import Effect, label_of, seconds
 from hames.definitions.models import OnOverflow
-from hames.definitions.registry import label_of
-from hames.definitions.schema_shapes import written_schema_mistake
-from hames.definitions.templates import off_loop, render_text
+from hames.definitions.schema.checks import written_schema_mistake
+from hames.definitions.templates.render import off_loop, render_text
 from hames.definitions.tools import NamedTool
 from hames.errors import UsageError
 from hames.journal import paths
 from hames.journal.values import File, Json, JsonObject, to_json
-from hames.kernel.scope import Body, Scope
+from hames.kernel.scope import Body, Scope, current_scope
 from hames.kernel.steps import Attempt, Step
-from hames.kernel.workflow_body import current_scope
-from hames.models.output_types import output_type
+from hames.models.outputs import output_type
 from hames.services import Services
 
 T = TypeVar("T")
@@ -75,7 +72,7 @@ class Context:
         """Call a tool through the gate. `tool` is a name, `name@version` or a `@hames.tool` function."""
         services, ref = self._resolve(tool)
         scope = self._scope
-        given = scope.run.recorder.to_json(args or {}, f"the arguments of {ref}")
+        given = scope.run.to_json(args or {}, f"the arguments of {ref}")
         return (await services.tools.call(scope, _name(ref.partition("@")[0]), ref, given)).output
 
     async def llm(
@@ -102,9 +99,9 @@ class Context:
             self._scope,
             _name(name),
             await off_loop(_filled, prompt, values),
-            model=model if model is None or isinstance(model, str) else models.name_of(model),
+            model=model if model is None or isinstance(model, str) else models.router.name_of(model),
             system=system,
-            files=self._root.run.recorder.to_json(files, "files"),
+            files=self._root.run.to_json(files, "files"),
             output_schema=kind.schema,
             check=kind.problems,
             temperature=temperature,
@@ -120,7 +117,7 @@ class Context:
         services, ref = self._resolve(agent)
 
         async def run(scope: Scope) -> Json:
-            request = {"params": scope.run.recorder.to_json(params or {}, "params"), "message": message}
+            request = {"params": scope.run.to_json(params or {}, "params"), "message": message}
             finish = await services.invoke(scope, ref, request)
             if finish.error:
                 raise finish.error
@@ -150,7 +147,7 @@ class Context:
             if recorded := next(earlier, None):
                 self._patches[name] = recorded.data["output"]
             else:
-                self._patches[name] = scope.decide(step, lambda: not scope.run.order.has_passed(scope.path))
+                self._patches[name] = scope.decide(step, lambda: not scope.has_passed())
         return self._patches[name]
 
     async def gather(self, *calls: Awaitable[T]) -> list[T]:
@@ -189,15 +186,7 @@ class Context:
             return body
 
         bodies = (on_branch(index, call) for index, call in enumerate(calls))
-        place = self._scope.within(name)
-        try:
-            return await place.gather(bodies, concurrency=concurrency)
-        except Exception:
-            await place.run.await_resolutions(place.branch, place.path)
-            raise
-        except asyncio.CancelledError:
-            place.branch.abandoned += [path for path in place.run.state.intents if paths.is_inside(path, place.path)]
-            raise
+        return await self._scope.within(name).gather_without_doubt(bodies, concurrency=concurrency)
 
     def _resolve(self, target: Any) -> tuple[Services, str]:
         if isinstance(target, str):

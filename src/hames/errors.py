@@ -34,6 +34,10 @@ class Conflict(UsageError):
     code = "conflict"
 
 
+class Unauthorized(HamesError):
+    code = "unauthorized"
+
+
 class Forbidden(UsageError):
     code = "forbidden"
 
@@ -122,3 +126,15 @@ class RunError(HamesError):
 
 def _describe(wait: dict[str, Any]) -> str:
     return f"{wait['kind']} at {wait['path']}: {wait.get('message', '')}".removesuffix(": ")
+
+
+class ArchiveError(HamesError):
+    """The archive is out of reach, or does not hold what the store says it does."""
+
+    code = "archive_unavailable"
+
+
+class StoreUnavailable(HamesError):
+    """The database is locked, full or out of reach. The transaction may have committed, and is tried again."""
+
+    code = "store_unavailable"

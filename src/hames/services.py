@@ -5,22 +5,27 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from hames.definitions.agents import AgentSpec
-from hames.definitions.project import Project
-from hames.journal.values import JsonObject
-from hames.kernel.run import Finish
+from hames.definitions.loading.project import Project
+from hames.journal.values import Json, JsonObject
+from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
-from hames.models.layer import ModelLayer
+from hames.models.media.calls import MediaModels
+from hames.models.pipeline import ModelPipeline
 from hames.tools.gate import Gate
 
 
 @dataclass(frozen=True, slots=True)
 class Services:
     project: Project
-    models: ModelLayer
+    models: ModelPipeline
     tools: Gate
     agents: Mapping[str, AgentSpec]  # those of files and of Python code
     linker: "Linker"
     agent_objects: Mapping[str, object]  # the Python agents among `agents`
+
+    @property
+    def media(self) -> MediaModels:
+        return MediaModels(self.models)
 
     async def invoke(self, scope: Scope, ref: str, request: JsonObject) -> Finish:
         """Run a workflow or an agent by name in this scope, given {params, message}. The params are checked first."""
@@ -35,5 +40,7 @@ class Linker(Protocol):
     """Finds programs by name and takes in Python objects. The catalog does this, a layer above."""
 
     async def invoke(self, services: Services, scope: Scope, ref: str, request: JsonObject) -> Finish: ...
+
+    async def run_plan(self, services: Services, scope: Scope, params: JsonObject) -> Json: ...
 
     def including(self, services: Services, value: object) -> Services: ...

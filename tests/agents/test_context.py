@@ -4,9 +4,9 @@ import re
 import pytest
 
 import hames
-from hames.agents import vectors
 from hames.models.tokens import estimate_request
-from hames.store.tables import describe_tables
+from hames.retrieval import vectors
+from hames.store.drivers.schema import describe_tables
 from hames.testing import ScriptedModel
 
 call = ScriptedModel.call
@@ -147,7 +147,7 @@ async def test_with_no_embedding_model_it_says_so_and_uses_keywords(shop, monkey
     def fetch(name):
         raise OSError("no route to the hub")
 
-    monkeypatch.setattr("hames.agents.embedder._fetch", fetch)
+    monkeypatch.setattr("hames.retrieval.embedder._fetch", fetch)
     monkeypatch.setattr(vectors, "_load", vectors._load.__wrapped__)
     found, how = await recalled(shop, "The locker's code is 4471.", "What opens the lockers?", "")
     assert found and how.startswith("keywords only") and "no route to the hub" in how and "keywords only" in caplog.text

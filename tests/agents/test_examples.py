@@ -14,7 +14,7 @@ async def set_up(project, example, *replies):
 
 
 async def ask_support(project, user):
-    return await project.run("support", message="Refund", caller=(await project.engine()).caller(user, ["customer"]))
+    return await project.run("support", message="Refund", caller=await project.caller(user, ["customer"]))
 
 
 async def test_a_customer_reaches_only_their_own_orders(project):

@@ -59,8 +59,8 @@ DRIVER = """
         async with Engine(".", models={"default": model}, clock=clock) as engine:
             engine.host.observers.append(on_commit)
             for turn in range(3):
-                run = await engine.start("support", message=f"Pay {turn}", id=f"turn{turn}", thread="t")
-                assert (await engine.control.view(await engine.settle(run)))["output"] == "Paid."
+                run = await RunService(engine).start("support", message=f"Pay {turn}", id=f"turn{turn}", thread="t")
+                assert (await view(engine, await settle(engine, run)))["output"] == "Paid."
 
     def is_killed(commits, hours_later=0):
         if (child := os.fork()) == 0:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import hames
+from hames.runs.service import RunService
 from hames.testing import ScriptedModel
 
 call = ScriptedModel.call
@@ -50,7 +51,7 @@ async def test_calls_run_together_and_their_results_keep_call_order(shop):
 async def test_mistakes_go_back_to_the_model(shop):
     shop.project.write({"hames.toml": '[roles.guest]\npermissions = ["run:support"]'})
     shop.define([call("find_ordr"), call("find_order", order_id=5), call("refund", amount=1)], "Sorry")
-    run = await shop.say(caller=(await shop.project.engine()).caller("guest", ["guest"]))
+    run = await shop.say(caller=await shop.project.caller("guest", ["guest"]))
     assert codes(shop.results()) == ["unknown_tool", "bad_arguments", "forbidden"]
     assert "did you mean 'find_order'" in shop.results()[0]
     assert (run["status"], shop.calls, shop.offered()) == ("succeeded", [], ["find_order"])
@@ -133,7 +134,7 @@ async def test_declared_polling_is_no_loop(shop):
 async def test_a_new_message_redirects_it_before_its_calls_are_made(shop):
     async def think_while_the_user_types(request):
         engine = await shop.project.engine()
-        await engine.control.signal(await shop.project.record("r"), "message", "Make it 200", engine.caller())
+        await RunService(engine).signal("r", "message", "Make it 200")
         return call("refund", amount=5)
 
     shop.define(think_while_the_user_types, call("refund", amount=200), "Refunded")

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from hames.runs.caller import LOCAL
+from hames.runs.service import RunService
 from support.chat_server import ChatServer
 
 FIND = {"name": "order", "type": "tool", "tool": "find_order", "args": {"order_id": "A1"}}
@@ -9,9 +11,9 @@ REFUND = {"name": "pay", "type": "tool", "tool": "refund", "args": {"amount": "{
 PLAN = {"tasks": [FIND, REFUND], "output": "{{ pay.refunded }}"}
 
 
-async def plan(shop, **options):
+async def plan(shop, caller=LOCAL, **options):
     engine = await shop.project.engine()
-    return await shop.project.settle((await engine.start_plan("Refund A1", **options)).id)
+    return await shop.project.settle((await RunService(engine, caller).start_plan("Refund A1", **options)).id)
 
 
 async def test_a_plan_is_shown_for_approval_and_then_runs_durably(shop):
@@ -47,7 +49,7 @@ async def test_its_mistakes_are_fed_back(shop, tasks, feedback):
 async def test_it_may_use_only_the_callers_tools(shop):
     shop.project.write({"hames.toml": '[roles.guest]\npermissions = ["run:plan"]'})
     shop.define(lambda request: PLAN)
-    run = await plan(shop, review=False, caller=(await shop.project.engine()).caller("guest", ["guest"]))
+    run = await plan(shop, review=False, caller=await shop.project.caller("guest", ["guest"]))
     assert (run["error"]["code"], shop.calls) == ("invalid_output", [])
     assert "Refund an order" not in shop.text(0) and "Look up an order" in shop.text(0)
 

@@ -37,7 +37,7 @@ async def test_up_to_twenty_tools_are_all_offered(many):
 async def test_past_twenty_it_is_offered_ten_by_intent_and_group_and_none_that_it_may_not_call(many):
     many.project.write({"hames.toml": '[roles.guest]\npermissions = ["run:support"]'})
     many.define("Sunny", "好", tools=["*"], keys=KEYWORDS)
-    await many.say("What is the forecast?", caller=(await many.project.engine()).caller("guest", ["guest"]))
+    await many.say("What is the forecast?", caller=await many.project.caller("guest", ["guest"]))
     assert len(many.offered()) == 11 and {"weather", "zenith", "search_tools"} <= set(many.offered())
     assert "radar" not in many.offered()
     await many.say("请帮我翻译这句话")
@@ -58,7 +58,7 @@ async def test_a_tool_that_is_down_is_not_offered(shop, unused_tcp_port):
     shop.define("Hi", "Hi", tools=["gone", "find_order"])
     await shop.say()
     engine = await shop.project.engine()
-    await engine.tool_hub.check_health((await engine.catalog()).services.tools)
+    await (await engine.catalog()).services.tools.check_health()
     await shop.say()
     assert (shop.offered(0), shop.offered(1)) == (["gone", "find_order"], ["find_order"])
 

@@ -2,6 +2,9 @@ import asyncio
 import json
 
 import hames
+from hames.runs.caller import local_caller
+from hames.runs.following import settle
+from hames.runs.service import RunService
 from hames.testing import ScriptedModel
 
 call = ScriptedModel.call
@@ -66,7 +69,10 @@ async def test_threads_of_one_name_in_two_tenants_share_nothing(shop):
     shop.define(lambda request: "Noted")
     engine = await shop.project.engine()
     for tenant in ("a", "a", "b", "b"):
-        await engine.settle(
-            await engine.start("support", message=tenant, thread="t", caller=engine.caller(tenant=tenant))
+        await settle(
+            engine,
+            await RunService(engine, local_caller(engine.settings, tenant=tenant)).start(
+                "support", message=tenant, thread="t"
+            ),
         )
     assert said(shop.model.requests[-1]) == ["b", "Noted", "b"]

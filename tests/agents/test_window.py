@@ -1,9 +1,8 @@
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from hames.agents.clipping import clip, page
-from hames.agents.memory import Memory
-from hames.agents.window import MIN_ROOM_TOKENS, Window
+from hames.agents.context.memory import Memory
+from hames.agents.context.window import MIN_ROOM_TOKENS, Window, clip, page
 from hames.models.tokens import estimate, estimate_request
 
 texts = st.builds(str.__mul__, st.text("ab 7,汉字\n\ud800", min_size=1, max_size=8), st.integers(1, 150))

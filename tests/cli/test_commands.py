@@ -10,9 +10,9 @@ import hames
 from hames.cli.files import read_file
 from hames.cli.terminal import as_json, table
 from hames.cli.values import parse_params
-from hames.definitions.documents import parse_document
-from hames.definitions.editor_schemas import editor_schema
-from hames.definitions.schemas import violations
+from hames.definitions.loading.documents import parse_document
+from hames.definitions.schema.checks import violations
+from hames.definitions.schema.editors import editor_schema
 from hames.errors import UsageError
 from hames.evals.datasets import read_cases
 

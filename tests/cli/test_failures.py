@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from hames.cli.failures import own_frame
+from hames.cli.report import own_frame
 
 PYTHON = """\
 import json

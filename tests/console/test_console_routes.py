@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 
 import hames
+from hames.runs.following import follow_until
+from hames.runs.service import RunService
 from hames.runtime.engine import Engine
-from hames.store.failures import count_failed_steps
+from hames.store.tables.journals import count_failed_steps
 from support import desk
 
 CONSOLE = Path(hames.__file__).with_name("console")
@@ -80,8 +82,11 @@ async def test_stats_and_timelines_are_only_of_runs_that_the_caller_sees(server,
 async def test_refusals_are_counted_on_every_store(project, model, store_url):
     desk.furnish(project, model.url)
     async with Engine(project.folder, store=store_url) as engine:
-        runs = [await engine.start("triage", {"complaint": text}) for text in ("forbidden words", "somehow wrong")]
+        runs = [
+            await RunService(engine).start("triage", {"complaint": text})
+            for text in ("forbidden words", "somehow wrong")
+        ]
         for run in runs:
-            await engine.control.follow(run, lambda run: run.status == "failed")
+            await follow_until(engine, run, lambda run: run.status == "failed")
         counted = await count_failed_steps(engine.store.database, [run.uid for run in runs], "content_filter")
     assert counted == {runs[0].uid: 1}

@@ -1,7 +1,7 @@
 import pytest
 
-from hames.definitions.editor_schemas import FILES, editor_schema
-from hames.definitions.schemas import violations
+from hames.definitions.schema.checks import violations
+from hames.definitions.schema.editors import FILES, editor_schema
 
 
 @pytest.mark.parametrize(

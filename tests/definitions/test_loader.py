@@ -3,11 +3,12 @@ import textwrap
 
 import pytest
 
-from hames.definitions.params import check_params
-from hames.definitions.project import Known, Project, check_project, load_project, python_files
+from hames.definitions.base import Known
+from hames.definitions.loading.project import Project, check_project, load_project, python_files
+from hames.definitions.loading.sources import MAX_FILE_BYTES
+from hames.definitions.schema.checks import check_params
 from hames.definitions.settings import Settings, load_settings
-from hames.definitions.sources import MAX_FILE_BYTES
-from hames.definitions.templates import guard, render
+from hames.definitions.templates.render import guard, render
 from hames.errors import DefinitionError, UsageError
 
 GREET = """\

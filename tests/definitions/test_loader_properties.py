@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from hames.definitions.documents import parse_document, value_at
-from hames.definitions.project import Known, Project, check_project
+from hames.definitions.base import Known
+from hames.definitions.loading.documents import parse_document, value_at
+from hames.definitions.loading.project import Project, check_project
 from hames.definitions.settings import Settings
 
 steady = settings(deadline=None, derandomize=True, database=None, max_examples=50)

@@ -1,7 +1,7 @@
 import pytest
 
-from hames.definitions.project import Project
-from hames.definitions.schema_shapes import written_schema_mistake
+from hames.definitions.loading.project import Project
+from hames.definitions.schema.checks import written_schema_mistake
 from hames.definitions.settings import load_settings
 
 NUMBER = {"type": "number"}

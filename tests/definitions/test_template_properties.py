@@ -9,9 +9,9 @@ import minijinja
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hames.definitions.environment import Environment
-from hames.definitions.templates import checked, mistake, references, render
-from hames.definitions.templating.tokens import drop_leading_dots, split
+from hames.definitions.loading.environment import Environment
+from hames.definitions.templates.render import checked, mistake, references, render
+from hames.definitions.templates.tokens import drop_leading_dots, split
 from hames.errors import StepError
 
 steady = settings(deadline=None, derandomize=True, database=None)

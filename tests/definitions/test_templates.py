@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from hames.definitions.templates import compared_literals, guard, mistake, references, render, render_text, truth_values
+from hames.definitions.templates.render import (
+    compared_literals,
+    guard,
+    mistake,
+    references,
+    render,
+    render_text,
+    truth_values,
+)
 from hames.errors import StepError
 
 NAMES = {

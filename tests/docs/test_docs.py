@@ -18,8 +18,9 @@ import pytest
 
 import hames
 from hames.cli.command import _load
-from hames.definitions.documents import parse_document
-from hames.definitions.project import Known, Project, check_project
+from hames.definitions.base import Known
+from hames.definitions.loading.documents import parse_document
+from hames.definitions.loading.project import Project, check_project
 from hames.definitions.settings import Settings, load_settings
 from hames.runtime.objects import PythonObjects
 from hames.testing import ScriptedModel

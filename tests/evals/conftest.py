@@ -1,9 +1,9 @@
 import pytest
 
 import hames
-from hames.evals.fork import ForkRequest
-from hames.runtime.engine import LOCAL
-from hames.runtime.recordings import fork, recording_of, replay_today
+from hames.runs.caller import LOCAL
+from hames.runs.recordings import recording_of, replay_today
+from hames.runs.service import RunService
 from hames.testing import ScriptedModel
 
 TRIAGE = """
@@ -58,7 +58,7 @@ class Shop:
 
     async def fork(self, run, at, caller=LOCAL, **options):
         engine = await self.project.engine()
-        made = await fork(engine, await self.project.record(run), ForkRequest(at, **options), caller)
+        made = await RunService(engine, caller).fork((await self.project.record(run)).id, {"at": at, **options})
         return await self.project.settle(made.id)
 
 

@@ -6,8 +6,8 @@ import hames
 from hames.errors import DefinitionError, UsageError
 from hames.evals import statistics
 from hames.evals.datasets import Case, as_case, read_cases
-from hames.runtime.engine import LOCAL
-from hames.runtime.evaluation import EvalPlan, Evaluation
+from hames.runs.caller import LOCAL
+from hames.runs.evaluation import EvalPlan, Evaluation
 from hames.testing import ScriptedModel
 from support.server import Served
 

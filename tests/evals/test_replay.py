@@ -5,8 +5,8 @@ import pytest
 
 import hames
 from hames.errors import UsageError
-from hames.evals.difference import describe_difference
 from hames.evals.redaction import Redactor
+from hames.evals.replay import describe_difference
 from hames.evals.tuning import as_chats, longest
 from hames.testing import ScriptedModel, replay
 
@@ -96,7 +96,7 @@ async def test_a_later_turn_of_a_conversation_replays_from_its_file_elsewhere(sh
 async def test_a_redacted_run_holds_none_of_it_and_still_replays(shop, project, tmp_path):
     shop.script("20")
     number = "171717171717"  # too long to turn up in a time or a hash
-    run = await project.run("triage", {"id": f"A-{number}"}, caller=(await project.engine()).caller("customer-9"))
+    run = await project.run("triage", {"id": f"A-{number}"}, caller=await project.caller("customer-9"))
     redacted = Redactor(["email", "user", "field:name", r"A-\d+"])(await shop.recording(run), "")
     (file := tmp_path / "run.json").write_text(text := json.dumps(redacted.to_json()))
     assert not [word for word in ("kim@", "Kim", number, "customer-9") if word in text]

@@ -11,7 +11,7 @@ from aiohttp.test_utils import TestServer
 
 from hames.cli.examples import examples, find_example
 from hames.journal.values import File
-from hames.runtime.recordings import recording_of
+from hames.runs.recordings import recording_of
 from hames.testing import ScriptedModel, replay
 
 call = ScriptedModel.call
@@ -37,7 +37,7 @@ async def competitor_monitor(project):
 async def refund_support(project):
     replies = call("find_order", order_id="A18"), call("refund", order_id="A18", amount=450), "Refunded"
     project.models["default"] = ScriptedModel(*replies)
-    caller = (await project.engine()).caller("customer-1", ["customer"])
+    caller = await project.caller("customer-1", ["customer"])
     return await project.approve(await project.run("support", message="Refund A18", caller=caller))
 
 

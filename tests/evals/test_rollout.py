@@ -7,7 +7,8 @@ import pytest
 
 import hames
 from hames.errors import Conflict, NotFound
-from hames.evals.canary import Rollout
+from hames.evals.rollouts import Rollout
+from hames.runs.caller import local_caller
 from hames.runtime import releases
 from hames.runtime.engine import Engine
 
@@ -66,9 +67,9 @@ async def engine(project, store_url):
 
 async def until_rolled_back(project, engine, name, params):
     alerts = []
-    with engine.store.hints.listen("alert", alerts.append):
+    with engine.store.notifications.listen("alert", alerts.append):
         for user in itertools.takewhile(lambda _: not alerts, range(80)):
-            await project.run(name, params, caller=engine.caller(f"user{user}"))
+            await project.run(name, params, caller=local_caller(engine.settings, f"user{user}"))
             await engine.rollouts.close()
     assert [alert["name"] for alert in alerts] == ["canary_rolled_back"]
     [rollout] = await engine.rollouts.report()

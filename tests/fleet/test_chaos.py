@@ -15,6 +15,8 @@ import pytest
 from aiohttp import web
 
 import servers
+from hames.runs.service import RunService
+from hames.runs.views import view
 from hames.runtime.engine import Engine
 from support.server import hames_process
 from support.stores import eventually, running
@@ -72,7 +74,9 @@ class Chaos:
         """Enters when most of the new runs have begun, and some are at each step."""
         self.shop.open.clear()
         charged = self.charged()
-        await asyncio.gather(*(self.engine.start("order", {"naps": n % 4 == 0}, here=False) for n in range(count)))
+        await asyncio.gather(
+            *(RunService(self.engine).start("order", {"naps": n % 4 == 0}, detach=True) for n in range(count))
+        )
 
         async def has_begun():
             return self.charged() >= charged + count * 0.8
@@ -173,7 +177,7 @@ async def test_every_run_ends_or_is_in_doubt_and_no_effect_is_doubled(chaos, fle
     await chaos.settle()
 
     records = await chaos.engine.store.runs.by_uids([row[0] for row in await chaos.read("SELECT uid FROM runs")])
-    runs, ledger = [await chaos.engine.control.view(record) for record in records], chaos.shop.ledger
+    runs, ledger = [await view(chaos.engine, record) for record in records], chaos.shop.ledger
     print(f"\n{Counter(run['status'] for run in runs)}, {len(ledger)} effects, {time.monotonic() - started_at:.0f} s")
     print(f"takeovers as (signal, runs, seconds): {chaos.takeovers}")
     assert (len(runs), set(ledger.values())) == (RUNS, {1})

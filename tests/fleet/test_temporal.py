@@ -10,10 +10,11 @@ from collections import Counter
 import pytest
 from temporalio.client import Client
 
-from hames.definitions.fleet import TemporalSettings
-from hames.dispatch.control import Control
+from hames.definitions.settings import TemporalSettings
 from hames.dispatch.fleet import make_worker
 from hames.errors import UsageError
+from hames.runs.following import follow_until
+from hames.runs.views import view
 from hames.testing import MovableClock
 from servers import HOST, free_ports
 from support.rig import Rig, call
@@ -32,9 +33,10 @@ class Fleet:
         rig = await self.stack.enter_async_context(Rig(self.folder, clock=self.clock))
         await rig.worker.stop(0)
         rig.worker = make_worker(rig.host, rig, None, TemporalSettings(**self.settings | settings), self.folder)
-        rig.control, rig.bodies = Control(rig.host, rig.worker), self.bodies
+        rig.bodies = self.bodies
         await rig.worker.start()
-        rig.worker.takes_all = takes_all
+        if takes_all:
+            rig.worker.take_all_runs()
         return rig
 
     async def workflow(self, run):
@@ -53,7 +55,7 @@ async def where(scope):
 
 
 async def ended(rig, run):
-    return await rig.control.view(await rig.control.follow(run, lambda record: record.ended_at))
+    return await view(rig, await follow_until(rig, run, lambda record: record.ended_at))
 
 
 async def test_timers_are_temporal_s_and_it_sees_no_payload(fleet):
@@ -63,7 +65,7 @@ async def test_timers_are_temporal_s_and_it_sees_no_payload(fleet):
 
     rig = await fleet.join()
     run = await rig.start(program, params={"card": "private"})
-    await rig.control.follow(run, lambda record: record.needs_answer and record.is_settled)
+    await follow_until(rig, run, lambda record: record.needs_answer and record.is_settled)
     workflow = await fleet.workflow(run)
     await workflow.result()  # a run that waits for a person has no open workflow
     history = (await workflow.fetch_history()).events
@@ -128,7 +130,7 @@ async def test_runs_wait_for_an_unreachable_temporal_and_an_alert_says_so(fleet)
     async def is_reported():
         return alerts
 
-    with cut_off.store.hints.listen("alert", alerts.append):
+    with cut_off.store.notifications.listen("alert", alerts.append):
         run = await cut_off.start(where)
         assert (await eventually(is_reported))[0]["name"] == "temporal_unreachable"
     connected = await fleet.join()

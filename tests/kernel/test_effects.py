@@ -5,7 +5,8 @@ import pytest
 
 from hames.errors import OutcomeUnknown, StepError
 from hames.kernel.steps import Step
-from support.rig import ME, call
+from hames.runs.following import follow_until
+from support.rig import call
 from support.stores import eventually
 
 
@@ -60,7 +61,7 @@ async def test_a_resolution_that_arrives_while_the_run_resumes_is_acted_on(rig):
     run = await rig.run(program)
     woken = asyncio.create_task(rig.signal(run, "anything"))
     await resuming.wait()
-    await rig.control.resolve(await rig.record(run), None, "retry", ME)
+    await rig.runs.resolve((await rig.record(run)).id, None, "retry")
     await eventually(lambda: rig.events(run, "step.withdrawn"))
     go_on.set()
     assert (await woken)["output"] == "ok"
@@ -110,7 +111,7 @@ async def test_a_shared_key_in_doubt_holds_other_runs_and_a_failed_one_frees_the
     target = Target(LOST, "paid")
     first = await rig.run(target.program("once", key="order-1"))
     second = await rig.start(target.program("once", key="order-1"))
-    await rig.control.follow(second, lambda record: record.summary is not None)
+    await follow_until(rig, second, lambda record: record.summary is not None)
     assert len(target.keys) == 1
     await rig.settle(second.id)
     await rig.resolve(first, "fail")
@@ -140,8 +141,8 @@ async def test_an_effect_does_not_start_after_an_acknowledged_cancel(rig):
     target = Target("paid")
 
     async def program(scope):
-        rig.store.hints.publish = lambda *_: None  # only the intent's own check is left to find the cancel
-        await rig.control.cancel(scope.run.record, ME)
+        rig.store.notifications.publish = lambda *_: None  # only the intent's own check is left to find the cancel
+        await rig.runs.cancel(scope.run.record.id)
         await target.program("once")(scope)
 
     run = await rig.run(program)

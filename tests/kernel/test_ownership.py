@@ -23,7 +23,7 @@ async def main():
     rig = Rig(pathlib.Path(sys.argv[1]))
     rig.bodies = {"poison": poison, "innocent": innocent}
     async with rig:
-        rig.worker.takes_all = True
+        rig.worker.take_all_runs()
         await asyncio.gather(*(rig.start(body, name=name, id=name) for name, body in rig.bodies.items()))
         for name in rig.bodies:
             run = await rig.settle(name)
@@ -44,7 +44,8 @@ async def test_a_tool_that_blocks_past_the_lease_keeps_its_run(tmp_path):
         await scope.step("block", call(block, effect="once"))
 
     async with Rig(tmp_path, settings=BRIEF_LEASE) as owner, Rig(tmp_path, settings=BRIEF_LEASE) as rival:
-        rival.bodies["job"], rival.worker.takes_all = program, True
+        rival.bodies["job"] = program
+        rival.worker.take_all_runs()
         run = await owner.run(program, name="job")
         assert (run["status"], calls, (await owner.record(run)).epoch) == ("succeeded", [1], 1)
 

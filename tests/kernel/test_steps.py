@@ -106,7 +106,7 @@ async def test_bytes_become_a_file(rig):
     async def program(scope):
         file = await scope.step("draw", call(lambda: File(b"\x89PNG", "a.png", "image/png")))
         await scope.wait_for_signal("go", "go")
-        return [file["size"], (await scope.read_file(file)).data.hex()]
+        return [file["size"], (await scope.run.read_file(file)).data.hex()]
 
     assert (await rig.signal(await rig.run(program), "go"))["output"] == [4, "89504e47"]
 

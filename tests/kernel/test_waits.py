@@ -1,9 +1,11 @@
 import asyncio
+from unittest.mock import AsyncMock
 
 import pytest
 
 from hames.errors import Conflict, UsageError, WaitTimeout
-from support.rig import ME, call
+from hames.runs.following import follow_until
+from support.rig import call
 
 
 async def test_signals_queue_in_order_and_are_used_once(rig):
@@ -21,7 +23,7 @@ async def test_signals_queue_in_order_and_are_used_once(rig):
 
 
 async def test_a_run_past_its_signals_can_still_be_cancelled(rig, monkeypatch):
-    monkeypatch.setattr("hames.store.inbox.MAX_SIGNALS", 2)
+    monkeypatch.setattr("hames.store.tables.inbox.MAX_SIGNALS", 2)
     run = await rig.run(timed_wait)
     await rig.signal(run, "other"), await rig.signal(run, "other")
     with pytest.raises(Conflict, match="has had 2 signals"):
@@ -58,7 +60,7 @@ async def test_a_wait_times_out_by_the_wall_clock(rig):
 
 async def test_a_signal_sent_in_time_wins_although_no_worker_saw_it_in_time(rig):
     run = await rig.run(timed_wait)
-    await rig.control.signal(await rig.record(run), "papers", "in time", ME)
+    await rig.runs.signal((await rig.record(run)).id, "papers", "in time")
     rig.clock.advance("2h")
     assert (await rig.settle(run))["output"] == "in time"
 
@@ -76,7 +78,7 @@ async def test_answers_in_reverse_order_each_reach_their_own_wait(rig):
     assert [(answer["approved"], answer["by"]) for answer in run["output"]] == [(True, "local"), (False, "local")]
 
 
-async def test_a_late_copy_of_the_first_approval_is_refused_during_the_second(rig):
+async def test_a_late_copy_of_the_first_approval_is_refused_during_the_second(rig, monkeypatch):
     async def program(scope):
         for amount in (1, 1000):
             await scope.wait_for_approval("pay", {"amount": amount})
@@ -86,8 +88,9 @@ async def test_a_late_copy_of_the_first_approval_is_refused_during_the_second(ri
     await rig.approve(run, first)
     with pytest.raises(Conflict, match="no open approval"):
         await rig.approve(run, first)
-    with pytest.raises(Conflict, match="already been answered"):
-        await rig.control.approve(stale, first, True, ME)
+    with monkeypatch.context() as racing, pytest.raises(Conflict, match="already been answered"):
+        racing.setattr(rig.store.runs, "get", AsyncMock(return_value=stale))  # It read the run before the answer.
+        await rig.runs.approve(stale.id, first, True)
     assert (await rig.settle(run))["waits"][0]["args"] == {"amount": 1000}
 
 
@@ -99,7 +102,7 @@ async def test_a_signal_reaches_a_run_that_is_busy_on_another_branch(rig):
         heard.set()
 
     record = await rig.start(lambda scope: scope.gather([listen, lambda each: each.step("busy", call(heard.wait))]))
-    await rig.control.follow(record, lambda stored: stored.summary is not None)
+    await follow_until(rig, record, lambda stored: stored.summary is not None)
     assert (await rig.signal(record.id, "go"))["status"] == "succeeded"
 
 
@@ -137,7 +140,7 @@ async def test_turns_of_a_thread_never_interleave(rig):
         await scope.step("end", call(lambda: log.append(f"end {number}")))
 
     turns = [await rig.start(turn, name="turn", params={"number": number}, thread="t") for number in range(3)]
-    await rig.control.signal(turns[2], "go", None, ME)
+    await rig.runs.signal(turns[2].id, "go", None)
     assert (await rig.cancel(turns[1].id))["status"] == "cancelled"
     await rig.signal(turns[0].id, "go")
     await rig.settle(turns[2].id)

@@ -12,9 +12,9 @@ import aiohttp
 import pytest
 
 from hames.definitions.models import ModelSpec
+from hames.embedded.convert_llama import convert
+from hames.embedded.processes import EmbeddedModels
 from hames.errors import ModelError
-from hames.models.local import LocalModels
-from hames.models.local.convert_llama import convert
 from support.hub import Hub, tiny_checkpoint
 
 REPO = "acme/tiny"
@@ -37,7 +37,7 @@ def hub(tmp_path, monkeypatch):
 class Loader:
     def __init__(self, folder):
         self.folder, self.lines, self._said = folder, [], asyncio.Event()
-        self.models = LocalModels(self._hear)
+        self.models = EmbeddedModels(self._hear)
 
     def _hear(self, line):
         self.lines.append(line)
@@ -93,7 +93,7 @@ def model_processes(folder):
             command = (process / "cmdline").read_text(errors="replace")
         except OSError:
             continue
-        if "hames.models.local.child" in command and f'"{folder}"' in command:
+        if "hames.embedded.child" in command and f'"{folder}"' in command:
             found.append(int(process.name))
     return found
 
@@ -137,7 +137,7 @@ async def test_a_conversion_that_was_killed_is_done_again_without_downloading_ag
                 os.kill(process, signal.SIGKILL)
 
     doomed = Loader(tmp_path)
-    doomed.models = LocalModels(kill_at_first_tensor)
+    doomed.models = EmbeddedModels(kill_at_first_tensor)
     assert "status -9" in (await doomed.fails()).message
 
     assert await generates(await loader.load())
@@ -228,10 +228,10 @@ async def test_a_server_does_not_outlive_a_killed_parent(hub, tmp_path):
     script = """if True:
         import asyncio, pathlib
         from hames.definitions.models import ModelSpec
-        from hames.models.local import LocalModels
+        from hames.embedded.processes import EmbeddedModels
         async def main():
             spec = ModelSpec(provider="local", model="acme/tiny")
-            print(await LocalModels().endpoint(spec, pathlib.Path()), flush=True)
+            print(await EmbeddedModels().endpoint(spec, pathlib.Path()), flush=True)
             await asyncio.Event().wait()
         asyncio.run(main())"""
     parent = await asyncio.create_subprocess_exec(sys.executable, "-c", script, cwd=tmp_path, stdout=-1)

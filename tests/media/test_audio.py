@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hames import File
-from hames.models.media import sounds
+from hames.models.media import files as sounds
 from hames.testing import ScriptedModel
 
 LISTEN = 'type = "audio"\naudio = "{{ params.audio }}"\n'

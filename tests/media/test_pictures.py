@@ -9,9 +9,9 @@ from PIL import Image, ImageOps
 
 from hames import File
 from hames.definitions.models import ModelSpec
-from hames.models.local.defaults import DEFAULTS, suited_to
-from hames.models.media import pictures
-from hames.store.erasure import erase_run
+from hames.embedded.job import DEFAULTS, suited_to
+from hames.models.media import files as pictures
+from hames.store.maintenance.erasure import erase_run
 from hames.testing import ScriptedModel
 from support.chat_server import ChatServer
 
@@ -114,7 +114,7 @@ async def test_a_small_picture_goes_as_it_is_under_its_true_type(project, run_ta
         (sideways_photo((800, 600))[:3000], "image/jpeg", "is a damaged picture"),
         (claiming_to_be(10_000, 10_000), "image/png", "has more than 80,000,000 pixels"),
         (claiming_to_be(90_000, 90_000), "image/png", "has more than 80,000,000 pixels"),
-        (bytes(pictures.MAX_BYTES + 1), "image/png", "has 52,428,801 bytes"),
+        (bytes(pictures.MAX_PICTURE_BYTES + 1), "image/png", "has 52,428,801 bytes"),
     ],
     ids=["empty", "pdf", "svg", "cut", "large", "huge", "heavy"],
 )

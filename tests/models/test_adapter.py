@@ -106,7 +106,7 @@ async def test_a_schema_and_an_image_reach_the_provider(models, server, use):
     server.script(use()('{"tone": "good"}'))
 
     async def body(scope):
-        image = scope.run.recorder.to_json(PIXEL, "image")
+        image = scope.run.to_json(PIXEL, "image")
         return await models.layer.ask(scope, "ask", "Rate it", output_schema=TONE, files=[image])
 
     assert await models.run(body) == {"tone": "good"}

@@ -76,7 +76,7 @@ async def test_an_image_is_sent_inline_and_recorded_by_its_digest(models, server
     server.script("A cat")
 
     async def body(scope):
-        image = scope.run.recorder.to_json(PIXEL, "image")
+        image = scope.run.to_json(PIXEL, "image")
         await models.layer.ask(scope, "ask", "What is it?", files=[image])
         return image
 

@@ -151,7 +151,7 @@ async def test_the_breaker_spares_a_dead_model_in_every_process_until_a_trial_su
         entries = {"others": {"spare": {"base_url": spare.url}}, "fallback": "spare", "retries": 0}
         models.configure(**entries)
         server.script(*[fails(503)] * OPENS_AFTER, lambda _: "back")
-        with rig.store.hints.listen("alert", alerts.append):
+        with rig.store.notifications.listen("alert", alerts.append):
             assert [await models.ask() for _ in range(OPENS_AFTER + 2)] == ["spare"] * (OPENS_AFTER + 2)
             models.configure(**entries)
             assert await models.ask() == "spare"

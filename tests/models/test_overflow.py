@@ -1,8 +1,7 @@
 import pytest
 
 from hames.errors import ModelError
-from hames.models.overflow import SUMMARY_INSTRUCTIONS
-from hames.models.tokens import estimate, estimate_request
+from hames.models.tokens import SUMMARY_INSTRUCTIONS, estimate, estimate_request
 from support.chat_server import fails
 
 ENGLISH = "START " + " ".join(f"Sentence number {n} says little." for n in range(600)) + " END"

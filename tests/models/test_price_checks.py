@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from hames.definitions.project import load_project
+from hames.definitions.loading.project import load_project
 from hames.definitions.settings import load_settings
-from hames.models.price_checks import price_warnings
+from hames.models.prices import price_warnings
 
 OWN = 'model = "own"\nbase_url = "http://127.0.0.1:1/v1"\n'
 PRICED = f"{OWN}price = {{input = 1, output = 2}}\n"

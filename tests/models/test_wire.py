@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hames.definitions.schemas import violations
+from hames.definitions.schema.checks import violations
 from hames.models.live import LiveOutput, without_thinking
 from hames.models.messages import tool_message, user_message
-from hames.models.providers.chat_reply import read_reply
-from hames.models.providers.chat_stream import ChatStream
+from hames.models.providers.chat_replies import ChatStream, read_reply
 from hames.models.tool_calls import wire_name, wire_schema
 from support.chat_server import DONE, DROP, HANG, call, delta, events, fails, raw, says
 from support.model_rig import WEATHER, hurried

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 import hames
-from hames.store.erasure import prune
+from hames.store.maintenance.erasure import prune
 from hames.testing import ScriptedModel
 from support.server import Served
 
@@ -120,7 +120,7 @@ async def test_nothing_is_concluded_while_the_sending_thread_lives(project, bank
     for _ in range(3):
         project.clock.advance("1h")
         await asyncio.sleep(0.05)
-    run = await (await project.engine()).control.view(await project.record(id))
+    run = await (await project.runs()).show(id)
     assert (run["status"], bank.started) == ("running", [1])
     assert "its thread is still running" in run["waits"][0]["message"]
     bank.release.set()

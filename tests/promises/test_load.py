@@ -11,7 +11,7 @@ import apsw
 import pytest
 
 import hames
-from hames.definitions.templating.sandbox import Sandbox
+from hames.definitions.templates.sandbox import TemplateProcess
 from hames.kernel import host
 from hames.store import commits
 from support.server import Served
@@ -138,7 +138,7 @@ async def test_slow_templates_and_large_files_stay_off_the_event_loop(project, m
     tasks = f"[{{name: text, type: value, value: '{loop}'}}, {{name: file, type: tool, tool: render}}]"
     project.write({"workflows/a.yaml": f"{{dag: {{name: a, output: ['{{{{ file }}}}', '{loop}']}}, tasks: {tasks}}}"})
     project.objects = [render]
-    watch(Sandbox, "_exchange", lambda *_: True)
+    watch(TemplateProcess, "_exchange", lambda *_: True)
     watch(hashlib, "sha256", lambda data=b"": len(data) > 10**6)
     watch(zlib, "compress", lambda data, *_: len(data) > 10**6)
     file, text = (await project.run("a"))["output"]

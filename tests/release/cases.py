@@ -2,9 +2,8 @@
 
 import asyncio
 
-from hames.dispatch.programs import Caller
-from hames.evals.fork import ForkRequest
-from hames.runtime.recordings import fork
+from hames.runs.caller import Caller
+from hames.runs.service import RunService
 from release.frozen import EXPORT, ledger
 
 # These are left where they first stop. An agent's timer is the reminder of its `signal` case.
@@ -18,7 +17,7 @@ ARCHIVED = "python-archived"
 # The store is dumped while these calls hang, which is what a kill leaves behind.
 HANGING = {"killed": "charge", "resent": "reserve"}
 
-# What is sent to a run: a method of `Control`, and its arguments besides the run and the caller.
+# What is sent to a run: a method of `RunService`, and its arguments besides the run.
 SIGNAL = "signal", {"name": "papers", "data": "sent before"}
 MISFIT = "signal", {"name": "papers", "data": 7}
 APPROVE = "approve", {"wait": None, "approved": True}
@@ -53,7 +52,7 @@ async def start_runs(project):
             await send(project, id, *letter)
             await project.settle(id)
     engine = await project.engine()
-    await fork(engine, await project.record(FORKED), ForkRequest("papers", id="fork"), engine.caller())
+    await RunService(engine).fork(FORKED, {"at": "papers", "id": "fork"})
     ids.append((await project.settle("fork"))["id"])
     project.cli("export", "file-finished", "--to", EXPORT, check=True)
     for id, letter in UNREAD.items():  # nobody follows these, so no worker takes them up
@@ -72,7 +71,7 @@ async def release_a_canary(project):
 async def start(project, id, thread=None):
     program, _, case = id.partition("-")
     message = f"Order {id}" if program == "agent" else None
-    caller = (await project.engine()).caller("ana", ["buyer"])
+    caller = await project.caller("ana", ["buyer"])
     await project.start(program, {"order": id}, message=message, id=id, thread=thread, caller=caller)
     while case in HANGING and (HANGING[case], id) not in [line[:2] for line in ledger(project)]:
         await asyncio.sleep(0.01)
@@ -82,5 +81,5 @@ async def start(project, id, thread=None):
 
 
 async def send(project, id, action, arguments):
-    control = (await project.engine()).control
-    await getattr(control, action)(await project.record(id), caller=Caller("bo", via="shop"), **arguments)
+    runs = await project.runs(Caller((await project.record(id)).username, via="shop"))
+    await getattr(runs, action)(id, **arguments)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import apsw
 
-from hames.evals.results import Evals
+from hames.evals.results import newest_evals, report_eval
 from hames.testing import MovableClock, ScriptedModel
 from support.project import TestProject
 
@@ -44,16 +44,15 @@ def thaw(frozen, folder, frozen_at):
 
 async def look_at(project, id):
     """The run as users see it, and a digest of its journal with every blob loaded."""
-    control = (await project.engine()).control
     events = [[event.seq, event.kind, event.path, event.at, event.data] for event in await project.events(id)]
     digest = hashlib.sha256(json.dumps(events, sort_keys=True).encode()).hexdigest()
-    return await control.view(await project.record(id)) | {"journal": digest}
+    return await (await project.runs()).show(id) | {"journal": digest}
 
 
 async def figures(project):
     engine = await project.engine()
-    evals = Evals(engine.host, "default")
-    reports = [await evals.report(each["id"]) for each in await evals.newest(10, None)]
+    evals = await newest_evals(engine.store, "default", 10, None)
+    reports = [await report_eval(engine.store, "default", each["id"]) for each in evals]
     return {"evals": reports, "rollouts": await engine.rollouts.report()}
 
 

@@ -14,12 +14,11 @@ from unittest import mock
 import hames
 import hames.testing
 from hames.cli import command
-from hames.definitions.editor_schemas import FILES, editor_schema
-from hames.definitions.templating import dates
-from hames.definitions.templating import engine as templating
-from hames.definitions.workflows_checks import RUN_FIELDS
+from hames.definitions.schema.editors import FILES, editor_schema
+from hames.definitions.templates import engine as templating
+from hames.definitions.workflow.checks import RUN_FIELDS
 from hames.journal.events import Kind
-from hames.models.exchange import Request
+from hames.models.provider import Request
 from hames.runtime.engine import Engine
 from hames.server import problems
 from hames.server.app import create_app
@@ -225,7 +224,7 @@ def type_of(schema):
 
 def templates():
     """A date filter's arguments can be given by name, so they count too."""
-    yield from (f"filter {each.__name__}{signature(parse(each))}" for each in dates.FILTERS)
+    yield from (f"filter {each.__name__}{signature(parse(each))}" for each in templating.FILTERS)
     added = re.search(r"filters=\{(.*)", inspect.getsource(templating))[1]
     yield from (f"filter {name}" for name in re.findall(r'"(\w+)":', added))
     yield from (f"name run.{name}" for name in RUN_FIELDS)

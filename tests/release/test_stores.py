@@ -136,12 +136,12 @@ async def test_its_eval_and_rollout_are_whole_and_a_user_keeps_their_version(on_
     project = on_each_store
     assert shaped_like(expected["figures"], await figures(project)) == expected["figures"]
     [note] = await project.events("file-failed-twice", Kind.NOTE)
-    run = await project.run("courier", caller=(await project.engine()).caller("ana"))
+    run = await project.run("courier", caller=await project.caller("ana"))
     assert run["version"] == note.data["version"]
 
 
 async def start_charge(project, order):
-    return await (await project.engine()).start_tool("charge", {"order": order})
+    return await (await project.runs()).call_tool("charge", {"order": order})
 
 
 async def test_its_api_key_still_starts_a_turn_of_its_thread(project, expected):

@@ -4,6 +4,7 @@ import pytest
 
 from hames.errors import DefinitionError, Forbidden, UsageError
 from hames.kernel.run import ActiveRun
+from hames.runs.caller import local_caller
 
 APPROVED = """
     [dag]
@@ -54,14 +55,14 @@ async def test_a_run_whose_python_tool_has_gone_is_blocked_until_it_is_back(proj
 
 async def test_a_run_loses_the_permissions_that_its_starter_lost(project):
     engine = await project.engine()
-    run = await project.run("note", caller=engine.caller("ana", ["clerk"]))
+    run = await project.run("note", caller=local_caller(engine.settings, "ana", ["clerk"]))
     project.write({"hames.toml": '[roles.clerk]\npermissions = ["run:other"]'})
     await engine.reload()
     failed = await project.approve(run)
     assert failed["status"] == "failed"
     assert "notes:write" in failed["error"]["message"]
     with pytest.raises(Forbidden, match="run:note"):
-        await project.start("note", caller=engine.caller("ana", ["clerk"]))
+        await project.start("note", caller=local_caller(engine.settings, "ana", ["clerk"]))
 
 
 async def test_broken_python_and_broken_files_are_reported_together(project):

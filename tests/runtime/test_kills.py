@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from hames.runs.following import settle
+from hames.runs.views import view
 from support.payments import Ledger
 
 POINTS = ["/before", "received", "applied", "/after"]
@@ -78,7 +80,7 @@ async def kill_and_resume(project, ledger, path, charge):
     project.write(files | {"workflows/pay.toml": WORKFLOW})
     kill_at_the_hold(ledger, project.command("run", "pay", "--id", "run"), project.folder)
     engine = await project.engine()
-    return await engine.control.view(await engine.settle(await project.record("run")))
+    return await view(engine, await settle(engine, await project.record("run")))
 
 
 def sent_to(ledger, path):

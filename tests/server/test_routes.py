@@ -178,7 +178,7 @@ async def test_only_large_values_leave_the_loop_to_be_compressed_and_read(server
 
     spies = SimpleNamespace(compress=spy(zlib.compress), decompress=spy(zlib.decompress))
     await admin.start("returns")  # stores the definitions
-    monkeypatch.setattr("hames.store.blobs.zlib", spies)
+    monkeypatch.setattr("hames.store.tables.blobs.zlib", spies)
     for size, expected in ((3000, True), (1_000_000, False)):
         on_loop.clear()
         file = (await admin.post("/v1/files", content=b"a" * size)).json()
@@ -199,7 +199,7 @@ async def test_a_run_keeps_the_graph_that_it_started_with(shop, server, admin):
 
 async def test_a_broken_definition_is_reported_while_the_last_good_one_stays(shop, server, admin):
     good, alerts = (shop.folder / "workflows/greet.yaml").read_text(), []
-    with server.engine.store.hints.listen("alert", alerts.append):
+    with server.engine.store.notifications.listen("alert", alerts.append):
         shop.write({"workflows/greet.yaml": good.replace("type: value", "type: valeu")})
         await server.node.reloader.check()
         assert (await admin.start("greet", {"who": "you"}))["output"] == "Hello you"
@@ -247,7 +247,7 @@ async def test_a_full_queue_says_when_to_come_back_and_holds_up_no_other_tenant(
 
 
 async def test_no_run_fails_while_another_process_holds_the_stores_lock(shop, server, admin, caplog, monkeypatch):
-    monkeypatch.setattr("hames.store.sqlite.LOCK_RETRIES", 5)
+    monkeypatch.setattr("hames.store.drivers.sqlite.LOCK_RETRIES", 5)
     parked = await admin.start("returns")
     hold = "import apsw; db = apsw.Connection('.hames/hames.db'); db.set_busy_timeout(60_000); "
     hold += "db.execute('BEGIN IMMEDIATE'); print(flush=True); input()"

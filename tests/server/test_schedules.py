@@ -3,11 +3,12 @@ from datetime import datetime
 
 import pytest
 
-from hames.definitions.workflows import ScheduleSpec
-from hames.dispatch.programs import Caller, NewRun
+from hames.definitions.workflow.spec import ScheduleSpec
 from hames.dispatch.schedules import Scheduler
 from hames.errors import UsageError
-from hames.store.runs import RunFilter
+from hames.runs.caller import Caller
+from hames.runs.starting import NewRun, create_run
+from hames.store.tables.runs import RunFilter
 from hames.testing import MovableClock
 from support.rig import Rig
 
@@ -43,7 +44,7 @@ async def tick(rig, schedule, body=count):
     async def start(name, schedule, id, previous):
         rig.bodies[name] = body
         new = NewRun(name, "python", "", {"params": {}, "previous": previous.get("output")}, Caller(schedule.user), id)
-        await rig.control.start(new)
+        await create_run(rig, new)
         await rig.settle(id)
 
     await Scheduler(rig.host, start).fire_due([("job", schedule)])
@@ -141,7 +142,7 @@ async def test_a_run_that_cannot_start_raises_one_alert(rig):
     async def refuse(*_):
         raise UsageError("url is required")
 
-    with rig.store.hints.listen("alert", alerts.append):
+    with rig.store.notifications.listen("alert", alerts.append):
         for seconds in (3600, 1, 1):
             await Scheduler(rig.host, refuse).fire_due([("job", hourly)])
             rig.clock.advance(seconds)

@@ -6,12 +6,13 @@ import socket
 
 import pytest
 
-from hames.dispatch.programs import Caller, NewRun
 from hames.dispatch.worker import WorkerSettings
 from hames.kernel.steps import Step
+from hames.runs.caller import Caller
+from hames.runs.starting import NewRun, create_run
 from hames.server.http import serving
 from hames.server.supervisor import listen
-from support.rig import ME, Rig, call
+from support.rig import Rig, call
 
 NO_POLLING = WorkerSettings(poll_s=3600)
 
@@ -33,7 +34,7 @@ class Held:
 
 
 async def flood(rig, held, tenant, count):
-    rig.worker.takes_all = True
+    rig.worker.take_all_runs()
     await asyncio.gather(*(rig.start(held, name="held", caller=Caller(tenant=tenant)) for _ in range(count)))
 
 
@@ -78,7 +79,7 @@ async def test_a_draining_worker_still_hears_a_cancel(rig):
     run = await rig.start(held)
     await held.entered.get()
     draining = asyncio.create_task(rig.worker.drain(3600))
-    await rig.control.cancel(run, ME, force=True)
+    await rig.runs.cancel(run.id, force=True)
     await draining
     assert (await rig.record(run.id)).status == "cancelled"
 
@@ -94,11 +95,12 @@ async def test_work_and_tokens_cross_between_processes_with_no_poll(tmp_path):
 
     # Started together, so that each connects to the other.
     working, watching = await asyncio.gather(*(Rig(tmp_path, settings=NO_POLLING).__aenter__() for _ in range(2)))
-    working.bodies["program"], working.worker.takes_all = program, True
-    run = await watching.control.start(NewRun("program", "python", "", {}), here=False)
+    working.bodies["program"] = program
+    working.worker.take_all_runs()
+    run = await create_run(watching, NewRun("program", "python", "", {}), detach=True)
     heard = asyncio.Queue()
-    with watching.store.hints.listen(run.uid, heard.put_nowait):
-        await watching.control.signal(run, "go", None, ME)
+    with watching.store.notifications.listen(run.uid, heard.put_nowait):
+        await watching.runs.signal(run.id, "go", None)
         hints = []
         while (await watching.record(run.id)).status != "succeeded" or len(list(filter(None, hints))) < 3:
             hints.append(await heard.get())
@@ -120,9 +122,9 @@ async def test_a_process_that_does_not_read_slows_nobody_and_a_dead_one_is_clear
         async with Rig(tmp_path) as rig:
             assert not (workers / "dead.hints").is_symlink()
             for _ in range(50):
-                rig.store.hints.publish("topic", "x" * 2**20)
+                rig.store.notifications.publish("topic", "x" * 2**20)
                 await asyncio.sleep(0)
-            [peer] = rig.store.relay._peers.values()
+            [peer] = rig.store.channel._peers.values()
             assert peer.transport.get_write_buffer_size() < 3 * 2**20
 
 

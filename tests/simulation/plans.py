@@ -67,7 +67,7 @@ class Plan:
 
     async def _reply(self, request):
         await target.this_process().suffer()
-        self._world.promises.check_prompt(current_attempt.get().scope.run.record, request.messages)
+        self._world.promises.check_prompt(current_attempt.get().run.record, request.messages)
         since_asked = itertools.takewhile(lambda message: message["content"] != "Go.", reversed(request.messages))
         turn = sum(message["role"] == "assistant" for message in since_asked)
         if not request.tools or turn >= len(self._script):
@@ -136,7 +136,7 @@ async def _nothing():
 
 
 async def _apologise():
-    run = current_attempt.get().scope.run
+    run = current_attempt.get().run
     await run.recorder.commit()  # The check reads the disk, and a `read` step does not wait for that.
     target.this_process().world.promises.require_no_doubt(run.record, "a handler ran")
 

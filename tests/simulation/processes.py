@@ -8,8 +8,8 @@ from random import Random
 from unittest.mock import patch
 
 from hames.dispatch.worker import WorkerSettings
+from hames.errors import StoreUnavailable
 from hames.runtime.engine import Engine
-from hames.store.database import StoreUnavailable
 from hames.store.store import Store
 from simulation.threads import THREADS, SimulatedPool
 
@@ -42,7 +42,7 @@ class Process:
             patch("hames.kernel.host.IO_THREADS", THREADS),
         ):
             await engine.__aenter__()
-        engine.worker.takes_all = True
+        engine.worker.take_all_runs()
         engine.host.observers.append(world.promises.acknowledge_events)
         self.marker, self.engine = world.plan.marker, engine
         await engine.catalog()

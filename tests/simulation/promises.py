@@ -37,7 +37,7 @@ class Promises:
             self.require(after[uid] == next_seq or owner == worker, 4, "a worker appended to a run that it had lost")
 
     def require_may_start(self, attempt, effect):
-        record, path = attempt.scope.run.record, attempt.path
+        record, path = attempt.run.record, attempt.path
         kinds = [
             kind for (kind,) in self._query("SELECT kind FROM events WHERE run = ? AND path = ?", record.uid, path)
         ]
@@ -47,7 +47,7 @@ class Promises:
 
     def require_approval(self, attempt):
         answers = self._query(
-            "SELECT path, data FROM events WHERE run = ? AND kind = 'step.done'", attempt.scope.run.record.uid
+            "SELECT path, data FROM events WHERE run = ? AND kind = 'step.done'", attempt.run.record.uid
         )
         outputs = [
             decode(data).get("output") for path, data in answers if paths.shown(path) == paths.shown(attempt.path)

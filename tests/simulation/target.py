@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from urllib.parse import quote
 
 import hames
-from hames.definitions.templates import render
+from hames.definitions.templates.render import render
 from hames.kernel.steps import current_attempt
 
 TIMEOUT_S = 2
@@ -38,7 +38,7 @@ class Target:
         if world.strikes("refusal"):
             raise hames.ToolError("refused", retryable=world.chance.random() < 0.8)
         if effect != "read" and not world.strikes("lost request"):
-            step = attempt.scope.run.record.uid, attempt.path
+            step = attempt.run.record.uid, attempt.path
             self.in_flight[step] += 1
             # Once it is sent, it lands whatever becomes of its sender.
             delay_s = world.chance.choice([0.01, 0.01, 0.9 * TIMEOUT_S])
@@ -56,7 +56,7 @@ class Target:
 
     def request_from_thread(self):
         attempt = current_attempt.get()
-        step = attempt.scope.run.record.uid, attempt.path
+        step = attempt.run.record.uid, attempt.path
         self.in_flight[step] += 1
         self._land(step, attempt.key, "once")
         self._later_line()
@@ -79,7 +79,7 @@ class Target:
 
 def this_process():
     """The one that the step in progress runs in."""
-    return current_attempt.get().scope.run.store.database.process
+    return current_attempt.get().run.store.database.process
 
 
 def _target_given(link):

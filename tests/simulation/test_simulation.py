@@ -1,34 +1,18 @@
-import inspect
-import textwrap
-
 import pytest
 
-from hames.kernel.effects import EffectInProgress
-from hames.kernel.run import ActiveRun
-from hames.runtime.catalogs import Catalogs
-from hames.store import journals
+from simulation import bugs
 from simulation.world import simulate
 
 SEEDS_TO_FIND_A_BUG = 300
 
-# For each: the function, a piece of its source, what replaces it, and the promise that then breaks.
+# Each bug, with the promise that it breaks.
 PLANTED_BUGS = {
-    "no epoch check": (journals._append_all, "epoch != append.run.epoch or ", "", 4),
-    "an effect starts before its intent is on disk": (
-        EffectInProgress._record_intent,
-        "await self._recorder.commit()",
-        "pass",
-        3,
-    ),
-    "a once effect in doubt is sent again": (
-        EffectInProgress._may_send_again,
-        'self._step.effect == "idempotent" and ',
-        "",
-        3,
-    ),
-    "parking ignores the inbox": (journals._placement, "result is Appended.MAIL", "False", 5),
-    "a run resumes on today's files": (Catalogs.of_snapshot, " and self._today.snapshot.digest == digest", "", 6),
-    "permissions are not checked": (ActiveRun.may, "return all(", "return True or all(", 7),
+    bugs.epochs_are_not_checked: 4,
+    bugs.an_effect_starts_before_its_intent_is_on_disk: 3,
+    bugs.a_once_effect_in_doubt_is_sent_again: 3,
+    bugs.parking_ignores_the_inbox: 5,
+    bugs.a_run_resumes_on_todays_files: 6,
+    bugs.permissions_are_not_checked: 7,
 }
 
 
@@ -58,10 +42,6 @@ def test_a_seed_repeats_exactly(tmp_path):
 @pytest.mark.heavy
 @pytest.mark.parametrize("bug", PLANTED_BUGS)
 def test_a_planted_bug_is_caught(tmp_path, monkeypatch, bug):
-    function, sound, faulty, promise = PLANTED_BUGS[bug]
-    source, scratch = textwrap.dedent(inspect.getsource(function)), {}
-    assert sound in source
-    exec(source.replace(sound, faulty), function.__globals__, scratch)
-    monkeypatch.setattr(function, "__code__", scratch[function.__name__].__code__)
+    bug(monkeypatch)
     broken = (each for seed in range(SEEDS_TO_FIND_A_BUG) for each in simulate(seed, tmp_path).promises.broken)
-    assert any(each.startswith(f"promise {promise}:") for each in broken)
+    assert any(each.startswith(f"promise {PLANTED_BUGS[bug]}:") for each in broken)

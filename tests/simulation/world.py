@@ -7,17 +7,18 @@ import hashlib
 import itertools
 from random import Random
 
-from hames.dispatch.control import describe
-from hames.errors import Conflict
+from hames.errors import Conflict, StoreUnavailable
 from hames.journal.events import Event
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
 from hames.journal.values import decode
+from hames.runs.caller import local_caller
+from hames.runs.service import RunService
+from hames.runs.views import describe
 from hames.store.commits import GroupCommit
-from hames.store.database import StoreUnavailable
+from hames.store.drivers.schema import migrate
+from hames.store.drivers.sqlite import SqliteDatabase
 from hames.store.records import COLUMNS, RunRecord
-from hames.store.schema import migrate
-from hames.store.sqlite import SqliteDatabase
 from simulation.plans import SIGNAL, Plan
 from simulation.processes import Process
 from simulation.promises import Promises
@@ -106,8 +107,8 @@ class World:
 
         async def start(process):
             markers.add(process.marker)
-            caller, here = process.engine.caller("ana", ["clerk"]), self.chance.random() < 0.7
-            await process.engine.start(name, id=id, caller=caller, here=here, **self.plan.request(name))
+            caller, here = local_caller(process.engine.settings, "ana", ["clerk"]), self.chance.random() < 0.7
+            await RunService(process.engine, caller).start(name, id=id, detach=not here, **self.plan.request(name))
 
         while not await self._ask(start):
             await asyncio.sleep(0.5)
@@ -131,9 +132,7 @@ class World:
 
     def _actions(self, record, run):
         def steer(method, *args, **options):
-            return lambda process: getattr(process.engine.control, method)(
-                record, *args, caller=process.engine.caller(), **options
-            )
+            return lambda process: getattr(RunService(process.engine), method)(record.id, *args, **options)
 
         if not record.ended_at and self.strikes("cancel"):
             yield steer("cancel", force=self.chance.random() < 0.5)
@@ -160,7 +159,7 @@ class World:
 
     async def _signal(self, record, process):
         number = next(self._signal_numbers)
-        await process.engine.control.signal(record, SIGNAL, number, process.engine.caller())
+        await RunService(process.engine).signal(record.id, SIGNAL, number)
         self.promises.signals.add(number)
 
     async def _ask(self, action):

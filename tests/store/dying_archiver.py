@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from hames.clock import Clock
-from hames.definitions.fleet import ArchiveSettings
+from hames.definitions.settings import ArchiveSettings
 from hames.store.archive import mover
 from hames.store.store import open_store
 

@@ -10,18 +10,19 @@ from pathlib import Path
 
 import pytest
 
-from hames.definitions.fleet import ArchiveSettings
-from hames.dispatch.programs import Caller
-from hames.errors import Conflict, NotFound, OutcomeUnknown
+from hames.definitions.settings import ArchiveSettings
+from hames.errors import ArchiveError, Conflict, NotFound, OutcomeUnknown
 from hames.journal.blobs import Blob
 from hames.journal.values import File
-from hames.store.archive.buckets import ArchiveError, open_bucket
+from hames.runs.caller import Caller
+from hames.runs.views import view
+from hames.store.archive.buckets import open_bucket
 from hames.store.archive.bundles import Bundle, key_of
-from hames.store.archive.duty import keep_archiving
 from hames.store.archive.mover import archive_run, archive_runs
-from hames.store.blobs import hold_blobs
-from hames.store.erasure import erase_run, erase_user, prune
-from hames.store.runs import RunFilter
+from hames.store.maintenance.archiving import keep_archiving
+from hames.store.maintenance.erasure import erase_run, erase_user, prune
+from hames.store.tables.blobs import hold_blobs
+from hames.store.tables.runs import RunFilter
 from hames.testing import ScriptedModel
 from support.rig import ME, call
 from support.stores import eventually
@@ -54,7 +55,7 @@ async def count(rig, rows):
 
 
 async def everything(rig, run):
-    shown = await rig.control.view(await rig.record(run))
+    shown = await view(rig, await rig.record(run))
     return shown, await rig.events(run), await rig.store.blobs.get(ME.tenant, shown["output"]["file"]["file"])
 
 

@@ -10,15 +10,16 @@ from pathlib import PurePosixPath
 import pytest
 
 from hames.clock import Clock
-from hames.dispatch.programs import Caller, NewRun
 from hames.errors import Conflict, NotFound, UsageError
 from hames.journal import paths
 from hames.journal.blobs import Blob
 from hames.journal.events import Event, Kind
-from hames.store.journals import Append, Appended
-from hames.store.runs import RunFilter
-from hames.store.schema import migrate
+from hames.runs.caller import Caller
+from hames.runs.starting import NewRun, create_run
+from hames.store.drivers.schema import migrate
 from hames.store.store import open_store
+from hames.store.tables.journals import Append, Appended
+from hames.store.tables.runs import RunFilter
 from support.rig import ME, call
 from support.stores import eventually, lose_commit_replies
 
@@ -26,7 +27,7 @@ AWKWARD = ["a\0b", "\ud800 alone", "中文 🙂", "\\u0000 '; DROP TABLE runs; -
 
 
 async def queue(rig, name="queued", **fields):
-    return await rig.control.start(NewRun(name, "python", "", {"params": {}}, **fields), here=False)
+    return await create_run(rig, NewRun(name, "python", "", {"params": {}}, **fields), detach=True)
 
 
 def note(run, seq):
@@ -187,28 +188,28 @@ async def test_no_run_fails_while_another_process_holds_the_lock(rig, other):
     assert (await signalled)["output"] == "late"
 
 
-async def test_hints_reach_other_processes_in_order(rig, other):
+async def test_notifications_reach_other_processes_in_order(rig, other):
     heard, here = [], []
 
     async def is_listening():
-        rig.store.hints.publish("probe", 1)
+        rig.store.notifications.publish("probe", 1)
         return heard
 
-    with other.store.hints.listen("probe", heard.append):
+    with other.store.notifications.listen("probe", heard.append):
         await eventually(is_listening)
     tokens, heard, done = ["la", "la", "中\0\ud800" * 100] * 100, [], asyncio.Event()
     with (
-        rig.store.hints.listen("run", here.append),
-        other.store.hints.listen("run", lambda token: heard.append(token) if token else done.set()),
+        rig.store.notifications.listen("run", here.append),
+        other.store.notifications.listen("run", lambda token: heard.append(token) if token else done.set()),
     ):
         for token in [*tokens, None]:
-            rig.store.hints.publish("run", token)
+            rig.store.notifications.publish("run", token)
         await done.wait()
     assert (heard, here) == (tokens, [*tokens, None])
 
 
 async def test_a_worker_is_alive_while_it_renews(rig, other):
-    mine, theirs = rig.store.presence, other.store.presence
+    mine, theirs = rig.store.liveness, other.store.liveness
     await mine.join("w", 60)
     await asyncio.to_thread(mine.renew, "w")
     assert await theirs.is_alive("w", 60)

@@ -3,10 +3,9 @@ import asyncio
 import pytest
 
 from hames.errors import Conflict, UsageError
-from hames.store.backup import back_up
-from hames.store.copy import copy_to_postgres
+from hames.store.drivers.schema import describe_tables
+from hames.store.maintenance.backup import back_up, copy_to_postgres
 from hames.store.store import open_store
-from hames.store.tables import describe_tables
 from support.rig import Rig, call
 
 

@@ -37,11 +37,11 @@ async def test_runs_ride_out_a_restart_and_keep_their_worker(own_postgres, rig, 
 
     run = await rig.start(program)
     await sent.wait()
-    rig.store.presence.renew = lambda worker: None
+    rig.store.liveness.renew = lambda worker: None
     await rig.store.database.read("UPDATE worker_leases SET renewed_at = now() - interval '1 minute'")
     await asyncio.to_thread(own_postgres.stop, how)
     reply.set()
-    alive = asyncio.ensure_future(other.store.presence.is_alive(rig.worker.id, 30))
+    alive = asyncio.ensure_future(other.store.liveness.is_alive(rig.worker.id, 30))
     await asyncio.to_thread(own_postgres.start)
     assert await alive
     assert ((await rig.settle(run.id))["output"], charges) == (5000, [1])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hames.store.conversations import ThreadBlocks
+from hames.store.tables.thread_blocks import ThreadBlocks
 
 VECTORS = np.random.default_rng(1).normal(size=(60, 384)).astype("<f4")
 VECTORS[:, :2] = [0.0, -1e-39]  # zero, and a subnormal

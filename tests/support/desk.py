@@ -6,9 +6,9 @@ import shutil
 from playwright.async_api import async_playwright
 
 from hames.evals.datasets import Case
+from hames.runs.caller import LOCAL
+from hames.runs.evaluation import EvalPlan, Evaluation
 from hames.runtime import releases
-from hames.runtime.engine import LOCAL
-from hames.runtime.evaluation import EvalPlan, Evaluation
 from support.chat_server import call, says
 
 HOSTILE = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>[a](javascript:hacked=1)'

@@ -6,8 +6,9 @@ import base64
 from hames.definitions.models import ModelSpec
 from hames.journal.events import Kind
 from hames.journal.values import File
-from hames.models.layer import ModelLayer
 from hames.models.messages import user_message
+from hames.models.pipeline import ModelPipeline
+from hames.models.router import ModelRouter
 
 WEATHER = {
     "name": "weather",
@@ -31,19 +32,19 @@ class ModelRig:
         """Start anew, as another process would, with these keys in the default entry."""
         entries = {"default": default, **(others or {})}
         specs = {name: ModelSpec(**{"model": name, "base_url": self.url} | keys) for name, keys in entries.items()}
-        self.layer = ModelLayer(self.rig.host, specs, self.rig.folder)
+        self.layer = ModelPipeline(ModelRouter(self.rig.host, specs, self.rig.folder))
         self._layers.append(self.layer)
 
     async def close(self):
         for layer in self._layers:
-            await layer.close()
+            await layer.router.close()
 
     async def run(self, body):
         """Gives what `body(scope)` returns, or raises what it raises."""
         outcome = asyncio.get_running_loop().create_future()
 
         async def program(scope):
-            with self.rig.store.hints.listen(scope.run.record.uid, self._hear, live=self.watching):
+            with self.rig.store.notifications.listen(scope.run.record.uid, self._hear, live=self.watching):
                 try:
                     outcome.set_result(await body(scope))
                 except Exception as error:

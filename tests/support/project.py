@@ -6,9 +6,14 @@ import subprocess
 import sys
 import textwrap
 
-from hames.runtime.engine import LOCAL, Engine
+from hames.definitions.settings import load_settings
+from hames.dispatch.worker import WorkerSettings
+from hames.runs.caller import LOCAL, local_caller
+from hames.runs.service import RunService
+from hames.runs.views import whole_events
+from hames.runtime.engine import Engine
 from hames.testing import MovableClock
-from support.settling import settle
+from support.settling import until_parked
 
 
 class TestProject:
@@ -31,8 +36,10 @@ class TestProject:
 
     async def engine(self):
         if self._engine is None:
-            engine = Engine(self.folder, clock=self.clock, models=self.models, objects=self.objects)
-            engine.shutdown_grace_s = 0
+            limits = (settings := load_settings(self.folder)).server
+            worker = WorkerSettings(limits.max_runs, limits.max_runs_per_tenant, shutdown_grace_s=0)
+            given = {"clock": self.clock, "models": self.models, "objects": self.objects}
+            engine = Engine(self.folder, settings=settings, worker_settings=worker, **given)
             self._engine = await engine.__aenter__()
         return self._engine
 
@@ -42,9 +49,15 @@ class TestProject:
             self._engine = None
             await engine.__aexit__()
 
-    async def start(self, name, params=None, **options):
+    async def caller(self, user, roles=None):
+        return local_caller((await self.engine()).settings, user, roles)
+
+    async def runs(self, caller=LOCAL):
+        return RunService(await self.engine(), caller)
+
+    async def start(self, name, params=None, caller=LOCAL, **options):
         """Returns the run's id."""
-        return (await (await self.engine()).start(name, params, **options)).id
+        return (await (await self.runs(caller)).start(name, params, **options)).id
 
     async def run(self, name, params=None, **options):
         """The run, once it has ended or parked."""
@@ -52,30 +65,29 @@ class TestProject:
 
     async def record(self, run):
         """`run` is an id, or a run as `settle` gives it."""
-        return await (await self.engine()).control.find(LOCAL.tenant, run if isinstance(run, str) else run["id"])
+        return await (await self.engine()).store.runs.get(LOCAL.tenant, run if isinstance(run, str) else run["id"])
 
     async def settle(self, run):
-        engine = await self.engine()
-        return await settle(engine.control, engine.worker, self.clock, await self.record(run))
+        return await until_parked(await self.engine(), await self.record(run))
 
     async def events(self, run, kind=None):
-        events = await (await self.engine()).control.events(await self.record(run))
+        events = await whole_events((await self.engine()).store, await self.record(run))
         return [event for event in events if kind in (None, event.kind)]
 
     async def signal(self, run, name, data=None):
-        return await self._steer(run, "signal", name, data, LOCAL)
+        return await self._steer(run, "signal", name, data)
 
     async def approve(self, run, wait=None, approved=True):
-        return await self._steer(run, "approve", wait, approved, LOCAL)
+        return await self._steer(run, "approve", wait, approved)
 
     async def resolve(self, run, resolution, output=None, wait=None):
-        return await self._steer(run, "resolve", wait, resolution, LOCAL, output)
+        return await self._steer(run, "resolve", wait, resolution, output)
 
     async def cancel(self, run, force=False):
-        return await self._steer(run, "cancel", LOCAL, force=force)
+        return await self._steer(run, "cancel", force=force)
 
     async def retry(self, run):
-        return await self._steer(run, "retry", LOCAL)
+        return await self._steer(run, "retry")
 
     def command(self, *args):
         return [sys.executable, "-m", "hames", *map(str, args)]
@@ -89,5 +101,5 @@ class TestProject:
         return done
 
     async def _steer(self, run, action, *args, **options):
-        await getattr((await self.engine()).control, action)(await self.record(run), *args, **options)
+        await getattr(await self.runs(), action)((await self.record(run)).id, *args, **options)
         return await self.settle(run)

@@ -10,7 +10,7 @@ import subprocess
 import httpx2
 
 from hames.server.http import serving
-from hames.server.node import Node
+from hames.server.state import ServerState
 from hames.server.supervisor import listen
 
 
@@ -66,7 +66,7 @@ async def _parse_events(response):
 
 
 class Served:
-    """`async with Served(project) as server`. It advances runs; duties are the test's to start."""
+    """`async with Served(project) as server`. It advances runs; background tasks are the test's to start."""
 
     def __init__(self, project):
         self.project = project
@@ -74,9 +74,10 @@ class Served:
 
     async def __aenter__(self):
         self.engine = await self.project.engine()
-        self.node = Node(self.engine)
+        self.node = ServerState(self.engine)
         await self.engine.catalog()
-        self.node.take_all_runs()
+        self.engine.store.notifications.always_watched = True
+        self.engine.worker.take_all_runs()
         listener = listen("127.0.0.1", 0)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         await self._opened.enter_async_context(serving(self.node, listener))

@@ -2,13 +2,16 @@
 
 import asyncio
 
+from hames.runs.following import follow_until
+from hames.runs.views import view
 
-async def settle(control, worker, clock, record):
+
+async def until_parked(engine, record):
     def is_settled(record):
-        return record.is_settled and (record.wake_at is None or record.wake_at > clock.now())
+        return record.is_settled and (record.wake_at is None or record.wake_at > engine.host.clock.now())
 
-    record = await control.follow(record, is_settled)
+    record = await follow_until(engine, record, is_settled)
     # A commit can be read a moment before its writer, and so the observers, are told of it.
-    while (active := worker.active.get(record.uid)) and active.record.epoch <= record.epoch:
+    while (active := engine.worker.active.get(record.uid)) and active.record.epoch <= record.epoch:
         await asyncio.sleep(0.001)
-    return await control.view(record)
+    return await view(engine, record)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import servers
-from hames.store.database import StoreUnavailable
+from hames.errors import StoreUnavailable
 from support.rig import Rig
 
 

@@ -8,18 +8,18 @@ import zipfile
 
 import pytest
 
-from hames.definitions.sync import SyncSettings
+from hames.definitions.settings import SyncSettings
 from hames.errors import Conflict, HamesError
-from hames.evals.fork import ForkRequest
 from hames.journal.values import File
-from hames.runtime.engine import LOCAL
-from hames.runtime.recordings import fork, recording_of, replay_today
-from hames.server.duties import doing_duties
-from hames.server.node import Node
+from hames.runs.caller import Caller
+from hames.runs.following import follow_until
+from hames.runs.recordings import recording_of, replay_today
+from hames.runs.service import RunService
+from hames.server.background import running_background_tasks
+from hames.server.state import ServerState
 from hames.store.archive.mover import archive_runs
-from hames.store.erasure import erase_run, erase_user
-from hames.store.finished import is_finished
-from hames.sync.parcels import pack
+from hames.store.maintenance.erasure import erase_run, erase_user
+from hames.sync.bundles import pack
 from hames.sync.sending import keep_sending, send_finished_runs
 from hames.testing import MovableClock, ScriptedModel
 from support.project import TestProject
@@ -86,7 +86,7 @@ async def listed(central):
 
 
 async def replays(central, id):
-    recording = await recording_of(central.engine, await central.engine.control.find("acme", id))
+    recording = await recording_of(central.engine, await central.engine.store.runs.get("acme", id))
     replay = await replay_today(central.engine, recording)
     return (replay.difference, replay.ending) == (None, None) and replay.requests > 0
 
@@ -105,7 +105,7 @@ async def test_a_run_is_shown_listed_and_replayed_centrally_with_its_files(devic
     assert (photo.content, photo.headers["content-type"]) == (PHOTO.data, "image/jpeg")
     assert await replays(central, "a/1")
     assert (await (await central.client()).ok("GET", "/v1/runs"))["items"] == []
-    await erase_run(central.engine.store, await central.engine.control.find("acme", "a/1"))
+    await erase_run(central.engine.store, await central.engine.store.runs.get("acme", "a/1"))
     assert not await central.engine.store.database.read("SELECT 1 FROM blobs WHERE tenant = 'acme'")
 
 
@@ -126,9 +126,9 @@ async def test_a_synced_run_keeps_no_erased_conversation_of_its_thread_s_name(de
     await device.run("inspect", thread="t")
     await sync(device, central)
     ann = await central.client("ann", "manager", tenant="acme")
-    own = await central.engine.control.find("acme", (await ann.start("inspect", thread="t"))["id"])
+    own = await central.engine.store.runs.get("acme", (await ann.start("inspect", thread="t"))["id"])
     async with asyncio.timeout(60):
-        await central.engine.control.follow(own, is_finished)
+        await follow_until(central.engine, own, lambda run: run.is_finished)
     assert await erase_user(store, "acme", "ann") == 1
     assert await store.owners.of_thread("acme", "t") is None
 
@@ -160,7 +160,7 @@ async def test_a_synced_run_is_retried_only_on_its_device(device, central):
         refused = await central.admin.post(f"/v1/runs/r/{action}", json=body)
         assert (refused.status_code, refused.json()["code"]) == (409, "synced_run")
     with pytest.raises(Conflict):
-        await fork(central.engine, await central.engine.control.find("acme", "r"), ForkRequest("note"), LOCAL)
+        await RunService(central.engine, Caller(tenant="acme")).fork("r", {"at": "note"})
     assert (await central.admin.get("/v1/runs/r/graph")).status_code == 404
 
     await archive_runs(central.engine.store, math.inf)
@@ -213,7 +213,7 @@ async def test_a_damaged_parcel_is_refused_whole(device, central):
 
 async def test_a_worker_syncs_unattended(device, central):
     device.write({"hames.toml": f'[sync]\nurl = "{central.url}"\nkey = "{central.van.key}"\ninterval = 0.05'})
-    async with doing_duties(Node(await device.engine())), asyncio.timeout(60):
+    async with running_background_tasks(ServerState(await device.engine())), asyncio.timeout(60):
         run = await device.run("inspect")
         while not await listed(central):
             await asyncio.sleep(0.02)
@@ -225,7 +225,7 @@ async def test_a_run_whose_archive_was_away_is_offered_again(device, central):
     store, clock, refused = (await device.engine()).store, MovableClock(), asyncio.Event()
     await archive_runs(store, math.inf)
     away = (device.folder / "archive").rename(device.folder / "away")
-    with store.hints.listen("alert", lambda _: refused.set()):
+    with store.notifications.listen("alert", lambda _: refused.set()):
         sending = asyncio.create_task(keep_sending(store, SyncSettings(url=central.url, key=central.van.key), clock))
         await asyncio.wait_for(refused.wait(), 60)
     away.rename(device.folder / "archive")
@@ -236,7 +236,7 @@ async def test_a_run_whose_archive_was_away_is_offered_again(device, central):
 
 
 async def test_runs_made_during_an_outage_arrive_once_though_sync_is_killed(device, central, monkeypatch):
-    from hames.server import access
+    from hames.server.routes import sync as route
 
     async def start_sync(url):
         command, env = device.command("sync", url, "--json"), os.environ | {"HAMES_KEY": central.van.key}
@@ -251,7 +251,7 @@ async def test_runs_made_during_an_outage_arrive_once_though_sync_is_killed(devi
         failure, code = await finish(await start_sync(f"http://127.0.0.1:{down.getsockname()[1]}"))
     assert (failure["error"]["code"], code) == ("server_unavailable", 1)
 
-    receive, stored = access.receive, []
+    receive, stored = route.receive, []
 
     async def kill_before_the_fifth_receipt(*args, **options):
         stored.append(await receive(*args, **options))
@@ -260,7 +260,7 @@ async def test_runs_made_during_an_outage_arrive_once_though_sync_is_killed(devi
             await process.wait()
         return stored[-1]
 
-    monkeypatch.setattr(access, "receive", kill_before_the_fifth_receipt)
+    monkeypatch.setattr(route, "receive", kill_before_the_fifth_receipt)
     process = await start_sync(central.url)
     await process.communicate()
     assert process.returncode == -9 and len(await listed(central)) == 5

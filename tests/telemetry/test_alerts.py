@@ -17,7 +17,7 @@ async def sound(project, model, receiver):
 
     async def sound(engine=None, **changes):
         engine = engine or await project.engine()
-        engine.store.hints.publish("alert", DOWN | changes)
+        engine.store.notifications.publish("alert", DOWN | changes)
         await engine.telemetry.flush()
         return [alert["resolved"] for alert in receiver.alerts]
 
@@ -56,7 +56,7 @@ async def test_an_alert_that_did_not_get_through_goes_when_it_is_next_raised(rec
 async def test_an_alert_that_an_exit_cut_off_goes_when_it_is_next_raised(project, receiver, sound, monkeypatch):
     monkeypatch.setattr(observer, "CLOSE_GRACE_S", 0.05)
     receiver.open.clear()
-    hints = (await project.engine()).store.hints
+    hints = (await project.engine()).store.notifications
     for subject in ("look", "pay"):
         hints.publish("alert", DOWN | {"subject": subject})
     await receiver.asked.wait()

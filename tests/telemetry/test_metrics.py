@@ -1,5 +1,7 @@
 import pytest
 
+from hames.runs.following import settle
+from hames.runs.service import RunService
 from hames.runtime.engine import Engine
 from hames.telemetry import metrics
 from support.server import Served
@@ -16,7 +18,7 @@ async def test_every_outcome_is_counted_once_by_whichever_process(project, model
     furnish(project, model, f'store = "{store_url}"\n')
     async with Engine(project.folder) as other:
         for order in ("a", "lost"):
-            await other.settle(await other.start("order", {"order": order}))
+            await settle(other, await RunService(other).start("order", {"order": order}))
     async with Served(project) as server:
         for text in ("fine", "vague " * 500, "forbidden"):
             await project.run("judge", {"text": text})

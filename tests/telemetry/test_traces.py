@@ -6,15 +6,12 @@ import random
 import pytest
 
 import hames
-from hames.definitions.telemetry import TelemetrySettings
+from hames.definitions.settings import TelemetrySettings
 from hames.errors import ModelError, NotFound
-from hames.evals.fork import ForkRequest
-from hames.runtime.engine import LOCAL
-from hames.runtime.recordings import fork
 from hames.telemetry import metrics, observer
-from hames.telemetry.sampling import Verdict
+from hames.telemetry.traces import Verdict
 from hames.testing import ScriptedModel
-from hames.tools.tracing import span_id
+from hames.tools.contract import span_id
 from support.watched import Receiver, furnish
 
 
@@ -124,7 +121,7 @@ async def test_a_worker_whose_clock_is_behind_loses_no_span(project, traced, rec
 async def test_a_fork_has_no_spans_of_what_it_inherited(project, traced, receiver, flush):
     traced()
     source = await project.record(await project.run("order", {"order": "a"}))
-    forked = await fork(await project.engine(), source, ForkRequest("charge", redo_effects=True), LOCAL)
+    forked = await (await project.runs()).fork(source.id, {"at": "charge", "redo_effects": True})
     await project.settle(forked.id)
     await flush()
     spans = [span for span in receiver.spans if span.trace == forked.uid]

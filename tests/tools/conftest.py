@@ -3,10 +3,11 @@ import socket
 
 import pytest
 
-from hames.definitions.project import load_project
+from hames.definitions.loading.project import load_project
 from hames.definitions.settings import load_settings
-from hames.dispatch.programs import Caller
 from hames.journal.secrets import Secrets
+from hames.runs.caller import Caller
+from hames.tools.gate import Gate
 from hames.tools.hooks import Hook
 from hames.tools.hub import ToolHub
 from support.site import Site
@@ -37,7 +38,7 @@ class Desk:
         self.rig.secrets = Secrets(project.secrets)
         hub = ToolHub(self.rig.host, settings, self.folder)
         self.hubs.append(hub)
-        return hub, hub.gate(project, self.python, self.hooks, await hub.discover(project))
+        return hub, Gate.of(hub, project, self.python, self.hooks, await hub.discover(project))
 
     def calling(self, ref, args=None, **options):
         async def body(scope):

@@ -3,10 +3,10 @@ import threading
 
 import pytest
 
-from hames.definitions.tool_settings import ToolSettings
+from hames.definitions.settings import ToolSettings
 from hames.definitions.tools import Sla
+from hames.tools.health import Sample, Status
 from hames.tools.python import tool
-from hames.tools.status import Sample, Status
 
 SLA = Sla(p95_latency_ms=100, availability=0.99)
 SETTINGS = ToolSettings()
@@ -39,7 +39,7 @@ def test_only_calls_made_since_it_degraded_bring_a_tool_back():
 @pytest.fixture
 def alerts(rig):
     raised = []
-    with rig.store.hints.listen("alert", raised.append):
+    with rig.store.notifications.listen("alert", raised.append):
         yield raised
 
 
@@ -136,15 +136,15 @@ async def test_five_failed_health_checks_take_a_tool_down_until_it_is_well(desk,
     site.routes = {"/rates": "fresh", "/health": {"status": "starting"}}
     check = {"endpoint": "/health", "body_regex": '"ok"', "interval": "1h", "timeout_ms": 60_000}
     await desk.open(rates(site, health_check=check, headers={"X-Key": "k"}))
-    second_hub, second_gate = await desk.another_process()
-    monitor = desk.hub.monitor(desk.gate.find("rates"))
+    _, second_gate = await desk.another_process()
+    monitor = desk.hub.health.monitor(desk.gate.find("rates"))
 
-    async def gate():
-        return desk.gate
+    async def tools():
+        return desk.gate.tools, desk.gate.secrets
 
     for failures in range(5):
         assert desk.gate.describe("rates").state == "healthy"
-        await asyncio.gather(desk.hub.check_health(desk.gate), second_hub.check_health(second_gate))
+        await asyncio.gather(desk.gate.check_health(), second_gate.check_health())
         assert len(site.at("/health")) == failures + 1
         desk.rig.clock.advance("1h")
         await desk.gate.refresh()
@@ -152,7 +152,7 @@ async def test_five_failed_health_checks_take_a_tool_down_until_it_is_well(desk,
     assert site.received[0].headers["X-Key"] == "k"
 
     site.routes["/health"] = {"status": "ok"}
-    watching = asyncio.create_task(desk.hub.watch_health(gate))
+    watching = asyncio.create_task(desk.hub.health.watch(tools))
     await until(lambda: not monitor.status.down)
     desk.rig.clock.advance("1h")
     await until(lambda: len(site.at("/health")) == 7)

@@ -6,9 +6,9 @@ import pytest
 from aiohttp import web
 
 import hames.tools.python
-from hames.dispatch.programs import Caller
 from hames.errors import ToolError
 from hames.journal.values import File
+from hames.runs.caller import Caller
 
 
 def charge(site, **keys):

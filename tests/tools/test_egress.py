@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 
 from hames.errors import ToolError
-from hames.tools.egress import EgressPolicy
+from hames.tools.transports.egress import EgressPolicy
 
 PRIVATE = "127.0.0.1 127.8.8.8 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1 224.0.0.1 255.255.255.255"
 PRIVATE += " ::1 :: fe80::1 fd00::1 fec0::1 ff02::1 ::ffff:127.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:7f00:1::"

@@ -6,10 +6,11 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, Field
 
-from hames.dispatch.programs import Caller
 from hames.errors import DefinitionError, ToolError, UsageError
 from hames.journal.events import Kind
 from hames.journal.values import File
+from hames.runs.caller import Caller
+from hames.runs.following import follow_until
 from hames.tools.hooks import after_tool, before_tool
 from hames.tools.python import tool
 
@@ -65,12 +66,8 @@ async def test_a_permission_is_needed_before_anyone_is_asked(desk, site, charge)
 async def test_a_permission_lost_while_waiting_stops_the_call(desk, site, charge):
     await desk.open(charge | {"permission": "pay", "approval": True})
     still_granted = ["pay"]
-
-    async def body(scope):
-        scope.run.grants.append(still_granted)
-        return await desk.calling("charge", {"amount": 5})(scope)
-
-    run = await desk.rig.run(body)
+    desk.rig.grants.append(still_granted)
+    run = await desk.call("charge", {"amount": 5})
     still_granted.clear()
     assert ((await desk.rig.approve(run))["error"]["code"], site.received) == ("forbidden", [])
 
@@ -127,13 +124,13 @@ async def test_a_cached_result_stands_in_for_the_same_tenant_and_arguments_only(
     site.routes["/rate"] = site.in_turn({"rate": 7}, 404)
     await desk.open({"name": "rate", "endpoint": f"{site.url}/rate", "method": "GET", "fallback": {"cache": "1h"}})
     await desk.output("rate", {"a": 1, "b": 2})
-    await desk.hub.chores.finish()
+    await desk.hub.background.finish()
     result = (await desk.call("rate", {"b": 2, "a": 1}))["output"]
     assert (result["output"], result["degraded"]) == ({"rate": 7}, True)
     assert (await desk.error("rate", {"a": 2, "b": 2}))["code"] == "http_error"
 
     other = await desk.rig.start(desk.calling("rate", {"a": 1, "b": 2}), caller=Caller(tenant="other"))
-    assert (await desk.rig.control.follow(other, lambda record: record.is_settled)).status == "failed"
+    assert (await follow_until(desk.rig, other, lambda record: record.is_settled)).status == "failed"
     desk.rig.clock.advance("61m")
     assert (await desk.error("rate", {"a": 1, "b": 2}))["code"] == "http_error"
 

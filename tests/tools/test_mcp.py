@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hames.errors import UsageError
-from hames.tools.tracing import traceparent
+from hames.tools.contract import traceparent
 
 SERVER = str(Path(__file__).parents[1] / "support/mcp_shop.py")
 

@@ -6,6 +6,7 @@ from aiohttp import web
 
 import hames
 from hames.errors import DefinitionError, UsageError
+from hames.runs.following import follow_until
 from hames.tools.offline import watch_awaited_hosts
 from support.stores import rig_on_each_store as rig_on_each_store
 
@@ -76,7 +77,7 @@ async def test_a_worker_wakes_the_run_long_before_its_timer(desk, rig, host):
     await host.come_up()
     watching = asyncio.create_task(watch_awaited_hosts(rig.host.store, rig.clock))
     async with asyncio.timeout(60):
-        ended = await rig.control.follow(await rig.record(run), lambda record: record.ended_at is not None)
+        ended = await follow_until(rig, await rig.record(run), lambda record: record.ended_at is not None)
     watching.cancel()
     assert ended.status == "succeeded" and len(host.keys) == 1
 

@@ -132,7 +132,7 @@ async def test_one_health_check_covers_a_whole_api(desk, site):
     paths = {f"/{name}": {"get": {"operationId": name}} for name in "abc"}
     await open_api(desk, site, paths, health_check={"endpoint": "/health", "body_regex": "ok"})
     for _ in range(5):
-        await desk.hub.check_health(desk.gate)
+        await desk.gate.check_health()
         desk.rig.clock.advance(30)
     assert len(site.at("/health")) == 5
     assert [row["state"] for row in await desk.gate.report()] == ["down"] * 3

@@ -136,7 +136,7 @@ def peek(path: str, note: hames.File) -> hames.File:
 
 
 async def call_in(project, name, args):
-    return await project.settle((await (await project.engine()).start_tool(name, args)).id)
+    return await project.settle((await (await project.runs()).call_tool(name, args)).id)
 
 
 async def test_a_python_tool_can_be_sandboxed(project):

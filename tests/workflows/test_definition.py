@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from hames.definitions.project import Known, Project, check_project
+from hames.definitions.base import Known
+from hames.definitions.loading.project import Project, check_project
 from hames.definitions.settings import load_settings
 from hames.workflows import drawing
 from support.tasks import WAIT, note

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hames.definitions.workflows import WorkflowSpec
-from hames.workflows.progress import Ended, Progress
+from hames.definitions.workflow.spec import WorkflowSpec
+from hames.workflows.program import Ended, Scheduling
 from support.tasks import WAIT, calling, note
 
 
@@ -103,7 +103,7 @@ def test_each_task_becomes_ready_once_and_after_its_dependencies_in_any_order_of
     names = [f"t{number}" for number in range(data.draw(st.integers(1, 8)))]
     earlier = {name: [other for other in names[:at] if data.draw(st.booleans())] for at, name in enumerate(names)}
     tasks = [{"name": name, "type": "value", "value": 1, "depends_on": earlier[name]} for name in reversed(names)]
-    progress = Progress(WorkflowSpec.model_validate({"dag": {"name": "any"}, "tasks": tasks}).graph, {})
+    progress = Scheduling(WorkflowSpec.model_validate({"dag": {"name": "any"}, "tasks": tasks}).graph, {})
     running, ended = progress.first(), []
     while running:
         node = running.pop(data.draw(st.integers(0, len(running) - 1)))

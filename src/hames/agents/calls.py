@@ -5,22 +5,21 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from hames.agents.clipping import clip, page
-from hames.agents.conversation import Conversation
-from hames.agents.memory import describe_failure
-from hames.agents.recall import Archive
+from hames.agents.context.conversation import Conversation
+from hames.agents.context.memory import describe_failure
+from hames.agents.context.recall import Recall
+from hames.agents.context.window import Window, clip, page
 from hames.agents.toolbox import FOUND_PER_SEARCH, Toolbox
-from hames.agents.window import Window
 from hames.definitions.agents import AgentSpec
-from hames.definitions.schemas import explain, violations
-from hames.definitions.templating.engine import as_text
+from hames.definitions.schema.checks import explain, violations
+from hames.definitions.templates.engine import as_text
 from hames.definitions.wording import suggest
 from hames.errors import StepError, ToolError
 from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
-from hames.models.messages import Tool, ToolCall
+from hames.models.messages import RequestedCall, ToolDefinition
 from hames.services import Services
 
 MAX_PARALLEL = 32
@@ -31,7 +30,7 @@ MIN_RESULT_TOKENS = 50
 PASSAGES_PER_SEARCH = 5
 
 
-def _built_in(name: str, description: str, **properties: JsonObject) -> Tool:
+def _built_in(name: str, description: str, **properties: JsonObject) -> ToolDefinition:
     schema = {"type": "object", "properties": properties, "required": list(properties)[:1]}
     return {"name": name, "description": description, "input_schema": schema}
 
@@ -45,26 +44,26 @@ READ_RESULT = _built_in(
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    call: ToolCall
+class CallResult:
+    call: RequestedCall
     text: str  # all that the model may read of it
     output: Json = None
     is_result: bool = False  # one of the agent's own tools succeeded
 
 
 @dataclass(frozen=True, slots=True)
-class Calls:
+class ToolCalls:
     """Those of one reply, which is the last block in memory."""
 
     services: Services
     spec: AgentSpec
     conversation: Conversation
-    archive: Archive
+    archive: Recall
     toolbox: Toolbox
     window: Window
-    calls: Sequence[ToolCall]
+    calls: Sequence[RequestedCall]
 
-    async def make(self, scope: Scope) -> list[Outcome]:
+    async def make(self, scope: Scope) -> list[CallResult]:
         """In parallel. The outcomes are in call order."""
         bodies = [partial(self._make_and_keep, number, call) for number, call in enumerate(self.calls, 1)]
         return await scope.gather(bodies, concurrency=MAX_PARALLEL)
@@ -74,13 +73,13 @@ class Calls:
         room = self.window.share(min(RESULT_SHARE, ALL_RESULTS_SHARE / len(self.calls)))
         return max(min(room, self.spec.agent.context.result_tokens), MIN_RESULT_TOKENS)
 
-    async def _make_and_keep(self, number: int, call: ToolCall, scope: Scope) -> Outcome:
+    async def _make_and_keep(self, number: int, call: RequestedCall, scope: Scope) -> CallResult:
         name, key = f"tool#{number}", str(number)
         try:
             output = await self._make(scope, name, call)
-            outcome = Outcome(call, as_text(output), output, call.name in self.toolbox.tools)
+            outcome = CallResult(call, as_text(output), output, call.name in self.toolbox.tools)
         except StepError as error:
-            outcome = Outcome(call, describe_failure(error))
+            outcome = CallResult(call, describe_failure(error))
         amend = {"results": {key: outcome.text}}
         if clip(outcome.text, self._result_tokens) != outcome.text:
             preview = page(outcome.text, f"{self.conversation.memory.end - 1}.{key}", self._result_tokens)
@@ -88,14 +87,14 @@ class Calls:
         await self.conversation.change(scope, name, amend=amend)
         return outcome
 
-    async def _make(self, scope: Scope, name: str, call: ToolCall) -> Json:
+    async def _make(self, scope: Scope, name: str, call: RequestedCall) -> Json:
         if call.error or call.name not in self.toolbox.refs:
             return await self._answer_here(scope, name, call)
         if self.toolbox.is_agent(call.name):
             return (await scope.child(name, partial(self._delegate, call), type="agent")).value
         return (await self.services.tools.call(scope, name, self.toolbox.refs[call.name], call.args)).output
 
-    async def _delegate(self, call: ToolCall, scope: Scope) -> Json:
+    async def _delegate(self, call: RequestedCall, scope: Scope) -> Json:
         if scope.path.count("/tool#") > MAX_AGENT_DEPTH:
             raise ToolError(f"agents may call agents {MAX_AGENT_DEPTH} deep; do this yourself", code="too_deep")
         _require_valid(call, self.toolbox.tools[call.name].input_schema)
@@ -105,9 +104,9 @@ class Calls:
             raise finish.error
         return finish.output
 
-    async def _answer_here(self, scope: Scope, name: str, call: ToolCall) -> Json:
+    async def _answer_here(self, scope: Scope, name: str, call: RequestedCall) -> Json:
         """A built-in tool, or a refusal. Either is recorded as any other call is."""
-        built_in: list[tuple[Tool, Callable[[Attempt, JsonObject], Awaitable[Json]]]] = [
+        built_in: list[tuple[ToolDefinition, Callable[[Attempt, JsonObject], Awaitable[Json]]]] = [
             (SEARCH_TOOLS, self._search_tools),
             (SEARCH_MEMORY, self._search_memory),
             (READ_RESULT, self._read_result),
@@ -152,10 +151,10 @@ class Calls:
         if offset >= len(text):
             raise ToolError(f"the text has only {len(text)} characters", code="bad_arguments")
         # Masking finds the rest of a secret only after such a mark.
-        mark = "..." if attempt.scope.run.recorder.secrets.is_split_at(text, offset) else ""
+        mark = "..." if attempt.run.secrets.is_split_at(text, offset) else ""
         return mark + page(text, handle, self._result_tokens - 1, offset)
 
 
-def _require_valid(call: ToolCall, schema: JsonObject) -> None:
+def _require_valid(call: RequestedCall, schema: JsonObject) -> None:
     if found := violations(schema, call.args):
         raise ToolError(f"bad arguments for {call.name}: {explain(found)}", code="bad_arguments")

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from hames.definitions.agents import AgentSpec, Stage, StageWait
-from hames.definitions.templates import guard, references
+from hames.definitions.templates.render import guard, references
 from hames.errors import StepError
 from hames.journal.values import Json, JsonObject
-from hames.models.messages import Reply, ToolCall
+from hames.models.messages import Reply, RequestedCall
 
 # Counted in model turns in a row that brought nothing new.
 WARN_AT_REPEATS = 2
@@ -25,13 +25,13 @@ STOP_AT_REPEATS = 4
 
 
 @dataclass(slots=True)
-class Progress:
+class TurnState:
     """Where one turn of a conversation stands. None of this carries over to the next."""
 
     steps: int = 0
     rounds: int = 1  # each time that a person lets it go on, it gets its limits once more
     worked_s: float = 0.0
-    calls: Sequence[ToolCall] = ()  # asked for, and not yet made
+    calls: Sequence[RequestedCall] = ()  # asked for, and not yet made
     answer: Reply | None = None
     words: str = ""  # the last that the model said
     results: JsonObject = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Think:
 
 @dataclass(frozen=True, slots=True)
 class Act:
-    calls: Sequence[ToolCall]
+    calls: Sequence[RequestedCall]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class Enter:
 
 
 @dataclass(frozen=True, slots=True)
-class Wait:
+class WaitForSignal:
     wait: StageWait
 
 
@@ -72,7 +72,7 @@ class Close:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class Conclude:
     output: Json
 
 
@@ -83,10 +83,10 @@ class Limit:
     can_go_on: bool = True  # false if the limit is not this agent's own
 
 
-Move: TypeAlias = Think | Act | Enter | Wait | Close | Answer | Limit
+Move: TypeAlias = Think | Act | Enter | WaitForSignal | Close | Conclude | Limit
 
 
-def next_move(spec: AgentSpec, stage: Stage, progress: Progress, names: JsonObject) -> Move:
+def next_move(spec: AgentSpec, stage: Stage, progress: TurnState, names: JsonObject) -> Move:
     """`names` are what templates see."""
     agent = spec.agent
     if progress.calls:
@@ -99,7 +99,7 @@ def next_move(spec: AgentSpec, stage: Stage, progress: Progress, names: JsonObje
             return Enter(target)
     if progress.answer:
         waits = stage.wait and (stage.next or not progress.was_signalled)
-        return Wait(stage.wait) if stage.wait and waits else Answer(progress.answer.output)
+        return WaitForSignal(stage.wait) if stage.wait and waits else Conclude(progress.answer.output)
     if progress.steps >= agent.max_steps * progress.rounds:
         return Limit("max_steps", f"it has used up its max_steps of {agent.max_steps}")
     if agent.timeout and progress.worked_s >= agent.timeout * progress.rounds:
@@ -109,7 +109,7 @@ def next_move(spec: AgentSpec, stage: Stage, progress: Progress, names: JsonObje
     return Think()
 
 
-def _transition(spec: AgentSpec, stage: Stage, progress: Progress, names: JsonObject) -> Stage | None:
+def _transition(spec: AgentSpec, stage: Stage, progress: TurnState, names: JsonObject) -> Stage | None:
     """A guard that reads nothing says no more than "afterwards": after the stage's signal, or else its answer."""
     is_over = progress.was_signalled if stage.wait else progress.answer is not None
     due = (move for move in stage.next if is_over or references(move.when))

@@ -5,10 +5,10 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 
-from hames.agents import keywords, vectors
 from hames.journal.values import Json, encode
 from hames.kernel.host import Host
-from hames.store.conversations import similarities
+from hames.retrieval import keywords, vectors
+from hames.store.tables.thread_blocks import similarities
 from hames.tools.contract import ToolInfo
 from hames.tools.gate import Gate
 

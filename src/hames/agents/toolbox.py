@@ -8,7 +8,7 @@ from hames.errors import ToolError
 from hames.journal.values import JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
-from hames.models.messages import Tool
+from hames.models.messages import ToolDefinition
 from hames.models.tokens import estimate
 from hames.services import Services
 from hames.tools.contract import ToolInfo
@@ -33,7 +33,7 @@ class Toolbox:
     def is_agent(self, name: str) -> bool:
         return name in self._agents
 
-    async def offer(self, scope: Scope, intent: str, in_use: Sequence[str], tokens: int) -> list[Tool]:
+    async def offer(self, scope: Scope, intent: str, in_use: Sequence[str], tokens: int) -> list[ToolDefinition]:
         """Definitions within `tokens`, in a fixed order. None is down, or beyond the run's permissions."""
         withheld = await self._withheld(scope)
         self._usable = [tool for name, tool in self.tools.items() if name not in withheld]
@@ -53,7 +53,7 @@ class Toolbox:
 
     async def rank(self, attempt: Attempt, text: str, limit: int) -> list[str]:
         """Call it inside a step, since what it finds varies."""
-        host, use_vectors = attempt.scope.run.host, self._settings.vectors
+        host, use_vectors = attempt.run.host, self._settings.vectors
         ranked, attempt.detail["search"] = await routing.rank(host, self._usable, text, use_vectors=use_vectors)
         return [tool.name for tool in ranked[:limit]]
 
@@ -73,7 +73,7 @@ class Toolbox:
         return withheld
 
 
-def definition(tool: ToolInfo) -> Tool:
+def definition(tool: ToolInfo) -> ToolDefinition:
     return {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
 
 

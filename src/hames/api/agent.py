@@ -7,15 +7,13 @@ from typing import Any
 from hames.api.model import Model
 from hames.api.standalone import Standalone
 from hames.definitions.agents import AgentSpec, AgentTable
+from hames.definitions.base import Known, label_of
 from hames.definitions.keywords import from_keywords
-from hames.definitions.project import Known
-from hames.definitions.registry import label_of
 from hames.errors import ModelError, UsageError
-from hames.journal.usage import Usage
-from hames.kernel.run import Finish
-from hames.kernel.scope import Scope
-from hames.kernel.workflow_body import refuse_in_workflow_body
-from hames.models.output_types import output_type
+from hames.journal.values import Usage
+from hames.kernel.halts import Finish
+from hames.kernel.scope import Scope, refuse_in_workflow_body
+from hames.models.outputs import output_type
 from hames.runtime.objects import PythonAgent
 from hames.services import Services
 from hames.tools.python import PythonTool, tool
@@ -75,7 +73,7 @@ class Agent(PythonAgent):
             known = Known(tools, services.agents, (), services.models.names())
             if problems := list(self.spec.problems(known)):
                 raise _mistakes(problems)
-            request = {"params": scope.run.recorder.to_json(params or {}, "params"), "message": message}
+            request = {"params": scope.run.to_json(params or {}, "params"), "message": message}
             return await services.invoke(scope, self.spec.name, request)
 
         finish, usage = await self._standalone.run(body)

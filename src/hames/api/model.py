@@ -9,10 +9,9 @@ from hames.definitions.keywords import from_keywords
 from hames.definitions.models import ModelSpec, OnOverflow
 from hames.errors import UsageError
 from hames.journal.values import File
-from hames.kernel.run import Finish
-from hames.kernel.scope import Scope
-from hames.kernel.workflow_body import refuse_in_workflow_body
-from hames.models.exchange import Provider
+from hames.kernel.halts import Finish
+from hames.kernel.scope import Scope, refuse_in_workflow_body
+from hames.models.provider import Provider
 from hames.services import Services
 
 T = TypeVar("T")

@@ -5,19 +5,22 @@ import contextlib
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 from hames.api.model import Model
 from hames.clock import Clock
-from hames.dispatch.control import Control
-from hames.dispatch.programs import Caller
 from hames.errors import RunError, UsageError
 from hames.journal.events import Event, Kind
 from hames.journal.values import File, Json, JsonObject, is_file
-from hames.kernel.run import Finish
-from hames.kernel.workflow_body import refuse_in_workflow_body
+from hames.kernel.halts import Finish
+from hames.kernel.scope import refuse_in_workflow_body
+from hames.runs.caller import LOCAL, Caller, local_caller
+from hames.runs.following import Follower, follow_until, settle
+from hames.runs.interface import Resolution
+from hames.runs.service import RunService
+from hames.runs.views import lacks_worker, view
 from hames.runtime.catalog import Runnable, from_agent_object, from_function
-from hames.runtime.engine import LOCAL, Engine
+from hames.runtime.engine import Engine
 from hames.runtime.objects import PythonAgent
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.store.records import RunRecord
@@ -25,7 +28,6 @@ from hames.tools.hooks import Hook
 from hames.tools.python import PythonTool
 
 Target = str | PythonWorkflow | PythonAgent
-Resolution = Literal["done", "retry", "fail"]
 
 # How long `result` waits for some other process to take a run whose code this one lacks.
 NO_WORKER_AFTER_S = 5.0
@@ -72,7 +74,8 @@ class Runtime:
             else:
                 await self._engine.__aexit__()
                 raise
-        self._engine.worker.takes_all = self._takes_all
+        if self._takes_all:
+            self._engine.worker.take_all_runs()
         self._engine.host.observers.append(self._let_go_if_ended)
         self._open = True
         return self
@@ -116,8 +119,7 @@ class Runtime:
 
     async def find(self, id: str, *, user: str | None = None) -> "RunHandle":
         """A handle on any run of the store. Its answers are recorded as `user`'s."""
-        engine = self._opened()
-        return RunHandle(self, await engine.control.find(LOCAL.tenant, id), engine.caller(user))
+        return RunHandle(self, await RunService(self._opened()).find(id), user)
 
     async def _start(
         self,
@@ -131,9 +133,8 @@ class Runtime:
     ) -> "RunHandle":
         refuse_in_workflow_body("Starting a run", "ctx.step, or await the other workflow with this ctx")
         engine = self._opened()
-        caller = engine.caller(user, roles)
-        record = await engine.start(_runnable(target), params, message=message, id=id, thread=thread, caller=caller)
-        return RunHandle(self, record, caller)
+        runs = RunService(engine, local_caller(engine.settings, user, roles))
+        return RunHandle(self, await runs.start(_runnable(target), params, message=message, id=id, thread=thread), user)
 
     def _opened(self) -> Engine:
         if not self._open:
@@ -151,13 +152,13 @@ class Runtime:
 
 
 class RunHandle:
-    """One run. Answers return once they are on disk."""
+    """One run. Answers return once they are on disk. The code that holds a handle is trusted, so they need no role."""
 
-    def __init__(self, runtime: Runtime, record: RunRecord, caller: Caller) -> None:
+    def __init__(self, runtime: Runtime, record: RunRecord, user: str | None) -> None:
         self.id = record.id
         self._runtime = runtime
         self._record = record
-        self._caller = caller
+        self._caller = Caller(user or LOCAL.user)
 
     def __repr__(self) -> str:
         return f"RunHandle({self.id!r})"
@@ -168,71 +169,70 @@ class RunHandle:
             await asyncio.wait([task])
             active = None if task.cancelled() else task.result()
             if active and isinstance(active.halted, Finish) and not active.halted.error:
-                return active.recorder.secrets.mask({"output": active.halted.output})["output"]
-        async with contextlib.aclosing(self._control.watch(self._record)) as states:
-            async for record in states:
+                return active.view.secrets.mask({"output": active.halted.output})["output"]
+        with Follower(self._engine, self._record) as follower:
+            while True:
+                record = (await follower.next_update()).run
                 has_result = record.is_settled and record.status != "waiting"
-                if has_result or await self._control.lacks_worker(record, NO_WORKER_AFTER_S):
+                if has_result or await lacks_worker(self._engine, record, NO_WORKER_AFTER_S):
                     break
-        run = await self._control.view(record)
+        run = await view(self._engine, record)
         if run["status"] != "succeeded":
             raise RunError(run)
         return run["output"]
 
     async def settled(self) -> JsonObject:
         """The run, once it has ended or needs someone."""
-        return await self._control.view(await self._engine.settle(self._record))
+        return await view(self._engine, await settle(self._engine, self._record))
 
     async def show(self) -> JsonObject:
         """The run as it is now."""
-        return await self._control.view(await self._current())
+        return await self._runs.show(self.id)
 
     async def signal(self, name: str, data: Any = None) -> None:
-        await self._control.signal(await self._current(), name, data, self._caller)
+        await self._runs.signal(self.id, name, data)
 
     async def approve(self, wait: str | None = None, *, comment: str | None = None) -> None:
-        await self._control.approve(await self._current(), wait, True, self._caller, comment)
+        await self._runs.approve(self.id, wait, True, comment)
 
     async def reject(self, wait: str | None = None, *, comment: str | None = None) -> None:
-        await self._control.approve(await self._current(), wait, False, self._caller, comment)
+        await self._runs.approve(self.id, wait, False, comment)
 
     async def resolve(self, resolution: Resolution, output: Any = None, *, wait: str | None = None) -> None:
         """Say what became of an effect that is in doubt. With "done", `output` stands for its result."""
         if resolution not in get_args(Resolution):
             raise UsageError(f"a resolution is done, retry or fail, not {resolution!r}")
-        record = await self._current()
-        if warning := await self._control.resolve(record, wait, resolution, self._caller, output):
+        record = await self._runs.find(self.id)
+        for warning in await self._runs.resolve(self.id, wait, resolution, output):
             log.warning("%s", warning)
         if record.ended_at is not None:  # Nobody follows a run that has ended, so nobody else would read the answer.
-            await self._control.follow(record, lambda run: run.mail_read > record.mail_posted and run.owner is None)
+            await follow_until(
+                self._engine, record, lambda run: run.mail_read > record.mail_posted and run.owner is None
+            )
 
     async def cancel(self, *, force: bool = False) -> None:
         """Effects in flight get 10 s to end, so that they are not left in doubt. `force` does not wait."""
-        await self._control.cancel(await self._current(), self._caller, force=force)
+        await self._runs.cancel(self.id, force=force)
         self._runtime._keep_advancing(self._record)
 
     async def retry(self) -> None:
         """Go on from the failed steps. The runtime advances it from here, as if it had started it."""
-        await self._control.retry(await self._current(), self._caller)
+        await self._runs.retry(self.id)
         self._runtime._keep_advancing(self._record)
 
     async def read_file(self, file: JsonObject) -> File:
         """The bytes behind a file's value in the run's output."""
         if not is_file(file):
             raise UsageError(f"read_file takes a file's value, {{file, name, content_type, size}}, not {file!r:.200}")
-        data = await self._engine.store.blobs.get(self._record.tenant, file["file"])
-        return File(data, file["name"], file["content_type"])
+        return File(await self._runs.download(file), file["name"], file["content_type"])
 
     @property
     def _engine(self) -> Engine:
         return self._runtime._opened()
 
     @property
-    def _control(self) -> Control:
-        return self._engine.control
-
-    async def _current(self) -> RunRecord:
-        return await self._control.refresh(self._record)
+    def _runs(self) -> RunService:
+        return RunService(self._engine, self._caller)
 
 
 def _runnable(target: Target) -> str | Runnable:

@@ -7,15 +7,18 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from hames.dispatch.worker import WorkerSettings
 from hames.errors import RunError
-from hames.journal.usage import Usage
-from hames.journal.values import JsonObject
-from hames.kernel.run import Finish
+from hames.journal.values import JsonObject, Usage
+from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
+from hames.runs.following import follow_until, settle
+from hames.runs.service import RunService
+from hames.runs.views import view
 from hames.runtime.catalog import Runnable
-from hames.runtime.engine import LOCAL, Engine
+from hames.runtime.engine import Engine
 from hames.services import Services
-from hames.store.erasure import erase_run
+from hames.store.maintenance.erasure import erase_run
 from hames.store.records import RunRecord
 
 Body: TypeAlias = Callable[[Services, Scope], Awaitable[Finish]]
@@ -48,9 +51,9 @@ class Standalone:
                 finishes.append(Finish(error=error))
             return finishes[-1]
 
-        record = await engine.start(Runnable("call", "python", program))
+        record = await RunService(engine).start(Runnable("call", "python", program))
         try:
-            run = await engine.control.view(await engine.settle(record))
+            run = await view(engine, await settle(engine, record))
         finally:
             await asyncio.shield(_forget(engine, record))
         if not finishes:
@@ -97,8 +100,7 @@ def _explained(wait: JsonObject) -> JsonObject:
 
 async def _keep_open(models: Mapping[str, Any], opened: asyncio.Future[Engine]) -> None:
     try:
-        async with Engine(None, models=models) as engine:
-            engine.shutdown_grace_s = 0
+        async with Engine(None, models=models, worker_settings=WorkerSettings(shutdown_grace_s=0)) as engine:
             opened.set_result(engine)
             await asyncio.Event().wait()
     except Exception as error:
@@ -109,8 +111,9 @@ async def _keep_open(models: Mapping[str, Any], opened: asyncio.Future[Engine]) 
 
 async def _forget(engine: Engine, record: RunRecord) -> None:
     """Stop the run if its caller has left or it waits for someone, and free its memory."""
-    if (record := await engine.control.refresh(record)).ended_at is None:
-        await engine.control.cancel(record, LOCAL, force=True)
-        record = await engine.control.follow(record, lambda run: run.ended_at is not None and run.is_settled)
+    runs = RunService(engine)
+    if (record := await runs.find(record.id)).ended_at is None:
+        await runs.cancel(record.id, force=True)
+        record = await follow_until(engine, record, lambda run: run.ended_at is not None and run.is_settled)
     engine.worker.bindings.forget(record.uid)
     await erase_run(engine.store, replace(record, needs_answer=False))  # Nobody can resolve a doubt in here.

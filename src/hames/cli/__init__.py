@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from hames.cli.exit_codes import BAD_USAGE
+
 USAGE = """\
 Usage: hames COMMAND [OPTIONS]
 
@@ -17,7 +19,6 @@ Options, before or after the command:
   --project DIR  The project folder; by default the current one.
   --json         Write one JSON document to standard output.
   --version      Show the version."""
-BAD_USAGE = 2
 # The options that may stand before the command, and how many words each takes up.
 _LEADING = {"--json": 1, "--project": 2, "--url": 2, "--key": 2, "--user": 2, "--role": 2, "--tenant": 2}
 

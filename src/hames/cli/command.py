@@ -16,13 +16,12 @@ from typing import Annotated, Any
 
 import typer
 
-from hames.cli import BAD_USAGE
+from hames.cli.exit_codes import BAD_USAGE, FAILED
 from hames.cli.invocation import Invocation
 from hames.cli.terminal import Terminal
 from hames.definitions.wording import unknown
 from hames.errors import HamesError, UsageError
 
-FAILED = 1
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
 WaitArgument = Annotated[str | None, typer.Argument(metavar="WAIT", help="Its id or path, if several are open.")]
 IdOption = Annotated[str | None, typer.Option("--id", metavar="ID", help="If this run exists, follow it.")]
@@ -56,7 +55,7 @@ def command(function: Callable[..., Any]) -> Callable[..., int]:
 
 
 def client_command(function: Callable[..., Any]) -> Callable[..., int]:
-    """For a command that uses `Invocation.client`. Adds --user, --role, --tenant, --url and --key as well."""
+    """For a command that uses `Invocation.runs`. Adds --user, --role, --tenant, --url and --key as well."""
     return _with_options(function, _FOR_CLIENTS + _FOR_ALL)
 
 

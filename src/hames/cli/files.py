@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.client import Client
 from hames.errors import UsageError
 from hames.journal.values import File, Json, JsonObject, is_file
+from hames.runs.interface import Runs
 
 MAX_INPUT_BYTES = 100 * 2**20
 MAX_NAME_BYTES = 200
@@ -45,11 +45,11 @@ def files_in(value: Json) -> Iterator[JsonObject]:
             yield from files_in(item)
 
 
-async def save_files(client: Client, output: Json, folder: Path) -> list[Path]:
+async def save_files(runs: Runs, output: Json, folder: Path) -> list[Path]:
     """A name comes from data, so it never leaves `folder`, and never replaces a file with other contents."""
     saved = []
     for file in files_in(output):
-        data = await client.download(file)
+        data = await runs.download(file)
         path = next(path for path in _candidates(folder, str(file["name"])) if _is_free_for(path, data))
         path.write_bytes(data)
         saved.append(path)

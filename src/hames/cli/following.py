@@ -1,28 +1,31 @@
 """Following a run until it ends or needs someone, and saying how it went."""
 
 import asyncio
+import contextlib
+import os
+import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from hames.cli import report
-from hames.cli.client import Client
-from hames.cli.failures import failure_of
+from hames.cli.exit_codes import FAILED, NEEDS_SOMEONE
 from hames.cli.files import files_in, make_folder, save_files
-from hames.cli.interrupts import interruptible
 from hames.cli.invocation import Invocation
-from hames.cli.progress import STYLES, Progress
+from hames.cli.progress import STYLES, ProgressDisplay
+from hames.cli.report import failure_of
 from hames.errors import Conflict, Forbidden
 from hames.journal.values import JsonObject
+from hames.runs.interface import Runs
 
-_EXIT_CODES = {"succeeded": 0, "failed": 1, "cancelled": 1}
-_NEEDS_SOMEONE = 3
+_EXIT_CODES = {"succeeded": 0, "failed": FAILED, "cancelled": FAILED}
 _ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "": None, "l": None, "later": None}
 
 
 async def act_and_follow(
     call: Invocation,
-    act: Callable[[Client], Awaitable[str]],
+    act: Callable[[Runs], Awaitable[str]],
     out: Path | None = None,
     *,
     starts: bool = False,
@@ -32,58 +35,56 @@ async def act_and_follow(
     make_folder(out)
     since = event_time_now()
     with interruptible(call) as followed:
-        async with call.client(starts=starts) as client:
-            followed.id = await act(client)
-            run = await (client.run(followed.id) if detach else follow(call, client, followed.id, since))
-            await conclude(call, client, run, out, only_id=detach)
+        async with call.runs(starts=starts) as runs:
+            followed.id = await act(runs)
+            run = await (runs.show(followed.id) if detach else follow(call, runs, followed.id, since))
+            await conclude(call, runs, run, out, only_id=detach)
     return 0 if detach else exit_code(run)
 
 
 async def steer_and_follow(
-    call: Invocation, id: str, steer: Callable[[Client], Awaitable[object]], out: Path | None = None
+    call: Invocation, id: str, steer: Callable[[Runs], Awaitable[object]], out: Path | None = None
 ) -> int:
-    async def act(client: Client) -> str:
-        await steer(client)
+    async def act(runs: Runs) -> str:
+        await steer(runs)
         return id
 
     return await act_and_follow(call, act, out)
 
 
-async def follow(call: Invocation, client: Client, id: str, since: float) -> JsonObject:
+async def follow(call: Invocation, runs: Runs, id: str, since: float) -> JsonObject:
     """Show progress from the time `since` and, at a terminal, ask for each approval."""
-    progress = Progress(call.terminal, since)
+    progress = ProgressDisplay(call.terminal, since)
     asked: set[str] = set()
     while True:
         animation = asyncio.create_task(progress.animate())
         try:
-            run = await client.follow(id, progress.hear)
+            run = await runs.follow(id, progress.hear)
         finally:
             animation.cancel()
             await asyncio.wait([animation])
-        if not await ask_next_approval(call, client, run, asked):
+        if not await ask_next_approval(call, runs, run, asked):
             return run
 
 
-async def conclude(
-    call: Invocation, client: Client, run: JsonObject, out: Path | None, *, only_id: bool = False
-) -> None:
+async def conclude(call: Invocation, runs: Runs, run: JsonObject, out: Path | None, *, only_id: bool = False) -> None:
     terminal = call.terminal
     terminal.note(report.headline(run), STYLES.get(run["status"]))
-    for line in report.explanation(call, run, await failure_of(client, run)):
+    for line in report.explanation(call, run, await failure_of(runs, run)):
         terminal.note(line)
     terminal.result(run, run["id"] if only_id else "" if run["output"] is None else report.as_text(run["output"]))
     if out:
-        await save_output(call, client, run, out)
+        await save_output(call, runs, run, out)
     elif any(files_in(run["output"])):
         terminal.note(f"To save its files: {call.spell('show', run['id'], options=['--out', '.'])}")
 
 
-async def save_output(call: Invocation, client: Client, run: JsonObject, out: Path) -> None:
-    for path in await save_files(client, run["output"], out):
+async def save_output(call: Invocation, runs: Runs, run: JsonObject, out: Path) -> None:
+    for path in await save_files(runs, run["output"], out):
         call.terminal.note(f"Saved {path}")
 
 
-async def ask_next_approval(call: Invocation, client: Client, run: JsonObject, asked: set[str]) -> bool:
+async def ask_next_approval(call: Invocation, runs: Runs, run: JsonObject, asked: set[str]) -> bool:
     """False if there is none to ask for. `asked` gains its id, so that one put off until later is not asked again."""
     wait = next((each for each in run["waits"] if each["kind"] == "approval" and each["id"] not in asked), None)
     if wait is None or not call.terminal.can_ask:
@@ -95,7 +96,7 @@ async def ask_next_approval(call: Invocation, client: Client, run: JsonObject, a
         answer = (await call.terminal.ask("Approve? [y]es, [n]o, [l]ater: ") or "").lower()
     try:
         if (approved := _ANSWERS[answer]) is not None:
-            await client.approve(run["id"], wait["id"], approved, None)
+            await runs.approve(run["id"], wait["id"], approved, None)
     except (Conflict, Forbidden) as error:  # it timed out, or was answered elsewhere, while the question stood
         call.terminal.note(error.message, "yellow")
     return True
@@ -107,4 +108,42 @@ def event_time_now() -> float:
 
 
 def exit_code(run: JsonObject) -> int:
-    return _EXIT_CODES.get(run["status"], _NEEDS_SOMEONE)
+    return _EXIT_CODES.get(run["status"], NEEDS_SOMEONE)
+
+
+@dataclass(slots=True)
+class Followed:
+    id: str | None = None  # the run's, once there is one
+
+
+@contextlib.contextmanager
+def interruptible(call: Invocation) -> Iterator[Followed]:
+    """The first signal cancels this task, so open the engine inside: it hands the run back. A second does not wait."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+    followed = Followed()
+    received: list[int] = []
+
+    def stop(number: int, _frame: object) -> None:
+        if received:
+            os._exit(128 + number)
+        received.append(number)
+        loop.call_soon_threadsafe(task.cancel)
+
+    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield followed
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        _say_how_to_go_on(call, followed.id)
+        os._exit(128 + received[0])  # a tool's thread that is still blocked would hold up an ordinary exit
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _say_how_to_go_on(call: Invocation, id: str | None) -> None:
+    call.terminal.note("\nInterrupted." + (f" To go on: {call.spell('resume', id)}" if id else ""))
+    if call.terminal.json:
+        call.terminal.result({"error": {"code": "interrupted", "message": "interrupted", "run": id}})

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from hames.cli.terminal import Terminal, one_line
 from hames.journal import paths
-from hames.journal.events import Kind
+from hames.journal.events import JournalEvent, Kind
 from hames.journal.values import JsonObject
 
 FRAME_S = 0.1
@@ -23,7 +23,7 @@ STYLES = {
 _ENDINGS = (Kind.SCOPE_DONE, Kind.SCOPE_FAILED, Kind.STEP_DONE, Kind.STEP_FAILED)
 
 
-class Progress:
+class ProgressDisplay:
     """Events from before `since` only tell it what is under way."""
 
     def __init__(self, terminal: Terminal, since: float) -> None:
@@ -34,7 +34,7 @@ class Progress:
         self._items_done: dict[str, int] = {}
         self._displays: dict[str, str] = {}  # what each task's latest tool call says for people
 
-    def hear(self, event: JsonObject) -> None:
+    def hear(self, event: JournalEvent) -> None:
         if event["seq"] < self._next_seq:
             return
         self._next_seq = event["seq"] + 1

@@ -1,11 +1,17 @@
 """A run in words: how it ended, what it waits for, and the commands that take it further."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 
-from hames.cli.failures import Failure, frame_at, own_frame
 from hames.cli.invocation import Invocation
 from hames.cli.terminal import as_json, one_line, table
+from hames.errors import HamesError
+from hames.journal import paths
+from hames.journal.events import JournalEvent, Kind
 from hames.journal.values import Json, JsonObject
+from hames.runs.interface import Runs
 
 MAX_WAITS_SHOWN = 10
 _ROUTINE_FIELDS = ("id", "kind", "path", "since", "signal", "message", "traceback")
@@ -22,7 +28,7 @@ def headline(run: JsonObject) -> str:
     return f"Run {run['id']} {verb}{run['status']}" + (f" ({'; '.join(notes)})." if notes else ".")
 
 
-def explanation(call: Invocation, run: JsonObject, failure: Failure) -> Iterator[str]:
+def explanation(call: Invocation, run: JsonObject, failure: "FailureHints") -> Iterator[str]:
     """Why the run gave no output, and what to type next."""
     if (error := run["error"]) and run["status"] == "failed":
         yield f"Error{' in ' + error['path'] if error['path'] else ''} ({error['code']}): {error['message']}"
@@ -61,7 +67,7 @@ def describe_wait(wait: JsonObject) -> Iterator[str]:
             yield f"  {name}: {text if len(text) > 100 else one_line(value)}".replace("\n", "\n  ")
 
 
-def details(call: Invocation, run: JsonObject, failure: Failure) -> str:
+def details(call: Invocation, run: JsonObject, failure: "FailureHints") -> str:
     fields = ("id", "name", "version", "status", "stop_reason", "user", "thread", "created_at", "ended_at")
     facts = [*((name, run.get(name)) for name in fields), ("usage", _usage(run["usage"]))]
     sections = [
@@ -73,7 +79,7 @@ def details(call: Invocation, run: JsonObject, failure: Failure) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def moment(run: JsonObject, events: list[JsonObject]) -> str:
+def moment(run: JsonObject, events: list[JournalEvent]) -> str:
     """A run as it stood at one of its steps."""
     at = run["at"]
     facts = [("id", run["id"]), ("at", at["path"]), ("time", at["time"]), ("usage", _usage(run["usage"]))]
@@ -107,3 +113,56 @@ def _usage(usage: JsonObject) -> str:
         return ""
     cost = "" if usage["usd"] is None else f", ${usage['usd']:.4f}"
     return f"{usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out{cost}"
+
+
+_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
+_LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3[^/]*/")
+
+
+@dataclass(frozen=True, slots=True)
+class FailureHints:
+    frame: str | None = None
+    may_lie_in_files: bool = False  # which a retry does not read again, unlike Python code
+    fork_at: str | None = None
+
+
+async def failure_of(runs: Runs, run: JsonObject) -> FailureHints:
+    if run["status"] == "failed" and run["error"]:
+        with suppress(HamesError):  # a run is still shown when its archive is out of reach
+            return _read_failure(run, await runs.events(run["id"]))
+    return FailureHints()
+
+
+def frame_at(events: list[JournalEvent], path: str) -> str | None:
+    """Where the user's code raised, if that is how the task or call at `path` last ended."""
+    return _frame_of(_last_outcome(events, path))
+
+
+def own_frame(traceback: str) -> str | None:
+    """The innermost frame that is neither Hames's nor a library's. The traceback may come from another machine."""
+    frames = _FRAME.findall(traceback)
+    # The kernel caught the exception, so its frame tells where Hames is installed.
+    ours = tuple(file.rpartition("kernel/")[0] for file, _, _ in frames if "/hames/kernel/" in file)
+    for file, line, function in reversed(frames):
+        if not (file.startswith(ours) or _LIBRARY.search(file)):
+            return f"{file}:{line}, in {function}"
+    return None
+
+
+def _read_failure(run: JsonObject, events: list[JournalEvent]) -> FailureHints:
+    path = run["error"]["path"]
+    step = _last_outcome(events, path)
+    ending: JsonObject = next((event["data"] for event in reversed(events) if event["kind"] == Kind.RUN_ENDED), {})
+    frame = _frame_of(ending) or _frame_of(step)
+    is_in_python = frame or not path or step.get("type") == "function"
+    can_fork = events and not run["waits"] and "eval" not in events[0]["data"]
+    return FailureHints(frame, run["kind"] in ("workflow", "agent") or not is_in_python, path if can_fork else None)
+
+
+def _last_outcome(events: list[JournalEvent], path: str | None) -> JsonObject:
+    outcomes = (event for event in reversed(events) if event["kind"] in (Kind.STEP_DONE, Kind.STEP_FAILED))
+    return next((event["data"] for event in outcomes if paths.shown(event["path"]) == path), {})
+
+
+def _frame_of(outcome: JsonObject) -> str | None:
+    return own_frame((outcome.get("detail") or {}).get("traceback", ""))

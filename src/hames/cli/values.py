@@ -5,8 +5,7 @@ import json
 from pathlib import Path
 
 from hames.cli.files import read_file
-from hames.definitions.params import field_schema
-from hames.definitions.schemas import violations
+from hames.definitions.schema.checks import field_schema, violations
 from hames.errors import UsageError
 from hames.journal.blobs import to_json_with_files
 from hames.journal.values import File, Json, JsonObject

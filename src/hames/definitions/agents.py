@@ -2,19 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hames.definitions.base import NAME, VERSION, BudgetSpec, Duration, Schema, Spec, Text
-from hames.definitions.documents import Findings, Location
-from hames.definitions.sources import FileTemplate
-from hames.definitions.templates import Guard, Template, TextTemplate, references
+from hames.definitions.base import NAME, VERSION, BudgetSpec, Duration, Known, Schema, Spec, Text
+from hames.definitions.loading.locations import Findings, Location
+from hames.definitions.loading.sources import FileTemplate
+from hames.definitions.templates.render import Guard, Template, TextTemplate, references
 from hames.definitions.wording import unknown
 from hames.journal.values import Json, JsonObject
-
-if TYPE_CHECKING:
-    from hames.definitions.project import Known
 
 TEMPLATE_NAMES = ("params", "results", "run")
 # A signal of this name is a person's new message to an agent that is at work.
@@ -137,7 +134,7 @@ class AgentSpec(Spec):
         chosen = expand(stage.tools, own or tools)
         return {name: ref if "@" in ref else own.get(name, ref) for name, ref in chosen.items()}
 
-    def problems(self, known: "Known") -> Findings:
+    def problems(self, known: Known) -> Findings:
         agent = self.agent
         for place, model in ((("model",), agent.model), (("context", "summary_model"), agent.context.summary_model)):
             if model and model not in known.models:
@@ -167,7 +164,7 @@ class AgentSpec(Spec):
             if stage.wait and stage.wait.remind:
                 yield ("stages", index, "wait", "remind", "args"), stage.wait.remind.args
 
-    def _stage_problems(self, place: Location, stage: Stage, known: "Known") -> Findings:
+    def _stage_problems(self, place: Location, stage: Stage, known: Known) -> Findings:
         names = [each.name for each in self.stages]
         if self.stage(stage.name) is not stage:
             yield (*place, "name"), f"two stages are named '{stage.name}'"
@@ -200,14 +197,14 @@ def expand(patterns: Sequence[str], names: Iterable[str]) -> dict[str, str]:
     return refs
 
 
-def _tool_problems(place: Location, patterns: Sequence[str], known: "Known") -> Findings:
+def _tool_problems(place: Location, patterns: Sequence[str], known: Known) -> Findings:
     for index, ref in enumerate(patterns):
         matches = is_glob(ref) and expand([ref], known.tools)
         if not (matches or known.has_tool(ref) or ref in known.agents):
             yield (*place, index), unknown("tool", ref, [*known.tools, *known.agents])
 
 
-def _name_problems(place: Location, template: Json, results: set[str], known: "Known") -> Findings:
+def _name_problems(place: Location, template: Json, results: set[str], known: Known) -> Findings:
     """A misspelt result matters most under `is defined`, where it would be false for ever."""
     for name, *fields in sorted(references(template)):
         if name not in TEMPLATE_NAMES:

@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Generic, Literal, Protocol, TypeAlias, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from hames.definitions.schema_shapes import written_schema_mistake
+from hames.definitions.schema.checks import written_schema_mistake
 from hames.journal.values import JsonObject
 
 NAME = r"^\w[\w.-]{0,127}$"
@@ -74,3 +77,83 @@ Effect: TypeAlias = Literal["read", "idempotent", "once"]
 class BudgetSpec(Spec):
     tokens: int | None = Field(None, gt=0)
     usd: float | None = Field(None, gt=0)
+
+
+def check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("must be a URL that starts with http:// or https://")
+    if "{" in parts.netloc:
+        raise ValueError("a {placeholder} may not stand in the host")
+    if "{{" in url:
+        raise ValueError("a URL takes an argument as {name}, with single braces")
+    if parts.port == 0:  # reading it raises a ValueError for a port that is no number
+        raise ValueError("the port may not be 0")
+    return url
+
+
+class Versioned(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> str | None: ...
+
+
+Entry = TypeVar("Entry", bound=Versioned)
+
+
+def label_of(name: str, version: str | None) -> str:
+    return f"{name}@{version}" if version else name
+
+
+class Registry(Generic[Entry]):
+    """Iterating gives the highest version of each name."""
+
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self._by_name: dict[str, list[Entry]] = {}
+        for entry in sorted(entries, key=lambda entry: (entry.name, _rank(entry.version))):
+            self._by_name.setdefault(entry.name, []).append(entry)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return (versions[-1] for versions in self._by_name.values())
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def get(self, ref: str) -> Entry | None:
+        """By `name`, which means the highest version, or by `name@version`."""
+        name, at, version = ref.partition("@")
+        return next((entry for entry in reversed(self.versions(name)) if not at or entry.version == version), None)
+
+    def all_versions(self) -> list[Entry]:
+        return [each for latest in self for each in self.versions(latest.name)]
+
+    def versions(self, name: str) -> list[Entry]:
+        """Lowest first."""
+        return self._by_name.get(name, [])
+
+
+def _rank(version: str | None) -> tuple[object, ...]:
+    """No version < 1.9 < 1.10.0-rc.1 < 1.10.0."""
+    release, _, prerelease = (version or "").partition("+")[0].removeprefix("v").partition("-")
+    return _naturally(release), not prerelease, _naturally(prerelease)
+
+
+def _naturally(text: str) -> list[tuple[int, str]]:
+    return [(int(digits or -1), letters) for digits, letters in re.findall(r"(\d+)|([^\d.]+)", text)]
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    """What definitions may refer to, as `name` and as `name@version`."""
+
+    tools: Collection[str]
+    agents: Collection[str]
+    workflows: Collection[str]
+    models: Collection[str]
+
+    def has_tool(self, ref: str) -> bool:
+        """`name.*` stands for the tools of a server that could not be asked."""
+        families = (f"{ref[:position]}.*" for position, sign in enumerate(ref) if sign == ".")
+        return ref in self.tools or any(family in self.tools for family in families)

@@ -3,19 +3,15 @@
 import re
 import shlex
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from hames.definitions.base import NAME, VERSION, Duration, Effect, HeaderName, Schema, Spec, Text
-from hames.definitions.documents import Findings
-from hames.definitions.sources import FileDocument, Origin
-from hames.definitions.templates import Guard, Template, references
+from hames.definitions.base import NAME, VERSION, Duration, Effect, HeaderName, Known, Schema, Spec, Text, check_url
+from hames.definitions.loading.locations import Findings
+from hames.definitions.loading.sources import FileDocument, Origin
+from hames.definitions.templates.render import Guard, Template, references
 from hames.definitions.wording import unknown
-
-if TYPE_CHECKING:
-    from hames.definitions.project import Known
 
 PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 KINDS = ("endpoint", "command", "mcp", "openapi")
@@ -37,19 +33,6 @@ _KEYS_OF_KINDS = {
     "only": ("mcp", "openapi"),
     "overrides": ("mcp", "openapi"),
 }
-
-
-def check_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("must be a URL that starts with http:// or https://")
-    if "{" in parts.netloc:
-        raise ValueError("a {placeholder} may not stand in the host")
-    if "{{" in url:
-        raise ValueError("a URL takes an argument as {name}, with single braces")
-    if parts.port == 0:  # reading it raises a ValueError for a port that is no number
-        raise ValueError("the port may not be 0")
-    return url
 
 
 def _check_regex(pattern: str) -> str:
@@ -256,7 +239,7 @@ class ToolSpec(NamedTool):
             self._require_host_to_wait_for(policy)
         return self
 
-    def problems(self, known: "Known") -> Findings:
+    def problems(self, known: Known) -> Findings:
         yield from self.policy_problems(known.has_tool, known.tools)
         yield from _unknown_names(("headers",), self.headers, ("args", "run"))
         for pattern, policy in self.overrides.items():

@@ -6,14 +6,13 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hames.definitions.fleet import TemporalSettings
-from hames.dispatch.programs import Programs
-from hames.dispatch.worker import Worker, WorkerSettings
+from hames.definitions.settings import TemporalSettings
+from hames.dispatch.worker import Programs, Worker, WorkerSettings
 from hames.extras import needs_extra
 from hames.journal.events import Event
 from hames.kernel.host import Host
-from hames.store import offers
 from hames.store.records import RunRecord
+from hames.store.tables.outbox import orphans
 
 if TYPE_CHECKING:
     from hames.dispatch.temporal.link import TemporalLink
@@ -46,18 +45,14 @@ class FleetWorker(Worker):
         self._adopted: dict[str, asyncio.Event] = {}
         super().__init__(host, programs, settings)
 
-    @property
-    def takes_all(self) -> bool:
-        return self._link is not None
-
-    @takes_all.setter
-    def takes_all(self, wanted: bool) -> None:
-        if wanted and self._link is None:
+    def take_all_runs(self) -> None:
+        if self._link is None:
             with needs_extra("temporal", "The Temporal dispatcher"):
                 from hames.dispatch.temporal.link import TemporalLink
             self._link = TemporalLink(
-                self._host, self._temporal, self._folder, self.see_through, self.settings.max_runs
+                self._host, self._temporal, self._folder, self.advance_placed, self.settings.max_runs
             )
+        super().take_all_runs()
 
     async def drain(self, grace_s: float) -> None:
         await asyncio.gather(super().drain(grace_s), *([self._link.close()] if self._link else []))
@@ -70,7 +65,7 @@ class FleetWorker(Worker):
         if adopted := self._adopted.get(record.uid):
             adopted.set()
 
-    async def see_through(self, uid: str) -> RunRecord | None:
+    async def advance_placed(self, uid: str) -> RunRecord | None:
         """Advance a run that Temporal placed here, until it has ended or parked. None if it was erased.
 
         Temporal also retries when it was itself away. So a run with a live owner is only watched, never taken.
@@ -103,8 +98,8 @@ class FleetWorker(Worker):
     async def _due(self, now: float) -> list[RunRecord]:
         if not self.takes_all:
             return [run for run in await super()._due(now) if self.serves(run.name)]
-        orphans = await offers.orphans(self._store, now - ORPHAN_WAIT_S)
-        uids = self._placed.keys() | {run.uid for run in orphans if self.serves(run.name)}
+        orphaned = await orphans(self._store, now - ORPHAN_WAIT_S)
+        uids = self._placed.keys() | {run.uid for run in orphaned if self.serves(run.name)}
         return await self._due_among(uids, now) if uids else []
 
     def serves(self, name: str) -> bool:

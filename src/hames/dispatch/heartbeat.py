@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 
-from hames.store.database import Presence
+from hames.store.drivers.database import Liveness
 
 RENEWALS_PER_LEASE = 4
 
@@ -12,8 +12,8 @@ log = logging.getLogger("hames.worker")
 
 
 class Heartbeat:
-    def __init__(self, presence: Presence, worker: str, lease_s: float, hung_after_s: float) -> None:
-        self._presence = presence
+    def __init__(self, liveness: Liveness, worker: str, lease_s: float, hung_after_s: float) -> None:
+        self._liveness = liveness
         self._worker = worker
         self._lease_s = lease_s
         self._hung_after_s = hung_after_s
@@ -22,13 +22,13 @@ class Heartbeat:
         self._thread = threading.Thread(target=self._renew, name="hames-heartbeat", daemon=True)
 
     async def start(self) -> None:
-        await self._presence.join(self._worker, self._lease_s)
+        await self._liveness.join(self._worker, self._lease_s)
         self._thread.start()
 
     async def stop(self) -> None:
         self._stopped.set()
         self._thread.join(self._lease_s)
-        await self._presence.leave(self._worker)
+        await self._liveness.leave(self._worker)
 
     def tick(self) -> None:
         """Called from the event loop, to show that it turns."""
@@ -38,6 +38,6 @@ class Heartbeat:
         while not self._stopped.wait(self._lease_s / RENEWALS_PER_LEASE):
             if time.monotonic() - self._ticked_at < self._hung_after_s:
                 try:
-                    self._presence.renew(self._worker)
+                    self._liveness.renew(self._worker)
                 except Exception as error:
                     log.warning("could not renew the worker's lease: %s", error)

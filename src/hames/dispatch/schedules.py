@@ -13,19 +13,16 @@ from zoneinfo import ZoneInfo
 
 from cronsim import CronSim
 
-from hames.definitions.workflows import ScheduleSpec
-from hames.dispatch.programs import Caller
+from hames.definitions.workflow.spec import ScheduleSpec
 from hames.errors import Conflict, UsageError
 from hames.journal.blobs import only
 from hames.journal.values import JsonObject, decode
 from hames.kernel.host import Host
-from hames.store.records import RunRecord
-from hames.store.runs import RunFilter
+from hames.store.records import DEFAULT_TENANT, SCHEDULED_ID_PREFIX, RunRecord
+from hames.store.tables.runs import RunFilter
 
 Start: TypeAlias = Callable[[str, ScheduleSpec, str, JsonObject], Awaitable[object]]  # name, schedule, id, previous
 
-RUN_ID_PREFIX = "schedule:"
-TENANT = Caller().tenant
 MISSED_AFTER_S = 60
 MAX_PENDING = 1000
 # Set back by more than this, the clock was wrong before. Waiting for it to catch up would silence the schedule.
@@ -58,7 +55,7 @@ class Scheduler:
 
     async def _fire(self, name: str, schedule: ScheduleSpec, time: float) -> bool:
         """False if it must wait for the run before it."""
-        id = f"{RUN_ID_PREFIX}{name}:{datetime.fromtimestamp(time, UTC):%Y%m%dT%H%M%SZ}"
+        id = f"{SCHEDULED_ID_PREFIX}{name}:{datetime.fromtimestamp(time, UTC):%Y%m%dT%H%M%SZ}"
         last = await self._newest(name, schedule)
         if schedule.overlap != "allow" and last and last.id != id and last.ended_at is None:
             return False
@@ -69,7 +66,7 @@ class Scheduler:
         except UsageError as error:
             message = f"the scheduled run {id} could not start: {error}"
             log.warning(message)
-            self._store.hints.alert("schedule_failed", "error", name, message)
+            self._store.notifications.alert("schedule_failed", "error", name, message)
 
         def forget(state: JsonObject) -> tuple[JsonObject, None]:
             return state | {"pending": [other for other in state["pending"] if other != time]}, None
@@ -78,14 +75,16 @@ class Scheduler:
         return True
 
     async def _newest(self, name: str, schedule: ScheduleSpec, *statuses: str) -> RunRecord | None:
-        wanted = RunFilter(TENANT, statuses, name, schedule.user, id_prefix=RUN_ID_PREFIX)
+        wanted = RunFilter(DEFAULT_TENANT, statuses, name, schedule.user, id_prefix=SCHEDULED_ID_PREFIX)
         return next(iter(await self._store.runs.newest(wanted, 1)), None)
 
     async def _previous_output(self, name: str, schedule: ScheduleSpec) -> JsonObject:
         """As it is stored: under `output`, with what it takes to unmask it."""
         run = await self._newest(name, schedule, "succeeded")
         return (
-            await self._store.blobs.restore(TENANT, only(decode(run.summary), "output")) if run and run.summary else {}
+            await self._store.blobs.restore(DEFAULT_TENANT, only(decode(run.summary), "output"))
+            if run and run.summary
+            else {}
         )
 
 

@@ -1,24 +1,94 @@
-"""The local dispatcher: a worker claims due runs from the store and advances each on a task of its own."""
+"""A worker claims runs that are due, has the kernel advance them, and takes over those of dead workers."""
 
 import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
 
-from hames.dispatch.bindings import Bindings
-from hames.dispatch.fairness import Slots, in_fair_order
 from hames.dispatch.heartbeat import Heartbeat
-from hames.dispatch.programs import Program, Programs
 from hames.errors import HamesError, StepError, UsageError
 from hames.journal.events import FORMAT, Event
-from hames.kernel.execution import advance
+from hames.journal.values import JsonObject
+from hames.kernel.execution import Execution, Program
+from hames.kernel.halts import Finish, HandOver, Lost
 from hames.kernel.host import Host
-from hames.kernel.run import ActiveRun, Finish, HandOver, Lost
 from hames.kernel.scope import Scope
-from hames.store.hints import DUE
+from hames.store.notifications.hub import DUE
 from hames.store.records import RunRecord
+
+
+class Programs(Protocol):
+    """What a worker needs to know about programs. The runtime supplies it."""
+
+    async def load(self, run: RunRecord, started: JsonObject, bound: object, *, has_code: bool) -> Program:
+        """`bound` is the Python object that the run was started with here, or None. A `UsageError` blocks the run."""
+
+    def python_names(self) -> list[str]:
+        """The names under which this process has code for a run that was started with a Python object."""
+
+
+def in_fair_order(due: Iterable[RunRecord], busy: Mapping[str, int]) -> list[RunRecord]:
+    """The tenant with the fewest runs under way comes first, and within a tenant the run that has waited longest."""
+    under_way = Counter(busy)
+    ranked = []
+    for run in sorted(due, key=lambda run: run.wake_at or 0.0):
+        ranked.append((under_way[run.tenant], run))
+        under_way[run.tenant] += 1
+    return [run for _, run in sorted(ranked, key=lambda entry: entry[0])]
+
+
+class TenantCounts:
+    """A worker's room for runs. A run takes a slot before it is created or claimed, and keeps it until released."""
+
+    def __init__(self) -> None:
+        self.by_tenant: Counter[str] = Counter()
+        self.total = 0
+
+    def take(self, tenant: str) -> None:
+        self.by_tenant[tenant] += 1
+        self.total += 1
+
+    def free(self, tenant: str) -> None:
+        self.by_tenant[tenant] -= 1
+        self.total -= 1
+        if not self.by_tenant[tenant]:
+            del self.by_tenant[tenant]
+
+
+# A run that failed or was cancelled may be retried, so the objects of the latest ones are kept.
+KEPT_AFTER_THEIR_END = 1000
+
+
+class Bindings:
+    """The Python objects that runs were started with in this process, by the run's uid."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[str, object] = {}
+        self._retriable: dict[str, object] = {}
+
+    def __len__(self) -> int:
+        return len(self._unfinished) + len(self._retriable)
+
+    def get(self, uid: str) -> object | None:
+        return self._unfinished.get(uid) or self._retriable.get(uid)
+
+    def bind(self, uid: str, code: object) -> None:
+        self._retriable.pop(uid, None)
+        self._unfinished[uid] = code
+
+    def forget(self, uid: str) -> object | None:
+        return self._unfinished.pop(uid, None) or self._retriable.pop(uid, None)
+
+    def note_status(self, uid: str, status: str) -> None:
+        if (code := self.forget(uid)) and status != "succeeded":
+            (self._retriable if status in ("failed", "cancelled") else self._unfinished)[uid] = code
+        if len(self._retriable) > KEPT_AFTER_THEIR_END:
+            del self._retriable[next(iter(self._retriable))]
+
 
 # When a worker dies, all its runs are suspects. The more often one was there, the fewer suspects run beside it,
 # until the culprit dies alone. A suspect is cleared as soon as it finishes a step.
@@ -37,36 +107,50 @@ class WorkerSettings:
     poll_s: float = 0.25
     lease_s: float = 6.0
     hung_after_s: float = 120.0
+    shutdown_grace_s: float = 25.0
 
 
 class Worker:
-    """Takes every run that it can advance if `takes_all` is set, and otherwise only those that it follows."""
+    """It advances only the runs that it starts or follows, until it is told to `take_all_runs`."""
 
     def __init__(self, host: Host, programs: Programs, settings: WorkerSettings | None = None) -> None:
         self.id = host.token()
-        self.takes_all = False
         self.settings = settings or WorkerSettings()
-        self.active: dict[str, ActiveRun] = {}
+        self.active: dict[str, Execution] = {}
         self.bindings = Bindings()
         self._host = host
         self._store = host.store
         self._programs = programs
-        self._tasks: dict[str, asyncio.Task[ActiveRun | None]] = {}
+        self._tasks: dict[str, asyncio.Task[Execution | None]] = {}
         self._suspects: dict[str, int] = {}
         self._followed: Counter[str] = Counter()
-        self._slots = Slots()
+        self._slots = TenantCounts()
         self._backlog: set[str] = set()  # tenants with runs that are due and found no room
+        self._takes_all = False
         self._draining = False
         self._stopped = False
         self._idle = asyncio.Event()
         self._looked = asyncio.Event()
         self._nudged = asyncio.Event()
-        self._heartbeat = Heartbeat(self._store.presence, self.id, self.settings.lease_s, self.settings.hung_after_s)
+        self._heartbeat = Heartbeat(self._store.liveness, self.id, self.settings.lease_s, self.settings.hung_after_s)
         self._polling: asyncio.Task[None]
 
     async def start(self) -> None:
         await self._heartbeat.start()
         self._polling = asyncio.create_task(self._poll())
+
+    @property
+    def takes_all(self) -> bool:
+        return self._takes_all
+
+    @property
+    def has_effects_in_flight(self) -> bool:
+        return any(execution.view.state.intents for execution in self.active.values())
+
+    def take_all_runs(self) -> None:
+        """From now on, advance whatever is due, including what dead workers left."""
+        self._takes_all = True
+        self.nudge()
 
     async def catch_up(self, limit_s: float) -> None:
         """Take what is due, and return once it is done with or after about `limit_s`."""
@@ -79,7 +163,7 @@ class Worker:
         """Start no more steps, let those in flight finish within `grace_s`, and hand every run back."""
         self._draining = True
         for run in self.active.values():
-            run.draining = True
+            run.drain()
         await self._until_idle(grace_s)
         for run in self.active.values():
             run.halt(HandOver())
@@ -87,9 +171,9 @@ class Worker:
         for task in self._tasks.values():
             task.cancel()
 
-    async def stop(self, grace_s: float) -> None:
+    async def stop(self, grace_s: float | None = None) -> None:
         # Polling goes on while runs drain: it delivers their cancels, and shows the heartbeat that the loop turns.
-        await self.drain(grace_s)
+        await self.drain(self.settings.shutdown_grace_s if grace_s is None else grace_s)
         self._stopped = True
         self.nudge()
         await asyncio.wait([self._polling], timeout=self.settings.lease_s)
@@ -112,7 +196,7 @@ class Worker:
             if not self._followed[uid]:
                 del self._followed[uid]
 
-    def advancing(self, uid: str) -> asyncio.Task[ActiveRun | None] | None:
+    def advancing(self, uid: str) -> asyncio.Task[Execution | None] | None:
         return self._tasks.get(uid)
 
     def serves(self, name: str) -> bool:
@@ -121,14 +205,15 @@ class Worker:
 
     async def has_code(self, run: RunRecord) -> bool:
         """Whether this worker has the program of a run. One that is bound to a live worker's object is not its own."""
-        if run.kind != "python" or self.bindings.get(run.uid):
+        if run.kind != "python":
             return True
-        return run.name in self._programs.python_names() and not await self.is_bound_elsewhere(run)
+        is_known = self.bindings.get(run.uid) is not None or run.name in self._programs.python_names()
+        return is_known and not await self.is_bound_elsewhere(run)
 
     async def is_bound_elsewhere(self, run: RunRecord) -> bool:
         if run.bound_to is None or run.bound_to == self.id:
             return False
-        return await self._store.presence.is_alive(run.bound_to, self.settings.lease_s)
+        return await self._store.liveness.is_alive(run.bound_to, self.settings.lease_s)
 
     async def may_take(self, run: RunRecord) -> bool:
         return run.format <= FORMAT and (await self.has_code(run) or not await self._store.runs.needs_code(run))
@@ -170,7 +255,7 @@ class Worker:
 
     async def _poll(self) -> None:
         clock = self._host.clock
-        with self._store.hints.listen(DUE, self.nudge):
+        with self._store.notifications.listen(DUE, self.nudge):
             while not self._stopped:
                 self._nudged.clear()
                 self._heartbeat.tick()
@@ -198,7 +283,7 @@ class Worker:
             self._backlog = set()
             return None
         for owner in await runs.owners():
-            if owner != self.id and not await self._store.presence.is_alive(owner, self.settings.lease_s):
+            if owner != self.id and not await self._store.liveness.is_alive(owner, self.settings.lease_s):
                 await runs.take_from(owner, now)
         due = {record.uid: record for record in (*await self._due(now), *await self._due_and_bound_here(now))}
         takable = [record for record in due.values() if await self.may_take(record)]
@@ -266,14 +351,15 @@ class Worker:
         return True
 
     async def _advance(
-        self, record: RunRecord, events: list[Event] | None, earlier: asyncio.Task[ActiveRun | None] | None
-    ) -> ActiveRun | None:
+        self, record: RunRecord, events: list[Event] | None, earlier: asyncio.Task[Execution | None] | None
+    ) -> Execution | None:
         try:
             if earlier:  # it was released or fenced off, and has yet to unwind
                 if stale := self.active.get(record.uid):
                     stale.halt(Lost())
                 await asyncio.wait([earlier])
-            run = await self._run_program(record, events, await self._load(record))
+            events = events or await self._store.journals.read(record.uid, limit=record.next_seq)
+            run = await self._execute(record, events, await self._load(record, events[0]))
             if isinstance(run.halted, Lost) and run.halted.error:
                 return await self._fail(record, run.halted.error)
             return run
@@ -288,29 +374,29 @@ class Worker:
             if self._suspects.pop(record.uid, None) or self._backlog or record.thread:
                 self.nudge()
 
-    async def _load(self, record: RunRecord) -> Program:
+    async def _load(self, record: RunRecord, started: Event) -> Program:
         try:
-            return await self._programs.load(record)
+            bound, has_code = self.bindings.get(record.uid), await self.has_code(record)
+            return await self._programs.load(record, started.data, bound, has_code=has_code)
         except UsageError as error:
             message = f"its program cannot be loaded: {error}"
 
         async def blocked(scope: Scope) -> None:
-            scope.run.diverge("", message)
+            scope.diverge(message)
 
         return Program(blocked)
 
-    async def _run_program(self, record: RunRecord, events: list[Event] | None, program: Program) -> ActiveRun:
-        events = events or await self._store.journals.read(record.uid, limit=record.next_seq)
-        run = self.active[record.uid] = ActiveRun(self._host, record, events, program.secrets)
-        run.draining = self._draining
-        if record.uid in self._suspects:
-            run.recorder.on_progress = lambda: self._clear(record.uid)
+    async def _execute(self, record: RunRecord, events: list[Event], program: Program) -> Execution:
+        on_progress = partial(self._clear, record.uid) if record.uid in self._suspects else None
+        run = self.active[record.uid] = Execution(self._host, record, events, program, on_progress)
+        if self._draining:
+            run.drain()
         try:
-            await advance(run, program.body)
+            await run.advance()
         finally:
             del self.active[record.uid]
-        self.bindings.note_status(record.uid, run.state.status)
-        if not run.state.ended or run.has_mail:
+        self.bindings.note_status(record.uid, run.view.state.status)
+        if not run.view.state.ended or run.has_mail:
             self.nudge()
         return run
 
@@ -318,7 +404,7 @@ class Worker:
         if self._suspects.pop(uid, None):
             self.nudge()
 
-    async def _fail(self, record: RunRecord, error: BaseException) -> ActiveRun:
+    async def _fail(self, record: RunRecord, error: BaseException) -> Execution:
         """The store refused one of the run's events, so end it on what the store does hold."""
         [stored] = await self._store.runs.by_uids([record.uid])
         reason = error.message if isinstance(error, HamesError) else repr(error)
@@ -326,7 +412,8 @@ class Worker:
         async def failing(scope: Scope) -> Finish:
             return Finish(error=StepError(f"the store refused an event: {reason}", code="store_refused"))
 
-        run = await self._run_program(replace(stored, epoch=record.epoch), None, Program(failing))
+        events = await self._store.journals.read(stored.uid, limit=stored.next_seq)
+        run = await self._execute(replace(stored, epoch=record.epoch), events, Program(failing))
         if isinstance(run.halted, Lost) and run.halted.error:
             raise run.halted.error
         return run

@@ -9,15 +9,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from hames.agents.memory import Block
+from hames.agents.context.memory import Block
 from hames.definitions.base import as_list
 from hames.definitions.keywords import explain_invalid
-from hames.definitions.templates import is_template, mistake
+from hames.definitions.templates.render import is_template, mistake
 from hames.definitions.wording import unknown
 from hames.errors import DefinitionError, Problem, UsageError
-from hames.evals.answers import answers_of, ending_of
+from hames.evals.interceptors import CALLS, answers_of, ending_of
 from hames.evals.recording import Recording, read_text
-from hames.evals.rehearsal import CALLS
 from hames.journal.values import File, Json, JsonObject
 
 MAX_CASES = 100_000

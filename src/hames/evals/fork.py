@@ -2,24 +2,24 @@
 
 - It starts before the first event of a task or call. A step in flight beside that point keeps its later outcome.
 - A run with an effect in flight or in doubt cannot be forked.
-- It records the effects that the source did after that point, and `fork_guard` keeps it from repeating them.
+- It records the effects that the source did after that point, and `ForkInterceptor` keeps it from repeating them.
 - An approval is inherited only together with the outcome of what it approved.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hames.dispatch.programs import Caller
 from hames.errors import Conflict, UsageError
-from hames.evals.answers import answers_of, used_answers
+from hames.evals.interceptors import answers_of, used_answers
 from hames.evals.moments import events_at
 from hames.evals.recording import Recording
 from hames.journal import blobs, paths
 from hames.journal.blobs import Blob
 from hames.journal.events import Event, Kind
+from hames.journal.payloads import Authored
 from hames.journal.secrets import MARKER, Secrets
 from hames.journal.state import RunState
-from hames.journal.usage import NO_USAGE
-from hames.journal.values import Json, JsonObject, encode
+from hames.journal.values import NO_USAGE, Json, JsonObject, encode
 from hames.models.messages import assistant_message
 
 UNEDITED: Json = object()
@@ -37,7 +37,7 @@ class ForkRequest:
 
 
 def plan_fork(
-    source: Recording, asked: ForkRequest, caller: Caller, secrets: Secrets
+    source: Recording, asked: ForkRequest, by: Authored, permissions: Sequence[str], secrets: Secrets
 ) -> tuple[list[Event], JsonObject]:
     """The events that follow the fork's start, and what that start records besides the request."""
     if source.state.intents:
@@ -56,8 +56,8 @@ def plan_fork(
 
     started, kept = source.state.started.data, {event.seq for event in ends}
     later = [answer for seq, answer in answers_of(source) if seq >= cut and seq not in kept and answer["effect"]]
-    limits = [*started.get("fork", {}).get("limits", ()), list(caller.permissions)]
-    fork = {"run": source.run.id, "at": at, **caller.authorship(), "inherited": len(events), "limits": limits}
+    limits = [*started.get("fork", {}).get("limits", ()), list(permissions)]
+    fork = {"run": source.run.id, "at": at, **by, "inherited": len(events), "limits": limits}
     edit = [] if asked.output is UNEDITED else [asked.output]
     identity = [source.run.uid, at, asked.version, asked.model, asked.redo_effects, edit]
     fork["digest"] = Blob.of(encode(identity)).digest[:32]

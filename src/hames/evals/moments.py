@@ -5,13 +5,13 @@ from datetime import datetime
 from hames.definitions.wording import suggest
 from hames.errors import NotFound
 from hames.journal import paths
-from hames.journal.events import Event
+from hames.journal.events import Event, JournalEvent
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
 from hames.journal.values import JsonObject
 
 
-def state_at(described: list[JsonObject], path: str) -> JsonObject:
+def state_at(described: list[JournalEvent], path: str) -> JsonObject:
     """Just after the last event of that task or call. The events are as callers get them."""
     events = [_event(**event) for event in described]
     last = events_at(events, path)[-1]

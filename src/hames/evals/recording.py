@@ -15,9 +15,9 @@ from hames.journal.blobs import Blob
 from hames.journal.events import FORMAT, Event, Kind
 from hames.journal.state import RunState
 from hames.journal.values import Json, JsonObject, decode, files_in
-from hames.store.conversations import ThreadBlocks
 from hames.store.records import RunRecord
 from hames.store.store import Store
+from hames.store.tables.thread_blocks import ThreadBlocks
 
 MAX_FILE_BYTES = 512 * 2**20
 _IDENTITY = ("uid", "tenant", "id", "name", "kind", "version", "username", "created_at")
@@ -141,3 +141,16 @@ def without_detail(data: JsonObject) -> JsonObject:
     """Raw bodies and tracebacks are most of a journal, and no program reads them. A tool's caption it may."""
     kept = {name: value for name, value in data.items() if name != "detail"}
     return kept | {"detail": {"display": data["detail"]["display"]}} if "display" in data.get("detail", ()) else kept
+
+
+def contains(actual: Json, expected: Json) -> bool:
+    """An object may have more fields than expected. Text may differ in the space around it."""
+    if isinstance(expected, dict):
+        return isinstance(actual, dict) and all(
+            key in actual and contains(actual[key], expected[key]) for key in expected
+        )
+    if isinstance(expected, list):
+        return isinstance(actual, list) and len(actual) == len(expected) and all(map(contains, actual, expected))
+    if isinstance(expected, str):
+        return isinstance(actual, str) and actual.strip() == expected.strip()
+    return bool(actual == expected) and isinstance(actual, bool) == isinstance(expected, bool)

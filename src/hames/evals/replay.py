@@ -1,15 +1,17 @@
 """Replay: a program runs over a recording as it would on resume, but enters finished scopes and executes nothing."""
 
 import asyncio
+import difflib
+import itertools
+import json
+import re
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from random import Random
 
 from hames.clock import Clock
-from hames.dispatch.programs import Program
-from hames.evals.answers import inherited_events
-from hames.evals.difference import describe_difference
-from hames.evals.fork_guard import is_inherited_model_call
+from hames.evals.interceptors import inherited_events, is_inherited_model_call
 from hames.evals.recording import Recording
 from hames.journal import paths
 from hames.journal.events import Event, Kind, stored_data
@@ -17,13 +19,14 @@ from hames.journal.paths import REDO
 from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
 from hames.journal.values import Json, JsonObject
-from hames.kernel.execution import advance
+from hames.kernel.execution import Execution, Program
+from hames.kernel.halts import Blocked, Lost, Park
 from hames.kernel.host import Host
-from hames.kernel.run import ActiveRun, Block, Lost, Park
-from hames.kernel.understudy import Asking
-from hames.store.conversations import ThreadBlocks
-from hames.store.journals import Append
+from hames.kernel.interceptor import PendingStep
+from hames.kernel.view import RunView
 from hames.store.store import IN_MEMORY, Store, open_store
+from hames.store.tables.journals import Append
+from hames.store.tables.thread_blocks import ThreadBlocks
 
 _CODE_BLOCKS = ("diverged", "crashing")
 _FAILURES = (Kind.STEP_FAILED, Kind.SCOPE_FAILED)
@@ -64,13 +67,13 @@ async def replay(recording: Recording, program: Program) -> Replay:
     async with await open_store(IN_MEMORY, Path(), clock) as store:
         host = Host(store, clock, Random(0))
         try:
-            run, listener = await _prepare(host, recording, program)
-            await advance(run, program.body)
+            listener = _Listener(recording.state.started.data)
+            run = await _prepare(host, recording, replace(program, interceptor=listener.for_run))
+            await run.advance()
             if isinstance(run.halted, Lost) and run.halted.error:
                 raise run.halted.error
-            ended = (
-                await store.blobs.restore(run.record.tenant, stored_data(run.state.ended)) if run.state.ended else {}
-            )
+            last = run.view.state.ended
+            ended = await store.blobs.restore(run.record.tenant, stored_data(last)) if last else {}
         finally:
             host.close()
     difference = _changed(run) or _new(run, listener, recording) or _missing(run, recording, ended)
@@ -84,36 +87,41 @@ class _Listener:
     """Holds each request that has no outcome, since the recorded run may have stopped it for another's failure."""
 
     def __init__(self, started: JsonObject) -> None:
-        self.unrecorded: dict[str, Asking] = {}
+        self.unrecorded: dict[str, PendingStep] = {}
         self._started = started
 
-    async def consider(self, asking: Asking) -> None:
-        run = asking.scope.run
-        waits_to_redo = any(path.endswith(REDO) and paths.is_inside(path, asking.path) for path in run.state.waits)
-        if asking.path not in run.state.requests and asking.path + REDO not in run.state.requests and not waits_to_redo:
-            self.unrecorded[asking.path] = asking
+    async def for_run(self, _: RunView) -> "_Listener":
+        return self
+
+    async def consider(self, pending: PendingStep) -> None:
+        run = pending.run
+        waits_to_redo = any(path.endswith(REDO) and paths.is_inside(path, pending.path) for path in run.state.waits)
+        if (
+            pending.path not in run.state.requests
+            and pending.path + REDO not in run.state.requests
+            and not waits_to_redo
+        ):
+            self.unrecorded[pending.path] = pending
         try:
-            while True:
-                await asking.scope.branch.rest()
+            await pending.hold()
         except asyncio.CancelledError:
-            if not run.halted:
-                self.unrecorded.pop(asking.path, None)
+            if not pending.is_run_halted:
+                self.unrecorded.pop(pending.path, None)
             raise
 
     def excuses(self, asked: Event) -> bool:
         return is_inherited_model_call(self._started, asked)
 
 
-async def _prepare(host: Host, recording: Recording, program: Program) -> tuple[ActiveRun, _Listener]:
+async def _prepare(host: Host, recording: Recording, program: Program) -> Execution:
     record = replace(recording.run, thread=None, turn=None, held=False, status="running", owner="replay", epoch=1)
     record.next_seq = recording.events[-1].seq + 1
     record.crashes = record.mail_posted = record.mail_read = 0
     await host.store.journals.create(Append(record, blobs=recording.files))
     await _file_earlier_turns(host.store, recording)
-    run = ActiveRun(host, record, recording.events, program.secrets)
-    _reopen(run.state)
-    run.understudy = listener = _Listener(run.state.started.data)
-    return run, listener
+    run = Execution(host, record, recording.events, program)
+    _reopen(run.view.state)
+    return run
 
 
 async def _file_earlier_turns(store: Store, recording: Recording) -> None:
@@ -132,8 +140,8 @@ def _reopen(state: RunState) -> None:
     state.waits = {path: wait for path, wait in state.waits.items() if wait.data["kind"] not in _CODE_BLOCKS}
 
 
-def _changed(run: ActiveRun) -> Difference | None:
-    if not isinstance(block := run.halted, Block):
+def _changed(run: Execution) -> Difference | None:
+    if not isinstance(block := run.halted, Blocked):
         return None
     path, recorded, current = paths.shown(block.path), block.shown.get("recorded"), block.shown.get("current")
     if not (recorded and current):
@@ -146,7 +154,7 @@ def _changed(run: ActiveRun) -> Difference | None:
     return Difference("changed", path, message, describe_difference(recorded, current), recorded, current)
 
 
-def _new(run: ActiveRun, listener: _Listener, recording: Recording) -> Difference | None:
+def _new(run: Execution, listener: _Listener, recording: Recording) -> Difference | None:
     """A run that was cut short would have gone on to requests that are not in its recording."""
     state = recording.state
     was_cut_short = state.status in ("queued", "running", "cancelled") or any(
@@ -154,14 +162,14 @@ def _new(run: ActiveRun, listener: _Listener, recording: Recording) -> Differenc
     )
     if was_cut_short or not (isinstance(run.halted, Park) and listener.unrecorded):
         return None
-    asking = next(iter(listener.unrecorded.values()))
-    path, request = paths.shown(asking.path), run.recorder.secrets.redact(asking.request)
-    message = f"there is a new {asking.type} request at {path}"
+    pending = next(iter(listener.unrecorded.values()))
+    path, request = paths.shown(pending.path), run.view.secrets.redact(pending.request)
+    message = f"there is a new {pending.type} request at {path}"
     return Difference("new", path, message, describe_difference({}, request), None, request)
 
 
-def _missing(run: ActiveRun, recording: Recording, ended: JsonObject) -> Difference | None:
-    for unreached in run.order.unreached():
+def _missing(run: Execution, recording: Recording, ended: JsonObject) -> Difference | None:
+    for unreached in run.unreached():
         asked = recording.state.requests.get(unreached)
         if asked and "request" in asked.data and not _may_be_passed_over(recording, asked):
             path, request = paths.shown(unreached), asked.data["request"]
@@ -195,3 +203,70 @@ def _other_ending(recording: Recording, ended: JsonObject, secrets: Secrets) -> 
     )
     diff = describe_difference(recorded, current)
     return Difference("ending", "", "the run ends otherwise", diff, recorded, current) if diff else None
+
+
+CONTEXT_CHARS = 60
+MAX_CHANGE_CHARS = 400
+MAX_FIELDS = 20
+MAX_MATCHED_WORDS = 5000  # matching takes quadratic time
+_ABSENT = object()
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\s+|.", re.DOTALL)
+
+
+def describe_difference(recorded: Json, current: Json) -> list[str]:
+    """One line for each field that differs. `[-this-]` was recorded, and `{+this+}` stands there now."""
+    lines = list(itertools.islice(_fields(recorded, current, ""), MAX_FIELDS + 1))
+    return lines if len(lines) <= MAX_FIELDS else [*lines[:MAX_FIELDS], "..."]
+
+
+def _fields(old: Json, new: Json, place: str) -> Iterator[str]:
+    if old == new:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from _fields(old.get(key, _ABSENT), new.get(key, _ABSENT), f"{place}.{key}" if place else key)
+    elif isinstance(old, list) and isinstance(new, list):
+        for index, pair in enumerate(itertools.zip_longest(old, new, fillvalue=_ABSENT)):
+            yield from _fields(pair[0], pair[1], f"{place}[{index}]")
+    else:
+        change = _words(old, new) if isinstance(old, str) and isinstance(new, str) else _marked(_text(old), _text(new))
+        yield (f"{place}: {change}" if place else change).replace("\n", "\\n")
+
+
+def _words(old: str, new: str) -> str:
+    before, after = _WORD.findall(old), _WORD.findall(new)
+    head = _shared(before, after)
+    tail = _shared(before[head:][::-1], after[head:][::-1])
+    opening, closing = "".join(before[:head]), "".join(before[len(before) - tail :])
+    middle = _changes(before[head : len(before) - tail], after[head : len(after) - tail])
+    opening = opening if len(opening) <= CONTEXT_CHARS else f"...{opening[-CONTEXT_CHARS:]}"
+    closing = closing if len(closing) <= CONTEXT_CHARS else f"{closing[:CONTEXT_CHARS]}..."
+    return opening + "".join(middle) + closing
+
+
+def _shared(first: list[str], second: list[str]) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
+
+
+def _changes(before: list[str], after: list[str]) -> Iterator[str]:
+    if max(len(before), len(after)) > MAX_MATCHED_WORDS:
+        yield _marked("".join(before), "".join(after))
+        return
+    matcher = difflib.SequenceMatcher(str.isspace, before, after, autojunk=False)
+    for verb, start, end, new_start, new_end in matcher.get_opcodes():
+        old, new = "".join(before[start:end]), "".join(after[new_start:new_end])
+        yield _shortened(old, 2 * CONTEXT_CHARS) if verb == "equal" else _marked(old, new)
+
+
+def _marked(old: str, new: str) -> str:
+    old, new = _shortened(old, MAX_CHANGE_CHARS), _shortened(new, MAX_CHANGE_CHARS)
+    return (old and f"[-{old}-]") + (new and f"{{+{new}+}}")
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
+
+
+def _text(value: Json) -> str:
+    return "" if value is _ABSENT else json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Evals in the store, and their figures. A result goes when its run is erased."""
+"""The figures of evals, from their stored results."""
 
 import re
 from collections import defaultdict
@@ -9,16 +9,15 @@ from statistics import fmean
 from hames.clock import iso_time
 from hames.errors import NotFound
 from hames.evals import statistics
-from hames.journal.values import JsonObject, decode, encode
-from hames.kernel.host import Host
-from hames.store.database import Row
+from hames.journal.values import JsonObject
 from hames.store.records import RunRecord
-from hames.store.runs import RunFilter, RunTable
+from hames.store.store import Store
+from hames.store.tables.evals import EvalRecord
+from hames.store.tables.runs import RunFilter, RunTable
 
 MIN_PAGE = 200
 
 _TRIAL_ID = re.compile(r"eval-[0-9a-f]{16}-\d")
-_SELECT = "SELECT id, plan, created_at, ended_at FROM evals WHERE tenant = $1"
 
 
 def trial_id(eval_id: str, number: int) -> str:
@@ -34,55 +33,21 @@ async def newest_outside_evals(runs: RunTable, wanted: RunFilter, limit: int) ->
     return found[:limit]
 
 
-class Evals:
-    """A `plan` is `{name, dataset, cases, repeats, model_labelled, variants}`, the last a list of labels."""
-
-    def __init__(self, host: Host, tenant: str) -> None:
-        self._host = host
-        self._store = host.store
-        self._tenant = tenant
-
-    async def unfinished(self, digest: str) -> str | None:
-        sql = f"{_SELECT} AND digest = $2 AND ended_at IS NULL ORDER BY id DESC LIMIT 1"
-        return next((row[0] for row in await self._store.database.scan(sql, self._tenant, digest)), None)
-
-    async def begin(self, digest: str, plan: JsonObject) -> str:
-        id = self._host.new_uid()
-        row = id, self._tenant, digest, encode(plan), self._host.clock.now()
-        await self._write("INSERT INTO evals VALUES ($1, $2, $3, $4, $5, NULL) ON CONFLICT DO NOTHING", *row)
-        return id
-
-    async def add(self, id: str, run_uid: str, result: JsonObject) -> None:
-        await self._write(
-            "INSERT INTO eval_results VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", run_uid, id, encode(result)
-        )
-
-    async def end(self, id: str) -> None:
-        await self._write("UPDATE evals SET ended_at = $2 WHERE id = $1", id, self._host.clock.now())
-
-    async def results(self, id: str) -> list[JsonObject]:
-        rows = await self._store.database.scan("SELECT result FROM eval_results WHERE eval = $1 ORDER BY run", id)
-        return [decode(result) for (result,) in rows]
-
-    async def report(self, id: str) -> JsonObject:
-        if not (rows := await self._store.database.read(f"{_SELECT} AND id = $2", self._tenant, id)):
-            raise NotFound(f"there is no eval {id!r}")
-        results = await self.results(id)
-        return _describe(rows[0], results) | {"results": results}
-
-    async def newest(self, limit: int, before: str | None) -> list[JsonObject]:
-        after_every_id = "g"  # they are hexadecimal
-        sql = f"{_SELECT} AND id < $2 ORDER BY id DESC LIMIT $3"
-        rows = await self._store.database.read(sql, self._tenant, before or after_every_id, limit)
-        return [_describe(row, await self.results(row[0])) for row in rows]
-
-    async def _write(self, sql: str, *args: object) -> None:
-        await self._store.commits.write(lambda transaction: transaction.execute(sql, *args))
+async def report_eval(store: Store, tenant: str, id: str) -> JsonObject:
+    """An eval's figures, with the `results` of its runs."""
+    if (found := await store.evals.find(tenant, id)) is None:
+        raise NotFound(f"there is no eval {id!r}")
+    results = await store.evals.results(id)
+    return _describe(found, results) | {"results": results}
 
 
-def _describe(row: Row, results: list[JsonObject]) -> JsonObject:
-    id, stored_plan, created_at, ended_at = row
-    plan = decode(stored_plan)
+async def newest_evals(store: Store, tenant: str, limit: int, before: str | None) -> list[JsonObject]:
+    found = await store.evals.newest(tenant, limit, before)
+    return [_describe(each, await store.evals.results(each.id)) for each in found]
+
+
+def _describe(record: EvalRecord, results: list[JsonObject]) -> JsonObject:
+    id, plan, created_at, ended_at = record
     groups = {label: [each for each in results if each["variant"] == label] for label in plan["variants"]}
     first, *_ = groups.values()
     variants = [

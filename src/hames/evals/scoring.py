@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from hames.definitions.templates import guard
+from hames.definitions.templates.render import guard
 from hames.errors import StepError, UsageError
 from hames.evals.datasets import Case
-from hames.evals.matching import contains
+from hames.evals.recording import contains
 from hames.journal.values import Json, JsonObject, copy
 from hames.models.outputs import json_text
 

@@ -1,7 +1,8 @@
-"""The events of a journal. Kinds and their fields are part of the stored format."""
+"""The events of a journal. Their kinds are a stored format, and `payloads` says what each holds."""
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TypedDict
 
 from hames.errors import HamesError, ModelError, StepError, ToolError, WaitTimeout
 from hames.journal.secrets import Secrets, shorten
@@ -16,26 +17,26 @@ BLOCKING_WAITS = ("in_doubt", "diverged", "crashing")
 
 
 class Kind(StrEnum):
-    RUN_STARTED = "run.started"  # request, tasks, by, via, roles, permissions
-    RUN_RESUMED = "run.resumed"  # worker
-    RUN_PARKED = "run.parked"  # status
-    RUN_ENDED = "run.ended"  # status, output, error, stop_reason
-    SCOPE_STARTED = "scope.started"  # type
-    SCOPE_DONE = "scope.done"  # status, output
-    SCOPE_FAILED = "scope.failed"  # error
-    SCOPE_RETRIED = "scope.retried"  # error; at the empty path, the whole run is retried
-    INTENT = "step.intent"  # type, request, effect, key, shared, until
-    WITHDRAWN = "step.withdrawn"  # reason; the intent led to nothing
-    STEP_DONE = "step.done"  # type, request unless an intent or a wait has it, output, took, detail, usage, mail
-    STEP_FAILED = "step.failed"  # the same, with error for output
-    WAIT_OPENED = "wait.opened"  # id, kind, request, until, hidden
-    WAIT_CLOSED = "wait.closed"  # nobody waits for it any more
-    SIGNAL = "mail.signal"  # name, data, by, via, sent_at
-    ANSWER = "mail.answer"  # wait, data, by, via, sent_at
-    CANCEL = "mail.cancel"  # by, via, sent_at
-    RETRY = "mail.retry"  # by, via, sent_at
-    MAIL_REFUSED = "mail.refused"  # mail, reason
-    NOTE = "note"  # type and free fields, for whoever reads the record
+    RUN_STARTED = "run.started"
+    RUN_RESUMED = "run.resumed"
+    RUN_PARKED = "run.parked"
+    RUN_ENDED = "run.ended"
+    SCOPE_STARTED = "scope.started"
+    SCOPE_DONE = "scope.done"
+    SCOPE_FAILED = "scope.failed"
+    SCOPE_RETRIED = "scope.retried"
+    INTENT = "step.intent"
+    WITHDRAWN = "step.withdrawn"
+    STEP_DONE = "step.done"
+    STEP_FAILED = "step.failed"
+    WAIT_OPENED = "wait.opened"
+    WAIT_CLOSED = "wait.closed"
+    SIGNAL = "mail.signal"
+    ANSWER = "mail.answer"
+    CANCEL = "mail.cancel"
+    RETRY = "mail.retry"
+    MAIL_REFUSED = "mail.refused"
+    NOTE = "note"
 
 
 @dataclass(slots=True)
@@ -109,3 +110,13 @@ def _origin(error: BaseException | None) -> str | None:
         seen.add(id(error))
         error = error.__cause__ or error.__context__
     return None
+
+
+class JournalEvent(TypedDict):
+    """An event as callers get it."""
+
+    seq: int
+    kind: str
+    path: str
+    at: str
+    data: JsonObject  # `journal.payloads` has its type for each kind.

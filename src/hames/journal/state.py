@@ -12,8 +12,7 @@ from itertools import chain
 from hames.journal import paths
 from hames.journal.events import Event, Kind
 from hames.journal.retries import unhandled
-from hames.journal.usage import NO_USAGE, Usage
-from hames.journal.values import JsonObject
+from hames.journal.values import NO_USAGE, JsonObject, Usage
 
 
 class RunState:

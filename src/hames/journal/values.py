@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -15,7 +16,7 @@ from uuid import UUID
 import pydantic_core
 from pydantic_core import core_schema
 
-from hames.errors import StepError
+from hames.errors import StepError, UsageError
 
 Json: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Any]
@@ -163,3 +164,46 @@ def _key(key: object, field: str) -> Json:
 def copy(value: Json) -> Json:
     """Of what is JSON already."""
     return decode(encode(value)) if isinstance(value, dict | list) else value
+
+
+_LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
+
+
+def is_label(text: str) -> bool:
+    return bool(_LABEL.fullmatch(text))
+
+
+def require_label(text: str, what: str) -> str:
+    if not is_label(text):
+        raise UsageError(f"{what} must be 1 to 200 characters, with no control characters")
+    return text
+
+
+def checked_json(value: object, field: str) -> Json:
+    try:
+        require_shallow(plain := to_json(value, field), field)
+        return plain
+    except BadValue as error:
+        raise UsageError(error.message, code=error.code) from error
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float | None = None  # None: some call had no price, which is not a price of 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        costs = [part.usd for part in (self, other) if part.tokens or part.usd is not None]
+        usd = None if not costs or None in costs else sum(cost or 0.0 for cost in costs)
+        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, usd)
+
+    def to_json(self) -> JsonObject:
+        return {"input_tokens": self.input_tokens, "output_tokens": self.output_tokens, "usd": self.usd}
+
+
+NO_USAGE = Usage()

@@ -12,15 +12,20 @@ import asyncio
 import hashlib
 import json
 import math
+from functools import partial
+from typing import Unpack
 
 from hames.errors import UNCERTAIN, StepError
 from hames.journal import paths
 from hames.journal.events import as_step_error
-from hames.journal.values import Json, JsonObject, decode
+from hames.journal.payloads import Ending, Intent, Withdrawn
+from hames.journal.values import JsonObject, decode
+from hames.kernel.halts import Lost
 from hames.kernel.intents import finish_effect, intend, release_key, withdraw
-from hames.kernel.run import SHORT_WAIT_S, Lost
-from hames.kernel.steps import Attempt, Step, accept, admitted, back_off, execute, is_retryable, working
-from hames.store.effect_keys import KeyHolder
+from hames.kernel.run import SHORT_WAIT_S
+from hames.kernel.steps import AskApproval, Attempt, Place, Step, accept, admitted, back_off, execute, working
+from hames.retries import is_retryable, retry
+from hames.store.tables.effect_keys import KeyHolder
 
 # An intent's timeout allows this long for its own commit. A slower one is recorded anew before sending.
 COMMIT_ALLOWANCE_S = 2.0
@@ -29,13 +34,14 @@ LONGEST_KEY_POLL_S = 600.0
 
 
 class EffectInProgress:
-    def __init__(self, attempt: Attempt, step: Step, request: JsonObject) -> None:
-        self._attempt = attempt
+    def __init__(self, place: Place, path: str, step: Step, request: JsonObject, ask_approval: AskApproval) -> None:
+        self._attempt = attempt = Attempt(place, path)
+        self._ask_approval = ask_approval
         self._step = step
         self._request = request
-        self._path = attempt.path
-        self._branch = attempt.scope.branch
-        self._run = attempt.scope.run
+        self._path = path
+        self._branch = place.branch
+        self._run = place.run
         self._recorder = self._run.recorder
         self._state = self._run.state
         self._error: Exception | None = None  # of the latest attempt
@@ -119,7 +125,7 @@ class EffectInProgress:
         message = f"a call of {earlier} with the same key and other arguments failed, and may have taken effect"
         # The name ties the answer to that failure, so that it cannot overrule a later one.
         name = f":{hashlib.sha256(holder.outcome or b'').hexdigest()[:8]}{paths.REDO}"
-        answer = await self._attempt.scope.at(self._path).wait_for_approval(
+        answer = await self._ask_approval(
             name,
             self._request.get("args"),
             tool=self._request.get("tool"),
@@ -147,7 +153,7 @@ class EffectInProgress:
 
     async def _send(self) -> None:
         if self._error:
-            await back_off(self._attempt, self._error)
+            await back_off(self._attempt, self._error, self._attempt.number)
         try:
             await admitted(self._attempt, self._step, self._intend_and_send)
         except StepError as error:  # refused a slot, so this attempt sent nothing
@@ -192,8 +198,8 @@ class EffectInProgress:
         if self._step.reconcile and "until" in self._state.intents[self._path].data:
             intend(self._recorder, self._path, self._intent())
 
-    def _intent(self) -> JsonObject:
-        intent = {"type": self._step.type, "request": self._request, "effect": self._step.effect, "key": self._key}
+    def _intent(self) -> Intent:
+        intent = Intent(type=self._step.type, request=self._request, effect=self._step.effect, key=self._key)
         return intent if self._step.key is None else intent | {"shared": True}
 
     async def _record_intent(self, was_in_doubt: bool) -> None:
@@ -202,8 +208,10 @@ class EffectInProgress:
             while True:
                 run.ensure_open()
                 send_by = run.clock.now() + COMMIT_ALLOWANCE_S
-                until = {} if step.timeout_s is None else {"until": send_by + step.timeout_s}
-                intend(self._recorder, self._path, self._intent() | until)
+                intent = self._intent()
+                if step.timeout_s is not None:
+                    intent["until"] = send_by + step.timeout_s
+                intend(self._recorder, self._path, intent)
                 self._intents_recorded += 1
                 await self._recorder.commit()
                 await run.read_mail_if_any()
@@ -212,12 +220,12 @@ class EffectInProgress:
                     return
         except BaseException:
             if not was_in_doubt and self._path in self._state.intents:
-                withdraw(self._recorder, self._path, "stopped before it was sent")
+                withdraw(self._recorder, self._path, Withdrawn(reason="stopped before it was sent"))
             raise
 
     def _nothing_happened(self, error: Exception) -> None:
         if self._may_retry():
-            withdraw(self._recorder, self._path, as_step_error(error).message)
+            withdraw(self._recorder, self._path, Withdrawn(reason=as_step_error(error).message))
         else:
             self._finish(error=self._attempt.describe(self._step, error))
 
@@ -226,13 +234,13 @@ class EffectInProgress:
             output = await accept(self._attempt, self._step, returned)
         except Exception as error:
             self._error = error
-            outcome = {"error": self._attempt.describe(self._step, error) | {"happened": True}}
+            outcome = Ending(error=self._attempt.describe(self._step, error) | {"happened": True})
         else:
-            self._error, outcome = None, {"output": output}
+            self._error, outcome = None, Ending(output=output)
         if self._path in self._state.intents:  # A person may have resolved it while its output was being checked.
             self._finish(**outcome)
 
-    def _finish(self, **fields: Json) -> None:
+    def _finish(self, **fields: Unpack[Ending]) -> None:
         is_uncertain = UNCERTAIN in fields.get("error", {}).get("details", ())
         outcome = self._attempt.outcome(self._step, **fields)
         finish_effect(self._recorder, self._path, outcome, self._request_digest() if is_uncertain else None)
@@ -253,7 +261,7 @@ class EffectInProgress:
                 await self._happened(verdict.get("output"))
                 return True
             if asked_at >= until:
-                withdraw(self._recorder, self._path, "its target says that it did not happen")
+                withdraw(self._recorder, self._path, Withdrawn(reason="its target says that it did not happen"))
                 return True
             # A stalled sender may still land, so "not happened" counts only after the intent's timeout.
             run.waits.open(self._path, "timer", {"message": "will ask again whether the effect happened"}, until=until)
@@ -261,18 +269,16 @@ class EffectInProgress:
                 await run.waits.rest(self._branch, self._path, until)
 
     async def _ask_target(self) -> JsonObject | None:
-        assert self._step.reconcile
-        asking = Attempt(self._attempt.scope, self._path)
+        reconcile, asking = self._step.reconcile, self._attempt.beside()
+        assert reconcile
         asking.key = self._key
-        while True:
-            asking.number += 1
-            try:
-                return await working(asking, self._step.reconcile(asking))
-            except Exception as error:
-                if not is_retryable(error) or asking.number > self._step.retries:
-                    self._attempt.detail["reconcile_error"] = as_step_error(error).message
-                    return None
-                await back_off(asking, error)
+        try:
+            return await retry(
+                lambda: working(asking, reconcile(asking)), self._step.retries, partial(back_off, asking)
+            )
+        except Exception as error:
+            self._attempt.detail["reconcile_error"] = as_step_error(error).message
+            return None
 
     async def _ask_a_person(self) -> None:
         reason = as_step_error(self._error).message if self._error else "it was interrupted"

@@ -3,35 +3,110 @@
 import asyncio
 import contextvars
 import traceback
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, assert_never
 
 from hames.errors import HamesError, StepError
 from hames.journal import paths
 from hames.journal.events import BLOCKING_WAITS, Event, Kind, error_to_json
-from hames.journal.values import Json, JsonObject
+from hames.journal.payloads import RunEnded, RunParked, RunResumed, ScopeRetried, WaitClosed
+from hames.journal.secrets import Secrets
+from hames.journal.values import Json
 from hames.kernel.branches import Branch
+from hames.kernel.halts import Blocked, Cancel, Finish, Halt, HandOver, Lost, Park
+from hames.kernel.host import Host
+from hames.kernel.interceptor import StepInterceptor
+from hames.kernel.limits import Budget
 from hames.kernel.order import JournalOrder
-from hames.kernel.run import ActiveRun, Block, Cancel, Finish, HandOver, Lost, Park
+from hames.kernel.run import ActiveRun
 from hames.kernel.scope import Body, Scope
-from hames.store.journals import Release
+from hames.kernel.steps import Place
+from hames.kernel.view import RunView
+from hames.store.records import RunRecord
+from hames.store.tables.journals import Release
 
 MAX_CRASHES = 5
 UNWIND_GRACE_S = 5
 
 
-async def advance(run: ActiveRun, program: Body[Json]) -> None:
-    """Return once the run has been released, or lost. `run.halted` says which."""
-    await run.load_request_and_mail()
-    if run.has_mail:
-        await run.read_mail()
-    _before_program(run)
-    if not run.halted:
+@dataclass(frozen=True, slots=True)
+class Program:
+    """All that the kernel needs to advance one run."""
+
+    body: Body[Json] | None  # With none, the run's mail is read, and then it is handed over to another worker.
+    secrets: Secrets = field(default_factory=Secrets)
+    grants: Sequence[Iterable[str]] = ()  # A permission must be in each of these, and in those of the run's start.
+    user: str | None = None  # The user that the program sees, if that is not the run's own.
+    stop_reason_if_cancelled: str | None = None
+    interceptor: Callable[[RunView], Awaitable[StepInterceptor]] | None = None
+
+
+class Execution:
+    """One stretch of a run in one worker, from loading its journal until it ends, parks or is lost."""
+
+    def __init__(
+        self,
+        host: Host,
+        record: RunRecord,
+        events: Iterable[Event],
+        program: Program,
+        on_progress: Callable[[], None] | None = None,
+    ) -> None:
+        """`on_progress` is called whenever a finished step is on disk."""
+        self.record = record
+        self._program = program
+        self._run = run = ActiveRun(host, record, events, program.secrets)
+        run.grants += program.grants
+        run.takes_changed_variables = program.interceptor is not None
+        run.recorder.on_progress = on_progress
+        self.view = RunView(run, program.user)
+
+    @property
+    def halted(self) -> Halt | None:
+        return self._run.halted
+
+    @property
+    def has_mail(self) -> bool:
+        return self._run.has_mail
+
+    def notice_mail(self) -> None:
+        self._run.notice_mail()
+
+    def drain(self) -> None:
+        """Start no more steps, and hand the run over once those in flight have ended."""
+        self._run.draining = True
+
+    def halt(self, halt: HandOver | Lost) -> None:
+        self._run.halt(halt)
+
+    def unreached(self) -> list[str]:
+        """The recorded paths that the program has not come to, in journal order."""
+        return self._run.order.unreached()
+
+    async def advance(self) -> None:
+        """Return once the run has been released, or lost. `halted` says which."""
+        run = self._run
+        await run.load_request_and_mail()
+        if run.has_mail:
+            await run.read_mail()
+        _before_program(run)
+        if not run.halted:
+            await self._run_program()
+        try:
+            await _conclude(run, self._program)
+        except asyncio.CancelledError:
+            if not isinstance(run.halted, Lost):
+                raise
+        finally:
+            run.recorder.abandon()
+
+    async def _run_program(self) -> None:
+        run = self._run
         run.order = JournalOrder(run.state)
-        # A fresh context, so that nothing set by whoever started the run leaks into it.
-        contextvars.Context().run(
-            Branch, run.activity, lambda branch: _main(run, branch, program), partial(_on_end, run)
-        )
+        # The context is fresh, so that nothing set by whoever started the run leaks into it.
+        contextvars.Context().run(Branch, run.activity, self._main, partial(_on_end, run))
         try:
             await run.on_halt
         except asyncio.CancelledError:  # The event loop is ending, and no branch may outstay it.
@@ -39,13 +114,20 @@ async def advance(run: ActiveRun, program: Body[Json]) -> None:
             raise
         if unwinding := [branch.task for branch in run.activity.branches if branch.task]:
             await asyncio.wait(unwinding, timeout=UNWIND_GRACE_S)
-    try:
-        await _conclude(run)
-    except asyncio.CancelledError:
-        if not isinstance(run.halted, Lost):
-            raise
-    finally:
-        run.recorder.abandon()
+
+    async def _main(self, branch: Branch[Any]) -> Finish:
+        run, program = self._run, self._program
+        if run.record.epoch > 1 or run.state.status != "running":
+            run.recorder.record(Kind.RUN_RESUMED, "", RunResumed(worker=run.record.owner))
+        if program.body is None:
+            run.abort(HandOver())
+        interceptor = await program.interceptor(self.view) if program.interceptor else None
+        result = await program.body(Scope(Place(run, self.view, branch, Budget()), interceptor))
+        finish = result if isinstance(result, Finish) else Finish(result)
+        if run.state.intents and not finish.error:
+            await run.await_resolutions(branch, "")
+        output = await run.recorder.to_json_off_loop(finish.output, "the run's output")
+        return Finish(output, finish.error, finish.stop_reason)
 
 
 def _before_program(run: ActiveRun) -> None:
@@ -53,10 +135,10 @@ def _before_program(run: ActiveRun) -> None:
     run.waits.deliver_mail()
     retry = run.unused_mail(Kind.RETRY)
     if retry and state.ended:
-        fields = {"mail": retry.seq, "error": state.ended.data["error"], "permissions": retry.data["permissions"]}
+        fields = ScopeRetried(mail=retry.seq, error=state.ended.data["error"], permissions=retry.data["permissions"])
         recorder.record(Kind.SCOPE_RETRIED, "", fields)
     elif retry:
-        recorder.record(Kind.RUN_RESUMED, "", {"mail": retry.seq})
+        recorder.record(Kind.RUN_RESUMED, "", RunResumed(mail=retry.seq))
     run.grants += [event.data["permissions"] for event in state.retries.get("", [])[-1:]]
     run.act_on_mail()
     if state.ended:
@@ -65,7 +147,7 @@ def _before_program(run: ActiveRun) -> None:
         if wait.data["kind"] in ("diverged", "crashing") and not run.halted:
             _reconsider(run, wait, retried=retry is not None)
     if run.record.crashes >= MAX_CRASHES:
-        run.halt(Block("crashing", "", {"message": f"its worker died {MAX_CRASHES} times in a row while running it"}))
+        run.halt(Blocked("crashing", "", {"message": f"its worker died {MAX_CRASHES} times in a row while running it"}))
 
 
 def _reconsider(run: ActiveRun, block: Event, retried: bool) -> None:
@@ -74,20 +156,9 @@ def _reconsider(run: ActiveRun, block: Event, retried: bool) -> None:
     if not (answer or retried or block.data["kind"] == "diverged"):
         run.halt(Park(None))
         return
-    run.recorder.record(Kind.WAIT_CLOSED, block.path, {"mail": answer.seq} if answer else {})
+    run.recorder.record(Kind.WAIT_CLOSED, block.path, WaitClosed(mail=answer.seq) if answer else WaitClosed())
     if answer and answer.data["data"]["resolution"] == "fail":
         run.halt(Finish(error=StepError(block.data["shown"]["message"], code=block.data["kind"])))
-
-
-async def _main(run: ActiveRun, branch: Branch[Any], program: Body[Json]) -> Finish:
-    if run.record.epoch > 1 or run.state.status != "running":
-        run.recorder.record(Kind.RUN_RESUMED, "", {"worker": run.record.owner})
-    result = await program(Scope(run, branch))
-    finish = result if isinstance(result, Finish) else Finish(result)
-    if run.state.intents and not finish.error:
-        await run.await_resolutions(branch, "")
-    output = await run.recorder.to_json_off_loop(finish.output, "the run's output")
-    return Finish(output, finish.error, finish.stop_reason)
 
 
 def _on_end(run: ActiveRun, main: Branch[Finish]) -> None:
@@ -99,13 +170,13 @@ def _on_end(run: ActiveRun, main: Branch[Finish]) -> None:
         run.halt(Finish(error=error))
 
 
-async def _conclude(run: ActiveRun) -> None:
+async def _conclude(run: ActiveRun, program: Program) -> None:
     match halt := run.halted:
         case Finish():
-            await _end(run, "failed" if halt.error else "succeeded", _describe_finish(halt))
+            await _end(run, _describe_finish(halt))
         case Cancel():
-            await _end(run, "cancelled", _describe_cancel(run, halt.mail))
-        case Block():
+            await _end(run, _describe_cancel(run, halt.mail, program.stop_reason_if_cancelled))
+        case Blocked():
             run.waits.open(halt.path + ":blocked", halt.kind, halt.shown)
             await _park(run, None)
         case Park():
@@ -118,11 +189,11 @@ async def _conclude(run: ActiveRun) -> None:
             assert_never(halt)
 
 
-async def _end(run: ActiveRun, status: str, fields: JsonObject) -> None:
+async def _end(run: ActiveRun, payload: RunEnded) -> None:
     for path in run.state.intents:
         await run.waits.open_doubt(path, "the run ended while it was in flight")
-    ended = run.recorder.record(Kind.RUN_ENDED, "", {"status": status, **fields})
-    await run.recorder.release(Release(status, ended_at=ended.at))
+    ended = run.recorder.record(Kind.RUN_ENDED, "", payload)
+    await run.recorder.release(Release(payload["status"], ended_at=ended.at))
 
 
 async def _park(run: ActiveRun, wake_at: float | None) -> None:
@@ -134,25 +205,25 @@ async def _park(run: ActiveRun, wake_at: float | None) -> None:
 
 
 async def _release(run: ActiveRun, release: Release) -> None:
-    run.recorder.record(Kind.RUN_PARKED, "", {"status": release.status})
+    run.recorder.record(Kind.RUN_PARKED, "", RunParked(status=release.status))
     await run.recorder.release(release)
 
 
-def _describe_finish(finish: Finish) -> JsonObject:
-    fields = {"output": finish.output}
+def _describe_finish(finish: Finish) -> RunEnded:
+    ended = RunEnded(status="failed" if finish.error else "succeeded", output=finish.output)
     if finish.error:
-        fields["error"] = error_to_json(finish.error, "")
+        ended["error"] = error_to_json(finish.error, "")
         if not isinstance(finish.error, HamesError):
-            fields["detail"] = {"traceback": "".join(traceback.format_exception(finish.error))}
+            ended["detail"] = {"traceback": "".join(traceback.format_exception(finish.error))}
     if finish.stop_reason:
-        fields["stop_reason"] = finish.stop_reason
-    return fields
+        ended["stop_reason"] = finish.stop_reason
+    return ended
 
 
-def _describe_cancel(run: ActiveRun, mail: Event) -> JsonObject:
+def _describe_cancel(run: ActiveRun, mail: Event, stop_reason: str | None) -> RunEnded:
     message = f"cancelled by {mail.data['by']}"
     if run.unstopped:
         message += f"; could not be stopped and may still finish: {', '.join(map(paths.shown, run.unstopped))}"
-    fields = {"output": None, "error": {"code": "cancelled", "message": message, "path": ""}, "mail": mail.seq}
-    is_agent = run.record.kind == "agent" or run.state.started.data.get("agent")
-    return fields | {"stop_reason": "user"} if is_agent else fields
+    error = {"code": "cancelled", "message": message, "path": ""}
+    ended = RunEnded(status="cancelled", output=None, error=error, mail=mail.seq)
+    return ended | {"stop_reason": stop_reason} if stop_reason else ended

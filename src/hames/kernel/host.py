@@ -1,6 +1,7 @@
 """What a process lends to the runs that it advances."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable
 from random import Random
@@ -13,6 +14,8 @@ from hames.store.records import RunRecord
 from hames.store.store import Store
 
 IO_THREADS = 256
+
+log = logging.getLogger("hames.kernel")
 
 
 class Host:
@@ -34,6 +37,15 @@ class Host:
         """Random, after a prefix of time that keeps new rows together and lists in order."""
         self._last_uid_us = max(int(self.clock.now() * 1e6), self._last_uid_us + 1)
         return f"{self._last_uid_us:013x}{self.random.getrandbits(76):019x}"
+
+    def announce(self, run: RunRecord, events: list[Event]) -> None:
+        """Tell followers and observers of events that are now on disk."""
+        self.store.notifications.publish(run.uid)
+        for observer in self.observers:
+            try:
+                observer(run, events)
+            except Exception:
+                log.exception("an observer failed")
 
     def close(self) -> None:
         for pool in self.threads.values():

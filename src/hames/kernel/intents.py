@@ -1,34 +1,37 @@
 """Opening and closing an effect's intent. A key shared across runs changes in the same transaction."""
 
 from hames.journal.events import Event, Kind
-from hames.journal.values import Json, JsonObject, encode, files_in
+from hames.journal.payloads import Intent, StepEnded, Withdrawn
+from hames.journal.values import encode, files_in
 from hames.kernel.recorder import Recorder
-from hames.store.effect_keys import KeyChange
+from hames.store.tables.effect_keys import KeyChange
 
 
-def intend(recorder: Recorder, path: str, intent: JsonObject) -> Event:
+def intend(recorder: Recorder, path: str, intent: Intent) -> Event:
     key = KeyChange(intent["key"], "sent") if "shared" in intent else None
     return recorder.record(Kind.INTENT, path, intent, key=key)
 
 
-def withdraw(recorder: Recorder, path: str, reason: str, **fields: Json) -> None:
+def withdraw(recorder: Recorder, path: str, withdrawn: Withdrawn) -> None:
     """It is certain that nothing happened."""
     key = _shared_key(recorder, path)
-    recorder.record(Kind.WITHDRAWN, path, {"reason": reason, **fields}, key=KeyChange(key, "released") if key else None)
+    recorder.record(Kind.WITHDRAWN, path, withdrawn, key=KeyChange(key, "released") if key else None)
 
 
 def release_key(recorder: Recorder, path: str, key: str) -> None:
     """Give back a key that was claimed for an intent that never came."""
-    recorder.record(Kind.WITHDRAWN, path, {"reason": "it was not sent"}, key=KeyChange(key, "released"))
+    recorder.record(Kind.WITHDRAWN, path, Withdrawn(reason="it was not sent"), key=KeyChange(key, "released"))
 
 
-def finish_effect(recorder: Recorder, path: str, outcome: JsonObject, request_digest: str | None = None) -> Event:
+def finish_effect(recorder: Recorder, path: str, outcome: StepEnded, request_digest: str | None = None) -> Event:
     """`request_digest` is for an error that proves nothing. The key then gives that error to the same request only."""
     change = None
     if key := _shared_key(recorder, path):
         change = KeyChange(key, "released")
         if "output" in outcome or outcome["error"].get("happened"):
-            kept = recorder.secrets.mask({name: outcome[name] for name in ("output", "error") if name in outcome})
+            kept = recorder.secrets.mask(
+                {name: value for name, value in outcome.items() if name in ("output", "error")}
+            )
             kept |= {"request_digest": request_digest} if request_digest else {}
             files = [file["file"] for file in files_in(outcome.get("output"))]
             change = KeyChange(key, "finished", encode(kept), files)

@@ -4,20 +4,22 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from hames.errors import NotFound
 from hames.journal import blobs
 from hames.journal.blobs import Blob
 from hames.journal.events import Event, Kind, stored_data, unmasked
+from hames.journal.payloads import Payload
 from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
 from hames.journal.summary import needs_answer, summarize
 from hames.journal.values import Json, JsonObject, encode, files_in
 from hames.kernel.host import Host
-from hames.store.blobs import compress_large, needs_thread_to_compress
-from hames.store.effect_keys import KeyChange
-from hames.store.journals import Append, Appended, Release
 from hames.store.records import RunRecord
+from hames.store.tables.blobs import compress_large, needs_thread_to_compress
+from hames.store.tables.effect_keys import KeyChange
+from hames.store.tables.journals import Append, Appended, Release
 
 _STORED = (Appended.OK, Appended.MAIL)
 
@@ -66,13 +68,14 @@ class Recorder:
         self,
         kind: Kind,
         path: str,
-        data: JsonObject,
+        payload: Payload,
         *,
         key: KeyChange | None = None,
         itemized: Sequence[str] = (),
         inline: bool = False,
     ) -> Event:
         """Returns the event as the program sees it. `key` changes in the same transaction."""
+        data = cast(JsonObject, payload)
         body = encode(data)
         if may_be_masked := self.secrets.may_change(body):
             data = self.secrets.mask(data)
@@ -208,19 +211,10 @@ class Recorder:
                 stored.set_result(None)
         if self.on_progress and sent.append.finished_a_step:
             self.on_progress()
-        announce(self._host, self._run, sent.events)
+        self._host.announce(self._run, sent.events)
         if self._events and not self._appending:
             self._queue()
 
 
 def _ignore(_: object) -> None:
     pass
-
-
-def announce(host: Host, run: RunRecord, events: list[Event]) -> None:
-    host.store.hints.publish(run.uid)
-    for observer in host.observers:
-        try:
-            observer(run, events)
-        except Exception:
-            log.exception("an observer failed")

@@ -1,73 +1,25 @@
-"""A run while a worker advances it: what all of its scopes share."""
+"""A run while a worker advances it: what all of its scopes share. Only the kernel may use it."""
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
-from hames.clock import iso_time
 from hames.journal import blobs, paths
 from hames.journal.events import Event, Kind, UnmaskedEvent, stored_data, unmasked
 from hames.journal.secrets import MARKER, Secrets
 from hames.journal.state import RunState
 from hames.journal.values import Json, JsonObject, copy, encode
 from hames.kernel.branches import Activity, Branch
+from hames.kernel.halts import EFFECT_GRACE_S, Blocked, Cancel, Halt, HandOver, Lost, Park
 from hames.kernel.host import Host
 from hames.kernel.order import JournalOrder
 from hames.kernel.recorder import Recorder
 from hames.kernel.waits import Waits
-from hames.permissions import allows
-from hames.store.journals import Appended
 from hames.store.records import RunRecord
-
-if TYPE_CHECKING:
-    from hames.kernel.understudy import Understudy
+from hames.store.tables.journals import Appended
 
 # A wait this short costs less in memory than parking and resuming would.
 SHORT_WAIT_S = 1.0
-# How long a cancel or Ctrl-C lets the effects in flight go on. One that is cut off is left in doubt.
-EFFECT_GRACE_S = 10.0
-
-
-@dataclass(frozen=True, slots=True)
-class Finish:
-    """The program's end. A program returns one in place of its output to say why it stopped."""
-
-    output: Json = None
-    error: BaseException | None = None
-    stop_reason: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Park:
-    wake_at: float | None
-
-
-@dataclass(frozen=True, slots=True)
-class HandOver:
-    """This worker is shutting down; another goes on."""
-
-
-@dataclass(frozen=True, slots=True)
-class Cancel:
-    mail: Event
-
-
-@dataclass(frozen=True, slots=True)
-class Block:
-    kind: str
-    path: str
-    shown: JsonObject
-
-
-@dataclass(frozen=True, slots=True)
-class Lost:
-    """Nothing more can be recorded: another worker has the run, or the store refused an event."""
-
-    error: BaseException | None = None
-
-
-Halt: TypeAlias = Finish | Park | HandOver | Cancel | Block | Lost
 
 
 class ActiveRun:
@@ -85,7 +37,7 @@ class ActiveRun:
         self.waits = Waits(self.recorder, host.clock, record.uid)
         self.activity = Activity(host.loop, self._on_quiet)
         self.order: JournalOrder
-        self.understudy: Understudy | None = None
+        self.takes_changed_variables = False
         self.halted: Halt | None = None
         self.on_halt: asyncio.Future[None] = host.loop.create_future()
         self.draining = False
@@ -96,20 +48,6 @@ class ActiveRun:
         self.has_mail = record.mail_posted > record.mail_read
         self._mail_read = record.mail_read
         self._mail_reader: asyncio.Task[None] | None = None
-
-    def may(self, permission: str) -> bool:
-        return all(allows(granted, permission) for granted in self.grants)
-
-    def facts(self) -> JsonObject:
-        """What every template sees as `run`."""
-        record = self.record
-        return {
-            "id": record.id,
-            "user": record.username,
-            "tenant": record.tenant,
-            "started_at": iso_time(record.created_at),
-            "previous": self.request.get("previous"),
-        }
 
     def halt(self, halt: Halt) -> None:
         """Close every scope, then unwind the program: a `finally` on the way can take no step."""
@@ -133,9 +71,9 @@ class ActiveRun:
         raise asyncio.CancelledError
 
     def diverge(self, path: str, message: str, **shown: Json) -> NoReturn:
-        self.abort(Block("diverged", path, {"message": message, **shown}))
+        self.abort(Blocked("diverged", path, {"message": message, **shown}))
 
-    async def see_through(self, branch: Branch[Any], wait: Event) -> None:
+    async def await_outcome(self, branch: Branch[Any], wait: Event) -> None:
         """Rest until an open wait has its outcome."""
         until = wait.data["until"]
         if wait.data["kind"] == "signal":
@@ -175,7 +113,7 @@ class ActiveRun:
         if self.halted:
             return
         for letter in letters[self._mail_read - already_read :]:
-            self.recorder.record(Kind(letter.kind), "", letter.data).data = letter.data
+            self.recorder.record(Kind(letter.kind), "", letter.data).data = dict(letter.data)
             self._mail_read += 1
             self.recorder.pending.mail_read = self._mail_read
         if self.activity.branches:
@@ -217,16 +155,10 @@ class ActiveRun:
         A replay, a fork or an eval is meant to try today's settings. For them this returns whether one has.
         """
         changed = self.recorder.secrets.changed(stored, "output")
-        if changed and not self.understudy:
+        if changed and not self.takes_changed_variables:
             message = f"the output of {paths.shown(path)} holds ${{{changed[0]}}}, whose value has changed"
             self.diverge(path, f"{message}; restore it and retry, or fork the run to go on with the new one")
         return bool(changed)
-
-    async def read_file(self, digest: str) -> bytes:
-        if staged := self.recorder.staged(digest):
-            return staged.data
-        await self.recorder.commit()
-        return await self.store.blobs.get(self.record.tenant, digest)
 
     async def load_request_and_mail(self) -> None:
         started = await self.recorder.load(self.state.started, "request")
@@ -245,7 +177,7 @@ class ActiveRun:
         if masked := [mail for mail in unmarked if b"${" in encode(mail.data)]:
             letters, same = await self.store.inbox.read(self.record.uid, 0), self.recorder.secrets.same
             for mail in masked:
-                mail.data = next((letter.data for letter in letters if same(mail.data, letter.data)), mail.data)
+                mail.data = next((dict(letter.data) for letter in letters if same(mail.data, letter.data)), mail.data)
 
     async def _read_mail_in_background(self) -> None:
         try:

@@ -2,19 +2,22 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from hames.errors import StepError, UsageError
 from hames.journal import blobs, paths
 from hames.journal.events import Event, Kind, error_from_json, error_to_json, stored_data
-from hames.journal.values import File, Json, JsonObject, to_json
+from hames.journal.payloads import Note, ScopeDone, ScopeFailed, ScopeStarted, StepEnded
+from hames.journal.values import Json, JsonObject, to_json
 from hames.kernel.branches import Branch, BranchGroup
-from hames.kernel.budget import Allowance, Budget
-from hames.kernel.deadlines import Deadline, worked_s
 from hames.kernel.effects import EffectInProgress
-from hames.kernel.run import ActiveRun, Finish
-from hames.kernel.steps import Attempt, Step, perform_read
-from hames.kernel.understudy import Asking
+from hames.kernel.halts import Finish
+from hames.kernel.interceptor import PendingStep, StepInterceptor
+from hames.kernel.limits import Allowance, Budget, Deadline, worked_s
+from hames.kernel.run import SHORT_WAIT_S
+from hames.kernel.steps import AskApproval, Attempt, Place, Step, current_attempt, perform_read
 
 T = TypeVar("T")
 Body: TypeAlias = Callable[["Scope"], Awaitable[T]]
@@ -31,14 +34,14 @@ class Finished(NamedTuple):
 class Scope:
     """Names follow `journal.paths`. A name used again in one scope counts up: `load`, `load#2`."""
 
-    def __init__(self, run: ActiveRun, branch: Branch[Any], path: str = "", parent: "Scope | None" = None) -> None:
-        self.run = run
-        self.branch = branch
+    def __init__(self, place: Place, interceptor: StepInterceptor | None, path: str = "") -> None:
+        self.run = place.view
         self.path = path
-        self.budget: Budget = parent.budget if parent else Budget()
-        self.deadlines: tuple[Deadline, ...] = parent.deadlines if parent else ()
-        self.resource_type: str = parent.resource_type if parent else "io"
-        self._recorded_scope: Scope | None = parent and (parent._recorded_scope or parent)
+        self._place = place
+        self._active = place.run
+        self._branch = place.branch
+        self._interceptor = interceptor
+        self._recorded_scope: Scope | None = None  # The nearest `child` around it, if it is not one itself.
         self._status = "succeeded"
         self._uses: dict[str, int] = {}
 
@@ -47,41 +50,51 @@ class Scope:
     async def step(self, name: str, step: Step) -> Json:
         """The step's output, from the journal or by performing it. A failure raises a `StepError` either way."""
         path = self._take(name)
-        request = self.run.recorder.to_json(step.request, f"{path}: request")
+        request = self._active.recorder.to_json(step.request, f"{path}: request")
         cause = None
         try:
             if not await self._recall(path, step.type, request, step):
-                attempt = Attempt(self, path)
-                if step.effect == "read" and path not in self.run.state.intents:
-                    cause = await perform_read(attempt, step, request)
+                if step.effect == "read" and path not in self._active.state.intents:
+                    cause = await perform_read(Attempt(self._place, path), step, request)
                 else:
-                    cause = await EffectInProgress(attempt, step, request).perform()
-                await self.run.recorder.commit()
+                    cause = await EffectInProgress(self._place, path, step, request, self._asker_at(path)).perform()
+                await self._active.recorder.commit()
         except asyncio.CancelledError:
-            if path in self.run.state.intents:
-                self.branch.abandoned.append(path)
+            if path in self._active.state.intents:
+                self._branch.abandoned.append(path)
             raise
         return await self._value_at(path, cause)
 
     def decide(self, name: str, choose: Callable[[], Json]) -> Json:
         """Record a small choice that is made on the spot, such as the time. It is the same on resume."""
         path = self._take(name)
-        outcome = self.run.state.outcomes.get(path) or self._record_choice(path, to_json(choose(), path))
+        outcome = self._active.state.outcomes.get(path) or self._record_choice(path, to_json(choose(), path))
         if "instant" not in outcome.data:
-            self.run.diverge(path, f"{path} is now a choice, and was recorded as a {outcome.data.get('type')}")
+            self._active.diverge(path, f"{path} is now a choice, and was recorded as a {outcome.data.get('type')}")
         return to_json(outcome.data["output"])
 
     def was_reached(self, name: str) -> bool:
         """Whether the journal holds a step or a wait of this name. Call it before the name is taken."""
-        return paths.join(self.path, name) in self.run.state.requests
+        return paths.join(self.path, name) in self._active.state.requests
 
-    def note(self, type: str, **fields: Json) -> None:
+    def note(self, note: Note) -> None:
         """Add to the record without taking a step. A scope that is resumed may note the same thing again."""
-        self.run.ensure_open()
-        self.run.recorder.record(Kind.NOTE, self.path, {"type": type, **to_json(fields)})
+        self._active.ensure_open()
+        self._active.recorder.record(Kind.NOTE, self.path, note)
 
-    async def read_file(self, file: JsonObject) -> File:
-        return File(await self.run.read_file(file["file"]), file["name"], file["content_type"])
+    # Resuming
+
+    def has_history(self) -> bool:
+        """Whether an earlier execution got further in this scope than this one has."""
+        return self._active.order.has_history_in(self.path)
+
+    def has_passed(self) -> bool:
+        """Whether an earlier execution got past the point that this scope's code is at now."""
+        return self._active.order.has_passed(self.path)
+
+    def diverge(self, message: str) -> NoReturn:
+        """Block the run, because today's code does not fit its journal."""
+        self._active.diverge(self.path, message)
 
     # Waits
 
@@ -98,20 +111,40 @@ class Scope:
         self, name: str, args: Json, *, timeout_s: float | None = None, **shown: Json
     ) -> JsonObject:
         """Returns {approved, comment, by}, bound to `args`. `shown` may hold a `message`, `permission` or `tool`."""
-        request = {"args": self.run.recorder.to_json(args, "args")}
+        request = {"args": self._active.recorder.to_json(args, "args")}
         shown = {field: value for field, value in shown.items() if value is not None}
         answer: JsonObject = await self._wait(name, "approval", request, request | shown, timeout_s)
         return answer
+
+    async def wait_until(self, name: str, is_ready: Callable[[], Awaitable[bool]], message: str) -> None:
+        """Park until `is_ready`, which is asked less often as time goes on. It is no step, so a resume asks again."""
+        path, run = paths.join(self.path, name), self._active
+        try:
+            while not await is_ready():
+                wait = run.waits.open(path, "timer", {"message": message})
+                pause_s = max((run.clock.now() - wait.at) / 4, 2 * SHORT_WAIT_S)
+                await run.waits.rest(self._branch, path, run.clock.now() + pause_s)
+        finally:
+            if not run.halted:
+                run.waits.close(path)
+
+    async def wait_for_resolutions(self) -> None:
+        """Wait while any effect inside this scope is in doubt, so that what comes next does not act on a guess."""
+        await self._active.await_resolutions(self._branch, self.path)
+
+    async def has_signal(self, signal: str) -> bool:
+        """Whether one is queued. It is no step, so the answer may differ on resume."""
+        await self._active.read_mail_if_any()
+        return self._queued(signal) is not None
 
     async def poll_signal(self, name: str, signal: str) -> JsonObject | None:
         """Take a signal if one is queued, without waiting. Returns {data, by}."""
         path = self._take(name)
         if not await self._recall(path, "poll", {"signal": signal}):
-            queued = (mail for mail in self.run.state.mail.values() if mail.kind == Kind.SIGNAL)
-            outcome: JsonObject = {"type": "poll", "request": {"signal": signal}, "output": None}
-            if mail := next((mail for mail in queued if mail.data["name"] == signal), None):
+            outcome = StepEnded(type="poll", request={"signal": signal}, output=None)
+            if mail := self._queued(signal):
                 outcome |= {"output": {"data": mail.data["data"], "by": mail.data["by"]}, "mail": mail.seq}
-            self.run.recorder.record(Kind.STEP_DONE, path, outcome)
+            self._active.recorder.record(Kind.STEP_DONE, path, outcome)
         taken: JsonObject | None = await self._value_at(path)
         return taken
 
@@ -119,29 +152,29 @@ class Scope:
 
     def within(self, name: str) -> "Scope":
         """A scope that only groups names. Its code runs again on resume."""
-        return Scope(self.run, self.branch, self._take(name), self)
+        return self._inner(self._take(name))
 
-    def at(self, path: str) -> "Scope":
-        """A scope on this branch, at a path that has been taken already."""
-        return Scope(self.run, self.branch, path, self)
+    def on_branch_of(self, other: "Scope") -> "Scope":
+        """A scope at this one's path, for code that runs on the branch of `other`."""
+        return self._inner(self.path, other._branch)
 
     async def child(self, name: str, body: Body[Json], *, type: str = "task", retries: int = 0) -> Finished:
         """A scope whose result is recorded: once it has finished, a resume skips its inside.
 
         Each of its `retries` goes on from its failed steps.
         """
-        path, run = self._take(name), self.run
-        await run.order.take_turns(self.branch, path)
+        path, run = self._take(name), self._active
+        await run.order.take_turns(self._branch, path)
         if path not in run.state.scopes:
             if path in run.state.outcomes or path in run.state.requests:
                 run.diverge(path, f"{path} is now a {type}, and was recorded as a step")
-            run.recorder.record(Kind.SCOPE_STARTED, path, {"type": type})
+            run.recorder.record(Kind.SCOPE_STARTED, path, ScopeStarted(type=type))
         cause = None
         while path not in run.state.outcomes:
             cause = await self._try_child(path, body, retries)
         outcome = run.state.outcomes[path]
         if "error" in outcome.data:
-            await run.await_resolutions(self.branch, path)
+            await run.await_resolutions(self._branch, path)
         elif outcome.data["status"] == "degraded":
             self.mark("degraded")
         return Finished(await self._value_at(path, cause), outcome.data["status"])
@@ -172,26 +205,48 @@ class Scope:
                 await branches.next()
         return [results[index] for index in range(len(results))]
 
+    async def gather_without_doubt(self, bodies: Iterable[Body[T]], *, concurrency: int | None = None) -> list[T]:
+        """As `gather`, for code that may handle the failure. That comes out only once no effect inside is in doubt."""
+        try:
+            return await self.gather(bodies, concurrency=concurrency)
+        except Exception:
+            await self.wait_for_resolutions()
+            raise
+        except asyncio.CancelledError:
+            self._branch.abandoned += [path for path in self._active.state.intents if paths.is_inside(path, self.path)]
+            raise
+
     # Limits
+
+    @property
+    def resource_type(self) -> str:
+        return self._place.resource_type
+
+    def use_resource(self, resource_type: str) -> None:
+        """Make the steps of this scope, and of those inside it, count as "io" or "cpu" work."""
+        self._place = replace(self._place, resource_type=resource_type)
+
+    def worked_s(self) -> float:
+        return worked_s(self._active.state, self.path)
 
     def limit_budget(self, *, tokens: float | None = None, usd: float | None = None) -> list[Allowance]:
         """Bound what this scope and those inside it spend, besides the budgets around it. Call it before any step."""
         limits = {unit: limit for unit, limit in (("tokens", tokens), ("usd", usd)) if limit is not None}
-        spent = [usage for path, usage in self.run.state.charges if limits and paths.is_inside(path, self.path)]
+        spent = [usage for path, usage in self._active.state.charges if limits and paths.is_inside(path, self.path)]
         added = [Allowance(unit, limit, spent, self.path) for unit, limit in limits.items()]
-        self.budget = Budget((*self.budget.allowances, *added))
+        self._place = replace(self._place, budget=Budget((*self._place.budget.allowances, *added)))
         return added
 
     async def limit_time(self, timeout_s: float | None, body: Body[T]) -> T:
         """Run `body` at this path, and fail with `timeout` once it has worked for that long."""
         if timeout_s is None:
             return await body(self)
-        resumed = self.run.order.has_history_in(self.path)
-        deadline = Deadline(self.run.clock, timeout_s - (worked_s(self.run.state, self.path) if resumed else 0))
+        deadline = Deadline(self._active.clock, timeout_s - (self.worked_s() if self.has_history() else 0))
         path = self._take(":timeout")
 
         async def work(scope: Scope) -> T:
-            scope.deadlines, scope._uses = (*scope.deadlines, deadline), self._uses
+            scope._place = replace(scope._place, deadlines=(*scope._place.deadlines, deadline))
+            scope._uses = self._uses
             return await body(scope)
 
         async with self.branches() as branches:
@@ -206,9 +261,25 @@ class Scope:
 
     # The mechanism
 
+    def _inner(self, path: str, branch: Branch[Any] | None = None) -> "Scope":
+        place = self._place
+        if branch:
+            place = Place(place.run, place.view, branch, place.budget, place.deadlines, place.resource_type)
+        scope = Scope(place, self._interceptor, path)
+        scope._recorded_scope = self._recorded_scope or self
+        return scope
+
+    def _asker_at(self, path: str) -> AskApproval:
+        """For an approval that is a part of the step at `path`."""
+        return self._inner(path).wait_for_approval
+
+    def _queued(self, signal: str) -> Event | None:
+        mail = self._active.state.mail.values()
+        return next((each for each in mail if each.kind == Kind.SIGNAL and each.data["name"] == signal), None)
+
     def _take(self, name: str) -> str:
-        self.run.ensure_open()
-        if self.branch.in_step or asyncio.current_task(self.run.host.loop) is not self.branch.task:
+        self._active.ensure_open()
+        if self._branch.in_step or asyncio.current_task(self._active.host.loop) is not self._branch.task:
             raise UsageError(
                 f"step {name!r} was taken inside another step, or from a task that Hames did not start; "
                 "use ctx.gather or ctx.map for concurrency",
@@ -216,31 +287,32 @@ class Scope:
             )
         uses = self._uses[name] = self._uses.get(name, 0) + 1
         path = paths.join(self.path, name if uses == 1 else f"{name}#{uses}")
-        if self.run.recorder.next_seq > MAX_EVENTS:
-            self.run.abort(Finish(error=StepError(f"a run may have {MAX_EVENTS:,} events", code="too_many_events")))
+        if self._active.recorder.next_seq > MAX_EVENTS:
+            self._active.abort(Finish(error=StepError(f"a run may have {MAX_EVENTS:,} events", code="too_many_events")))
         if len(path) > MAX_PATH_CHARS:
             raise UsageError(f"the path {path[:60]}... is over {MAX_PATH_CHARS} characters", code="path_too_long")
         return path
 
     async def _recall(self, path: str, type: str, request: JsonObject, step: Step | None = None) -> bool:
         """Take this path's turn in the journal. False once it is clear that there is no outcome yet."""
-        run = self.run
+        run = self._active
         if asked := run.state.requests.get(path) or run.state.scopes.get(path):
             await self._require_same(asked, type, request, tuple(step.itemized) if step else ())
-        await run.order.take_turns(self.branch, path)  # also if mail has withdrawn the request since the resume began
+        await run.order.take_turns(self._branch, path)  # also if mail has withdrawn the request since the resume began
         if path not in run.state.outcomes:
-            await run.order.catch_up(self.branch)
+            await run.order.catch_up(self._branch)
             # Code that goes on after an interruption, as a `finally` does, must not act while an effect is in doubt.
-            while self.branch.abandoned:
-                if (abandoned := self.branch.abandoned.pop()) != path:
-                    await run.await_resolution(self.branch, abandoned, "it was interrupted")
+            while self._branch.abandoned:
+                if (abandoned := self._branch.abandoned.pop()) != path:
+                    await run.await_resolution(self._branch, abandoned, "it was interrupted")
             run.ensure_open()
-            if run.understudy and path not in run.state.outcomes:
-                await run.understudy.consider(Asking(self, path, type, request, step))
+            if self._interceptor and path not in run.state.outcomes:
+                pending = PendingStep(self.run, path, type, request, step, self._asker_at(path), run, self._branch)
+                await self._interceptor.consider(pending)
         return path in run.state.outcomes
 
     async def _require_same(self, asked: Event, type: str, request: JsonObject, itemized: tuple[str, ...]) -> None:
-        recorder, secrets = self.run.recorder, self.run.recorder.secrets
+        recorder, secrets = self._active.recorder, self._active.recorder.secrets
         current = {"type": type, "request": request}
         inline = blobs.only(asked.data, "type", "request")
         if inline == current or inline == blobs.spill(current, itemized)[0]:
@@ -248,30 +320,31 @@ class Scope:
         recorded = {"type": asked.data["type"], "request": (await recorder.load(asked, "request")).get("request")}
         if secrets.same(recorded, current, secrets.changed(stored_data(asked), "request")):
             return
-        understudy = self.run.understudy
-        if not (understudy and recorded["type"] == type and understudy.excuses(asked)):
+        if not (self._interceptor and recorded["type"] == type and self._interceptor.excuses(asked)):
             message = f"the code reaches {paths.shown(asked.path)} with another request than the recorded one"
-            self.run.diverge(asked.path, message, recorded=secrets.redact(recorded), current=secrets.redact(current))
+            self._active.diverge(
+                asked.path, message, recorded=secrets.redact(recorded), current=secrets.redact(current)
+            )
 
     async def _value_at(self, path: str, cause: BaseException | None = None) -> Json:
-        outcome = self.run.state.outcomes[path]
+        outcome = self._active.state.outcomes[path]
         if "error" in outcome.data:
             raise error_from_json(outcome.data["error"]) from cause
-        return await self.run.output_of(outcome)
+        return await self._active.output_of(outcome)
 
     def _record_choice(self, path: str, choice: Json) -> Event:
-        data = {"type": "choice", "instant": True, "output": choice}
-        return self.run.recorder.record(Kind.STEP_DONE, path, data, inline=True)
+        data = StepEnded(type="choice", instant=True, output=choice)
+        return self._active.recorder.record(Kind.STEP_DONE, path, data, inline=True)
 
     async def _wait(
         self, name: str, kind: str, request: JsonObject, shown: JsonObject, limit_s: float | None, hidden: bool = False
     ) -> Json:
-        path, run = self._take(name), self.run
+        path, run = self._take(name), self._active
         if not await self._recall(path, kind, request):
             until = None if limit_s is None else run.clock.now() + limit_s
             wait = run.waits.open(path, kind, shown, type=kind, request=request, until=until, hidden=hidden)
             try:
-                await run.see_through(self.branch, wait)
+                await run.await_outcome(self._branch, wait)
             except asyncio.CancelledError:
                 if not run.halted:
                     run.waits.close(path)
@@ -279,8 +352,8 @@ class Scope:
         return await self._value_at(path)
 
     async def _try_child(self, path: str, body: Body[Json], retries: int) -> Exception | None:
-        run = self.run
-        scope = Scope(run, self.branch, path, self)
+        run = self._active
+        scope = self._inner(path)
         scope._recorded_scope = None
         try:
             output = await run.recorder.to_json_off_loop(await body(scope), f"{path}: output")
@@ -289,22 +362,22 @@ class Scope:
             since_seq = run.state.retries[""][-1].seq if "" in run.state.retries else 0
             used = sum(event.seq > since_seq for event in run.state.retries.get(path, ()))
             kind = Kind.SCOPE_RETRIED if used < retries else Kind.SCOPE_FAILED
-            run.recorder.record(kind, path, {"error": error_to_json(error, path)})
+            run.recorder.record(kind, path, ScopeFailed(error=error_to_json(error, path)))
             return error
         run.ensure_open()
-        run.recorder.record(Kind.SCOPE_DONE, path, {"status": scope._status, "output": output})
+        run.recorder.record(Kind.SCOPE_DONE, path, ScopeDone(status=scope._status, output=output))
         return None
 
     async def _watch(self, path: str, deadline: Deadline, timeout_s: float) -> None:
         """A timeout is an outcome too, so a resumed run meets it at the same point."""
-        run = self.run
-        await run.order.take_turns(self.branch, path)
-        deadline.on_expiry = self.branch.wake
+        run = self._active
+        await run.order.take_turns(self._branch, path)
+        deadline.on_expiry = self._branch.wake
         if path not in run.state.outcomes:
             while not deadline.expired:
-                await self.branch.rest()
+                await self._branch.rest()
             error = StepError(f"{self.path or 'the run'} worked for more than {timeout_s:g} s", code="timeout")
-            run.recorder.record(Kind.STEP_FAILED, path, {"type": "timeout", "error": error_to_json(error, path)})
+            run.recorder.record(Kind.STEP_FAILED, path, StepEnded(type="timeout", error=error_to_json(error, path)))
         await self._value_at(path)
 
 
@@ -312,11 +385,22 @@ class Branches(BranchGroup[T]):
     """Each body gets a scope at the parent's path, so the bodies must use different names."""
 
     def __init__(self, scope: Scope) -> None:
-        scope.run.ensure_open()
-        super().__init__(scope.run.activity, scope.branch)
+        scope._active.ensure_open()
+        super().__init__(scope._active.activity, scope._branch)
         self._scope = scope
 
     def start(self, body: Body[T]) -> None:
         parent = self._scope
-        parent.run.ensure_open()
-        self._start(lambda branch: body(Scope(parent.run, branch, parent.path, parent)))
+        parent._active.ensure_open()
+        self._start(lambda branch: body(parent._inner(parent.path, branch)))
+
+
+# Each branch is a task with a value of its own, so one Context serves them all.
+current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def refuse_in_workflow_body(call: str, instead: str) -> None:
+    """For calls that the run's journal would not see. They are fine inside a step, which records the result."""
+    if current_scope.get() is not None and current_attempt.get() is None:
+        message = f"{call} in a workflow's own body would escape its journal and run again on resume; use {instead}"
+        raise UsageError(message, code="escapes_journal")

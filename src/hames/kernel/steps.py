@@ -9,24 +9,26 @@ import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, Unpack, cast
 
 from hames.definitions.base import Effect
 from hames.errors import HamesError, OutcomeUnknown, StepError
 from hames.journal.events import Kind, as_step_error, error_to_json
+from hames.journal.payloads import Ending, StepEnded
 from hames.journal.secrets import shorten
-from hames.journal.usage import NO_USAGE, Usage
-from hames.journal.values import Json, JsonObject, require_shallow, to_json
+from hames.journal.values import NO_USAGE, Json, JsonObject, Usage, require_shallow, to_json
+from hames.kernel.branches import Branch
+from hames.kernel.limits import Budget, Deadline
+from hames.kernel.run import ActiveRun
 from hames.kernel.threads import ReservedThread
-
-if TYPE_CHECKING:
-    from hames.kernel.scope import Scope
+from hames.kernel.view import RunView
+from hames.retries import pause_after, retry
 
 T = TypeVar("T")
 ErrorClass: TypeAlias = type[StepError]
 
-FIRST_BACKOFF_S = 0.2
-LONGEST_BACKOFF_S = 30.0
+# Given a name, the arguments to approve and what else to show, it waits for a person's answer.
+AskApproval: TypeAlias = Callable[..., Awaitable[JsonObject]]
 
 current_attempt: contextvars.ContextVar["Attempt | None"] = contextvars.ContextVar("attempt", default=None)
 
@@ -55,12 +57,26 @@ class Step:
     error_class: ErrorClass = StepError
 
 
+@dataclass(slots=True)
+class Place:
+    """Where in a run a scope's steps are taken. Only the kernel sees it."""
+
+    run: ActiveRun
+    view: RunView
+    branch: Branch[Any]
+    budget: Budget
+    deadlines: tuple[Deadline, ...] = ()
+    resource_type: str = "io"
+
+
 class Attempt:
     """What `execute` is handed. `detail` and `usage` last over all attempts, and are recorded with the outcome."""
 
-    def __init__(self, scope: "Scope", path: str) -> None:
-        self.scope = scope
+    def __init__(self, place: Place, path: str) -> None:
+        self.run = place.view
+        self.budget = place.budget
         self.path = path
+        self._place = place
         self.key: str | None = None  # an effect's idempotency key
         self.number = 0
         self.detail: JsonObject = {}
@@ -72,14 +88,20 @@ class Attempt:
 
     def charge(self, usage: Usage) -> None:
         self.usage += usage
-        self.scope.budget.charge(usage)
+        self.budget.charge(usage)
+
+    def note_retry(self, error: StepError) -> None:
+        """Record a failure that another attempt follows."""
+        self.detail.setdefault("attempts", []).append({"code": error.code, "message": shorten(error.message, 500)})
+
+    def beside(self) -> "Attempt":
+        """A fresh attempt at the same path, for a question about the step. It has no idempotency key."""
+        return Attempt(self._place, self.path)
 
     def emit(self, kind: str, **fields: Json) -> None:
         """Send live output, such as a token, to whoever is watching. It is not journaled."""
-        run = self.scope.run
-        run.store.hints.publish(
-            run.record.uid, {"kind": kind, "path": self.path, **run.recorder.secrets.redact(fields)}
-        )
+        run = self.run
+        run.store.notifications.publish(run.record.uid, {"kind": kind, "path": self.path, **run.secrets.redact(fields)})
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a user's function, sync or async, without blocking the event loop."""
@@ -101,8 +123,8 @@ class Attempt:
                 try:
                     await asyncio.shield(job)
                 except asyncio.CancelledError:
-                    if self.on_overdue is None or self.scope.run.halted:
-                        self.scope.run.unstopped += [] if job.done() else [self.path]
+                    if self.on_overdue is None or self._place.run.halted:
+                        self._place.run.unstopped += [] if job.done() else [self.path]
                         raise
                     if not job.done():
                         self.on_overdue()
@@ -119,16 +141,15 @@ class Attempt:
         if self._thread:
             yield self._thread
             return
-        run = self.scope.run
-        thread = self._thread = await run.host.threads[self.scope.resource_type].reserve(run.record.tenant)
+        thread = self._thread = await self.run.host.threads[self._place.resource_type].reserve(self.run.record.tenant)
         try:
             yield thread
         finally:
             self._thread = None
             thread.release()
 
-    def outcome(self, step: Step, **fields: Json) -> JsonObject:
-        data = {"type": step.type, "took": round(self.took_s, 6), **fields}
+    def outcome(self, step: Step, **fields: Unpack[Ending]) -> StepEnded:
+        data = cast(StepEnded, {"type": step.type, "took": round(self.took_s, 6), **fields})
         if self.detail:
             data["detail"] = to_json(self.detail, "detail", lambda value, _: repr(value))
         if self.usage is not NO_USAGE:
@@ -152,36 +173,32 @@ def _was_raised_on_purpose(error: StepError) -> bool:
 
 async def perform_read(attempt: Attempt, step: Step, request: JsonObject) -> Exception | None:
     """Try until there is an outcome, and record it. Returns the exception behind a failure."""
-    recorder = attempt.scope.run.recorder
-    cause = None
-    while True:
-        try:
-            output = await accept(attempt, step, await admitted(attempt, step, lambda: execute(attempt, step)))
-            kind, outcome = Kind.STEP_DONE, attempt.outcome(step, request=request, output=output)
-        except Exception as error:
-            if is_retryable(error) and attempt.number <= step.retries:
-                await back_off(attempt, error)
-                continue
-            cause = error
-            kind, outcome = (
-                Kind.STEP_FAILED,
-                attempt.outcome(step, request=request, error=attempt.describe(step, error)),
-            )
-        recorder.record(kind, attempt.path, outcome, itemized=step.itemized)
-        recorder.pending.finished_a_step = True
-        return cause
+
+    async def try_once() -> Json:
+        return await accept(attempt, step, await admitted(attempt, step, lambda: execute(attempt, step)))
+
+    recorder, cause = attempt._place.run.recorder, None
+    try:
+        output = await retry(try_once, step.retries, functools.partial(back_off, attempt))
+        kind, outcome = Kind.STEP_DONE, attempt.outcome(step, request=request, output=output)
+    except Exception as error:
+        cause = error
+        kind, outcome = Kind.STEP_FAILED, attempt.outcome(step, request=request, error=attempt.describe(step, error))
+    recorder.record(kind, attempt.path, outcome, itemized=step.itemized)
+    recorder.pending.finished_a_step = True
+    return cause
 
 
 async def admitted(attempt: Attempt, step: Step, work: Callable[[], Awaitable[T]]) -> T:
     """Do `work` once the step has its slots, unless the worker has begun to drain by then."""
-    scope, run = attempt.scope, attempt.scope.run
+    place, run = attempt._place, attempt._place.run
     if not run.draining:
-        if step.slot is None and not step.needs_thread and scope.resource_type == "io":
+        if step.slot is None and not step.needs_thread and place.resource_type == "io":
             return await work()
         async with AsyncExitStack() as slots:
             if step.slot:
                 await slots.enter_async_context(step.slot())
-            if scope.resource_type == "cpu":
+            if place.resource_type == "cpu":
                 await slots.enter_async_context(run.host.cpu_slots.held_by(run.record.tenant))
             if step.needs_thread:
                 await slots.enter_async_context(attempt.reserving_thread())
@@ -189,14 +206,14 @@ async def admitted(attempt: Attempt, step: Step, work: Callable[[], Awaitable[T]
                 return await work()
     run.held_back = True
     while True:
-        await scope.branch.rest()
+        await place.branch.rest()
 
 
 async def execute(attempt: Attempt, step: Step) -> object:
     attempt.number += 1
     if step.timeout_s is None:
         return await working(attempt, step.execute(attempt))
-    clock = attempt.scope.run.clock
+    clock = attempt.run.clock
     expires_at = clock.now() + step.timeout_s
     try:
         async with clock.timeout(step.timeout_s):
@@ -209,28 +226,28 @@ async def execute(attempt: Attempt, step: Step) -> object:
 
 async def working(attempt: Attempt, work: Awaitable[T]) -> T:
     """Await `work` as the inside of a step: it counts as working time, and may take no step of its own."""
-    scope = attempt.scope
-    started_at = scope.run.clock.now()
+    place = attempt._place
+    started_at = place.run.clock.now()
     token = current_attempt.set(attempt)
-    scope.branch.in_step = True
-    for deadline in scope.deadlines:
+    place.branch.in_step = True
+    for deadline in place.deadlines:
         deadline.step_started()
     try:
         return await work
     except SystemExit as error:
         raise RuntimeError(f"the step called exit({error.code!r})") from error
     finally:
-        for deadline in scope.deadlines:
+        for deadline in place.deadlines:
             deadline.step_ended()
-        scope.branch.in_step = False
+        place.branch.in_step = False
         current_attempt.reset(token)
-        attempt.took_s += scope.run.clock.now() - started_at
+        attempt.took_s += place.run.clock.now() - started_at
 
 
 async def accept(attempt: Attempt, step: Step, returned: object) -> Json:
     """The output as it will be stored, once it has passed the step's check."""
     field = f"{attempt.path}: output"
-    output = await attempt.scope.run.recorder.to_json_off_loop(returned, field)
+    output = await attempt._place.run.recorder.to_json_off_loop(returned, field)
     if not step.wraps_values:
         require_shallow(output, field)
     if step.check:
@@ -242,18 +259,8 @@ async def accept(attempt: Attempt, step: Step, returned: object) -> Json:
     return output
 
 
-def is_retryable(error: Exception) -> bool:
-    if isinstance(error, StepError):
-        return error.retryable
-    return isinstance(error, OutcomeUnknown) or not isinstance(error, HamesError)
-
-
-async def back_off(attempt: Attempt, error: Exception) -> None:
-    """Note a failed attempt, then pause: exponentially with jitter, or for as long as the target asked."""
-    described = as_step_error(error)
-    attempt.detail.setdefault("attempts", []).append(
-        {"code": described.code, "message": shorten(described.message, 500)}
-    )
-    host = attempt.scope.run.host
-    delay_s = min(FIRST_BACKOFF_S * 2 ** min(attempt.number - 1, 20), LONGEST_BACKOFF_S) * host.random.uniform(0.5, 1)
-    await working(attempt, host.clock.sleep(max(delay_s, described.retry_after_s or 0)))
+async def back_off(attempt: Attempt, error: Exception, failures: int) -> None:
+    """Note a failed attempt, and pause before the next one."""
+    described, host = as_step_error(error), attempt.run.host
+    attempt.note_retry(described)
+    await working(attempt, host.clock.sleep(pause_after(described, failures, host.random)))

@@ -2,13 +2,14 @@
 
 import hashlib
 import traceback
-from typing import Any
+from typing import Any, Unpack
 
 from hames.clock import Clock
-from hames.definitions.schemas import explain, violations
+from hames.definitions.schema.checks import explain, violations
 from hames.errors import StepError, WaitTimeout
 from hames.journal import paths
 from hames.journal.events import Event, Kind, error_to_json
+from hames.journal.payloads import MailRefused, StepEnded, WaitClosed, WaitOpened, WaitStep, Withdrawn
 from hames.journal.values import Json, JsonObject
 from hames.kernel.branches import Branch
 from hames.kernel.intents import finish_effect, withdraw
@@ -24,12 +25,13 @@ class Waits:
         self._run_uid = run_uid
         self._resting: dict[str, tuple[Branch[Any], float | None]] = {}
 
-    def open(self, path: str, kind: str, shown: JsonObject, **fields: Json) -> Event:
+    def open(self, path: str, kind: str, shown: JsonObject, **fields: Unpack[WaitStep]) -> Event:
         """Open a wait, unless it is open. Each opening has a new id, so a late answer fits no later question."""
         wait = self._state.waits.get(path)
         if wait is None or wait.data["kind"] != kind:
             id = hashlib.sha256(f"{self._run_uid}:{self._recorder.next_seq}".encode()).hexdigest()[:12]
-            wait = self._recorder.record(Kind.WAIT_OPENED, path, {"id": id, "kind": kind, "shown": shown, **fields})
+            opened: WaitOpened = {"id": id, "kind": kind, "shown": shown, **fields}
+            wait = self._recorder.record(Kind.WAIT_OPENED, path, opened)
         return wait
 
     async def open_doubt(self, path: str, reason: str, error: Exception | None = None) -> None:
@@ -47,7 +49,7 @@ class Waits:
     def close(self, path: str, *, kind: str | None = None) -> None:
         """Close the wait at `path`, if one is open and is of this kind."""
         if (wait := self._state.waits.get(path)) and kind in (None, wait.data["kind"]):
-            self._recorder.record(Kind.WAIT_CLOSED, path, {})
+            self._recorder.record(Kind.WAIT_CLOSED, path, WaitClosed())
 
     def close_unattended(self) -> None:
         """Drop the waits that changed code no longer reaches. Doubt stays until a person resolves it."""
@@ -78,11 +80,13 @@ class Waits:
 
     def expire(self, wait: Event) -> None:
         if wait.data["kind"] == "timer":
-            self._recorder.record(Kind.STEP_DONE, wait.path, {"type": "wait", "output": None})
+            self._recorder.record(Kind.STEP_DONE, wait.path, StepEnded(type="wait", output=None))
             return
         what = f"signal {wait.data['shown']['signal']!r}" if wait.data["kind"] == "signal" else "answer"
         error = WaitTimeout(f"no {what} came within {round(wait.data['until'] - wait.at, 2):,.12g} s")
-        self._recorder.record(Kind.STEP_FAILED, wait.path, {"type": "wait", "error": error_to_json(error, wait.path)})
+        self._recorder.record(
+            Kind.STEP_FAILED, wait.path, StepEnded(type="wait", error=error_to_json(error, wait.path))
+        )
 
     def _deliver_signal(self, mail: Event) -> None:
         for wait in self._state.waits.values():
@@ -107,14 +111,14 @@ class Waits:
             self._resolve(wait, mail)
 
     def _finish(self, wait: Event, mail: Event, output: Json) -> None:
-        self._recorder.record(Kind.STEP_DONE, wait.path, {"type": "wait", "output": output, "mail": mail.seq})
+        self._recorder.record(Kind.STEP_DONE, wait.path, StepEnded(type="wait", output=output, mail=mail.seq))
         self._wake(wait.path)
 
     def _resolve(self, wait: Event, mail: Event) -> None:
         intent, answer, by = self._state.intents[wait.path], mail.data["data"], mail.data["by"]
-        outcome = {"type": intent.data["type"], "mail": mail.seq}
+        outcome = StepEnded(type=intent.data["type"], mail=mail.seq)
         if answer["resolution"] == "retry":
-            withdraw(self._recorder, wait.path, f"{by} said that it did not happen", mail=mail.seq)
+            withdraw(self._recorder, wait.path, Withdrawn(reason=f"{by} said that it did not happen", mail=mail.seq))
         elif answer["resolution"] == "done":
             finish_effect(self._recorder, wait.path, outcome | {"output": answer.get("output")})
         else:
@@ -123,7 +127,7 @@ class Waits:
         self._wake(wait.path)
 
     def _refuse(self, mail: Event, reason: str) -> None:
-        self._recorder.record(Kind.MAIL_REFUSED, "", {"mail": mail.seq, "reason": reason})
+        self._recorder.record(Kind.MAIL_REFUSED, "", MailRefused(mail=mail.seq, reason=reason))
 
     def _wake(self, path: str) -> None:
         if path in self._resting:

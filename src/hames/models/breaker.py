@@ -1,9 +1,10 @@
-"""A model's circuit breaker: after several outages in a row, calls skip the model until a trial call succeeds."""
+"""The breaker's policy for a model: after several outages in a row, calls skip it until a trial call succeeds."""
 
 import logging
+from dataclasses import dataclass
 
+from hames.breaker import Breaker, Circuit
 from hames.errors import ModelError
-from hames.journal.values import JsonObject
 from hames.kernel.host import Host
 from hames.models.failures import OUTAGES
 
@@ -11,62 +12,65 @@ log = logging.getLogger("hames.models")
 
 OPENS_AFTER = 5
 COOL_DOWN_S = 30.0
-SYNC_INTERVAL_S = 1.0
 _SLOW = ("timeout", "stream_stalled")
 
 
-class Breaker:
-    def __init__(self, host: Host, key: str, name: str) -> None:
+@dataclass(slots=True)
+class Outage(Circuit):
+    code: str = ""
+    timeout_s: float = 0.0  # The timeout of the call that failed last.
+
+
+class ModelBreaker:
+    def __init__(self, host: Host, account: str, name: str) -> None:
         self._host = host
-        self._key = f"model-breaker:{key}"
         self._name = name
+        self._breaker = Breaker(host, f"model:status:{account}", Outage, self._announce)
         self._failures = 0
-        self._open: JsonObject | None = None  # {until, code, message, timeout}, as other processes see it too
-        self._next_sync_at = 0.0
 
     @property
     def is_open(self) -> bool:
-        return self._open is not None
+        return self._breaker.status.degraded is not None
 
     async def admit(self, timeout_s: float, *, has_fallback: bool) -> None:
-        """With nowhere else to go, a call is refused only where trying would cost it a timeout."""
-        now = self._host.clock.now()
-        if now >= self._next_sync_at:
-            self._next_sync_at = now + SYNC_INTERVAL_S
-            self._adopt(await self._host.store.shared.get(self._key))
-        if self._open is None or (self._open["code"] == "timeout" and timeout_s > self._open["timeout"]):
-            return  # impatient callers must not shut out one that would wait longer
-        if now >= self._open["until"]:
-            self._open["until"] = now + COOL_DOWN_S  # this call is the trial, and others stay away meanwhile
-        elif has_fallback or self._open["code"] in _SLOW:
-            message = f"it is down ({self._open['message']}); the next trial is in {self._open['until'] - now:.0f} s"
-            raise ModelError(message, code="model_down")
+        """A call that has no fallback is refused only where trying would cost it a timeout."""
+        await self._breaker.refresh()
+        outage = self._breaker.status
+        until_trial_s = outage.next_trial_at - self._host.clock.now()
+        is_old_news = until_trial_s < -COOL_DOWN_S
+        is_more_patient = outage.code == "timeout" and timeout_s > outage.timeout_s
+        if not self.is_open or is_old_news or is_more_patient or self._breaker.admits_trial(COOL_DOWN_S):
+            return
+        if has_fallback or outage.code in _SLOW:
+            trial = f"the next trial is in {until_trial_s:.0f} s" if until_trial_s > 0 else "a trial is under way"
+            raise ModelError(f"it is down ({outage.degraded}); {trial}", code="model_down")
 
     async def note_answer(self) -> None:
         self._failures = 0
         if self.is_open:
-            await self._become(None)
+            await self._turn(None, 0)
 
     async def note_failure(self, error: ModelError, timeout_s: float) -> None:
         if error.code not in OUTAGES:
-            await self.note_answer()  # a refusal too shows that the provider is there
+            await self.note_answer()  # Even a refusal shows that the provider is there.
             return
         self._failures += 1
         if self.is_open or self._failures >= OPENS_AFTER:
-            until = self._host.clock.now() + COOL_DOWN_S
-            await self._become({"until": until, "code": error.code, "message": error.message, "timeout": timeout_s})
+            await self._turn(error, timeout_s)
 
-    async def _become(self, state: JsonObject | None) -> None:
-        was_open, self._open = self.is_open, state
-        if was_open != self.is_open:
-            self._announce()
-        await self._host.store.shared.put(self._key, state, COOL_DOWN_S)
+    async def _turn(self, error: ModelError | None, timeout_s: float) -> None:
+        now = self._host.clock.now()
 
-    def _adopt(self, shared: JsonObject | None) -> None:
-        if shared and (self._open is None or shared["until"] > self._open["until"]):
-            self._open = shared
+        def turn(outage: Outage) -> None:
+            outage.turn(now, error.message if error else None, COOL_DOWN_S)
+            outage.code, outage.timeout_s = error.code if error else "", timeout_s
 
-    def _announce(self) -> None:
-        message = f"model {self._name!r} is " + (f"down: {self._open['message']}" if self._open else "up again")
-        log.warning("%s", message)
-        self._host.store.hints.alert("model_down", "critical", self._name, message, resolved=self._open is None)
+        self._breaker.note(turn)
+        self._breaker.end_trial()
+        await self._breaker.update(lambda _: None)
+
+    def _announce(self, before: Outage, after: Outage) -> None:
+        if (is_up := after.degraded is None) != (before.degraded is None):
+            message = f"model {self._name!r} is " + ("up again" if is_up else f"down: {after.degraded}")
+            log.warning("%s", message)
+            self._host.store.notifications.alert("model_down", "critical", self._name, message, resolved=is_up)

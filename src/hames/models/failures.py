@@ -11,8 +11,6 @@ from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject
 
 MAX_QUOTED_CHARS = 600
-FIRST_BACKOFF_S = 0.25
-LONGEST_BACKOFF_S = 30.0
 LONGEST_RETRY_AFTER_S = 300.0
 # What reading a reply of another shape raises.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -64,7 +62,8 @@ _HINTS = {
 
 def failure(code: str, message: str, retry_after_s: float | None = None) -> ModelError:
     hinted = f"{message} ({_HINTS[code]})" if code in _HINTS else message
-    return ModelError(hinted, code=code, retryable=code in _RETRYABLE, retry_after_s=retry_after_s)
+    retryable = code in _RETRYABLE and (retry_after_s or 0) <= LONGEST_RETRY_AFTER_S
+    return ModelError(hinted, code=code, retryable=retryable, retry_after_s=retry_after_s)
 
 
 def refusal(status: int | None, body: Json, headers: Mapping[str, str] | None = None, now: float = 0.0) -> ModelError:
@@ -76,15 +75,6 @@ def refusal(status: int | None, body: Json, headers: Mapping[str, str] | None = 
     found = failure(_kind(status or 500, error, said), message, _asked_pause_s(headers or {}, error, now))
     found.details = {"status": status} if status else {}
     return found
-
-
-def is_worth_retrying(error: ModelError) -> bool:
-    return error.retryable and (error.retry_after_s or 0) <= LONGEST_RETRY_AFTER_S
-
-
-def backoff_s(error: ModelError, failures: int) -> float:
-    pause_s = min(FIRST_BACKOFF_S * 2.0 ** min(failures - 1, 20), LONGEST_BACKOFF_S)
-    return pause_s * 4 if error.code == "throttled" and error.retry_after_s is None else pause_s
 
 
 def invisible_characters(texts: Iterable[str]) -> list[str]:

@@ -11,15 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from hames.journal.usage import Usage
-from hames.journal.values import Json, JsonObject
+from hames.journal.values import Json, JsonObject, Usage
 
 Message: TypeAlias = JsonObject
-Tool: TypeAlias = JsonObject  # {name, description, input_schema}
+ToolDefinition: TypeAlias = JsonObject  # {name, description, input_schema}
 
 
 @dataclass(frozen=True, slots=True)
-class ToolCall:
+class RequestedCall:
     id: str  # unique in its conversation
     name: str  # as the model gave it, so perhaps of no tool
     args: JsonObject  # not yet checked against the tool's schema
@@ -30,7 +29,7 @@ class ToolCall:
 class Reply:
     message: Message  # to append to the conversation as it is
     text: str
-    tool_calls: Sequence[ToolCall]
+    tool_calls: Sequence[RequestedCall]
     output: Json  # with no tool calls: the checked JSON under an output schema, or else the text
     stop_reason: str  # stop, tool_calls or length
     usage: Usage  # of all attempts
@@ -42,7 +41,7 @@ class Reply:
         return cls(
             message,
             message["content"],
-            [ToolCall(**call) for call in message.get("tool_calls", ())],
+            [RequestedCall(**call) for call in message.get("tool_calls", ())],
             stored.get("output", message["content"]),
             stored["stop_reason"],
             Usage(**stored["usage"]),
@@ -63,7 +62,7 @@ def assistant_message(text: str) -> Message:
     return {"role": "assistant", "content": text}
 
 
-def tool_message(call: ToolCall, result: str) -> Message:
+def tool_message(call: RequestedCall, result: str) -> Message:
     return {"role": "tool", "content": result, "tool_call_id": call.id, "name": call.name}
 
 

@@ -8,10 +8,9 @@ import base64
 
 from hames.errors import ModelError
 from hames.journal.secrets import shorten
-from hames.journal.usage import Usage
-from hames.journal.values import JsonObject, decode, encode
-from hames.models.entry import Entry
-from hames.models.exchange import Completion, Request
+from hames.journal.values import JsonObject, Usage, decode, encode
+from hames.models.endpoint import ModelEndpoint
+from hames.models.provider import Completion, Request
 
 MAX_RAW_CHARS = 1_000_000
 _LONG_LISTS = ("messages", "tools", "contents", "input")
@@ -23,14 +22,14 @@ class CallRecord:
         self._itemized = itemized
         self._attempts: list[JsonObject] = detail.setdefault("attempts", [])
 
-    def add(self, entry: Entry, request: Request, took_s: float, waited_s: float) -> None:
+    def add(self, endpoint: ModelEndpoint, request: Request, took_s: float, waited_s: float) -> None:
         raw = request.raw_reply and shorten(request.raw_reply, MAX_RAW_CHARS)
         body = request.body and _without_files(request.body, request)
         fields = {
             "request_id": request.id,
-            "entry": entry.name,
-            "provider": entry.spec.provider,
-            "model": entry.spec.model,
+            "entry": endpoint.name,
+            "provider": endpoint.spec.provider,
+            "model": endpoint.spec.model,
             "url": request.url,
             "request": body,
             "status": request.status,
@@ -38,13 +37,15 @@ class CallRecord:
             "took": round(took_s, 6),
             "waited": round(waited_s, 3) or None,
         }
-        attempt = entry.secrets.redact({name: value for name, value in fields.items() if value is not None})
+        attempt = endpoint.secrets.redact({name: value for name, value in fields.items() if value is not None})
         if self._itemized and body:
             self._move_lists(attempt)
         self._attempts.append(attempt)
 
-    def add_skipped(self, entry: Entry, error: ModelError) -> None:
-        self._attempts.append({"entry": entry.name, "provider": entry.spec.provider, "model": entry.spec.model})
+    def add_skipped(self, endpoint: ModelEndpoint, error: ModelError) -> None:
+        self._attempts.append(
+            {"entry": endpoint.name, "provider": endpoint.spec.provider, "model": endpoint.spec.model}
+        )
         self.note_error(error)
 
     def note(self, **fields: object) -> None:

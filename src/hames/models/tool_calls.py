@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from urllib.parse import unquote
 
 from hames.journal.values import Json, JsonObject
-from hames.models.exchange import Completion, RawCall
-from hames.models.lenient import candidates, is_balanced, strict_json
-from hames.models.messages import Message, Tool
+from hames.models.messages import Message, ToolDefinition
+from hames.models.outputs import candidates, is_balanced, strict_json
+from hames.models.provider import Completion, RawCall
 
 MAX_NAME_CHARS = 64
 MAX_INLINED_REFERENCES = 200
@@ -65,7 +65,7 @@ def _target(schema: Json, reference: str) -> Json:
 
 
 def settle_calls(
-    completion: Completion, tools: Sequence[Tool], history: Sequence[Message], new_id: Callable[[], str]
+    completion: Completion, tools: Sequence[ToolDefinition], history: Sequence[Message], new_id: Callable[[], str]
 ) -> list[JsonObject]:
     """Give each call its tool's own name, an id of its own, and either whole arguments or an error."""
     names = {wire_name(tool["name"]): tool["name"] for tool in tools} | {tool["name"]: tool["name"] for tool in tools}

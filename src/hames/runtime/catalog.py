@@ -5,23 +5,25 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from hames.definitions.agents import AgentSpec
-from hames.definitions.params import check_params
-from hames.definitions.project import Known, Project, check_project
-from hames.definitions.registry import Registry, label_of
+from hames.definitions.base import Known, Registry, label_of
+from hames.definitions.loading.project import Project, check_project
+from hames.definitions.schema.checks import check_params
 from hames.definitions.wording import unknown
-from hames.definitions.workflows import WorkflowSpec
+from hames.definitions.workflow.spec import WorkflowSpec
 from hames.errors import DefinitionError, NotFound, Problem
-from hames.evals.canary import TOOL_PREFIX
+from hames.evals.rollouts import TOOL_PREFIX
 from hames.journal.blobs import Blob
 from hames.journal.secrets import Secrets
 from hames.journal.values import Json, JsonObject, encode
-from hames.kernel.run import Finish
+from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
-from hames.models.layer import ModelLayer
+from hames.models.media.calls import MediaModels
+from hames.models.pipeline import ModelPipeline, OneModel
 from hames.runtime.objects import PythonAgent, PythonObjects
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.services import Services
 from hames.tools.embed import embed_tool
+from hames.tools.gate import Gate
 from hames.tools.hub import ToolHub
 from hames.workflows.program import run_workflow
 
@@ -45,7 +47,7 @@ class Catalog:
         project: Project,
         objects: PythonObjects,
         discovered: JsonObject,
-        models: ModelLayer,
+        models: ModelPipeline,
         hub: ToolHub,
         versions: Mapping[str, str] | None = None,
     ) -> None:
@@ -62,8 +64,8 @@ class Catalog:
         agents |= {
             name: spec for name in agents if (spec := project.agents.get(self._held(name))) and name in self._versions
         }
-        gate = hub.gate(project, list(objects.tools.values()), objects.hooks, discovered)
-        gate.built_in["embed"] = embed_tool(models.media)
+        gate = Gate.of(hub, project, list(objects.tools.values()), objects.hooks, discovered)
+        gate.built_in["embed"] = embed_tool(MediaModels(models))
         gate.versions = {
             key.removeprefix(TOOL_PREFIX): version
             for key, version in self._versions.items()
@@ -98,7 +100,7 @@ class Catalog:
         if not (versions or model):
             return self
         if (key := encode([versions, model])) not in self._variants:
-            models = self.services.models.answering_with(model) if model else self.services.models
+            models = self.services.models.with_hook(OneModel(model)) if model else self.services.models
             self._variants[key] = Catalog(self.project, self.objects, self.discovered, models, self._hub, versions)
         return self._variants[key]
 
@@ -169,9 +171,14 @@ class Catalog:
         else:  # A file means the project's tools and agents, whatever objects its caller has.
             runnable, services = self.find(ref), self.services
         if ref in self._versions:
-            scope.note("version", name=ref, version=runnable.version)
+            scope.note({"type": "version", "name": ref, "version": runnable.version})
         params = check_params(runnable.params, request.get("params") or {})
         return await runnable.run(services, scope, request | {"params": params})
+
+    async def run_plan(self, services: Services, scope: Scope, params: JsonObject) -> Json:
+        from hames.workflows.planner import run_plan  # Most processes plan nothing, and start sooner without it.
+
+        return await run_plan(services, scope, **params)
 
     def including(self, services: Services, value: object) -> Services:
         added = PythonObjects().including([value])
@@ -184,7 +191,7 @@ class Catalog:
         )
 
 
-def _with_models_of(objects: PythonObjects, models: ModelLayer) -> ModelLayer:
+def _with_models_of(objects: PythonObjects, models: ModelPipeline) -> ModelPipeline:
     for agent in objects.agents.values():
         if not (agent.model is None or isinstance(agent.model, str)):
             models = models.with_model(agent.spec.model, agent.model)
@@ -222,9 +229,7 @@ def from_tool(name: str, version: str | None) -> Runnable:
 
 
 async def _plan(services: Services, scope: Scope, request: JsonObject) -> Finish:
-    from hames.workflows.planner import run_plan
-
-    return Finish(await run_plan(services, scope, **request["params"]))
+    return Finish(await services.linker.run_plan(services, scope, request["params"]))
 
 
 PLAN = Runnable("plan", "plan", _plan)
@@ -240,7 +245,7 @@ def _from_workflow(spec: WorkflowSpec) -> Runnable:
 
 def from_agent(spec: AgentSpec) -> Runnable:
     def run(services: Services, scope: Scope, request: JsonObject) -> Awaitable[Finish]:
-        from hames.agents.program import run_agent  # most processes run no agent, and start sooner without it
+        from hames.agents.loop import run_agent  # most processes run no agent, and start sooner without it
 
         return run_agent(services, scope, spec, request["params"], request.get("message"))
 
@@ -248,5 +253,4 @@ def from_agent(spec: AgentSpec) -> Runnable:
 
 
 def _labels(registry: Registry[WorkflowSpec] | Registry[AgentSpec]) -> list[str]:
-    versions = [spec for latest in registry for spec in registry.versions(latest.name)]
-    return [ref for spec in versions for ref in {spec.name, label_of(spec.name, spec.version)}]
+    return [ref for spec in registry.all_versions() for ref in {spec.name, label_of(spec.name, spec.version)}]

@@ -5,20 +5,17 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
-from hames.definitions.project import Project, load_project, python_files
+from hames.definitions.loading.project import Project, load_project, python_files
 from hames.definitions.settings import Settings
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import JsonObject, decode
-from hames.models.layer import ModelLayer
+from hames.models.pipeline import ModelPipeline
 from hames.runtime.catalog import Catalog
-from hames.runtime.objects import PythonObjects
-from hames.runtime.python_files import import_files
+from hames.runtime.objects import PythonObjects, import_files
 from hames.store.store import Store
+from hames.store.tables.blobs import SNAPSHOT_HOLDER, SNAPSHOT_TENANT
 from hames.tools.hub import ToolHub
 
-# Definitions belong to the project and to no tenant.
-SNAPSHOT_TENANT = ""
-SNAPSHOT_HOLDER = "definitions:"
 MAX_SNAPSHOTS_IN_MEMORY = 32
 
 
@@ -30,7 +27,7 @@ class Catalogs:
         folder: Path | None,
         settings: Settings,
         store: Store,
-        models: ModelLayer,
+        models: ModelPipeline,
         hub: ToolHub,
         given: Iterable[object],
     ) -> None:

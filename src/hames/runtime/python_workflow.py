@@ -11,9 +11,8 @@ from hames.errors import HamesError, UsageError
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.services import Services
-from hames.tools.contract import BadArguments, describe_call
-from hames.tools.files import read_files
-from hames.tools.signatures import Signature
+from hames.tools.contract import BadArguments, describe_call, read_files
+from hames.tools.python import Signature
 
 Function = Callable[..., Awaitable[Any]]
 
@@ -54,14 +53,14 @@ class PythonWorkflow:
     async def run(self, services: Services, scope: Scope, params: JsonObject) -> Json:
         run, signature = scope.run, self.signature
         try:
-            values = await read_files(scope, params) if signature.takes_files else params
+            values = await read_files(run, params) if signature.takes_files else params
             keywords = signature.keywords(values, describe_call(run, self.name, params))
             return await self.function(Context(services, scope), **keywords)
         except Exception as error:
             is_bug = isinstance(error, BadArguments) or not isinstance(error, HamesError)
-            if is_bug and not run.state.retries and run.order.has_history_in(scope.path):
+            if is_bug and not run.state.retries and scope.has_history():
                 # The run got further than this before, so the code has changed. Mending it lets the run go on.
-                run.diverge(scope.path, f"the code now fails before its recorded steps: {error!r}")
+                scope.diverge(f"the code now fails before its recorded steps: {error!r}")
             raise
 
 

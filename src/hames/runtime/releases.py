@@ -2,7 +2,7 @@
 
 from hames.definitions.wording import unknown
 from hames.errors import Conflict, DefinitionError, NotFound, UsageError
-from hames.evals.canary import Rollout
+from hames.evals.rollouts import Rollout
 from hames.runtime.engine import Engine
 
 

@@ -8,8 +8,7 @@ from fastapi.openapi.utils import get_openapi
 
 from hames.journal.values import JsonObject
 from hames.server import problems
-from hames.server.door import Door, is_guarded
-from hames.server.node import Node
+from hames.server.auth import AuthMiddleware, is_guarded
 from hames.server.responses import JsonResponse
 from hames.server.routes import (
     changes,
@@ -20,21 +19,19 @@ from hames.server.routes import (
     files,
     health,
     mcp,
-    metrics,
     runs,
     stats,
     sync,
-    timeline,
     tools,
     waits,
 )
 from hames.server.shapes import Problem
+from hames.server.state import ServerState
 
 ROUTES = (
     runs,
     changes,
     events,
-    timeline,
     stats,
     waits,
     definitions,
@@ -44,12 +41,11 @@ ROUTES = (
     chat,
     mcp,
     health,
-    metrics,
     console,
 )
 
 
-def create_app(node: Node) -> FastAPI:
+def create_app(server: ServerState) -> FastAPI:
     app = FastAPI(
         title="Hames",
         version=version("hames"),
@@ -61,8 +57,8 @@ def create_app(node: Node) -> FastAPI:
         strict_content_type=False,  # a key is never a cookie, so no other site can post in a user's name
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.node = node
-    app.add_middleware(Door, node=node)
+    app.state.server = server
+    app.add_middleware(AuthMiddleware, server=server)
     problems.handle_errors(app)
     for module in ROUTES:
         app.include_router(module.router)
@@ -71,7 +67,7 @@ def create_app(node: Node) -> FastAPI:
 
 
 def _describe(app: FastAPI) -> JsonObject:
-    """The OpenAPI document, with what the door and the error handlers add to every route."""
+    """The OpenAPI document, with what the auth middleware and the error handlers add to every route."""
     if app.openapi_schema:
         return app.openapi_schema
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)

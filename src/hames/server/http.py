@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable, Generator
 import uvicorn
 
 from hames.server.app import create_app
-from hames.server.node import Node
 from hames.server.request_ids import with_request_ids
+from hames.server.state import ServerState
 
 # Longer than clients and proxies keep an idle connection, so that none posts on one that is being closed.
 KEEP_ALIVE_S = 75
@@ -26,10 +26,10 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(node: Node, listener: socket.socket) -> AsyncIterator[Callable[[], None]]:
+async def serving(state: ServerState, listener: socket.socket) -> AsyncIterator[Callable[[], None]]:
     """Gives a function that stops new requests. Those that are open get their answers as the block ends."""
     config = uvicorn.Config(
-        with_request_ids(create_app(node)),
+        with_request_ids(create_app(state)),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -51,7 +51,7 @@ async def serving(node: Node, listener: socket.socket) -> AsyncIterator[Callable
         yield stop_accepting
     finally:
         stop_accepting()
-        node.closing = True
+        state.closing = True
         await asyncio.wait([task], timeout=LAST_ANSWERS_S)
         for connection in list(server.server_state.connections):  # of clients that do not read
             connection.transport.abort()

@@ -13,9 +13,10 @@ from starlette.types import Message, Receive, Scope, Send
 from hames.definitions.keywords import explain_invalid
 from hames.errors import HamesError, UsageError
 from hames.journal.values import JsonObject, decode, encode
+from hames.runs.views import view
 from hames.runtime.catalog import Runnable
-from hames.server.dependencies import Call
-from hames.server.outcomes import in_words
+from hames.server.dependencies import RequestContext
+from hames.server.responses import in_words
 from hames.server.shapes import Body, Label
 from hames.server.watch import MAX_WAIT_S
 
@@ -31,7 +32,7 @@ class Turn(Body):
 class McpResponse(Response):
     """Each request gets a server of its own, which knows only its caller."""
 
-    def __init__(self, call: Call, body: bytes) -> None:
+    def __init__(self, call: RequestContext, body: bytes) -> None:
         super().__init__()
         self._unread: list[Message] = [{"type": "http.request", "body": body}]
         self._call = call
@@ -52,7 +53,7 @@ class McpResponse(Response):
         return types.ListToolsResult(
             tools=[
                 types.Tool(name=entry.name, description=entry.description or None, input_schema=_input_schema(entry))
-                for entry in await self._call.access.startable()
+                for entry in await self._call.runs.definitions()
             ]
         )
 
@@ -64,16 +65,16 @@ class McpResponse(Response):
         return _result(text, run, is_error=run["status"] in ("failed", "cancelled"))
 
     async def _run(self, name: str, arguments: JsonObject) -> tuple[JsonObject, str]:
-        call, control = self._call, self._call.engine.control
-        entry, watch = await call.access.definition(name), call.watch()
+        call = self._call
+        entry, watch = await call.runs.definition(name), call.watch()
         if entry.kind == "agent":
             turn = _as_turn(arguments)
-            started = await call.access.start(name, turn.params or {}, turn.message, thread=turn.thread)
+            started = await call.runs.start(name, turn.params, message=turn.message, thread=turn.thread)
         else:
-            started = await call.access.start(name, arguments, None)
-        record = await watch.until_rest(started, MAX_WAIT_S)
-        run = await control.view(record)
-        return run, in_words(run, await watch.holding_up(record))
+            started = await call.runs.start(name, arguments)
+        follower = await watch.until_rest(started, MAX_WAIT_S)
+        run = await view(call.engine, follower.run)
+        return run, in_words(run, await follower.holding_up())
 
 
 def _input_schema(entry: Runnable) -> JsonObject:

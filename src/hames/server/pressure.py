@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from hames.dispatch.fairness import Slots
+from hames.dispatch.worker import TenantCounts
 from hames.errors import HamesError
 from hames.runtime.engine import Engine
 
@@ -14,11 +14,11 @@ class Full(HamesError):
     code = "queue_full"
 
 
-class Pressure:
+class BackPressure:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._starting = Slots()
-        self._streams = Slots()
+        self._starting = TenantCounts()
+        self._streams = TenantCounts()
 
     @asynccontextmanager
     async def admit(self, tenant: str, id: str | None) -> AsyncIterator[None]:
@@ -43,7 +43,7 @@ class Pressure:
 
 
 @contextmanager
-def _holding(slots: Slots, tenant: str) -> Iterator[None]:
+def _holding(slots: TenantCounts, tenant: str) -> Iterator[None]:
     slots.take(tenant)
     try:
         yield

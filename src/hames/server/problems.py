@@ -8,13 +8,21 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from hames.errors import Conflict, Forbidden, HamesError, NotFound, RunError, StepError, UsageError
+from hames.errors import (
+    ArchiveError,
+    Conflict,
+    Forbidden,
+    HamesError,
+    NotFound,
+    RunError,
+    StepError,
+    StoreUnavailable,
+    Unauthorized,
+    UsageError,
+)
 from hames.journal.values import JsonObject
-from hames.server.access import Unauthorized
 from hames.server.pressure import RETRY_AFTER_S, Full
 from hames.server.responses import JsonResponse
-from hames.store.archive.buckets import ArchiveError
-from hames.store.database import StoreUnavailable
 
 MEDIA_TYPE = "application/problem+json"
 MAX_LISTED_MISTAKES = 5

@@ -13,12 +13,13 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from hames.definitions.settings import load_settings
+from hames.definitions.settings import ADMIN, load_settings
+from hames.dispatch.worker import WorkerSettings
 from hames.extras import needs_extra
 from hames.journal.secrets import Secrets
-from hames.runtime.engine import ADMIN, Engine
-from hames.server.duties import doing_duties
-from hames.server.node import Node
+from hames.runtime.engine import Engine
+from hames.server.background import running_background_tasks
+from hames.server.state import ServerState
 from hames.telemetry.logs import log_to_stderr
 
 HEAD_START_S = 0.5
@@ -42,23 +43,25 @@ async def _live(folder: Path, listener: socket.socket | None, on_ready: Callable
     stop = _stop_on_signals()
     settings = load_settings(folder)
     log_to_stderr(settings.telemetry, Secrets(settings.secrets, settings.public))
-    async with Engine(folder, settings=settings) as engine, contextlib.AsyncExitStack() as serving:
-        node = Node(engine)
+    limits = WorkerSettings(settings.server.max_runs, settings.server.max_runs_per_tenant)
+    engine = Engine(folder, settings=settings, worker_settings=limits, streams=True)
+    async with engine, contextlib.AsyncExitStack() as serving:
+        server = ServerState(engine)
         await engine.catalog()
-        node.take_all_runs()
+        engine.worker.take_all_runs()
         first_key = None
         if listener:
             # Runs that a dead process left go first, and then go on while a thread loads the web framework.
             await engine.worker.catch_up(HEAD_START_S)
             with needs_extra("server", "hames serve"):
                 http = await asyncio.to_thread(importlib.import_module, "hames.server.http")
-            stop_accepting = await serving.enter_async_context(http.serving(node, listener))
+            stop_accepting = await serving.enter_async_context(http.serving(server, listener))
             first_key = await engine.store.keys.create_first("default", ADMIN, [ADMIN])
         gc.freeze()  # modules live for good, and walking them would make each full collection a pause
         gc.set_threshold(*GC_THRESHOLDS)
         gc.enable()
         on_ready(first_key)
-        async with doing_duties(node):
+        async with running_background_tasks(server):
             await stop.wait()
         grace_s = engine.settings.server.shutdown_grace
         log.info("stopping: steps in flight have %g s to finish", grace_s)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from hames.store.database import Database, StoreUnavailable, T, Transaction
+from hames.errors import StoreUnavailable
+from hames.retries import FOR_THE_STORE
+from hames.store.drivers.database import Database, T, Transaction
 
 Item = TypeVar("Item")
 Work: TypeAlias = Callable[[Transaction], Awaitable[T]]
@@ -18,8 +20,6 @@ BulkWork: TypeAlias = Callable[[Transaction, list[Item]], Awaitable[Sequence[T]]
 MAX_WRITES_PER_COMMIT = 400
 # Each result wakes a run. With a few to a turn of the loop, the next transaction goes on between them.
 RESULTS_PER_TURN = 16
-FIRST_RETRY_S = 0.02
-LONGEST_RETRY_S = 1.0
 # For how long a person's request sits through an outage. A run's own writes are patient, and wait until it is over.
 PATIENCE_S = 5.0
 
@@ -86,16 +86,15 @@ class GroupCommit:
             self._draining = None
 
     async def _commit(self, writes: list[_Write]) -> None:
-        delay_s, began_at = FIRST_RETRY_S, asyncio.get_running_loop().time()
+        failures, began_at = 0, asyncio.get_running_loop().time()
         while writes := [write for write in writes if not (write.future and write.future.done())]:
             try:
                 results = await self._database.transact(lambda transaction: _apply(transaction, writes))
             except StoreUnavailable as error:
-                if delay_s == FIRST_RETRY_S:
+                if (failures := failures + 1) == 1:
                     log.warning("holding %d writes until the store is back: %s", len(writes), error)
                 self._note_outage(error, began_at, writes)
-                await asyncio.sleep(delay_s)
-                delay_s = min(delay_s * 2, LONGEST_RETRY_S)
+                await asyncio.sleep(FOR_THE_STORE.pause_s(failures))
             except Exception as error:
                 self.outage = None
                 await self._isolate(writes, error)

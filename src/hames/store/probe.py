@@ -2,8 +2,9 @@
 
 import asyncio
 
-from hames.store.database import StoreUnavailable, Transaction
-from hames.store.store import Store
+from hames.errors import StoreUnavailable
+from hames.store.commits import GroupCommit
+from hames.store.drivers.database import Database, Transaction
 
 TIMEOUT_S = 3
 # Anyone may ask for a health check, so they share one write for this long.
@@ -11,8 +12,9 @@ SHARED_FOR_S = 1.0
 
 
 class StoreProbe:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, database: Database, commits: GroupCommit) -> None:
+        self._database = database
+        self._commits = commits
         self._write: asyncio.Future[None] | None = None
         self._started_at = 0.0
 
@@ -20,10 +22,10 @@ class StoreProbe:
         """Raises a `StoreUnavailable` that names the cause."""
         now = asyncio.get_running_loop().time()
         if self._write is None or (self._write.done() and now - self._started_at >= SHARED_FOR_S):
-            self._write, self._started_at = self._store.commits.write(_write_nothing, patient=True), now
+            self._write, self._started_at = self._commits.write(_write_nothing, patient=True), now
         done, _ = await asyncio.wait([self._write], timeout=TIMEOUT_S)
         if not done or self._write.exception():
-            cause = self._store.commits.outage if self._store.database.dialect == "sqlite" else None
+            cause = self._commits.outage if self._database.dialect == "sqlite" else None
             # A PostgreSQL error names the server's address, which is nothing to show without a key.
             raise StoreUnavailable(f"cannot write to the store: {cause or 'it does not answer'}")
 

@@ -6,6 +6,9 @@ from operator import attrgetter
 from hames.errors import Conflict
 from hames.journal.events import FORMAT
 
+DEFAULT_TENANT = "default"
+SCHEDULED_ID_PREFIX = "schedule:"
+
 
 @dataclass(slots=True)
 class RunRecord:
@@ -41,6 +44,11 @@ class RunRecord:
     def is_settled(self) -> bool:
         """Nothing is advancing it, and nothing that was sent to it is unread."""
         return self.status not in ("queued", "running") and self.mail_read == self.mail_posted
+
+    @property
+    def is_finished(self) -> bool:
+        """It has ended, and has no effect in doubt. Only such runs are archived, erased or synced."""
+        return self.ended_at is not None and self.owner is None and self.is_settled and not self.needs_answer
 
 
 def require_native(run: RunRecord) -> None:

@@ -10,26 +10,30 @@ from hames.extras import needs_extra
 from hames.journal.blobs import only
 from hames.journal.values import JsonObject
 from hames.store.archive.buckets import open_bucket
-from hames.store.archive.reader import Archive
-from hames.store.blobs import Blobs
+from hames.store.archive.bundles import Archive
 from hames.store.commits import GroupCommit
-from hames.store.database import Database, Presence, Relay
-from hames.store.effect_keys import EffectKeys
-from hames.store.hints import Hints
-from hames.store.inbox import Inbox
-from hames.store.journals import Journals
-from hames.store.keys import Keys
-from hames.store.owners import Owners
-from hames.store.presence import FilePresence, MemoryPresence
+from hames.store.drivers.database import Database, Liveness, NotificationChannel
+from hames.store.drivers.liveness import FileLiveness, MemoryLiveness
+from hames.store.drivers.schema import migrate
+from hames.store.drivers.sqlite import SqliteDatabase
+from hames.store.notifications.hub import Notifications
+from hames.store.notifications.sockets import SocketChannel
+from hames.store.probe import StoreProbe
 from hames.store.records import RunRecord
-from hames.store.relay import LocalRelay
-from hames.store.runs import RunTable
-from hames.store.schema import migrate
-from hames.store.shared import SharedValues
-from hames.store.sqlite import SqliteDatabase
+from hames.store.tables.awaited_hosts import AwaitedHosts
+from hames.store.tables.blobs import Blobs, Owners
+from hames.store.tables.effect_keys import EffectKeys
+from hames.store.tables.evals import EvalTable
+from hames.store.tables.inbox import Inbox
+from hames.store.tables.journals import Journals
+from hames.store.tables.keys import Keys
+from hames.store.tables.rollouts import RolloutTable
+from hames.store.tables.runs import RunTable
+from hames.store.tables.shared import SharedValues
+from hames.store.tables.synced_runs import SyncedRuns
 
 if TYPE_CHECKING:
-    from hames.definitions.fleet import ArchiveSettings
+    from hames.definitions.settings import ArchiveSettings
 
 IN_MEMORY = "sqlite:///:memory:"
 POSTGRES_SCHEMES = ("postgresql://", "postgres://")
@@ -37,11 +41,11 @@ CLOSE_GRACE_S = 10
 
 
 class Store:
-    def __init__(self, database: Database, presence: Presence, clock: Clock) -> None:
+    def __init__(self, database: Database, liveness: Liveness, clock: Clock) -> None:
         self.database = database
-        self.presence = presence
+        self.liveness = liveness
         self.commits = GroupCommit(database)
-        self.hints = Hints()
+        self.notifications = Notifications()
         self.runs = RunTable(database, self.commits)
         self.archive = Archive(database)
         self.journals = Journals(database, self.commits, self.archive)
@@ -51,7 +55,12 @@ class Store:
         self.shared = SharedValues(database, self.commits, clock)
         self.keys = Keys(database, self.commits, clock)
         self.owners = Owners(database)
-        self.relay: Relay | None = None
+        self.evals = EvalTable(database, self.commits)
+        self.rollouts = RolloutTable(database, self.commits)
+        self.synced_runs = SyncedRuns(self.runs, self.commits)
+        self.awaited_hosts = AwaitedHosts(database, self.commits)
+        self.probe = StoreProbe(database, self.commits)
+        self.channel: NotificationChannel | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -66,8 +75,8 @@ class Store:
 
     async def close(self) -> None:
         await self.commits.close(CLOSE_GRACE_S)
-        if self.relay:
-            await self.relay.close()
+        if self.channel:
+            await self.channel.close()
         await self.database.close()
 
 
@@ -78,8 +87,8 @@ async def open_store(url: str, folder: Path, clock: Clock, archive: "ArchiveSett
         store.archive.open_bucket = partial(open_bucket, archive, folder)
     try:
         await migrate(store.database, store.commits)
-        if store.relay:
-            await store.relay.start()
+        if store.channel:
+            await store.channel.start()
     except BaseException:
         await store.close()
         raise
@@ -93,26 +102,26 @@ def sqlite_file(url: str, folder: Path) -> Path | None:
 
 async def _connect_postgres(url: str, clock: Clock) -> Store:
     with needs_extra("postgres", "A PostgreSQL store"):
-        from hames.store.postgres.database import PostgresDatabase
-        from hames.store.postgres.leases import LeasePresence
-        from hames.store.postgres.relay import NotifyRelay
+        from hames.store.drivers.leases import LeaseLiveness
+        from hames.store.drivers.postgres import PostgresDatabase
+        from hames.store.notifications.postgres import PostgresChannel
     database = PostgresDatabase(url)
     await database.connect()
-    store = Store(database, LeasePresence(database, url), clock)
-    store.relay = NotifyRelay(url, store.hints)
+    store = Store(database, LeaseLiveness(database, url), clock)
+    store.channel = PostgresChannel(url, store.notifications)
     return store
 
 
 def _connect(url: str, folder: Path, clock: Clock) -> Store:
     if url == IN_MEMORY:
-        return Store(SqliteDatabase(None), MemoryPresence(), clock)
+        return Store(SqliteDatabase(None), MemoryLiveness(), clock)
     if path := sqlite_file(url, folder):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"cannot open the store {path}: {error}", code="bad_store") from error
         workers = path.with_name(f"{path.name}-workers")
-        store = Store(SqliteDatabase(path), FilePresence(workers), clock)
-        store.relay = LocalRelay(store.hints, workers)
+        store = Store(SqliteDatabase(path), FileLiveness(workers), clock)
+        store.channel = SocketChannel(store.notifications, workers)
         return store
     raise UsageError("the store's URL must start with sqlite:/// or postgresql://", code="bad_store")

@@ -2,25 +2,19 @@
 
 import hashlib
 import logging
-import math
 import os
 from collections.abc import Container
 from dataclasses import dataclass, field
-from functools import partial
 
 import aiohttp
 
 from hames.clock import Clock
-from hames.definitions.sync import SyncSettings
+from hames.definitions.settings import SyncSettings
 from hames.errors import HamesError, UsageError
 from hames.journal.values import JsonObject, encode
-from hames.store.database import Transaction
-from hames.store.finished import finished_runs
-from hames.store.records import RunRecord
 from hames.store.store import Store
-from hames.sync.parcels import MEDIA_TYPE, pack
+from hames.sync.bundles import MEDIA_TYPE, pack
 
-RUNS_PER_PAGE = 100
 OFFER_AGAIN_AFTER_S = 3600
 _ABOUT_ONE_RUN = (400, 409, 413)
 _TIMEOUT = aiohttp.ClientTimeout(total=3600, sock_connect=10, sock_read=120)
@@ -48,13 +42,12 @@ async def send_finished_runs(
     async with aiohttp.ClientSession(headers=_authorization(settings), timeout=_TIMEOUT) as session:
         terms = await _ask(session, url)
         target = hashlib.sha256(encode([url, terms["tenant"]])).hexdigest()[:32]
-        wanted = "synced_by IS NULL" if again else f"synced_by IS NULL AND NOT {_acknowledged_by(target)}"
-        async for page in finished_runs(store, math.inf, RUNS_PER_PAGE, wanted):
+        async for page in store.synced_runs.to_send(target, again=again):
             for run in (run for run in page if run.tenant == settings.tenant and run.id not in skipping):
                 try:
                     if packed := await pack(store, run, terms["max_bytes"]):
                         await _ask(session, url, packed)
-                        await store.commits.write(partial(_mark_sent, run, target))
+                        await store.synced_runs.mark_sent(run, target)
                         report.sent += 1
                 except Interrupted:
                     raise
@@ -80,7 +73,7 @@ async def keep_sending(store: Store, settings: SyncSettings, clock: Clock) -> No
             for id, reason in report.refused.items():
                 message = f"run {id} was not synced: {reason}"
                 log.warning("%s", message)
-                store.hints.alert("sync_refused", "warning", "sync", message)
+                store.notifications.alert("sync_refused", "warning", "sync", message)
         await clock.sleep(settings.interval)
 
 
@@ -91,8 +84,8 @@ def _authorization(settings: SyncSettings) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"}
 
 
-async def _ask(session: aiohttp.ClientSession, url: str, parcel: bytes | None = None) -> JsonObject:
-    method, body = ("POST", aiohttp.BytesPayload(parcel, content_type=MEDIA_TYPE)) if parcel else ("GET", None)
+async def _ask(session: aiohttp.ClientSession, url: str, bundle: bytes | None = None) -> JsonObject:
+    method, body = ("POST", aiohttp.BytesPayload(bundle, content_type=MEDIA_TYPE)) if bundle else ("GET", None)
     try:
         async with session.request(method, url, data=body, allow_redirects=False) as reply:
             is_json = reply.content_type in ("application/json", "application/problem+json")
@@ -100,20 +93,8 @@ async def _ask(session: aiohttp.ClientSession, url: str, parcel: bytes | None = 
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         raise Interrupted(f"cannot reach {url}: {str(error) or type(error).__name__}") from None
     answer = answer if isinstance(answer, dict) else {}
-    if reply.status == 200 and answer.keys() >= ({"id"} if parcel else {"tenant", "max_bytes"}):
+    if reply.status == 200 and answer.keys() >= ({"id"} if bundle else {"tenant", "max_bytes"}):
         return answer
-    kind = UsageError if parcel and reply.status in _ABOUT_ONE_RUN else Interrupted
+    kind = UsageError if bundle and reply.status in _ABOUT_ONE_RUN else Interrupted
     detail = answer.get("detail", "it is not the answer of a Hames server")
     raise kind(f"{url} answered {reply.status}: {detail}", code=answer.get("code"))
-
-
-def _acknowledged_by(target: str) -> str:
-    return f"EXISTS (SELECT 1 FROM synced_runs WHERE run = uid AND target = '{target}' AND event_count = next_seq)"
-
-
-async def _mark_sent(run: RunRecord, target: str, transaction: Transaction) -> None:
-    await transaction.execute(
-        "INSERT INTO synced_runs VALUES ($1, $2, $3) "
-        "ON CONFLICT (run, target) DO UPDATE SET event_count = excluded.event_count",
-        *(run.uid, target, run.next_seq),
-    )

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, get_args
 
 from hames.clock import iso_time
-from hames.definitions.settings import Settings
-from hames.definitions.telemetry import Severity
+from hames.definitions.settings import Settings, Severity
 from hames.errors import HamesError
 from hames.journal import paths
 from hames.journal.events import BLOCKING_WAITS, Event, Kind
@@ -22,8 +21,8 @@ from hames.journal.values import Json, JsonObject, encode
 from hames.kernel.host import Host
 from hames.store.records import RunRecord
 from hames.telemetry.backlog import Backlog
-from hames.telemetry.calls import Call
-from hames.tools.email import send_notice
+from hames.telemetry.calls import RecordedCall
+from hames.tools.transports.email import send_notice
 
 if TYPE_CHECKING:
     from hames.telemetry.posting import Poster
@@ -40,7 +39,7 @@ SEVERITIES: tuple[str, ...] = get_args(Severity)
 log = logging.getLogger("hames.alerts")
 
 
-def alert_about(run: RunRecord, event: Event, call: Call | None) -> JsonObject | None:
+def alert_about(run: RunRecord, event: Event, call: RecordedCall | None) -> JsonObject | None:
     """It quotes nothing that a user or a model wrote. Its subject is a name, so a hundred runs make one alert."""
     data = event.data
     if event.kind == Kind.RUN_ENDED and data["status"] == "failed":

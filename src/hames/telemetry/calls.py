@@ -24,7 +24,7 @@ _TOOL_OUTCOMES = {
 
 
 @dataclass(slots=True)
-class Call:
+class RecordedCall:
     outcome: JsonObject  # its event's data
     request: JsonObject
     detail: JsonObject
@@ -71,10 +71,10 @@ def attempt_outcome(attempt: JsonObject) -> str:
     return "content_filter" if attempt.get("stop_reason") == "content_filter" else str(attempt.get("code", "ok"))
 
 
-async def load_call(store: Store, tenant: str, outcome: Event, asked: Event | None) -> Call:
+async def load_call(store: Store, tenant: str, outcome: Event, asked: Event | None) -> RecordedCall:
     """`asked` is the call's intent, if it had one. A conversation's messages stay in their blobs."""
     request = await _field(store, tenant, (asked or outcome).data, "request")
-    return Call(outcome.data, request, await _field(store, tenant, outcome.data, "detail"))
+    return RecordedCall(outcome.data, request, await _field(store, tenant, outcome.data, "detail"))
 
 
 def holds_request(event: Event) -> bool:

@@ -19,15 +19,6 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _UNENDED = ("queued", "running", "waiting", "blocked")
 _TOOL_STATES = ("healthy", "degraded", "down")
-# It hops from tenant to tenant in the index, and so passes over the runs that have ended.
-_COUNT_UNENDED = """
-    WITH RECURSIVE tenants (name) AS (
-        SELECT min(tenant) FROM runs
-        UNION ALL SELECT (SELECT min(tenant) FROM runs WHERE tenant > tenants.name) FROM tenants
-        WHERE tenants.name IS NOT NULL
-    )
-    SELECT status, count(*) FROM runs WHERE tenant IN (SELECT name FROM tenants) AND status = ANY($1) GROUP BY status
-"""
 
 
 @dataclass(frozen=True)
@@ -66,16 +57,11 @@ def _gauge(name: str, help: str, labels: Labels, series: Mapping[Labels, float])
 
 
 async def _run_gauges(host: Host) -> list[Family]:
-    database, now = host.store.database, host.clock.now()
-    counted = {row[0]: row[1] for row in await database.scan(_COUNT_UNENDED, list(_UNENDED))}
-    due = await database.scan(
-        "SELECT wake_at FROM runs WHERE wake_at <= $1 AND owner IS NULL AND NOT held ORDER BY wake_at LIMIT 1", now
-    )
+    counts = await host.store.runs.count_by_status(_UNENDED)
+    delay_s = await host.store.runs.longest_delay_s(host.clock.now())
     return [
-        _gauge("hames_runs", "Runs that have not ended", ("status",), {(s,): counted.get(s, 0) for s in _UNENDED}),
-        _gauge(
-            "hames_queue_delay_seconds", "How long a due run has had no worker", (), {(): now - due[0][0] if due else 0}
-        ),
+        _gauge("hames_runs", "Runs that have not ended", ("status",), {(each,): counts[each] for each in _UNENDED}),
+        _gauge("hames_queue_delay_seconds", "How long a due run has had no worker", (), {(): delay_s}),
         _gauge("hames_effects_in_doubt", "Effects that a person must resolve", (), {(): await _doubts(host.store)}),
     ]
 

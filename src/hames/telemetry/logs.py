@@ -6,16 +6,16 @@ import sys
 from contextvars import ContextVar
 
 from hames.clock import iso_time
-from hames.definitions.telemetry import TelemetrySettings
+from hames.definitions.settings import TelemetrySettings
 from hames.journal.secrets import Secrets
 from hames.journal.values import JsonObject
-from hames.kernel.run import ActiveRun
 from hames.kernel.steps import current_attempt
+from hames.kernel.view import RunView
 from hames.store.records import RunRecord
-from hames.tools.tracing import span_id
+from hames.tools.contract import span_id
 
 current_request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
-current_run: ContextVar[ActiveRun | None] = ContextVar("run", default=None)
+current_run: ContextVar[RunView | None] = ContextVar("run", default=None)
 
 
 def log_to_stderr(settings: TelemetrySettings, secrets: Secrets) -> None:
@@ -39,7 +39,7 @@ class Formatter(logging.Formatter):
         if record.exc_info:
             said["exception"] = self.formatException(record.exc_info)
         if run := current_run.get():
-            said = run.recorder.secrets.redact(said)
+            said = run.secrets.redact(said)
         said, ids, time = self._secrets.redact(said), _ids(record), iso_time(record.created)
         if not self._as_text:
             line = {"time": time, "level": record.levelname.lower(), "logger": record.name}

@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
+from hames.journal.events import ENDED, Event, Kind
 from hames.journal.values import Json
-from hames.store.shared import SharedValues
+from hames.store.records import RunRecord
+from hames.store.tables.shared import SharedValues
+from hames.telemetry.calls import RecordedCall, attempt_outcome
 
 Labels: TypeAlias = tuple[str, ...]
 Series: TypeAlias = dict[Labels, list[float]]  # a counter's value, or the count in each bucket and then the sum
@@ -99,3 +102,60 @@ def _merge(added: Series, token: str, now: float, stored: Json) -> tuple[Json, N
         rows[labels] = [old + new for old, new in zip(before, values, strict=True)], now
     series = [[list(labels), values, at] for labels, (values, at) in rows.items()]
     return {"series": series, "merges": [*stored["merges"], token][-REMEMBERED_MERGES:]}, None
+
+
+# Prometheus sees no increase in a series' first value, so those that rules divide by begin at zero.
+_WATCHED_MODEL_OUTCOMES = ("ok", "content_filter")
+_OUTPUT_RESULTS = ("valid", "repaired", "invalid")
+
+
+def count_event(tally: Tally, run: RunRecord, event: Event) -> None:
+    match event.kind:
+        case Kind.SCOPE_DONE | Kind.SCOPE_FAILED if not event.path.endswith(":try"):
+            tally.count(TASKS, run.name, event.data.get("status", "failed"))
+        case Kind.RUN_STARTED:
+            tally.count(RUNS_STARTED, run.name, run.kind)
+            for status in ENDED:
+                tally.count(RUNS_ENDED, run.name, run.kind, status, by=0)
+        case Kind.RUN_ENDED:
+            tally.count(RUNS_ENDED, run.name, run.kind, event.data["status"])
+            tally.time(RUN_DURATION, run.name, event.at - run.created_at)
+            if event.data["status"] == "failed":
+                tally.count(RUN_FAILURES, run.name, event.data["error"]["code"])
+
+
+def count_call(tally: Tally, call: RecordedCall) -> None:
+    if call.is_model:
+        _count_requests(tally, call)
+        _count_first_output(tally, call)
+    elif (outcome := call.tool_outcome) == "refused":
+        tally.count(TOOL_REFUSALS, str(call.error_code))
+    else:
+        tally.count(TOOL_CALLS, call.tool, outcome)
+        if outcome != "skipped" and call.outcome.get("took"):
+            tally.time(TOOL_DURATION, call.tool, call.outcome["took"])
+
+
+def _count_requests(tally: Tally, call: RecordedCall) -> None:
+    for attempt in call.model_attempts:
+        model = attempt["entry"]
+        for outcome in _WATCHED_MODEL_OUTCOMES:
+            tally.count(MODEL_REQUESTS, model, outcome, by=0)
+        tally.count(MODEL_REQUESTS, model, attempt_outcome(attempt))
+        if "took" in attempt:
+            tally.time(MODEL_DURATION, model, attempt["took"])
+        if usage := attempt.get("usage"):
+            tally.count(MODEL_TOKENS, model, "input", by=usage["input_tokens"])
+            tally.count(MODEL_TOKENS, model, "output", by=usage["output_tokens"])
+            if usage["usd"] is not None:
+                tally.count(MODEL_COST, model, by=usage["usd"])
+
+
+def _count_first_output(tally: Tally, call: RecordedCall) -> None:
+    """Some providers check the JSON themselves, and answer with an error in its place."""
+    judged = (each for each in call.model_attempts if "problems" in each or each.get("code") == "invalid_output")
+    if first := next(judged, None):
+        readable = "repaired" if call.detail.get("defence") == "lenient" else "valid"
+        result = readable if first.get("problems") == [] else "invalid"
+        for each in _OUTPUT_RESULTS:
+            tally.count(FIRST_OUTPUTS, first["entry"], each, by=int(each == result))

@@ -11,13 +11,13 @@ from hames.extras import needs_extra
 from hames.journal.events import Event, Kind
 from hames.journal.values import JsonObject
 from hames.kernel.host import Host
-from hames.store.hints import ALERT
+from hames.store.notifications.hub import ALERT
 from hames.store.records import RunRecord
 from hames.telemetry import metrics
 from hames.telemetry.alerts import Alerts, alert_about
 from hames.telemetry.backlog import Backlog
-from hames.telemetry.calls import CALL_STEPS, Call, holds_request, load_call
-from hames.telemetry.counting import count_call, count_event
+from hames.telemetry.calls import CALL_STEPS, RecordedCall, holds_request, load_call
+from hames.telemetry.metrics import count_call, count_event
 
 if TYPE_CHECKING:
     from hames.telemetry.traces import Traces
@@ -43,7 +43,7 @@ class Telemetry:
         self._backlog = Backlog(host.clock, self._digest, MAX_WAITING_COMMITS, GATHER_FOR_S)
         self._senders: list[Alerts | Traces] = [self.alerts, self._traces] if self._traces else [self.alerts]
         host.observers.append(self._observe)
-        host.store.hints.on_published[ALERT] = self.alerts.add
+        host.store.notifications.on_published[ALERT] = self.alerts.add
 
     async def catch_up(self) -> None:
         """Return once the totals hold all that this process has seen."""
@@ -93,7 +93,7 @@ class Telemetry:
             self.alerts.add(alert)
         await self.tally.save(self._host.clock.now())
 
-    def _take(self, run: RunRecord, event: Event, call: Call | None) -> JsonObject | None:
+    def _take(self, run: RunRecord, event: Event, call: RecordedCall | None) -> JsonObject | None:
         """Returns the alert that the event calls for."""
         if call:
             count_call(self.tally, call)
@@ -105,7 +105,9 @@ class Telemetry:
             log.info("%s", alert["message"], extra={"run": run})
         return alert
 
-    async def _call_of(self, run: RunRecord, event: Event, intents: dict[tuple[str, str], Event]) -> Call | None:
+    async def _call_of(
+        self, run: RunRecord, event: Event, intents: dict[tuple[str, str], Event]
+    ) -> RecordedCall | None:
         store = self._host.store
         if event.kind == Kind.INTENT:
             intents[run.uid, event.path] = event

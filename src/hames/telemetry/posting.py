@@ -6,9 +6,10 @@ import aiohttp
 
 from hames.clock import Clock
 from hames.errors import HamesError
+from hames.retries import FOR_TELEMETRY, retry
 
 TIMEOUT_S = 10
-PAUSES_S = (0.25, 1, 4)
+RETRIES = 3
 _PASSING = (408, 429, 500, 502, 503, 504)
 
 
@@ -27,14 +28,12 @@ class Poster:
         self._hurried = False
 
     async def post(self, body: bytes) -> None:
-        for pause_s in PAUSES_S:
-            try:
-                return await self._post_once(body)
-            except NotDelivered as error:
-                if not error.details.get("passing") or self._hurried:
-                    raise
-            await self._clock.sleep(pause_s)
-        return await self._post_once(body)
+        await retry(
+            lambda: self._post_once(body),
+            RETRIES,
+            lambda _, failures: self._clock.sleep(FOR_TELEMETRY.pause_s(failures)),
+            when=lambda error: isinstance(error, NotDelivered) and error.details["passing"] and not self._hurried,
+        )
 
     def hurry(self) -> None:
         """The process wants to exit, so a receiver that is down is not waited for."""

@@ -5,6 +5,8 @@
 - A retried run gets a further span under its first one.
 """
 
+import hashlib
+import json
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -13,9 +15,8 @@ from hames.journal.events import Event, Kind
 from hames.journal.values import Json, JsonObject
 from hames.store.records import RunRecord
 from hames.store.store import Store
-from hames.telemetry import genai
-from hames.telemetry.calls import CALL_STEPS, Call, load_call
-from hames.tools.tracing import span_id
+from hames.telemetry.calls import CALL_STEPS, RecordedCall, load_call
+from hames.tools.contract import span_id
 
 MAX_MARKS = 128
 _ATTEMPT_FIELDS = ("entry", "request_id", "status", "code", "stop_reason", "took")
@@ -96,7 +97,7 @@ class SpanFold:
 
     def _start_run(self, at: float) -> None:
         run, span = self._run, self._span_at("", at, "run")
-        span.name, span.attributes = genai.describe_run(run)
+        span.name, span.attributes = describe_run(run)
         facts = {"id": run.id, "name": run.name, "kind": run.kind, "version": run.version, "tenant": run.tenant}
         span.attributes |= {f"hames.run.{name}": value for name, value in facts.items()}
         span.attributes["hames.retries"] = self._retries[""]
@@ -129,21 +130,102 @@ class SpanFold:
             self._retries[paths.shown(path)] += call.retries
         return self._end(path, event.at, "failed" if "error" in data else "succeeded", data.get("error"))
 
-    async def _describe_call(self, span: Span, call: Call, event: Event) -> None:
+    async def _describe_call(self, span: Span, call: RecordedCall, event: Event) -> None:
         output = await self._load(event, "output") if call.is_model or self._with_content else None
         span.is_client = call.is_model
-        span.name, attributes = (
-            genai.describe_model_call(call, output) if call.is_model else genai.describe_tool_call(call)
-        )
+        span.name, attributes = describe_model_call(call, output) if call.is_model else describe_tool_call(call)
         span.attributes |= attributes | {"hames.retries": call.retries}
         for attempt in call.detail.get("attempts", ()):
             span.mark("attempt", event.at, {f"hames.attempt.{name}": attempt.get(name) for name in _ATTEMPT_FIELDS})
         if self._with_content and event.data["type"] == "model":
-            span.attributes |= genai.chat_content(
-                (await self._load(event, "request") or {}).get("messages", []), output
-            )
+            span.attributes |= chat_content((await self._load(event, "request") or {}).get("messages", []), output)
         elif self._with_content and not call.is_model:
-            span.attributes |= genai.tool_content(call, output)
+            span.attributes |= tool_content(call, output)
 
     async def _load(self, event: Event, name: str) -> Json:
         return (await self._store.blobs.restore(self._run.tenant, blobs.only(event.data, name))).get(name)
+
+
+MAX_CONTENT_CHARS = 32_000
+
+_PROVIDERS = {"openai-responses": "openai", "google": "gcp.gen_ai", "bedrock": "aws.bedrock"}
+
+
+def describe_run(run: RunRecord) -> tuple[str, JsonObject]:
+    """A span's name and attributes, as the other functions give too."""
+    if run.kind == "tool":
+        return f"run {run.name}", {}
+    if run.kind == "agent":
+        agent = {"gen_ai.agent.name": run.name, "gen_ai.agent.version": run.version}
+        return _operation("invoke_agent", run.name, agent | {"gen_ai.conversation.id": run.thread})
+    return _operation("invoke_workflow", run.name, {"gen_ai.workflow.name": run.name})
+
+
+def describe_model_call(call: RecordedCall, output: Json) -> tuple[str, JsonObject]:
+    last = next(reversed(call.model_attempts), {})
+    usage, is_chat = call.outcome.get("usage", {}), call.outcome["type"] == "model"
+    stop_reason = output["stop_reason"] if is_chat and output else last.get("stop_reason")
+    attributes = {
+        "gen_ai.provider.name": _PROVIDERS.get(last.get("provider", ""), last.get("provider")),
+        "gen_ai.request.model": last.get("model"),
+        "gen_ai.request.temperature": call.request.get("temperature"),
+        "gen_ai.request.max_tokens": call.request.get("max_tokens"),
+        "gen_ai.output.type": "json" if "output_schema" in call.request else None,
+        "gen_ai.response.finish_reasons": stop_reason and [stop_reason],
+        "gen_ai.usage.input_tokens": usage.get("input_tokens"),
+        "gen_ai.usage.output_tokens": usage.get("output_tokens"),
+        "hames.model.entry": last.get("entry"),
+        "hames.model.cost_usd": usage.get("usd"),
+        "hames.model.content_filtered": call.met_content_filter,
+    }
+    return _operation("chat" if is_chat else call.outcome["type"], last.get("model") or "", attributes)
+
+
+def describe_tool_call(call: RecordedCall) -> tuple[str, JsonObject]:
+    canonical = json.dumps(_arguments(call), sort_keys=True, separators=(",", ":"))
+    attributes = {
+        "gen_ai.tool.name": call.tool,
+        "hames.tool.version": call.detail.get("version"),
+        "hames.tool.input_hash": hashlib.sha256(canonical.encode()).hexdigest(),
+        "hames.tool.status": call.tool_outcome,
+        "hames.tool.output_valid": {"ok": True, "invalid_output": False}.get(call.tool_outcome),
+    }
+    return _operation("execute_tool", call.tool, attributes)
+
+
+def chat_content(messages: list[JsonObject], output: JsonObject | None) -> JsonObject:
+    replies = output and [_message(output["message"]) | {"finish_reason": output["stop_reason"]}]
+    return {
+        "gen_ai.input.messages": _as_json([_message(each) for each in messages]),
+        "gen_ai.output.messages": replies and _as_json(replies),
+    }
+
+
+def tool_content(call: RecordedCall, output: Json) -> JsonObject:
+    return {
+        "gen_ai.tool.call.arguments": _as_json(_arguments(call))[:MAX_CONTENT_CHARS],
+        "gen_ai.tool.call.result": None if call.error_code else _as_json(output)[:MAX_CONTENT_CHARS],
+    }
+
+
+def _operation(operation: str, target: str, attributes: JsonObject) -> tuple[str, JsonObject]:
+    return f"{operation} {target}".strip(), {"gen_ai.operation.name": operation, **attributes}
+
+
+def _arguments(call: RecordedCall) -> Json:
+    return call.request.get("args", call.request)
+
+
+def _message(message: JsonObject) -> JsonObject:
+    text = message["content"][:MAX_CONTENT_CHARS]
+    if message["role"] == "tool":
+        parts = [{"type": "tool_call_response", "id": message["tool_call_id"], "response": text}]
+    else:
+        parts = [{"type": "text", "content": text}] if text else []
+    for call in message.get("tool_calls", ()):
+        parts.append({"type": "tool_call", "id": call["id"], "name": call["name"], "arguments": call["args"]})
+    return {"role": message["role"], "parts": parts}
+
+
+def _as_json(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False)

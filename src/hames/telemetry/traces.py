@@ -7,15 +7,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 
-from hames.definitions.telemetry import TelemetrySettings
-from hames.journal.events import Event, Kind
+from hames.definitions.settings import TelemetrySettings
+from hames.journal.events import BLOCKING_WAITS, Event, Kind
 from hames.kernel.host import Host
 from hames.store.records import RunRecord
 from hames.telemetry import otlp
 from hames.telemetry.backlog import Backlog
-from hames.telemetry.calls import CALL_STEPS, Call, load_call
+from hames.telemetry.calls import CALL_STEPS, RecordedCall, load_call
 from hames.telemetry.posting import NotDelivered, Poster
-from hames.telemetry.sampling import Verdict
 from hames.telemetry.spans import SpanFold
 
 MAX_WAITING_RUNS = 10_000
@@ -46,7 +45,7 @@ class Traces:
         self._verdicts: dict[str, Verdict] = {}  # of runs seen from their start; others' journals must be read
         self._is_failing = False
 
-    def see(self, run: RunRecord, event: Event, call: Call | None) -> None:
+    def see(self, run: RunRecord, event: Event, call: RecordedCall | None) -> None:
         if event.kind == Kind.RUN_STARTED and run.owner:
             if len(self._verdicts) >= MAX_FOLLOWED_RUNS:  # runs that were taken from this process never end here
                 self._verdicts.clear()
@@ -130,3 +129,22 @@ class Traces:
     async def _send(self, body: bytes) -> None:
         await self.poster.post(await asyncio.to_thread(gzip.compress, body, 1))
         self._is_failing = False
+
+
+@dataclass(slots=True)
+class Verdict:
+    """What is known of a run so far."""
+
+    settings: TelemetrySettings
+    rate: float | None = None  # the highest that anything in the run has asked for
+
+    def add(self, event: Event, call: RecordedCall | None) -> None:
+        is_blocked = event.kind == Kind.WAIT_OPENED and event.data["kind"] in BLOCKING_WAITS
+        if is_blocked or "error" in event.data or (call and call.met_content_filter):
+            self.rate = 1
+        elif call and not call.is_model and call.tool in self.settings.tool_sample_rates:
+            self.rate = max(self.rate or 0, self.settings.tool_sample_rates[call.tool])
+
+    def keeps(self, uid: str) -> bool:
+        draw = int(uid[-13:], 16) / 16**13
+        return draw < (self.settings.sample_rate if self.rate is None else self.rate)

@@ -7,8 +7,8 @@ from typing import Any
 from hames.api.model import Model
 from hames.errors import ModelError
 from hames.journal.values import to_json
-from hames.models.exchange import Completion, RawCall, Request
 from hames.models.outputs import json_text
+from hames.models.provider import Completion, RawCall, Request
 
 
 class ScriptedModel(Model):

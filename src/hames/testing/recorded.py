@@ -20,7 +20,7 @@ def replay(
     Raises an `AssertionError` with the first difference. With `strict`, the run must also end as it did. `include`
     adds workflows, agents and tools from outside the project's folders. It may be called from any test, async or not.
     """
-    from hames.runtime.recordings import replay_file
+    from hames.runs.recordings import replay_file
 
     __tracebackhide__ = True
     with ThreadPoolExecutor(1) as thread:

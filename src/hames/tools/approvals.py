@@ -1,6 +1,6 @@
 """Asking a person before a call or a task."""
 
-from hames.definitions.templates import guard, off_loop, render_text
+from hames.definitions.templates.render import guard, off_loop, render_text
 from hames.definitions.tools import Approval
 from hames.errors import StepError, ToolError
 from hames.journal.values import Json, JsonObject

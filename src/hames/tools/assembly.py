@@ -4,33 +4,28 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import TYPE_CHECKING
 
-from hames.definitions.base import Effect
-from hames.definitions.registry import label_of
-from hames.definitions.templates import references, render_text
+from hames.definitions.base import Effect, label_of
 from hames.definitions.tools import SAFE_METHODS, Policy, Schemas, ToolSpec
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import Json, JsonObject
-from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt
+from hames.kernel.view import RunView
 from hames.tools.contract import Tool
-from hames.tools.endpoints import Endpoint, http_transport, rendered_headers
-from hames.tools.openapi import Operation, import_operations
+from hames.tools.hub import ToolHub
 from hames.tools.python import PythonTool, in_process
+from hames.tools.transports.endpoints import HttpEndpoint, fixed_headers, http_transport, rendered_headers
+from hames.tools.transports.openapi import Operation, import_operations
 
-if TYPE_CHECKING:
-    from hames.tools.hub import ToolHub
 
-
-def python_tool(hub: "ToolHub", tool: PythonTool) -> Tool:
+def python_tool(hub: ToolHub, tool: PythonTool) -> Tool:
     spec = tool.spec
     needs_thread = not (spec.sandbox or tool.is_async)
     max_threads = spec.concurrency or hub.settings.blocking_concurrency
     threads = hub.busy_threads[label_of(spec.name, spec.version)]
 
-    async def variant(scope: Scope, _: JsonObject) -> Json:
-        return [tool.identity, spec.env, scope.run.record.username if tool.signature.takes_call else None]
+    async def variant(run: RunView, _: JsonObject) -> Json:
+        return [tool.identity, spec.env, run.record.username if tool.signature.takes_call else None]
 
     return Tool(
         *(spec.name, spec.version, "python", spec.effect or "once", spec),
@@ -43,10 +38,12 @@ def python_tool(hub: "ToolHub", tool: PythonTool) -> Tool:
     )
 
 
-def file_tools(hub: "ToolHub", spec: ToolSpec, offered: list[JsonObject]) -> list[Tool]:
+def file_tools(hub: ToolHub, spec: ToolSpec, offered: list[JsonObject]) -> list[Tool]:
     """`offered` is what an MCP server listed when the snapshot was made."""
     if spec.endpoint:
-        endpoint = Endpoint(spec.method, spec.endpoint, spec.headers, spec.encoding, bodiless=spec.method == "DELETE")
+        endpoint = HttpEndpoint(
+            spec.method, spec.endpoint, spec.headers, spec.encoding, bodiless=spec.method == "DELETE"
+        )
         return [_http_tool(hub, spec, spec.name, spec, endpoint)]
     if spec.command:
         send = hub.processes.command(spec, spec.command, hub.folder / spec.folder)
@@ -63,22 +60,17 @@ def file_tools(hub: "ToolHub", spec: ToolSpec, offered: list[JsonObject]) -> lis
     ]
 
 
-def fixed_headers(spec: ToolSpec) -> dict[str, str]:
-    """Those that depend on no call."""
-    return {name: render_text(value, {}) for name, value in spec.headers.items() if not references(value)}
-
-
-def _http_tool(hub: "ToolHub", spec: ToolSpec, name: str, policy: Policy, endpoint: Endpoint) -> Tool:
+def _http_tool(hub: ToolHub, spec: ToolSpec, name: str, policy: Policy, endpoint: HttpEndpoint) -> Tool:
     effect = policy.effect or ("read" if endpoint.method in SAFE_METHODS else "once")
     send = http_transport(hub.http, endpoint, effect)
 
-    async def variant(scope: Scope, args: JsonObject) -> Json:
-        return [endpoint.method, endpoint.url, endpoint.encoding, await rendered_headers(endpoint, scope, args)]
+    async def variant(run: RunView, args: JsonObject) -> Json:
+        return [endpoint.method, endpoint.url, endpoint.encoding, await rendered_headers(endpoint, run, args)]
 
     return Tool(name, spec.version, spec.kind, effect, policy, send, endpoint.url, fixed_headers(spec), variant=variant)
 
 
-def _constant(value: Json) -> Callable[[Scope, JsonObject], Awaitable[Json]]:
+def _constant(value: Json) -> Callable[[RunView, JsonObject], Awaitable[Json]]:
     async def give(*_: object) -> Json:
         return value
 
@@ -93,13 +85,13 @@ def _operations(spec: ToolSpec) -> list[Operation]:
         raise DefinitionError([Problem(spec.openapi.path, "", str(error))]) from None
 
 
-def _operation_tool(hub: "ToolHub", spec: ToolSpec, operation: Operation) -> Tool:
+def _operation_tool(hub: ToolHub, spec: ToolSpec, operation: Operation) -> Tool:
     found = {"description": operation.description, "group": operation.group, "input": operation.schema}
     policy = _member_policy(spec, operation.name, found, read_only=operation.endpoint.method in SAFE_METHODS)
     return _http_tool(hub, spec, f"{spec.name}.{operation.name}", policy, operation.endpoint)
 
 
-def _mcp_tool(hub: "ToolHub", spec: ToolSpec, listed: JsonObject) -> Tool:
+def _mcp_tool(hub: ToolHub, spec: ToolSpec, listed: JsonObject) -> Tool:
     name = listed["name"]
     policy = _member_policy(spec, name, listed, read_only=spec.trusted and listed["read_only"])
     effect: Effect = policy.effect or "once"

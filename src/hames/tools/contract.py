@@ -1,21 +1,21 @@
 """What the gate, its callers and its transports hand each other."""
 
+import hashlib
+import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from hames.definitions.base import Effect
-from hames.definitions.registry import label_of
-from hames.definitions.schemas import Violation
-from hames.definitions.templating.engine import as_text
+from hames.definitions.base import Effect, label_of
+from hames.definitions.schema.checks import Violation
+from hames.definitions.templates.engine import as_text
 from hames.definitions.tools import Policy
-from hames.errors import StepError, ToolError
+from hames.errors import StepError, ToolError, UsageError
 from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, is_file, to_json
-from hames.kernel.run import ActiveRun
-from hames.kernel.scope import Scope
-from hames.kernel.steps import Attempt
+from hames.kernel.steps import Attempt, current_attempt
+from hames.kernel.view import RunView
 
 DISPLAY_CHARS = 500
 
@@ -41,7 +41,7 @@ class Tool:
     function: object = None  # the `PythonTool` behind it, if there is one
     result_schema: JsonObject | None = None  # of a Python function's return type
     # All that shapes a request besides its arguments, such as its headers. A cached reply must match in all of it.
-    variant: Callable[[Scope, JsonObject], Awaitable[Json]] | None = None
+    variant: Callable[[RunView, JsonObject], Awaitable[Json]] | None = None
 
     @property
     def label(self) -> str:
@@ -94,7 +94,7 @@ class ToolCall:
     tenant: str
 
 
-def describe_call(run: ActiveRun, tool: str, args: JsonObject) -> ToolCall:
+def describe_call(run: RunView, tool: str, args: JsonObject) -> ToolCall:
     """With a copy of `args`: a user's function may change them, and the record and a retry must not see that."""
     return ToolCall(tool, to_json(args), run.record.id, run.record.username, run.record.tenant)
 
@@ -127,3 +127,47 @@ def violation_details(found: list[Violation]) -> JsonObject:
 def reply_too_large(limit_bytes: int) -> UnusableReply:
     message = f"the reply is over the limit of {limit_bytes:,} bytes ([tools] max_reply_bytes)"
     return UnusableReply(message, code="reply_too_large")
+
+
+FILE_SCHEMA: JsonObject = {
+    "type": "object",
+    "description": "A file",
+    "required": ["file", "name", "content_type", "size"],
+    "properties": {
+        "file": {"type": "string"},
+        "name": {"type": "string"},
+        "content_type": {"type": "string"},
+        "size": {"type": "integer"},
+    },
+}
+
+
+async def read_files(run: RunView, value: Json) -> Json:
+    """`value`, with a `File` for each file value in it."""
+    if is_file(value):
+        return await run.read_file(value)
+    if isinstance(value, dict):
+        return {key: await read_files(run, item) for key, item in value.items()}
+    return [await read_files(run, item) for item in value] if isinstance(value, list) else value
+
+
+KEY_VARIABLE = "HAMES_IDEMPOTENCY_KEY"  # for a tool that runs as a process of its own
+
+
+def idempotency_key() -> str:
+    """Inside an `idempotent` or `once` step or tool: a key that is the same for every attempt at it."""
+    attempt = current_attempt.get()
+    key = attempt.key if attempt else os.environ.get(KEY_VARIABLE)
+    if key is None:
+        raise UsageError("only a step or tool whose effect is idempotent or once has an idempotency key")
+    return key
+
+
+def span_id(run_uid: str, path: str) -> str:
+    """The run's uid is the trace id, so a step's span is known without a tracer, and is the same after a restart."""
+    return hashlib.sha256((run_uid + path).encode("utf-8", "surrogatepass")).hexdigest()[:16]
+
+
+def traceparent(run_uid: str, path: str) -> str:
+    """The W3C Trace Context header for what a step sends."""
+    return f"00-{run_uid}-{span_id(run_uid, path)}-01"

@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from hames.definitions.schemas import explain, violations
-from hames.definitions.templates import guard, off_loop
-from hames.definitions.templating.engine import as_text
+from hames.definitions.schema.checks import explain, violations
+from hames.definitions.templates.engine import as_text
+from hames.definitions.templates.render import guard, off_loop
 from hames.errors import ToolError
 from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt
+from hames.kernel.view import RunView
 from hames.slots import FairSlots
 from hames.tools.contract import BadArguments, Tool, UnusableReply, violation_details
-from hames.tools.monitor import Monitor
+from hames.tools.health import Monitor, Sample
 from hames.tools.offline import wait_for_host
-from hames.tools.status import Sample
 
 EXCERPT_CHARS = 500
 # These say that one request was wrong, and nothing of the tool's health. A 404 is how a moved route looks.
@@ -105,7 +105,7 @@ class Delivery:
         try:
             if self._unusable:
                 raise self._unusable
-            await off_loop(judge_output, self._place, self._tool, self._args, output)
+            await off_loop(judge_output, self._place.run, self._tool, self._args, output)
         except Exception:
             self._observe(ok=False)
             raise
@@ -139,13 +139,13 @@ class Delivery:
             self._sent_at = None
 
 
-def judge_output(scope: Scope, tool: Tool, args: JsonObject, output: Json) -> None:
+def judge_output(run: RunView, tool: Tool, args: JsonObject, output: Json) -> None:
     policy = tool.policy
     if policy.schemas.output and (found := violations(policy.schemas.output, output)):
         details = violation_details(found)
         raise UnusableReply(f"the output of {tool.name} breaks its schema: {explain(found)}", details=details)
     if policy.ok_when is None:
         return
-    if not guard(policy.ok_when, {"args": args, "output": output, "run": scope.run.facts()}):
+    if not guard(policy.ok_when, {"args": args, "output": output, "run": run.facts()}):
         message = f"{tool.name} answered with a failure, by its ok_when: {shorten(as_text(output), EXCERPT_CHARS)}"
         raise ToolError(message, code="not_ok")

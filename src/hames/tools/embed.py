@@ -4,8 +4,7 @@ from hames.definitions.tools import Policy
 from hames.journal.values import JsonObject
 from hames.kernel.steps import Attempt
 from hames.models.media.calls import MediaModels
-from hames.tools.contract import BadArguments, Tool
-from hames.tools.files import FILE_SCHEMA
+from hames.tools.contract import FILE_SCHEMA, BadArguments, Tool
 
 MAX_ITEMS = 1000
 _TIMEOUT_S = 3600  # a first call downloads the model; the entry's own timeout and retries apply to each request

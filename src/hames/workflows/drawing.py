@@ -5,10 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hames.definitions.templating.engine import as_text as value_as_text
-from hames.definitions.workflows import WorkflowSpec
-from hames.definitions.workflows_graph import Graph, Node
-from hames.definitions.workflows_tasks import WaitTask
+from hames.definitions.templates.engine import as_text as value_as_text
+from hames.definitions.workflow.graph import Graph, Node
+from hames.definitions.workflow.spec import WorkflowSpec
+from hames.definitions.workflow.tasks import WaitTask
 from hames.journal.values import Json, JsonObject
 
 _TARGET_KEYS = ("tool", "agent", "workflow", "model")

@@ -12,12 +12,12 @@ from pydantic import ValidationError
 from hames.agents import routing
 from hames.agents.toolbox import definition
 from hames.definitions.agents import expand
+from hames.definitions.base import Known
 from hames.definitions.keywords import list_invalid
-from hames.definitions.project import Known
-from hames.definitions.templates import is_template
-from hames.definitions.templating.engine import as_text
-from hames.definitions.workflows import WorkflowSpec
-from hames.definitions.workflows_tasks import ToolTask
+from hames.definitions.templates.engine import as_text
+from hames.definitions.templates.render import is_template
+from hames.definitions.workflow.spec import WorkflowSpec
+from hames.definitions.workflow.tasks import ToolTask
 from hames.errors import StepError
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
@@ -106,7 +106,7 @@ def as_workflow(plan: JsonObject, *, name: str = "plan", goal: str = "", model: 
 
 async def _choose_tools(gate: Gate, goal: str, patterns: Sequence[str], tokens: int, attempt: Attempt) -> JsonObject:
     """Those that the plan may use, and the ones among them that its author is told of."""
-    run = attempt.scope.run
+    run = attempt.run
     await gate.refresh()
     described = {ref: gate.describe(ref) for ref in expand(patterns, gate.names()).values()}
     usable = {tool.name: ref for ref, tool in described.items() if routing.is_usable(tool, run.may)}

@@ -1,24 +1,78 @@
-"""The program of a workflow file: start what is ready, take in what ends, and render the output."""
+"""Which tasks are ready, and which are skipped. There is no I/O here, and each edge is visited once.
+
+- A task is ready when all its dependencies have ended.
+- It is skipped if a task that it needs was skipped or, with `join = "any"`, if all its dependencies were.
+- An option is skipped unless a decision chose it.
+"""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
-from hames.definitions.templates import off_loop, render
-from hames.definitions.workflows import WorkflowSpec
-from hames.definitions.workflows_graph import Node
+from hames.definitions.templates.render import off_loop, render
+from hames.definitions.workflow.graph import Graph, Node
+from hames.definitions.workflow.spec import WorkflowSpec
+from hames.definitions.workflow.tasks import DecisionTask
 from hames.errors import HamesError, StepError
 from hames.journal import paths
 from hames.journal.events import error_to_json
 from hames.journal.summary import describe_error
 from hames.journal.values import Json, JsonObject
-from hames.kernel.run import Finish
+from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
 from hames.services import Services
-from hames.workflows.history import describe_task, retries_around
-from hames.workflows.progress import Ended, Progress
-from hames.workflows.task import TaskRun, skip
+from hames.workflows.task import TaskRun, describe_task, retries_around, skip
+
+
+class Ended(NamedTuple):
+    node: Node
+    value: Json
+    status: str
+
+
+class Scheduling:
+    def __init__(self, graph: Graph, params: JsonObject) -> None:
+        self.values: JsonObject = {"params": params}
+        self._graph = graph
+        self._unmet = {name: len(node.dependencies) for name, node in graph.nodes.items() if name not in graph.handlers}
+        self._skipped: set[str] = set()
+        self._chosen: set[str] = set(graph.handlers)
+
+    def first(self) -> list[Node]:
+        return [self._graph.nodes[name] for name, unmet in self._unmet.items() if not unmet]
+
+    def record(self, ended: Ended) -> list[Node]:
+        """Returns the tasks that this makes ready."""
+        task = ended.node.task
+        self.values[task.name] = ended.value
+        if ended.status == "skipped":
+            self._skipped.add(task.name)
+        elif isinstance(task, DecisionTask):
+            self._chosen |= set(_choices(ended.value)).intersection(task.options or ())
+        for name in ended.node.dependents:
+            self._unmet[name] -= 1
+        return [self._graph.nodes[name] for name in ended.node.dependents if not self._unmet[name]]
+
+    def skips(self, node: Node) -> bool:
+        if (node.decisions or node.task.on_demand) and node.task.name not in self._chosen:
+            return True
+        if node.task.join == "any":
+            return bool(node.needs) and self._skipped.issuperset(node.dependencies)
+        return not self._skipped.isdisjoint(node.needs)
+
+    def names(self, node: Node) -> JsonObject:
+        return {name: self.values.get(source) for name, source in node.bindings.items()}
+
+
+def _choices(value: Json) -> Iterator[str]:
+    """A decision's value is a list under `for_each`, and may be anything when it is a `fallback`."""
+    for decided in value if isinstance(value, list) else [value]:
+        steps = decided.get("next_steps") if isinstance(decided, dict) else None
+        if isinstance(steps, list):
+            yield from (step for step in steps if isinstance(step, str))
+
 
 MAX_NESTING = 16
 # A workflow that calls itself twice doubles at each level, long before any branch of it is too deep.
@@ -49,7 +103,7 @@ def _past_limits(scope: Scope, name: str) -> StepError | None:
         return StepError(
             f"workflow {name!r} is nested more than {MAX_NESTING} deep, which is the limit", code="too_deep"
         )
-    if depth > WIDE_NESTING and len(scope.run.activity.branches) > MAX_WIDTH:
+    if depth > WIDE_NESTING and scope.run.branch_count > MAX_WIDTH:
         message = f"workflow {name!r} is nested {depth} deep, where the limit is {MAX_WIDTH:,} tasks under way at once"
         return StepError(message, code="too_deep")
     return None
@@ -61,7 +115,7 @@ class _WorkflowRun:
         self._root = root
         self._state = root.run.state
         self._graph = spec.graph
-        self._progress = Progress(self._graph, params)
+        self._progress = Scheduling(self._graph, params)
 
     async def run(self, scope: Scope) -> Json:
         progress = self._progress
@@ -88,7 +142,7 @@ class _WorkflowRun:
     async def handle_failure(self, name: str, error: HamesError) -> None:
         """The handler's own failure is recorded, and the workflow still fails for its first reason."""
         scope, node = self._root, self._graph.nodes[name]
-        await scope.run.await_resolutions(scope.branch, scope.path)
+        await scope.wait_for_resolutions()
         name = self._name_since_retry(name)
         # Recorded, since a resume may stop the tasks beside the failed one at another point.
         seen = scope.decide(
@@ -100,7 +154,7 @@ class _WorkflowRun:
         )
         for source in node.bindings.values():
             if source in seen["tasks"] and seen["tasks"][source]["status"] in ("succeeded", "degraded"):
-                self._progress.values[source] = await scope.run.output_of(self._state.outcomes[self._path(source)])
+                self._progress.values[source] = await scope.run.output_at(self._path(source))
         with contextlib.suppress(StepError):
             await self._task_run(node, {"run": scope.run.facts() | seen}).run(scope, name)
 
@@ -127,7 +181,7 @@ class _WorkflowRun:
             marker.mark(status)
 
         if status != "skipped":
-            among_tasks = Scope(scope.run, scope.branch, self._root.path, self._root)
+            among_tasks = self._root.on_branch_of(scope)
             await among_tasks.child(name, show_status, type=node.task.type)
 
     def _output(self) -> Json:

@@ -6,25 +6,27 @@ The paths are part of the stored format: `name`, then `[index]`, `:try` and `:ro
 """
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 
-from hames.definitions.templates import guard, off_loop, render, render_text
-from hames.definitions.templating.engine import as_text
+from hames.definitions.templates.engine import as_text
+from hames.definitions.templates.render import guard, off_loop, render, render_text
 from hames.definitions.tools import Approval
-from hames.definitions.workflows_graph import Graph
-from hames.definitions.workflows_tasks import MAX_ITEMS, Reminder, Task, ToolTask, WaitTask
+from hames.definitions.workflow.graph import Graph
+from hames.definitions.workflow.tasks import MAX_ITEMS, Task, TaskReminder, ToolTask, WaitTask
 from hames.errors import StepError
+from hames.journal import paths
+from hames.journal.events import Event
 from hames.journal.secrets import shorten
+from hames.journal.state import RunState
+from hames.journal.summary import describe_error
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Body, Finished, Scope
 from hames.services import Services
 from hames.tools.approvals import require_approval
-from hames.workflows.call import STEP, Call
-from hames.workflows.history import TRY, retries_around
-from hames.workflows.performers import PERFORMERS, only_reads
+from hames.workflows.performers import PERFORMERS, STEP, TaskInput, only_reads
 
 
 async def skip(scope: Scope) -> None:
@@ -83,7 +85,8 @@ class TaskRun:
         task = self.task
         if task.condition is not None and not await off_loop(guard, task.condition, self.names):
             return await skip(scope)
-        scope.resource_type = task.resource_type or scope.resource_type
+        if task.resource_type:
+            scope.use_resource(task.resource_type)
         try:
             return await scope.limit_time(None if PERFORMERS[task.type].is_call else task.timeout, self._asserted)
         except StepError as error:
@@ -130,7 +133,7 @@ class TaskRun:
         given = await off_loop(render, task.input_templates(), names)
         if task.approval:
             await self._approve(scope, task.approval, names, given)
-        perform = partial(PERFORMERS[task.type].perform, Call(self.services, scope, self.graph, task, given))
+        perform = partial(PERFORMERS[task.type].perform, TaskInput(self.services, scope, self.graph, task, given))
         if not (isinstance(task, WaitTask) and task.remind):
             return await perform()
         async with scope.branches() as branches:
@@ -144,7 +147,7 @@ class TaskRun:
             args, shown = {key: value for key, value in given.items() if value is not None}, {}
         await require_approval(scope, approval, names | {"args": args}, args, **shown)
 
-    async def _keep_reminding(self, reminder: Reminder, scope: Scope) -> None:
+    async def _keep_reminding(self, reminder: TaskReminder, scope: Scope) -> None:
         item: JsonObject = {name: self.names[name] for name in ("item", "index") if name in self.names}
         pause_s = reminder.after or reminder.every
         while pause_s:
@@ -158,3 +161,29 @@ class TaskRun:
 def _still_waits(scope: Scope) -> bool:
     wait = scope.run.state.waits.get(scope.path + STEP)
     return wait is not None and scope.run.clock.now() < (wait.data["until"] or math.inf)
+
+
+TRY = ":try"  # the scope inside a task that its fallback or its retries stand around
+
+
+def describe_task(state: RunState, path: str) -> JsonObject:
+    """What templates see as `run.tasks.NAME`. A task that began and has no outcome was stopped by a failure."""
+    outcome = state.outcomes.get(path)
+    if outcome is None:
+        return {"status": "cancelled" if path in state.scopes else "pending", "error": None}
+    status = outcome.data.get("status", "failed")
+    error = next(_errors(state, path), None) if status in ("failed", "degraded") else None
+    return {"status": status, "error": error and describe_error(error)}
+
+
+def retries_around(state: RunState, path: str) -> list[Event]:
+    """Each time that this scope, one around it or the whole run was retried."""
+    return [event for scope in {"", *paths.ancestors(path), path} for event in state.retries.get(scope, ())]
+
+
+def _errors(state: RunState, path: str) -> Iterator[JsonObject]:
+    items = takewhile(state.scopes.__contains__, (f"{path}[{index}]" for index in count()))
+    for place in (path, *items):
+        for outcome in map(state.outcomes.get, (place, place + TRY)):
+            if outcome and "error" in outcome.data:
+                yield outcome.data["error"]

@@ -1,8 +1,8 @@
 """Move finished runs from the store to the archive."""
 
 from hames.cli.command import command
-from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
+from hames.cli.terminal import counted
 from hames.cli.upkeep import AgeOption, existing_store, time_before
 from hames.errors import UsageError
 
@@ -10,7 +10,7 @@ from hames.errors import UsageError
 @command
 async def main(call: Invocation, older_than: AgeOption = None) -> None:
     from hames.store.archive.mover import archive_runs
-    from hames.store.erasure import delete_erased_objects
+    from hames.store.maintenance.erasure import delete_erased_objects
 
     async with existing_store(call) as (store, settings):
         if settings.archive.url is None:

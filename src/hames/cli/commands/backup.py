@@ -12,7 +12,7 @@ from hames.cli.upkeep import existing_store
 
 @command
 async def main(call: Invocation, file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
-    from hames.store.backup import back_up
+    from hames.store.maintenance.backup import back_up
 
     async with existing_store(call) as (store, _):
         await back_up(store, file)

@@ -15,4 +15,4 @@ async def main(
     run: RunArgument,
     force: Annotated[bool, typer.Option("--force", help="Do not wait up to 10 s for effects in flight.")] = False,
 ) -> int:
-    return await steer_and_follow(call, run, lambda client: client.cancel(run, force=force))
+    return await steer_and_follow(call, run, lambda runs: runs.cancel(run, force=force))

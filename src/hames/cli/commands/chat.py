@@ -4,27 +4,26 @@ import asyncio
 import contextlib
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any, TypeAlias
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Annotated, TypeAlias
 
 import typer
 
 from hames.cli import report
-from hames.cli.client import Client
 from hames.cli.command import ParamOption, client_command
-from hames.cli.failures import failure_of
-from hames.cli.following import ask_next_approval, exit_code
-from hames.cli.interrupts import interruptible
+from hames.cli.following import ask_next_approval, exit_code, interruptible
 from hames.cli.invocation import Invocation
+from hames.cli.report import failure_of
 from hames.cli.terminal import Terminal, harmless, one_line
 from hames.cli.values import parse_params
 from hames.errors import Conflict, UsageError
-from hames.journal.events import ENDED, Kind
+from hames.journal.events import ENDED, JournalEvent, Kind
 from hames.journal.paths import OWN_TURN
-from hames.journal.values import Json, JsonObject
+from hames.journal.values import JsonObject
+from hames.runs.interface import LiveEvent, Runs
 
-# Given a run's id and a listener, it passes on that run's live output for the length of a `with` block.
-Listen: TypeAlias = Callable[[str, Callable[[Json], None]], contextlib.AbstractAsyncContextManager[Any]]
+# It follows a run as `Runs.follow` does, and also hands over its live output.
+Follow: TypeAlias = Callable[[str, Callable[[JournalEvent], None], Callable[[LiveEvent], None]], Awaitable[JsonObject]]
 
 
 @client_command
@@ -36,26 +35,24 @@ async def main(
 ) -> int:
     thread = thread or f"chat:{call.user or 'local'}:{agent.partition('@')[0]}"
     with interruptible(call):
-        async with _connect(call, agent) as (client, listen):
-            params = parse_params(pairs or [], None, await client.params_schema(agent))
-            chat = _Chat(call, client, listen)
+        async with _connect(call, agent) as (runs, follow):
+            params = parse_params(pairs or [], None, await runs.params_schema(agent))
+            chat = _Chat(call, runs, follow)
             call.terminal.note(f"Thread {thread}. Ctrl-C stops a reply, and Ctrl-D leaves.", "dim")
             await chat.pick_up(thread)
             while not chat.is_held_up and (message := await _read_message(call.terminal)) is not None:
                 if message:
-                    await chat.see_through(
-                        await client.start(agent, params, message=message, id=None, thread=thread, detach=False)
-                    )
+                    await chat.finish_turn((await runs.start(agent, params, message=message, thread=thread)).id)
     call.terminal.result(chat.turns, "")
     return exit_code(chat.turns[-1]) if chat.turns else 0
 
 
 class _Chat:
-    def __init__(self, call: Invocation, client: Client, listen: Listen) -> None:
+    def __init__(self, call: Invocation, runs: Runs, follow: Follow) -> None:
         self.turns: list[JsonObject] = []
         self._call = call
-        self._client = client
-        self._listen = listen
+        self._runs = runs
+        self._follow_live = follow
         self._terminal = call.terminal
         self._streamed = "", ""  # the latest model call that spoke, and what it has said
         self._mid_line = False
@@ -68,25 +65,23 @@ class _Chat:
 
     async def pick_up(self, thread: str) -> None:
         """Finish the turns that are still open or, with none, show the last reply."""
-        latest = await self._client.runs(100, statuses=(), name=None, thread=thread)
+        latest = await self._runs.newest(100, thread=thread)
         for run in reversed(latest):
             if run["status"] not in ENDED and not self.is_held_up:
-                await self.see_through(run)
+                await self.finish_turn(run["id"])
         if latest and not self.turns and latest[0]["output"] is not None:
             self._terminal.note(f"Last reply: {one_line(latest[0]['output'], 400)}", "dim")
 
-    async def see_through(self, run: JsonObject) -> None:
-        id, asked = run["id"], set[str]()
-        self._streamed, self._next_seq = ("", ""), 0
-        async with self._listen(id, self._hear_live):
-            while True:
-                run = await self._follow(id)
-                self._end_line()
-                if not await ask_next_approval(self._call, self._client, run, asked):
-                    break
+    async def finish_turn(self, id: str) -> None:
+        self._streamed, self._next_seq, asked = ("", ""), 0, set[str]()
+        while True:
+            run = await self._follow(id)
+            self._end_line()
+            if not await ask_next_approval(self._call, self._runs, run, asked):
+                break
         self.turns.append(run)
         if run["status"] != "succeeded":
-            explanation = report.explanation(self._call, run, await failure_of(self._client, run))
+            explanation = report.explanation(self._call, run, await failure_of(self._runs, run))
             self._terminal.note("\n".join([report.headline(run), *explanation]), "yellow")
         elif not self._terminal.json and run["output"] != self._streamed[1]:
             self._terminal.result(run, report.as_text(run["output"]))
@@ -97,18 +92,18 @@ class _Chat:
 
         async def cancel() -> None:
             with contextlib.suppress(Conflict):  # it ended first
-                await self._client.cancel(id)
+                await self._runs.cancel(id)
 
         before = signal.signal(
             signal.SIGINT, lambda *_: cancels.append(asyncio.run_coroutine_threadsafe(cancel(), loop))
         )
         try:
-            return await self._client.follow(id, self._hear_event)
+            return await self._follow_live(id, self._hear_event, self._hear_live)
         finally:
             signal.signal(signal.SIGINT, before)
 
-    def _hear_live(self, live: Json) -> None:
-        if not live or self._terminal.json or not OWN_TURN.fullmatch(live["path"]):
+    def _hear_live(self, live: LiveEvent) -> None:
+        if self._terminal.json or not OWN_TURN.fullmatch(live["path"]):
             return
         if live["kind"] == "restart" or live["path"] != self._streamed[0]:
             self._end_line()
@@ -117,7 +112,7 @@ class _Chat:
             self._streamed, self._mid_line = (live["path"], self._streamed[1] + live["text"]), True
             print(harmless(live["text"]), end="", file=self._terminal.stdout, flush=True)
 
-    def _hear_event(self, event: JsonObject) -> None:
+    def _hear_event(self, event: JournalEvent) -> None:
         is_new, self._next_seq = event["seq"] >= self._next_seq, max(self._next_seq, event["seq"] + 1)
         if is_new and event["kind"] == Kind.STEP_DONE and (shown := event["data"].get("detail", {}).get("display")):
             self._end_line()
@@ -130,26 +125,16 @@ class _Chat:
 
 
 @contextlib.asynccontextmanager
-async def _connect(call: Invocation, agent: str) -> AsyncIterator[tuple[Client, Listen]]:
+async def _connect(call: Invocation, agent: str) -> AsyncIterator[tuple[Runs, Follow]]:
     """A server's replies come whole."""
     if call.url:
-        async with call.client() as client:
-            yield client, lambda *_: contextlib.nullcontext()
+        async with call.runs() as remote:
+            yield remote, lambda id, on_event, _: remote.follow(id, on_event)
         return
-    from hames.cli import local
-
-    async with local.connect(call, makes_store=call.has_definitions) as here:
-        engine, caller = here.engine, here.caller
-        if (await engine.catalog()).find(agent).kind != "agent":
+    async with call.local_runs(makes_store=call.has_definitions, streams=True) as local:
+        if (await local.definition(agent)).kind != "agent":
             raise UsageError(f"{agent} is a workflow; start it with `hames run {agent}`")
-        engine.store.hints.always_watched = True  # a turn may reach its model before its listener is in place
-
-        @contextlib.asynccontextmanager
-        async def listen(id: str, listener: Callable[[Json], None]) -> AsyncIterator[None]:
-            with engine.store.hints.listen((await engine.control.find(caller.tenant, id)).uid, listener, live=True):
-                yield
-
-        yield here, listen
+        yield local, local.follow
 
 
 async def _read_message(terminal: Terminal) -> str | None:

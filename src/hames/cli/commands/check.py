@@ -3,10 +3,10 @@
 import dataclasses
 import json
 
-from hames.cli import BAD_USAGE
 from hames.cli.command import command
-from hames.cli.figures import counted
+from hames.cli.exit_codes import BAD_USAGE
 from hames.cli.invocation import Invocation
+from hames.cli.terminal import counted
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import JsonObject
 
@@ -27,7 +27,7 @@ async def main(call: Invocation) -> int:
 
 async def _examine(call: Invocation) -> tuple[list[Problem], list[Problem], JsonObject]:
     from hames.definitions.settings import read_settings
-    from hames.models.price_checks import price_warnings
+    from hames.models.prices import price_warnings
     from hames.store.store import IN_MEMORY
 
     settings, problems = read_settings(call.folder)

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from hames.cli.command import command
-from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
+from hames.cli.terminal import counted
 from hames.cli.upkeep import existing_store
 from hames.clock import Clock
 from hames.errors import UsageError
@@ -16,7 +16,7 @@ from hames.errors import UsageError
 async def main(
     call: Invocation, url: Annotated[str, typer.Argument(metavar="URL", help="A new store's postgresql:// URL.")]
 ) -> None:
-    from hames.store.copy import copy_to_postgres
+    from hames.store.maintenance.backup import copy_to_postgres
     from hames.store.store import POSTGRES_SCHEMES, open_store
 
     if not url.startswith(POSTGRES_SCHEMES):

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.client import Client
 from hames.cli.command import command
 from hames.cli.examples import DEMO, find_example
 from hames.cli.following import act_and_follow
 from hames.cli.invocation import Invocation
 from hames.extras import needs_extra
+from hames.runs.interface import Runs
 
 FOLDER = Path("hames-demo")
 
@@ -33,11 +33,11 @@ async def main(
         find_example(DEMO).copy_to(call.folder)
     call.terminal.note(f"The demo is the project in {call.folder}; its README.md says what else to try.")
 
-    async def start(client: Client) -> str:
+    async def start(runs: Runs) -> str:
         params = {} if request is None else {"request": request}
-        run = await client.start(DEMO, params, message=None, id=None, thread=None, detach=False)
-        call.terminal.note(f"Run {run['id']} of {run['name']}", "bold")
-        return str(run["id"])
+        run = await runs.start(DEMO, params)
+        call.terminal.note(f"Run {run.id} of {run.name}", "bold")
+        return run.id
 
     outbox = call.folder / "outbox"
     earlier = set(outbox.glob("*.eml"))

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from hames.cli.command import command
-from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
+from hames.cli.terminal import counted
 from hames.cli.upkeep import existing_store
 from hames.errors import NotFound, UsageError
 
@@ -21,8 +21,8 @@ async def main(
     tenant: Annotated[str, typer.Option(metavar="T", help="The tenant of that run or user.")] = "default",
     actor: Annotated[str | None, typer.Option("--user", hidden=True)] = None,
 ) -> None:
-    from hames.dispatch.control import require_label
-    from hames.store.erasure import erase_run, erase_user
+    from hames.journal.values import require_label
+    from hames.store.maintenance.erasure import erase_run, erase_user
 
     if actor is not None:  # elsewhere it names who acts, so it may be here out of habit
         raise UsageError("erase takes no --user; name a run or, to erase all that a user has, --all-of USER")

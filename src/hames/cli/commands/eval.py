@@ -6,14 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from hames.cli.command import FAILED, TenantOption, command
-from hames.cli.figures import dollars, percent, seconds, spread, tokens
+from hames.cli.command import TenantOption, command
+from hames.cli.exit_codes import FAILED
 from hames.cli.invocation import Invocation
-from hames.cli.terminal import one_line, table
+from hames.cli.terminal import dollars, one_line, percent, seconds, spread, table, tokens
+from hames.dispatch.worker import WorkerSettings
 from hames.errors import UsageError
 from hames.evals.datasets import expression, read_cases
 from hames.journal.values import JsonObject
-from hames.runtime.evaluation import EvalPlan, Evaluation
+from hames.runs.caller import Caller
+from hames.runs.evaluation import EvalPlan, Evaluation
 
 Many = list[str] | None
 
@@ -63,9 +65,9 @@ async def main(
         line = f"[{done}/{total}] {result['variant']}, case {result['case']} {verdict}"
         call.terminal.note(one_line(line, 600), "dim" if result["passed"] else "red")
 
-    async with call.engine(makes_store=call.has_definitions) as engine:
-        engine.shutdown_grace_s = engine.shutdown_grace_s if effects else 0
-        evaluation = Evaluation(engine, plan, cases, engine.caller(tenant=tenant))
+    worker_settings = WorkerSettings() if effects else WorkerSettings(shutdown_grace_s=0)
+    async with call.engine(makes_store=call.has_definitions, worker_settings=worker_settings) as engine:
+        evaluation = Evaluation(engine, plan, cases, Caller(tenant=tenant))
         report = await evaluation.run(concurrency, show, fresh=fresh)
     call.terminal.result(report, table(_rows(report)))
     last = report["variants"][-1]

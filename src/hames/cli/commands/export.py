@@ -8,9 +8,9 @@ from urllib.parse import quote
 import typer
 
 from hames.cli.command import TenantOption, command
-from hames.cli.figures import counted
 from hames.cli.files import make_folder
 from hames.cli.invocation import Invocation
+from hames.cli.terminal import counted
 from hames.cli.upkeep import time_before
 from hames.errors import NotFound, UsageError
 from hames.evals.datasets import as_case
@@ -19,10 +19,10 @@ from hames.evals.redaction import Redactor
 from hames.evals.results import newest_outside_evals
 from hames.evals.tuning import as_chats, longest
 from hames.journal.values import JsonObject
+from hames.runs.recordings import recording_of, replay_today, snapshot_of
 from hames.runtime.engine import Engine
-from hames.runtime.recordings import recording_of, replay_today, snapshot_of
 from hames.store.records import RunRecord
-from hames.store.runs import RunFilter
+from hames.store.tables.runs import RunFilter
 
 Format = Literal["run", "dataset", "chat"]
 Status = Literal["succeeded", "failed", "cancelled", "waiting", "blocked"]
@@ -51,7 +51,7 @@ async def main(
     statuses = [status] if status else ["succeeded"] if format == "chat" else []
     wanted = RunFilter(tenant, statuses, name, user, since=time_before(since, "--since") if since else None)
     async with call.engine(makes_store=False) as engine:
-        named = [await engine.control.find(tenant, id) for id in runs or ()]
+        named = [await engine.store.runs.get(tenant, id) for id in runs or ()]
         records = named or (await newest_outside_evals(engine.store.runs, wanted, limit))[::-1]
         if not records:
             raise NotFound("no run fits")

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.client import Client
 from hames.cli.command import RunArgument, VersionOption, client_command
 from hames.cli.files import OutOption
 from hames.cli.following import act_and_follow
@@ -13,6 +12,7 @@ from hames.cli.terminal import one_line
 from hames.cli.values import parse_json
 from hames.journal import paths
 from hames.journal.values import JsonObject
+from hames.runs.interface import Runs
 
 
 @client_command
@@ -31,10 +31,10 @@ async def main(
     if output is not None:
         asked["output"] = parse_json(output, "--output")
 
-    async def act(client: Client) -> str:
-        forked: str = (await client.fork(run, asked))["id"]
+    async def act(runs: Runs) -> str:
+        forked = (await runs.fork(run, asked)).id
         call.terminal.note(f"Run {forked} goes on from {at} of run {run}")
-        if done := (await client.events(forked))[0]["data"]["data"]:
+        if done := (await runs.events(forked))[0]["data"]["data"]:
             listed = one_line(", ".join(paths.shown(effect["path"]) for effect in done))
             call.terminal.note(f"These effects have happened, and only --redo-effects repeats them: {listed}", "yellow")
         return forked

@@ -15,7 +15,7 @@ async def main(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A workflow file's name, or name@version.")],
     format: Annotated[Literal["text", "mermaid"], typer.Option(help="How to draw it.")] = "text",
 ) -> None:
-    from hames.definitions.workflows import WorkflowSpec
+    from hames.definitions.workflow.spec import WorkflowSpec
     from hames.store.store import IN_MEMORY
     from hames.workflows import drawing
 

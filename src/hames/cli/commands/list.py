@@ -28,8 +28,8 @@ async def main(
         raise UsageError(unknown("status", min(strange), STATUSES))
 
     async def seen_by(viewer: Invocation) -> list[JsonObject]:
-        async with viewer.client() as client:
-            return await client.runs(limit, statuses=status or (), name=name, thread=thread, user=call.user)
+        async with viewer.runs() as client:
+            return await client.newest(limit, statuses=status or (), name=name, thread=thread, user=call.user)
 
     try:
         runs = await seen_by(call)

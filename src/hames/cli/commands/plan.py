@@ -8,11 +8,10 @@ from typing import Annotated
 import typer
 
 from hames.cli.command import IdOption, client_command
-from hames.cli.following import conclude, event_time_now, exit_code, follow
-from hames.cli.interrupts import interruptible
+from hames.cli.following import conclude, event_time_now, exit_code, follow, interruptible
 from hames.cli.invocation import Invocation
 from hames.errors import UsageError
-from hames.journal.events import Kind
+from hames.journal.events import JournalEvent, Kind
 from hames.journal.values import JsonObject
 
 
@@ -28,8 +27,6 @@ async def main(
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as a YAML workflow.")] = None,
     id: IdOption = None,
 ) -> int:
-    from hames.cli import local
-
     if call.url:
         raise UsageError("hames plan works on the local project; on a server, run a workflow with a plan task")
     if not goal.strip():
@@ -38,21 +35,19 @@ async def main(
         _require_free(save)
     since = event_time_now()
     with interruptible(call) as followed:
-        async with local.connect(call, makes_store=True) as client:
-            record = await client.engine.start_plan(
-                goal, tools=tools or ["*"], model=model, review=not yes, id=id, caller=client.caller
-            )
+        async with call.local_runs(makes_store=True) as runs:
+            record = await runs.start_plan(goal, tools=tools or ["*"], model=model, review=not yes, id=id)
             followed.id = record.id
             call.terminal.note(f"Run {record.id} of a plan", "bold")
-            run = await follow(call, client, record.id, since)
-            await conclude(call, client, run, None)
-            if save and (plan := _plan_in(await client.events(record.id))):
+            run = await follow(call, runs, record.id, since)
+            await conclude(call, runs, run, None)
+            if save and (plan := _plan_in(await runs.events(record.id))):
                 _save(save, plan, goal, model)
                 call.terminal.note(f"Saved {save}")
     return exit_code(run)
 
 
-def _plan_in(events: list[JsonObject]) -> JsonObject | None:
+def _plan_in(events: list[JournalEvent]) -> JsonObject | None:
     written = (event for event in reversed(events) if (event["kind"], event["path"]) == (Kind.STEP_DONE, "plan"))
     return next((event["data"]["output"]["output"] for event in written), None)
 

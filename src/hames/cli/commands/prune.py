@@ -1,15 +1,15 @@
 """Erase finished runs that are past retention."""
 
 from hames.cli.command import command
-from hames.cli.figures import counted
 from hames.cli.invocation import Invocation
+from hames.cli.terminal import counted
 from hames.cli.upkeep import AgeOption, existing_store, time_before
 from hames.errors import UsageError
 
 
 @command
 async def main(call: Invocation, older_than: AgeOption = None) -> None:
-    from hames.store.erasure import prune
+    from hames.store.maintenance.erasure import prune
 
     async with existing_store(call) as (store, settings):
         if (age := settings.archive.retention if older_than is None else older_than) is None:

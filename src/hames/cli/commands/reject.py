@@ -10,4 +10,4 @@ from hames.cli.invocation import Invocation
 async def main(
     call: Invocation, run: RunArgument, wait: WaitArgument = None, comment: CommentOption = None, out: OutOption = None
 ) -> int:
-    return await steer_and_follow(call, run, lambda client: client.approve(run, wait, False, comment), out)
+    return await steer_and_follow(call, run, lambda runs: runs.approve(run, wait, False, comment), out)

@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import FAILED, TenantOption, VersionOption, command
-from hames.cli.figures import counted
+from hames.cli.command import TenantOption, VersionOption, command
+from hames.cli.exit_codes import FAILED
 from hames.cli.invocation import Invocation
-from hames.runtime.recordings import recording_of, replay_file, replay_today
+from hames.cli.terminal import counted
+from hames.runs.recordings import recording_of, replay_file, replay_today
 
 
 @command
@@ -23,7 +24,7 @@ async def main(
         result = await replay_file(Path(run), call.folder, version)
     else:
         async with call.engine(makes_store=False) as engine:
-            recording = await recording_of(engine, await engine.control.find(tenant, run))
+            recording = await recording_of(engine, await engine.store.runs.get(tenant, run))
             result = await replay_today(engine, recording, version)
     if difference := result.difference:
         text = f"Run {result.run} does not replay: {difference}"

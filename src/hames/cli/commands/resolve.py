@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.client import Client, Resolution
 from hames.cli.command import RunArgument, WaitArgument, client_command
 from hames.cli.files import OutOption
 from hames.cli.following import steer_and_follow
 from hames.cli.invocation import Invocation
 from hames.cli.values import parse_json
 from hames.errors import UsageError
+from hames.runs.interface import Resolution, Runs
 
 
 @client_command
@@ -28,8 +28,8 @@ async def main(
     resolution: Resolution = "retry" if retry else "fail" if fail else "done"
     output = None if done is None else parse_json(done, "--done")
 
-    async def resolve(client: Client) -> None:
-        for warning in await client.resolve(run, wait, resolution, output):
+    async def resolve(runs: Runs) -> None:
+        for warning in await runs.resolve(run, wait, resolution, output):
             call.terminal.note(f"{warning[0].upper()}{warning[1:]}: {call.spell('retry', run)}", "yellow")
 
     return await steer_and_follow(call, run, resolve, out)

@@ -8,4 +8,4 @@ from hames.cli.invocation import Invocation
 
 @client_command
 async def main(call: Invocation, run: RunArgument, out: OutOption = None) -> int:
-    return await steer_and_follow(call, run, lambda client: client.retry(run), out)
+    return await steer_and_follow(call, run, lambda runs: runs.retry(run), out)

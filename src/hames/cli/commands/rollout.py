@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from hames.cli.command import command
-from hames.cli.figures import dollars, percent, seconds, spread, tokens
 from hames.cli.invocation import Invocation
-from hames.cli.terminal import table
+from hames.cli.terminal import dollars, percent, seconds, spread, table, tokens
 from hames.errors import NotFound
 from hames.journal.values import JsonObject
 from hames.runtime import releases

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.client import Client
 from hames.cli.command import IdOption, ParamOption, client_command
 from hames.cli.files import OutOption
 from hames.cli.following import act_and_follow
 from hames.cli.invocation import Invocation
 from hames.cli.values import parse_params
+from hames.runs.interface import Runs
 
 
 @client_command
@@ -24,11 +24,11 @@ async def main(
     out: OutOption = None,
     detach: Annotated[bool, typer.Option("--detach", help="Only queue it, for a worker or for resume.")] = False,
 ) -> int:
-    async def start(client: Client) -> str:
-        values = parse_params(pairs or [], params, await client.params_schema(name) if pairs else None)
-        run = await client.start(name, values, message=message, id=id, thread=thread, detach=detach)
+    async def start(runs: Runs) -> str:
+        values = parse_params(pairs or [], params, await runs.params_schema(name) if pairs else None)
+        run = await runs.start(name, values, message=message, id=id, thread=thread, detach=detach)
         if not detach:
-            call.terminal.note(f"Run {run['id']} of {run['name']}", "bold")
-        return str(run["id"])
+            call.terminal.note(f"Run {run.id} of {run.name}", "bold")
+        return run.id
 
     return await act_and_follow(call, start, out, starts=True, detach=detach)

@@ -13,6 +13,6 @@ def main(
     call: Invocation,
     kind: Annotated[Literal["settings", "workflow", "agent", "tool"], typer.Argument(metavar="KIND")],
 ) -> None:
-    from hames.definitions.editor_schemas import editor_schema
+    from hames.definitions.schema.editors import editor_schema
 
     call.terminal.result(editor_schema(kind))

@@ -20,4 +20,4 @@ async def main(
     out: OutOption = None,
 ) -> int:
     value = parse_json(data, "the signal's data")
-    return await steer_and_follow(call, run, lambda client: client.signal(run, name, value), out)
+    return await steer_and_follow(call, run, lambda runs: runs.signal(run, name, value), out)

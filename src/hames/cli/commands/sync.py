@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import FAILED, command
-from hames.cli.figures import counted
+from hames.cli.command import command
+from hames.cli.exit_codes import FAILED
 from hames.cli.invocation import Invocation
+from hames.cli.terminal import counted
 from hames.cli.upkeep import existing_store
-from hames.definitions.sync import SyncSettings
-from hames.definitions.tools import check_url
+from hames.definitions.base import check_url
+from hames.definitions.settings import SyncSettings
 from hames.errors import UsageError
 
 

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.client import Client
 from hames.cli.command import IdOption, client_command, command
 from hames.cli.files import OutOption
 from hames.cli.following import act_and_follow
@@ -12,6 +11,7 @@ from hames.cli.invocation import Invocation
 from hames.cli.terminal import one_line, table
 from hames.cli.values import parse_params
 from hames.journal.values import Json, JsonObject
+from hames.runs.interface import Runs
 
 app = typer.Typer()
 
@@ -20,8 +20,8 @@ app = typer.Typer()
 @client_command
 async def list_tools(call: Invocation) -> None:
     """Show each tool's state, and the latency of its recent calls."""
-    async with call.client() as client:
-        tools = await client.tools()
+    async with call.runs() as runs:
+        tools = await runs.tools()
     heading = ("NAME", "VERSION", "KIND", "EFFECT", "STATE", "CALLS", "P50", "P95", "OK", "NOTE")
     call.terminal.result(tools, table([heading, *map(_row, tools)]) if tools else "")
     if not tools:
@@ -42,9 +42,9 @@ async def call_tool(
 ) -> int:
     """Make one call through the gate, as a run. Its effect is real."""
 
-    async def start(client: Client) -> str:
-        args = parse_params(pairs or [], params, await client.tool_schema(name) if pairs else None)
-        return str((await client.call_tool(name, args, id=id))["id"])
+    async def start(runs: Runs) -> str:
+        args = parse_params(pairs or [], params, await runs.tool_schema(name) if pairs else None)
+        return (await runs.call_tool(name, args, id=id)).id
 
     return await act_and_follow(call, start, out, starts=True)
 

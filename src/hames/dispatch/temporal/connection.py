@@ -7,7 +7,7 @@ from pathlib import Path
 from temporalio.client import Client
 from temporalio.service import TLSConfig
 
-from hames.definitions.fleet import TemporalSettings
+from hames.definitions.settings import TemporalSettings
 from hames.errors import UsageError
 
 

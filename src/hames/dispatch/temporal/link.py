@@ -13,20 +13,19 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 from temporalio.worker import Worker
 
-from hames.definitions.fleet import TemporalSettings
+from hames.definitions.settings import TemporalSettings
 from hames.dispatch.temporal.connection import connector
 from hames.dispatch.temporal.workflow import ADVANCE, WAKE, WORKFLOW, RunWorkflow
 from hames.kernel.host import Host
-from hames.store import offers
-from hames.store.hints import DUE
-from hames.store.offers import Offer
+from hames.store.notifications.hub import DUE
 from hames.store.records import RunRecord
+from hames.store.tables.outbox import OutboxEntry, mark_sent, take_unsent
 
 HEARTBEAT_S = 3.0
 RECONNECT_S = 2.0
 CLOSE_TIMEOUT_S = 5.0
 SWEEP_INTERVAL_S = 0.25
-OFFERS_AT_ONCE = 16
+SENT_AT_ONCE = 16
 SENDING_S = 10.0  # an offer that is not confirmed in this time is made again, by any process
 REMIND_AFTER_S = 60.0  # and a confirmed one after this, in case Temporal lost it
 
@@ -39,14 +38,14 @@ class TemporalLink:
         host: Host,
         settings: TemporalSettings,
         folder: Path,
-        see_through: Callable[[str], Awaitable[RunRecord | None]],
+        advance: Callable[[str], Awaitable[RunRecord | None]],
         max_runs: int,
     ) -> None:
         self._store = host.store
         self._clock = host.clock
         self._settings = settings
         self._connect = connector(settings, folder)
-        self._see_through = see_through
+        self._advance_placed = advance
         self._max_runs = max_runs
         self._is_reachable = True
         self._task = asyncio.create_task(self._stay_connected())
@@ -82,39 +81,39 @@ class TemporalLink:
     @activity.defn(name=ADVANCE)
     async def _advance(self, uid: str) -> float | None:
         """Returns the seconds until the run's timer, if it parked with one."""
-        seeing = asyncio.ensure_future(self._see_through(uid))
+        advancing = asyncio.ensure_future(self._advance_placed(uid))
         try:
-            while not (await asyncio.wait([seeing], timeout=HEARTBEAT_S))[0]:
+            while not (await asyncio.wait([advancing], timeout=HEARTBEAT_S))[0]:
                 activity.heartbeat()
         except asyncio.CancelledError:
-            seeing.cancel()  # this ends the watch, and not the run
+            advancing.cancel()  # this ends the watch, and not the run
             raise ApplicationError("this worker let go", category=ApplicationErrorCategory.BENIGN) from None
-        run = seeing.result()
+        run = advancing.result()
         if run is None or run.wake_at is None:
             return None
-        await offers.mark_offered(self._store, Offer(uid, run.name, run.wake_at), run.wake_at + REMIND_AFTER_S)
+        await mark_sent(self._store, OutboxEntry(uid, run.name, run.wake_at), run.wake_at + REMIND_AFTER_S)
         return max(run.wake_at - self._clock.now(), 0.001)
 
     async def _sweep(self, client: Client) -> None:
         nudged = asyncio.Event()
-        with self._store.hints.listen(DUE, lambda _: nudged.set()):
+        with self._store.notifications.listen(DUE, lambda _: nudged.set()):
             while True:
                 nudged.clear()
                 now = self._clock.now()
-                due = await offers.take_unoffered(self._store, now, now + SENDING_S, OFFERS_AT_ONCE)
-                await asyncio.gather(*(self._offer(client, offer) for offer in due))
-                if len(due) < OFFERS_AT_ONCE:
+                due = await take_unsent(self._store, now, now + SENDING_S, SENT_AT_ONCE)
+                await asyncio.gather(*(self._send(client, entry) for entry in due))
+                if len(due) < SENT_AT_ONCE:
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(SWEEP_INTERVAL_S):
                             await nudged.wait()
 
-    async def _offer(self, client: Client, offer: Offer) -> None:
+    async def _send(self, client: Client, entry: OutboxEntry) -> None:
         try:
             await client.start_workflow(
                 WORKFLOW,
-                offer.uid,
-                id=f"{self._settings.task_queue}-{offer.uid}",
-                task_queue=self._queue(self._settings.pool_of(offer.name)),
+                entry.uid,
+                id=f"{self._settings.task_queue}-{entry.uid}",
+                task_queue=self._queue(self._settings.pool_of(entry.name)),
                 start_signal=WAKE,
                 rpc_timeout=timedelta(seconds=SENDING_S),
             )
@@ -123,7 +122,7 @@ class TemporalLink:
             await asyncio.sleep(RECONNECT_S)
         else:
             self._report(None)
-            await offers.mark_offered(self._store, offer, self._clock.now() + REMIND_AFTER_S)
+            await mark_sent(self._store, entry, self._clock.now() + REMIND_AFTER_S)
 
     def _queue(self, pool: str) -> str:
         return f"{self._settings.task_queue}-{pool}"
@@ -136,4 +135,4 @@ class TemporalLink:
         state = f"fails, and due runs wait for it: {error}" if error else "is back"
         message = f"Temporal at {address} {state}"
         log.warning("%s", message)
-        self._store.hints.alert("temporal_unreachable", "critical", address, message, resolved=error is None)
+        self._store.notifications.alert("temporal_unreachable", "critical", address, message, resolved=error is None)

@@ -1,30 +1,26 @@
-"""Transcription, speech and embeddings. They share each entry's breaker, rate limits and fallbacks with chat calls."""
+"""Transcription, speech and embeddings. Their calls take the same pipeline as chat calls."""
 
 import asyncio
 import base64
-import functools
+import json
+import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Generic, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from hames.definitions.models import ModelSpec
+from hames.embedded.job import DEFAULTS, VOICE_NAME, Work
 from hames.errors import ModelError, StepError
 from hames.journal.secrets import shorten
 from hames.journal.values import File, JsonObject, is_file
 from hames.kernel.scope import Scope
-from hames.kernel.steps import Attempt, Step, back_off
+from hames.kernel.steps import Attempt, Step
+from hames.kernel.view import RunView
 from hames.models import spending
-from hames.models.entry import Entry
-from hames.models.failures import MALFORMED, failure, is_worth_retrying
-from hames.models.fallbacks import first_answer
-from hames.models.local import LocalModels
-from hames.models.local.defaults import DEFAULTS, Work
-from hames.models.local.job import VOICE_NAME
-from hames.models.media import replies
-from hames.models.media.pictures import fit_picture
-from hames.models.media.sounds import check_recording
+from hames.models.failures import MALFORMED, failure
+from hames.models.media.files import check_recording, fit_picture
+from hames.models.pipeline import EndpointCall, ModelCall, ModelPipeline
 from hames.models.tokens import FILE_TOKENS, estimate
 
 T = TypeVar("T")
@@ -36,22 +32,9 @@ HOSTED_VOICE = "alloy"
 _PATHS = {"transcription": "/audio/transcriptions", "speech": "/audio/speech", "embedding": "/embeddings"}
 
 
-@dataclass(frozen=True, slots=True)
-class _Order(Generic[T]):
-    work: Work
-    fields: JsonObject
-    read: Callable[[bytes], T]
-    timeout_s: float | None = None
-    retries: int | None = None
-
-
 class MediaModels:
-    """`chain` gives an entry and its fallbacks for a kind of work. It is given None where no entry was named."""
-
-    def __init__(self, chain: Callable[[str | None, Work], list[Entry]], local: LocalModels, folder: Path) -> None:
-        self._chain = chain
-        self._local = local
-        self._folder = folder
+    def __init__(self, pipeline: ModelPipeline) -> None:
+        self._pipeline = pipeline
 
     async def transcribe(
         self,
@@ -67,11 +50,11 @@ class MediaModels:
         """A step that gives {text, language, duration, segments}."""
 
         async def execute(attempt: Attempt) -> JsonObject:
-            recording = await asyncio.to_thread(check_recording, await scope.read_file(audio))
+            recording = await asyncio.to_thread(check_recording, await scope.run.read_file(audio))
             fields = {"file": recording.file, "response_format": "verbose_json"}
             fields |= {"language": language} if language else {}
-            order = _Order("transcription", fields, replies.read_transcript, timeout_s, retries)
-            return await self._through(attempt, model, order) | {"duration": recording.duration_s}
+            call = self._call(attempt, "transcription", model, timeout_s, retries)
+            return await self._post(call, fields, read_transcript) | {"duration": recording.duration_s}
 
         request = {"model": model, "audio": audio, "language": language}
         return await self._step(scope, name, "transcription", request, execute)
@@ -96,9 +79,7 @@ class MediaModels:
                 message = f"the text has {len(text):,} characters; up to {MAX_SPOKEN_CHARS:,} are spoken at once"
                 raise StepError(message, code="bad_value")
             fields = {"input": text, "voice": voice or HOSTED_VOICE, "response_format": "wav"}
-            return await self._through(
-                attempt, model, _Order("speech", fields, replies.read_speech, timeout_s, retries)
-            )
+            return await self._post(self._call(attempt, "speech", model, timeout_s, retries), fields, read_speech)
 
         return await self._step(scope, name, "speech", {"model": model, "text": text, "voice": voice}, execute)
 
@@ -107,75 +88,76 @@ class MediaModels:
     ) -> list[list[float]]:
         """A unit vector for each text, or for each picture. It is for the inside of a step."""
         work: Work = "image embedding" if any(map(is_file, items)) else "text embedding"
-        inputs = [item if isinstance(item, str) else await _as_input(attempt.scope, item) for item in items]
-        vectors: list[list[float]] = []
-        # No fallbacks, since the vectors of two models cannot be compared.
-        entry = self._chain(model, work)[0]
-        await entry.look_up_price()
-        for start in range(0, len(inputs), INPUTS_PER_REQUEST):
-            batch = inputs[start : start + INPUTS_PER_REQUEST]
-            order = _Order(work, {"input": batch}, functools.partial(replies.read_vectors, len(batch)))
-            async with spending.reserved_for_input(attempt.scope.budget, entry, _billed_tokens(entry.spec, batch)):
-                found, tokens = await self._ask(attempt, order, entry, has_fallback=False)
-                attempt.charge(spending.priced(entry, tokens, 0))
-            vectors += found
-        return vectors
+        inputs = [item if isinstance(item, str) else await _as_input(attempt.run, item) for item in items]
+
+        async def embed_all(call: EndpointCall) -> list[list[float]]:
+            endpoint, vectors = call.endpoint, []
+            await endpoint.look_up_price()
+            for start in range(0, len(inputs), INPUTS_PER_REQUEST):
+                batch = inputs[start : start + INPUTS_PER_REQUEST]
+                async with spending.reserved_for_input(attempt.budget, endpoint, _billed_tokens(endpoint.spec, batch)):
+                    found, tokens = await self._ask(work, {"input": batch}, partial(read_vectors, len(batch)), call)
+                    attempt.charge(spending.priced(endpoint, tokens, 0))
+                vectors += found
+            return vectors
+
+        return await self._pipeline.perform(self._call(attempt, work, model), embed_all)
 
     async def _step(
         self, scope: Scope, name: str, work: Work, request: JsonObject, execute: Callable[[Attempt], Awaitable[object]]
     ) -> JsonObject:
-        slot = self._local.slot(scope, self._chain(request["model"], work)[0].spec)
+        slot = self._pipeline.router.slot(scope, self._pipeline.route(request["model"], work), work)
         output: JsonObject = await scope.step(name, Step(work, request, execute, slot=slot, error_class=ModelError))
         return output
 
-    async def _through(self, attempt: Attempt, model: str | None, order: _Order[T]) -> T:
-        return await first_answer(attempt, self._chain(model, order.work), functools.partial(self._ask, attempt, order))
+    def _call(
+        self,
+        attempt: Attempt,
+        work: Work,
+        model: str | None,
+        timeout_s: float | None = None,
+        retries: int | None = None,
+    ) -> ModelCall:
+        return ModelCall(attempt, work, self._pipeline.route(model, work), timeout_s, retries)
 
-    async def _ask(self, attempt: Attempt, order: _Order[T], entry: Entry, has_fallback: bool) -> T:
-        if entry.spec.provider not in ("openai", "openai-responses", "local"):
-            message = f'{entry.spec.provider} offers no {order.work}; name an entry with provider "openai" or "local"'
+    async def _post(self, call: ModelCall, fields: JsonObject, read: Callable[[bytes], T]) -> T:
+        return await self._pipeline.perform(call, partial(self._ask, call.work, fields, read))
+
+    async def _ask(self, work: Work, fields: JsonObject, read: Callable[[bytes], T], call: EndpointCall) -> T:
+        from hames.models.media.client import post  # Importing aiohttp would slow every command down.
+
+        endpoint, attempt = call.endpoint, call.attempt
+        if endpoint.spec.provider not in ("openai", "openai-responses", "local"):
+            message = f'{endpoint.spec.provider} offers no {work}; name an entry with provider "openai" or "local"'
             raise ModelError(message, code="bad_request")
-        timeout_s = order.timeout_s or entry.spec.timeout
-        await entry.breaker.admit(timeout_s, has_fallback=has_fallback)
-        fields, failures = order.fields, 0
-        retries = entry.spec.retries if order.retries is None else order.retries
-        while True:
+        spec = _with_voice(endpoint.spec, fields)
+        body = {"model": spec.model} | fields
+
+        async def send() -> T:
+            url = await self._pipeline.router.embedded_url(spec, work)
+            return await call.paced(partial(exchange, url))
+
+        async def exchange(url: str | None) -> T:
+            reply = await call.timed(post(spec, url, _PATHS[DEFAULTS[work][0]], body, attempt.run.clock))
             try:
-                result = await self._send(attempt, entry, order, fields, timeout_s)
-            except ModelError as error:
-                await entry.breaker.note_failure(entry.masked(error), timeout_s)
-                if fields.get("response_format") == "verbose_json" and re.search("_format|verbose", error.message):
-                    fields = fields | {"response_format": "json"}  # some models give no segments
-                    continue
-                failures += 1
-                await entry.pause_if_throttled(error, failures)
-                if failures > retries or not is_worth_retrying(error):
-                    raise ModelError(error.message, code=error.code, details=error.details) from None
-                attempt.number += 1
-                await back_off(attempt, error)
-            else:
-                await entry.breaker.note_answer()
-                return result
+                return read(reply)
+            except MALFORMED:
+                excerpt = shorten(reply.decode(errors="replace"), 200)
+                raise failure("bad_reply", f"the reply is no {work}: {excerpt!r}") from None
 
-    async def _send(self, attempt: Attempt, entry: Entry, order: _Order[T], fields: JsonObject, timeout_s: float) -> T:
-        from hames.models.media.client import post  # aiohttp would slow every command down
+        def simplify(error: ModelError) -> bool:
+            """Some models give no segments."""
+            if body.get("response_format") != "verbose_json" or not re.search("_format|verbose", error.message):
+                return False
+            body["response_format"] = "json"
+            return True
 
-        spec, service, clock = _with_voice(entry.spec, fields), DEFAULTS[order.work][0], attempt.scope.run.clock
-        attempt.detail |= {"entry": entry.name, "provider": spec.provider, "model": spec.model}
-        url = await self._local.endpoint(spec, self._folder, service) if spec.provider == "local" else None
-        if entry.limiter:
-            await entry.limiter.admit(0)
+        await call.admit()
+        attempt.detail |= {"entry": endpoint.name, "provider": spec.provider, "model": spec.model}
         try:
-            async with entry.slot_for(attempt.scope.run.record.tenant), clock.timeout(timeout_s):
-                body = await post(spec, url, _PATHS[service], {"model": spec.model} | fields, clock)
-        except TimeoutError:
-            raise failure("timeout", f"no reply within {timeout_s:g} s") from None
-        try:
-            return order.read(body)
-        except MALFORMED:
-            raise failure(
-                "bad_reply", f"the reply is no {order.work}: {shorten(body.decode(errors='replace'), 200)!r}"
-            ) from None
+            return await call.retrying(send, simplify, attempt.note_retry)
+        except ModelError as error:  # It is raised anew as final, so that the step around it does not retry as well.
+            raise ModelError(error.message, code=error.code, details=error.details) from None
 
 
 def _with_voice(spec: ModelSpec, fields: JsonObject) -> ModelSpec:
@@ -194,6 +176,46 @@ def _billed_tokens(spec: ModelSpec, inputs: Sequence[str | JsonObject]) -> int:
     return sum(estimate(each) if isinstance(each, str) else FILE_TOKENS for each in inputs)
 
 
-async def _as_input(scope: Scope, file: JsonObject) -> JsonObject:
-    picture = await asyncio.to_thread(fit_picture, await scope.read_file(file), EMBEDDING_PICTURE_EDGE)
+async def _as_input(run: RunView, file: JsonObject) -> JsonObject:
+    picture = await asyncio.to_thread(fit_picture, await run.read_file(file), EMBEDDING_PICTURE_EDGE)
     return {"image": f"data:{picture.content_type};base64,{base64.b64encode(picture.data).decode()}"}
+
+
+# Servers that cannot make the WAV that was asked for send another format, and often mislabel it.
+_SOUNDS = {
+    b"RIFF": ("wav", "audio/wav"),
+    b"OggS": ("ogg", "audio/ogg"),
+    b"fLaC": ("flac", "audio/flac"),
+    b"ID3": ("mp3", "audio/mpeg"),
+    b"\xff": ("mp3", "audio/mpeg"),
+}
+
+
+def read_transcript(body: bytes) -> JsonObject:
+    reply = json.loads(body)
+    segments = [
+        {"start": round(each["start"], 2), "end": round(each["end"], 2), "text": each["text"].strip()}
+        for each in reply.get("segments") or ()
+    ]
+    return {"text": reply["text"].strip(), "language": reply.get("language"), "segments": segments}
+
+
+def read_speech(body: bytes) -> File:
+    for magic, (extension, content_type) in _SOUNDS.items():
+        if body.startswith(magic):
+            return File(body, f"speech.{extension}", content_type)
+    raise ValueError("not a recording")
+
+
+def read_vectors(count: int, body: bytes) -> tuple[list[list[float]], int]:
+    """Unit vectors in the order of the input, and the tokens that were counted."""
+    reply = json.loads(body)
+    rows = sorted(reply["data"], key=lambda row: row.get("index", 0))
+    if len(rows) != count:
+        raise ValueError("not one vector for each input")
+    return [_unit(row["embedding"]) for row in rows], int((reply.get("usage") or {}).get("prompt_tokens") or 0)
+
+
+def _unit(vector: list[float]) -> list[float]:
+    length = math.hypot(*vector)
+    return [round(value / length, 6) for value in vector]

@@ -7,9 +7,9 @@ import aiohttp
 from hames.clock import Clock
 from hames.definitions.models import ModelSpec
 from hames.journal.values import File, Json
-from hames.models.exchange import CONNECT_TIMEOUT_S
 from hames.models.failures import failure, refusal
-from hames.models.providers.openai_http import endpoint, headers_for, proxy_for
+from hames.models.provider import CONNECT_TIMEOUT_S
+from hames.models.providers.chat import endpoint, headers_for, proxy_for
 
 MAX_REPLY_BYTES = 100 * 2**20
 

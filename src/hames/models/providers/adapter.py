@@ -9,10 +9,10 @@ from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
 from hames.extras import needs_extra
 from hames.journal.secrets import shorten
-from hames.models.exchange import Completion, Request
 from hames.models.failures import MAX_QUOTED_CHARS, failure, refusal
 from hames.models.live import LiveOutput
 from hames.models.outputs import json_text
+from hames.models.provider import Completion, Request
 
 if TYPE_CHECKING:
     import httpx2

@@ -9,8 +9,8 @@ import httpx2
 from pydantic_ai.models import Model
 
 from hames.definitions.models import ModelSpec
-from hames.models.exchange import CONNECT_TIMEOUT_S, Request
 from hames.models.failures import failure
+from hames.models.provider import CONNECT_TIMEOUT_S, Request
 
 UNLIMITED_S = 86_400  # the call's own timeout governs
 

@@ -9,11 +9,11 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from hames.journal.values import File, JsonObject
-from hames.models.exchange import Completion, RawCall, Request
 from hames.models.failures import failure
 from hames.models.live import LiveOutput
 from hames.models.messages import Message
 from hames.models.outputs import json_text
+from hames.models.provider import Completion, RawCall, Request
 from hames.models.tool_calls import wire_name, wire_schema
 
 _RESPONSE = TypeAdapter(ai.ModelResponse)

@@ -5,9 +5,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path
 from pydantic import Field
 
-from hames.evals.fork import ForkRequest
-from hames.evals.results import Evals
-from hames.server.dependencies import Reply, ThisCall, VisibleRun
+from hames.evals.results import newest_evals, report_eval
+from hames.server.dependencies import Reply, ThisRequest, VisibleRun
 from hames.server.responses import JsonResponse
 from hames.server.shapes import Body, Cursor, Label, Page, PageSize, Run
 
@@ -32,28 +31,29 @@ class RolloutPage(Page[dict[str, Any]]):
 
 
 @router.post("/runs/{id}/fork", response_model=Run)
-async def fork_run(call: ThisCall, run: VisibleRun, reply: Reply, fork: Fork) -> JsonResponse:
+async def fork_run(call: ThisRequest, run: VisibleRun, reply: Reply, fork: Fork) -> JsonResponse:
     """Answers with the new run, which has no more permissions than the caller."""
-    return await reply(await call.access.fork(run, ForkRequest(**fork.model_dump(exclude_unset=True))))
+    forked = await call.runs.fork(run.id, fork.model_dump(exclude_unset=True))
+    return await reply(forked.id)
 
 
 @router.get("/evals", response_model=EvalPage)
-async def list_evals(call: ThisCall, cursor: Cursor = None, limit: PageSize = 20) -> JsonResponse:
+async def list_evals(call: ThisRequest, cursor: Cursor = None, limit: PageSize = 20) -> JsonResponse:
     """Newest first, each with the figures of its variants."""
-    call.access.require_overview()
-    found = await Evals(call.engine.host, call.access.caller.tenant).newest(limit + 1, cursor)
+    call.caller.require_overview()
+    found = await newest_evals(call.engine.store, call.caller.tenant, limit + 1, cursor)
     return JsonResponse({"items": found[:limit], "next": found[limit - 1]["id"] if len(found) > limit else None})
 
 
 @router.get("/evals/{eval_id}", response_model=dict[str, Any])
-async def get_eval(call: ThisCall, eval_id: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]) -> JsonResponse:
+async def get_eval(call: ThisRequest, eval_id: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]) -> JsonResponse:
     """With the `results` of its runs."""
-    call.access.require_overview()
-    return JsonResponse(await Evals(call.engine.host, call.access.caller.tenant).report(eval_id))
+    call.caller.require_overview()
+    return JsonResponse(await report_eval(call.engine.store, call.caller.tenant, eval_id))
 
 
 @router.get("/rollouts", response_model=RolloutPage)
-async def list_rollouts(call: ThisCall) -> JsonResponse:
+async def list_rollouts(call: ThisRequest) -> JsonResponse:
     """With the figures of this tenant's runs."""
-    call.access.require_overview()
-    return JsonResponse({"items": await call.engine.rollouts.report(call.access.caller.tenant), "next": None})
+    call.caller.require_overview()
+    return JsonResponse({"items": await call.engine.rollouts.report(call.caller.tenant), "next": None})

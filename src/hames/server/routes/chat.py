@@ -14,14 +14,16 @@ from hames.journal.events import ENDED, Kind
 from hames.journal.paths import OWN_TURN
 from hames.journal.values import JsonObject
 from hames.models.messages import Reply
-from hames.server.dependencies import Segment, ThisCall
-from hames.server.door import header_text
-from hames.server.outcomes import in_words
+from hames.runs.following import Update
+from hames.runs.interface import LiveEvent
+from hames.runs.views import view
+from hames.server.auth import header_text
+from hames.server.dependencies import Segment, ThisRequest
 from hames.server.problems import openai_error
-from hames.server.responses import KEEP_ALIVE, EventStream, JsonResponse, sse
+from hames.server.responses import KEEP_ALIVE, EventStream, JsonResponse, in_words, sse
 from hames.server.shapes import Label
 from hames.server.undelivered import RETRY_COUNT_HEADER, UndeliveredTurns
-from hames.server.watch import Sight, Watch
+from hames.server.watch import Watch
 from hames.store.records import RunRecord
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
@@ -59,20 +61,20 @@ class ChatRequest(BaseModel):
 
 
 @router.get("/models")
-async def list_models(call: ThisCall) -> JsonResponse:
-    agents = [entry for entry in await call.access.startable() if entry.kind == "agent"]
+async def list_models(call: ThisRequest) -> JsonResponse:
+    agents = [entry for entry in await call.runs.definitions() if entry.kind == "agent"]
     return JsonResponse({"object": "list", "data": [_as_model(agent.name) for agent in agents]})
 
 
 @router.get("/models/{model}")
-async def get_model(call: ThisCall, model: Segment) -> JsonResponse:
+async def get_model(call: ThisRequest, model: Segment) -> JsonResponse:
     await _find_agent(call, model)
     return JsonResponse(_as_model(model))
 
 
 @router.post("/chat/completions", responses={200: {"content": {EventStream.media_type: {}}}})
 async def complete_chat(
-    call: ThisCall,
+    call: ThisRequest,
     chat: ChatRequest,
     hames_thread: Annotated[str | None, Header(description="The agent keeps this conversation's history")] = None,
     idempotency_key: Annotated[str | None, Header(description="The run's id")] = None,
@@ -82,10 +84,10 @@ async def complete_chat(
     message, watch = _message(chat.messages, has_thread=thread is not None), call.watch()
     id, undelivered = header_text(idempotency_key), None
     if id is None and (retries := call.request.headers.get(RETRY_COUNT_HEADER, "")).isdecimal():
-        sender = call.access.key_id, call.access.caller.user, call.access.caller.roles
+        sender = call.caller.key, call.caller.user, call.caller.roles
         undelivered = UndeliveredTurns(call.engine.host, [sender, thread, await call.request.json()])
         id = await undelivered.run_id(is_retry=bool(retries.strip("0")))
-    run = await call.access.start(chat.model, chat.params or {}, message, id, thread)
+    run = await call.runs.start(chat.model, chat.params, message=message, id=id, thread=thread)
     completion = _Completion(call, watch, run)
     if chat.stream:
         with_usage = bool(chat.stream_options and chat.stream_options.include_usage)
@@ -100,12 +102,12 @@ async def complete_chat(
 
 
 class _Completion:
-    def __init__(self, call: ThisCall, watch: Watch, run: RunRecord) -> None:
-        self._control = call.engine.control
+    def __init__(self, call: ThisRequest, watch: Watch, run: RunRecord) -> None:
+        self._engine = call.engine
         self._store = call.engine.store
         self._watch = watch
         self._run = run
-        self._sights = watch.sights(run)  # now, before the first token
+        self._follower = watch.follow(run)  # It listens from now on, so that it hears the first token.
 
     async def whole(self) -> JsonObject:
         async for _ in self._until_rest():
@@ -117,10 +119,10 @@ class _Completion:
     async def stream(self, with_tokens: bool, with_usage: bool) -> AsyncIterator[bytes]:
         shown = _Shown()
         yield sse(self._chunk({"role": "assistant", "content": ""}))
-        async for sight in self._until_rest():
-            if with_tokens and (pieces := list(filter(None, map(shown.after_live, sight.live)))):
+        async for update, keep_alive in self._until_rest():
+            if with_tokens and (pieces := list(filter(None, map(shown.after_live, update.live)))):
                 yield b"".join(sse(self._chunk({"content": piece})) for piece in pieces)
-            if sight.keep_alive:
+            if keep_alive:
                 yield KEEP_ALIVE
         try:
             run, text, finish = await self._result()
@@ -134,22 +136,21 @@ class _Completion:
             yield sse(self._chunk({}) | {"choices": [], "usage": _usage(run)})
         yield b"data: [DONE]\n\n"
 
-    async def _until_rest(self) -> AsyncIterator[Sight]:
-        async for sight in self._sights:
-            self._run = sight.run
-            yield sight
-            if await self._watch.is_at_rest(sight.run):
+    async def _until_rest(self) -> AsyncIterator[tuple[Update, bool]]:
+        async for update in self._watch.updates(self._follower):
+            yield update
+            if await self._follower.is_at_rest():
                 return
 
     async def _result(self) -> tuple[JsonObject, str, str]:
         """The run, its text and its finish reason."""
-        run = await self._control.view(self._run)
+        run = await view(self._engine, self._follower.run)
         if run["status"] == "succeeded":
             return run, in_words(run), "stop"
         at_limit = run["stop_reason"] in _LIMITS
         if run["status"] in ENDED and not at_limit:
             raise RunError(run)
-        notice = in_words(run, await self._watch.holding_up(self._run))
+        notice = in_words(run, await self._follower.holding_up())
         return run, f"{await self._last_words()}\n\n{notice}".lstrip(), "length" if at_limit else "stop"
 
     async def _last_words(self) -> str:
@@ -178,7 +179,7 @@ class _Shown:
         self._path = ""
         self._draft = ""
 
-    def after_live(self, live: JsonObject) -> str:
+    def after_live(self, live: LiveEvent) -> str:
         if not OWN_TURN.fullmatch(live["path"]):
             return ""
         if live["kind"] == "restart":
@@ -200,8 +201,8 @@ class _Shown:
         return text.removeprefix(before) if before and text.startswith(before) else gap + text
 
 
-async def _find_agent(call: ThisCall, name: str) -> AgentSpec:
-    spec = (await call.access.definition(name)).spec
+async def _find_agent(call: ThisRequest, name: str) -> AgentSpec:
+    spec = (await call.runs.definition(name)).spec
     if not isinstance(spec, AgentSpec):
         raise NotFound(f"{name} is a workflow, and only agents chat")
     return spec

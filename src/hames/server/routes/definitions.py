@@ -5,12 +5,12 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from hames.definitions.registry import label_of
-from hames.definitions.workflows import WorkflowSpec
+from hames.definitions.base import label_of
+from hames.definitions.workflow.spec import WorkflowSpec
 from hames.errors import NotFound
 from hames.journal.values import JsonObject
 from hames.runtime.catalog import Runnable
-from hames.server.dependencies import Segment, ThisCall, VisibleRun
+from hames.server.dependencies import Segment, ThisRequest, VisibleRun
 from hames.server.responses import JsonResponse
 from hames.server.shapes import Page
 from hames.workflows.drawing import as_json
@@ -38,31 +38,31 @@ class Definitions(Page[Definition]):
 
 
 @router.get("/me", response_model=Me)
-async def who_am_i(call: ThisCall) -> JsonResponse:
-    return JsonResponse({name: getattr(call.access.caller, name) for name in Me.model_fields})
+async def who_am_i(call: ThisRequest) -> JsonResponse:
+    return JsonResponse({name: getattr(call.caller, name) for name in Me.model_fields})
 
 
 @router.get("/definitions", response_model=Definitions)
-async def list_definitions(call: ThisCall) -> JsonResponse:
+async def list_definitions(call: ThisRequest) -> JsonResponse:
     """The workflows and agents that the caller may start."""
-    items = list(map(_describe, await call.access.startable()))
-    problems = call.node.reloader.problems if call.access.is_admin else []
+    items = list(map(_describe, await call.runs.definitions()))
+    problems = call.server.reloader.problems if call.caller.is_admin else []
     return JsonResponse({"items": items, "next": None, "problems": problems})
 
 
 @router.get("/definitions/{name}", response_model=Definition)
-async def get_definition(call: ThisCall, name: Segment) -> JsonResponse:
-    return JsonResponse(_describe(await call.access.definition(name)))
+async def get_definition(call: ThisRequest, name: Segment) -> JsonResponse:
+    return JsonResponse(_describe(await call.runs.definition(name)))
 
 
 @router.get("/definitions/{name}/graph", response_model=dict[str, Any])
-async def get_graph(call: ThisCall, name: Segment) -> JsonResponse:
+async def get_graph(call: ThisRequest, name: Segment) -> JsonResponse:
     """A workflow file's tasks and edges."""
-    return _graph(await call.access.definition(name))
+    return _graph(await call.runs.definition(name))
 
 
 @router.get("/runs/{id}/graph", response_model=dict[str, Any])
-async def get_run_graph(call: ThisCall, run: VisibleRun) -> JsonResponse:
+async def get_run_graph(call: ThisRequest, run: VisibleRun) -> JsonResponse:
     """The graph of the definition that the run started on."""
     if run.kind != "workflow":
         raise NotFound(f"run {run.id} is not of a workflow file, so it has no graph")

@@ -11,10 +11,11 @@ from starlette.datastructures import UploadFile
 from hames.errors import UsageError
 from hames.journal.blobs import file_to_blob
 from hames.journal.values import File
-from hames.server.dependencies import Segment, ThisCall
-from hames.server.door import UPLOADS
+from hames.server.auth import UPLOADS
+from hames.server.dependencies import Segment, ThisRequest
 from hames.server.responses import JsonResponse
 from hames.server.shapes import Label
+from hames.store.tables.blobs import uploader
 
 router = APIRouter(prefix=UPLOADS, tags=["files"])
 
@@ -38,19 +39,19 @@ class FileValue(BaseModel):
     response_model=FileValue,
     openapi_extra={"requestBody": {"content": {"multipart/form-data": _FORM, _BYTES: _BINARY}}},
 )
-async def upload_file(call: ThisCall, name: Label | None = None) -> JsonResponse:
+async def upload_file(call: ThisRequest, name: Label | None = None) -> JsonResponse:
     """The body is the file, or a form with one. Put the answer in a run's params."""
     data, sent_name, content_type = await _read(call.request)
     value, blob = await asyncio.to_thread(file_to_blob, File(data, name or sent_name or "file", _safe(content_type)))
-    await call.access.upload(blob)
+    await call.engine.store.blobs.put(call.caller.tenant, uploader(call.caller.user), blob)
     return JsonResponse(value)
 
 
 @router.get("/{file}", response_class=Response, responses={200: {"content": {"*/*": _BINARY}}})
-async def download_file(call: ThisCall, file: Segment, name: Label | None = None) -> Response:
+async def download_file(call: ThisRequest, file: Segment, name: Label | None = None) -> Response:
     """`name` is what a browser saves it as."""
-    content_type = await call.access.file_type(file)
-    data = await call.engine.store.blobs.get(call.access.caller.tenant, file)
+    content_type = await call.runs.file_type(file)
+    data = await call.engine.store.blobs.get(call.caller.tenant, file)
     disposition = f"attachment; filename*=UTF-8''{quote(name or file, safe='')}"
     return Response(data, headers={"Content-Type": _safe(content_type), "Content-Disposition": disposition, **_INERT})
 

@@ -6,7 +6,7 @@ import importlib
 from fastapi import APIRouter, Response
 
 from hames.errors import UsageError
-from hames.server.dependencies import ThisCall
+from hames.server.dependencies import ThisRequest
 from hames.server.problems import MEDIA_TYPE
 
 router = APIRouter(tags=["MCP"])
@@ -16,7 +16,7 @@ _REFUSED = {"description": "A JSON-RPC error, or a problem", "content": _JSON_RP
 
 
 @router.post("/mcp", openapi_extra={"requestBody": _JSON_RPC}, responses={"4XX": _REFUSED})
-async def speak_mcp(call: ThisCall) -> Response:
+async def speak_mcp(call: ThisRequest) -> Response:
     """Streamable HTTP, with no sessions. Each workflow and agent that the caller may start is a tool."""
     body = await call.request.body()  # here, where one that is too large gets the usual answer
     if not call.request.headers.get("content-type", "").startswith("application/json"):

@@ -7,9 +7,11 @@ from fastapi import APIRouter, Query
 from fastapi import Body as FromBody
 from pydantic import Field
 
-from hames.server.dependencies import Reply, Segment, ThisCall, VisibleRun
+from hames.runs.views import list_view
+from hames.server.dependencies import Reply, Segment, ThisRequest, VisibleRun
 from hames.server.responses import JsonResponse, page_of
 from hames.server.shapes import Body, Cursor, Label, Page, PageSize, Run, Status
+from hames.store.tables.runs import RunFilter
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
 
@@ -23,8 +25,9 @@ class Start(Body):
 
 
 @router.post("", response_model=Run)
-async def start_run(call: ThisCall, reply: Reply, start: Start) -> JsonResponse:
-    return await reply(await call.access.start(start.name, start.params or {}, start.message, start.id, start.thread))
+async def start_run(call: ThisRequest, reply: Reply, start: Start) -> JsonResponse:
+    run = await call.runs.start(start.name, start.params, message=start.message, id=start.id, thread=start.thread)
+    return await reply(run.id)
 
 
 class RunPage(Page[Run]):
@@ -33,7 +36,7 @@ class RunPage(Page[Run]):
 
 @router.get("", response_model=RunPage)
 async def list_runs(
-    call: ThisCall,
+    call: ThisRequest,
     status: Annotated[list[Status] | None, Query()] = None,
     name: Label | None = None,
     user: Label | None = None,
@@ -44,8 +47,8 @@ async def list_runs(
     limit: PageSize = 50,
 ) -> JsonResponse:
     """Newest first. `since` and `until` bound the time of creation. Large runs end a page before its `limit`."""
-    runs = await call.access.runs(
-        limit + 1,
+    wanted = RunFilter(
+        call.caller.tenant,
         statuses=status or (),
         name=name,
         user=user,
@@ -54,35 +57,36 @@ async def list_runs(
         until=_timestamp(until),
         before_uid=cursor,
     )
-    return await page_of(((run.uid, [await call.engine.control.list_view(run)]) for run in runs), limit)
+    runs = await call.runs.records(limit + 1, wanted)
+    return await page_of(((run.uid, [await list_view(call.engine, run)]) for run in runs), limit)
 
 
 @router.get("/{id}", response_model=Run)
 async def get_run(run: VisibleRun, reply: Reply) -> JsonResponse:
-    return await reply(run)
+    return await reply(run.id)
 
 
 @router.post("/{id}/signals/{name}", response_model=Run)
 async def send_signal(
-    call: ThisCall, run: VisibleRun, reply: Reply, name: Segment, data: Annotated[Any, FromBody()] = None
+    call: ThisRequest, run: VisibleRun, reply: Reply, name: Segment, data: Annotated[Any, FromBody()] = None
 ) -> JsonResponse:
     """The body is the signal's data. A signal that nothing waits for yet is queued."""
-    await call.access.signal(run, name, data)
-    return await reply(run)
+    await call.runs.signal(run.id, name, data)
+    return await reply(run.id)
 
 
 @router.post("/{id}/cancel", response_model=Run)
-async def cancel_run(call: ThisCall, run: VisibleRun, reply: Reply, force: bool = False) -> JsonResponse:
+async def cancel_run(call: ThisRequest, run: VisibleRun, reply: Reply, force: bool = False) -> JsonResponse:
     """Effects in flight get 10 s to end, so that they are not left in doubt. `force` does not wait."""
-    await call.access.cancel(run, force)
-    return await reply(run)
+    await call.runs.cancel(run.id, force=force)
+    return await reply(run.id)
 
 
 @router.post("/{id}/retry", response_model=Run)
-async def retry_run(call: ThisCall, run: VisibleRun, reply: Reply) -> JsonResponse:
+async def retry_run(call: ThisRequest, run: VisibleRun, reply: Reply) -> JsonResponse:
     """Go on from the failed steps, with no more permissions than the caller has."""
-    await call.access.retry(run)
-    return await reply(run)
+    await call.runs.retry(run.id)
+    return await reply(run.id)
 
 
 def _timestamp(time: datetime | None) -> float | None:

@@ -10,13 +10,13 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
 from hames.clock import iso_time
-from hames.journal.usage import Usage
-from hames.journal.values import JsonObject, decode
-from hames.server.dependencies import ThisCall
+from hames.journal.values import JsonObject, Usage, decode
+from hames.server.dependencies import ThisRequest
 from hames.server.responses import JsonResponse
 from hames.server.shapes import Label
-from hames.store.failures import count_failed_steps
 from hames.store.records import RunRecord
+from hames.store.tables.journals import count_failed_steps
+from hames.store.tables.runs import RunFilter
 
 MAX_RUNS = 20_000
 DAY_S = 86_400
@@ -55,7 +55,7 @@ class Stats(BaseModel):
 
 @router.get("/stats", response_model=Stats)
 async def get_stats(
-    call: ThisCall,
+    call: ThisRequest,
     step: Annotated[int, Query(ge=1, le=31 * DAY_S, description="Seconds to a bucket")] = 3600,
     buckets: Annotated[int, Query(ge=1, le=200, description="The last one holds the present")] = 24,
     name: Label | None = None,
@@ -63,7 +63,8 @@ async def get_stats(
     """A run counts in the bucket in which it was created."""
     end = (int(call.engine.host.clock.now()) // step + 1) * step
     starts = range(max(end - buckets * step, 0), end, step)
-    found = await call.access.runs(MAX_RUNS + 1, with_evals=False, name=name, since=float(starts[0]), until=float(end))
+    wanted = RunFilter(call.caller.tenant, name=name, since=float(starts[0]), until=float(end))
+    found = await call.runs.records(MAX_RUNS + 1, wanted, with_evals=False)
     runs = found[:MAX_RUNS]
     refusals = await count_failed_steps(call.engine.store.database, [run.uid for run in runs], "content_filter")
     stats = await asyncio.to_thread(_stats, runs, refusals, starts)

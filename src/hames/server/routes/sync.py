@@ -5,10 +5,10 @@ import asyncio
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from hames.server.dependencies import ThisCall
-from hames.server.door import SYNC
+from hames.server.auth import SYNC
+from hames.server.dependencies import ThisRequest
 from hames.server.responses import JsonResponse
-from hames.sync.parcels import MEDIA_TYPE, unpack
+from hames.sync.bundles import MEDIA_TYPE, receive, unpack
 
 router = APIRouter(prefix=SYNC, tags=["sync"])
 
@@ -25,14 +25,18 @@ class SyncReceipt(BaseModel):
 
 
 @router.get("", response_model=SyncTerms)
-async def get_sync_terms(call: ThisCall) -> JsonResponse:
-    call.access.require_syncing()
-    return JsonResponse({"tenant": call.access.caller.tenant, "max_bytes": call.engine.settings.server.max_sync_bytes})
+async def get_sync_terms(call: ThisRequest) -> JsonResponse:
+    call.caller.require("runs:sync")
+    return JsonResponse({"tenant": call.caller.tenant, "max_bytes": call.engine.settings.server.max_sync_bytes})
 
 
 @router.post("", response_model=SyncReceipt, openapi_extra={"requestBody": _BODY})
-async def sync_run(call: ThisCall) -> JsonResponse:
+async def sync_run(call: ThisRequest) -> JsonResponse:
     """Stores one finished run. To send it again adds nothing."""
-    call.access.require_syncing()  # before the body is read
-    parcel = await asyncio.to_thread(unpack, await call.request.body(), call.engine.settings.server.max_sync_bytes)
-    return JsonResponse({"id": await call.access.sync(parcel)})
+    call.caller.require("runs:sync")  # before the body is read
+    caller = call.caller
+    bundle = await asyncio.to_thread(unpack, await call.request.body(), call.engine.settings.server.max_sync_bytes)
+    owner, sender = caller.owner_of_synced(bundle.run.username), caller.via or caller.user
+    return JsonResponse(
+        {"id": await receive(call.engine.store, bundle, tenant=caller.tenant, owner=owner, sender=sender)}
+    )

@@ -6,10 +6,12 @@ from fastapi import APIRouter, Query
 from pydantic import Field, model_validator
 
 from hames.journal.values import JsonObject
-from hames.server.dependencies import Reply, Segment, ThisCall, VisibleRun
+from hames.runs.views import open_waits
+from hames.server.dependencies import Reply, Segment, ThisRequest, VisibleRun
 from hames.server.responses import JsonResponse, page_of, warn
 from hames.server.shapes import Body, Cursor, Page, PageSize, Run, Wait
 from hames.store.records import RunRecord
+from hames.store.tables.runs import RunFilter
 
 router = APIRouter(prefix="/v1", tags=["waits"])
 
@@ -42,19 +44,19 @@ class WaitPage(Page[OpenWait]):
 
 @router.get("/waits", response_model=WaitPage)
 async def list_waits(
-    call: ThisCall,
+    call: ThisRequest,
     kind: Annotated[list[Answerable] | None, Query()] = None,
     cursor: Cursor = None,
     limit: PageSize = 100,
 ) -> JsonResponse:
     """Open waits other than timers, newest run first. `limit` counts runs; go on until `next` is null."""
-    runs = await call.access.runs(limit + 1, needs_answer=True, before_uid=cursor)
+    runs = await call.runs.records(limit + 1, RunFilter(call.caller.tenant, needs_answer=True, before_uid=cursor))
 
     async def waits_of(run: RunRecord) -> list[JsonObject]:
         about = {"run": run.id, "name": run.name, "user": run.username}
         return [
-            wait | about | {"may_answer": call.access.may_answer(run, wait)}
-            for wait in await call.engine.control.open_waits(run)
+            wait | about | {"may_answer": call.caller.may_answer(run.username, wait)}
+            for wait in await open_waits(call.engine, run)
             if (wait["kind"] in kind if kind else wait["kind"] != "timer")
         ]
 
@@ -62,11 +64,13 @@ async def list_waits(
 
 
 @router.post("/runs/{id}/waits/{wait_id}", response_model=Run)
-async def answer_wait(call: ThisCall, run: VisibleRun, reply: Reply, wait_id: Segment, answer: Answer) -> JsonResponse:
+async def answer_wait(
+    call: ThisRequest, run: VisibleRun, reply: Reply, wait_id: Segment, answer: Answer
+) -> JsonResponse:
     """An answer is used once: a second one, or one to a wait that is over, is a conflict."""
     if answer.resolution:
-        if warning := await call.access.resolve(run, wait_id, answer.resolution, answer.output):
+        for warning in await call.runs.resolve(run.id, wait_id, answer.resolution, answer.output):
             warn(warning)
     else:
-        await call.access.approve(run, wait_id, bool(answer.approved), answer.comment)
-    return await reply(run)
+        await call.runs.approve(run.id, wait_id, bool(answer.approved), answer.comment)
+    return await reply(run.id)

@@ -8,19 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from hames.errors import HamesError
+from hames.errors import ArchiveError
 from hames.extras import needs_extra
 
 if TYPE_CHECKING:
-    from hames.definitions.fleet import ArchiveSettings
+    from hames.definitions.settings import ArchiveSettings
 
 T = TypeVar("T")
-
-
-class ArchiveError(HamesError):
-    """The archive is out of reach, or does not hold what the store says it does."""
-
-    code = "archive_unavailable"
 
 
 class Bucket(Protocol):

@@ -2,15 +2,14 @@
 
 import asyncio
 
+from hames.errors import ArchiveError
 from hames.journal import blobs
 from hames.journal.values import decode
 from hames.store.archive import bundles
-from hames.store.archive.buckets import ArchiveError
-from hames.store.blobs import drop_archived_contents, hold_blobs
-from hames.store.database import Transaction
-from hames.store.finished import finished_runs
+from hames.store.drivers.database import Transaction
 from hames.store.records import RunRecord
 from hames.store.store import Store
+from hames.store.tables.blobs import drop_archived_contents, hold_blobs
 
 RUNS_AT_ONCE = 16
 
@@ -18,7 +17,7 @@ RUNS_AT_ONCE = 16
 async def archive_runs(store: Store, ended_before: float) -> int:
     """Returns how many runs moved. One that cannot move holds back no other, and its error is raised at the end."""
     moved, failure = 0, None
-    async for page in finished_runs(store, ended_before, RUNS_AT_ONCE, "archived_epoch < epoch"):
+    async for page in store.runs.finished(ended_before, RUNS_AT_ONCE, "archived_epoch < epoch"):
         results = await asyncio.gather(*(archive_run(store, run) for run in page), return_exceptions=True)
         errors = [result for result in results if isinstance(result, BaseException)]
         moved, failure = moved + results.count(True), errors[0] if errors else failure

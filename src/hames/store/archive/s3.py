@@ -8,8 +8,8 @@ from typing import Any
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from hames.definitions.fleet import ArchiveSettings
-from hames.store.archive.buckets import ArchiveError
+from hames.definitions.settings import ArchiveSettings
+from hames.errors import ArchiveError
 
 RETRIES = 4
 

@@ -1,0 +1,1 @@
+"""What an agent's model is shown: its memory, the window, compaction and recall."""

@@ -1,0 +1,107 @@
+"""Prepares each request: picks the tools, makes room, recalls what matters and lays it all out."""
+
+from hames.agents.calls import READ_RESULT, SEARCH_MEMORY, SEARCH_TOOLS
+from hames.agents.context.compaction import Compactor
+from hames.agents.context.conversation import Conversation
+from hames.agents.context.recall import Recall
+from hames.agents.context.window import BLOCK_SHARE, Window, page
+from hames.agents.toolbox import Toolbox
+from hames.definitions.agents import AgentSpec
+from hames.errors import StepError
+from hames.kernel.scope import Scope
+from hames.kernel.steps import Step
+from hames.models.messages import ToolDefinition
+from hames.models.pipeline import ModelPipeline
+from hames.models.tokens import MESSAGE_TOKENS, estimate
+
+TOOLS_SHARE = 0.55  # of what the instructions leave
+RECALL_SHARE = 0.1
+MIN_RECALL_TOKENS = 30
+QUERY_CHARS = 1000
+SHORT_MESSAGE_CHARS = 25
+RECALLED = "[From earlier in this conversation, perhaps relevant]"
+
+
+class ContextKeeper:
+    def __init__(self, models: ModelPipeline, scope: Scope, spec: AgentSpec, conversation: Conversation) -> None:
+        self._settings = settings = spec.agent.context
+        self._conversation = conversation
+        self._memory = conversation.memory
+        summariser = settings.summary_model or spec.model
+        # Recorded, since hames.toml may change under a run, and its requests must not.
+        windows = scope.decide(":window", lambda: [models.context_window(name) for name in (spec.model, summariser)])
+        self.budget = int(settings.share * windows[0])
+        if spec.agent.max_tokens:
+            self.budget = min(self.budget, windows[0] - spec.agent.max_tokens)
+        self.archive = Recall(conversation, settings)
+        self._compactor = Compactor(
+            models, summariser, min(self.budget, int(settings.share * windows[1])), conversation
+        )
+
+    async def prepare(self, scope: Scope, turn: Scope, instructions: str, toolbox: Toolbox | None) -> Window:
+        """With no toolbox, the model is to answer in words. Compactions stand in `scope`, beside the turn."""
+        offered: list[ToolDefinition] = []
+        if toolbox:
+            tokens = Window(self.budget, instructions).share(TOOLS_SHARE)
+            offered = await toolbox.offer(turn, self._intent(), self._in_use(), tokens)
+
+        def window() -> Window:
+            return Window(self.budget, instructions, [*offered, *(self._built_in(toolbox) if toolbox else ())])
+
+        await self._shorten_message(turn, window())
+        self._require_room_for_images(window())
+        compacted = await self._compactor.make_room(scope, window())
+        if self._memory.start and self._memory.window and (compacted or self._memory.blocks[-1].by_user):
+            await self._recall(turn, window())
+        return window()
+
+    def _built_in(self, toolbox: Toolbox) -> list[ToolDefinition]:
+        needed = (
+            (SEARCH_TOOLS, toolbox.is_routed),
+            (SEARCH_MEMORY, toolbox.tools and self._memory.start and self._settings.recall),
+            (READ_RESULT, self._memory.has_handles),
+        )
+        return [tool for tool, is_needed in needed if is_needed and tool["name"] not in toolbox.refs]
+
+    def _intent(self) -> str:
+        """The user's latest message. A short one, such as "yes, go on", leans on what was said before it."""
+        memory = self._memory
+        latest = (memory.request or memory.opening)[:QUERY_CHARS]
+        before = memory.between(max(memory.start, memory.request_at - 2), max(memory.start, memory.request_at))
+        earlier = [block.message["content"][:QUERY_CHARS] for block in before]
+        return "\n".join([latest, *earlier]) if len(latest.encode(errors="replace")) < SHORT_MESSAGE_CHARS else latest
+
+    def _in_use(self) -> list[str]:
+        called = (call.name for block in reversed(self._memory.window) for call in block.calls.values())
+        return list(dict.fromkeys(called))
+
+    async def _shorten_message(self, scope: Scope, window: Window) -> None:
+        """A message too long for the window becomes a preview and a handle, as a result does."""
+        last, tokens = self._memory.blocks[-1], window.share(BLOCK_SHARE) - estimate(READ_RESULT) - MESSAGE_TOKENS
+        if last.message["role"] == "user" and estimate(text := last.message["content"]) > tokens and not last.whole:
+            preview = page(text, f"{self._memory.end - 1}.0", tokens)
+            await self._conversation.change(scope, amend={"message": {"content": preview}, "whole": {"0": text}})
+
+    def _require_room_for_images(self, window: Window) -> None:
+        """No summary can stand in for them, and the model must not answer as if it had seen them."""
+        last = self._memory.blocks[-1]
+        if (images := last.message.get("files")) and last.tokens > window.share(BLOCK_SHARE):
+            raise StepError(
+                f"a message with {len(images)} images does not fit a context budget of {self.budget} tokens; "
+                "raise the model's context_window, or set context.images = false",
+                code="context_overflow",
+            )
+
+    async def _recall(self, scope: Scope, window: Window) -> None:
+        """What is found stays with the block that called it up, so the next request has the same prefix."""
+        memory, last, limit = self._memory, self._memory.blocks[-1], self._settings.recall
+        tokens = min(window.share(RECALL_SHARE), window.share(BLOCK_SHARE) - last.tokens)
+        tokens -= estimate(RECALLED) + MESSAGE_TOKENS + limit
+        if not limit or last.recalled or tokens < MIN_RECALL_TOKENS:
+            return
+        query = (memory.request or memory.opening)[:QUERY_CHARS]
+        query += "" if last.by_user else f"\n{last.text()[:QUERY_CHARS]}"
+        step = Step("recall", {}, lambda attempt: self.archive.search(attempt, query, limit, tokens), retries=3)
+        found = await scope.step(":recall", step)
+        if new := [text for text in found if not any(text in block.recalled for block in memory.window)]:
+            await self._conversation.change(scope, amend={"recalled": "\n".join([RECALLED, *new])})

@@ -1,0 +1,105 @@
+"""What an agent remembers, as a pure fold over changes. Blocks and changes are a stored format.
+
+- A block is one message with the results of its calls. Blocks are shown whole or not at all, so calls and results pair.
+- A block keeps its position for good. Those before `start` have left the window, and are the archive.
+- Only the last block changes.
+"""
+
+from dataclasses import dataclass, field, fields
+
+from hames.definitions.templates.engine import as_text
+from hames.errors import UNCERTAIN, StepError
+from hames.journal.values import JsonObject
+from hames.models.messages import Message, RequestedCall, tool_message, user_message
+from hames.models.tokens import estimate_request
+
+INTERRUPTED = as_text(
+    {"error": {"code": "interrupted", "message": "The turn was stopped first. The call may have taken effect."}}
+)
+
+
+@dataclass(slots=True)
+class Block:
+    message: Message
+    by_user: bool = False  # the runtime's own notes have the user's role too
+    results: dict[str, str] = field(default_factory=dict)  # by the call's number, from "1"
+    whole: dict[str, str] = field(default_factory=dict)  # texts shown as previews; "0" is the message's own
+    recalled: str = ""  # passages of the archive, shown before the message
+    _tokens: int | None = field(default=None, compare=False)
+
+    @property
+    def calls(self) -> dict[str, RequestedCall]:
+        return {str(number): RequestedCall(**call) for number, call in enumerate(self.message.get("tool_calls", ()), 1)}
+
+    @property
+    def tokens(self) -> int:
+        if self._tokens is None:
+            self._tokens = estimate_request(self.messages())
+        return self._tokens
+
+    def messages(self) -> list[Message]:
+        results = [tool_message(call, self.results.get(number, INTERRUPTED)) for number, call in self.calls.items()]
+        return [*([user_message(self.recalled)] if self.recalled else []), self.message, *results]
+
+    def text(self) -> str:
+        """For a summariser or a search to read."""
+        speaker = "User" if self.by_user else "Assistant" if self.message["role"] == "assistant" else "Note"
+        lines = [f"{speaker}: {self.message['content']}"] if self.message["content"] else []
+        for number, call in self.calls.items():
+            lines.append(f"Tool {call.name} {as_text(call.args)} gave: {self.results.get(number, INTERRUPTED)}")
+        return "\n".join(lines)
+
+    def to_json(self) -> JsonObject:
+        named = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        return {name: value for name, value in named.items() if value}
+
+
+@dataclass(slots=True)
+class Memory:
+    blocks: list[Block] = field(default_factory=list)  # the last ones, from `start` or earlier
+    start: int = 0
+    end: int = 0
+    opening: str = ""  # the user's first message, word for word
+    request: str = ""  # and the latest
+    request_at: int = 0
+    backbone: list[str] = field(default_factory=list)  # the user's goal and constraints, oldest first
+    summaries: list[str] = field(default_factory=list)  # the older, the more often condensed
+    has_handles: bool = False  # some text is shown as a preview, in the window or in the archive
+    stage: str | None = None
+    results: JsonObject = field(default_factory=dict)
+
+    @property
+    def first_held(self) -> int:
+        return self.end - len(self.blocks)
+
+    @property
+    def window(self) -> list[Block]:
+        return self.between(self.start, self.end)
+
+    def between(self, start: int, end: int) -> list[Block]:
+        return self.blocks[start - self.first_held : end - self.first_held]
+
+    def head(self) -> JsonObject:
+        """All but the blocks."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "blocks"}
+
+    def apply(self, change: JsonObject) -> None:
+        """`add` is a new block, `amend` adds to the last one, and any other key replaces that field."""
+        for name, value in change.items():
+            if name == "add":
+                self.blocks.append(Block(**value))
+                self.end += 1
+            elif name == "amend":
+                last = self.blocks[-1].to_json()
+                merged = {key: last.get(key, {}) | part for key, part in value.items() if isinstance(part, dict)}
+                self.blocks[-1] = Block(**last | value | merged)
+                self.has_handles |= "whole" in value
+            else:
+                setattr(self, name, value)
+
+
+def describe_failure(error: StepError) -> str:
+    described: JsonObject = {"code": error.code, "message": error.message}
+    described |= {"details": error.details} if error.details else {}
+    took_effect = error.happened and UNCERTAIN not in error.details
+    return as_text({"error": described | ({"took_effect": True} if took_effect else {})})

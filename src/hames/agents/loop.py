@@ -1,0 +1,267 @@
+"""The program of an agent: work out the next move, make it, and go on until one ends the turn.
+
+Its paths are part of the stored format: `turn#n` is a model call and `turn#n/tool#m` a call that it asked for.
+Beside them stand `compaction`, `wait` and `limit`.
+"""
+
+from functools import partial
+from itertools import count
+from typing import assert_never
+
+from hames.agents.calls import ToolCalls
+from hames.agents.context.conversation import Conversation
+from hames.agents.context.keeper import ContextKeeper
+from hames.agents.context.memory import describe_failure
+from hames.agents.context.window import Window
+from hames.agents.moves import (
+    WARN_AT_REPEATS,
+    Act,
+    Close,
+    Conclude,
+    Enter,
+    Limit,
+    Think,
+    TurnState,
+    WaitForSignal,
+    next_move,
+)
+from hames.agents.toolbox import Toolbox
+from hames.definitions.agents import REDIRECT_SIGNAL, AgentSpec, Reminder, Stage, StageWait
+from hames.definitions.templates.engine import as_text
+from hames.definitions.templates.render import off_loop, render, render_text
+from hames.errors import StepError
+from hames.journal.values import Json, JsonObject
+from hames.kernel.halts import Finish
+from hames.kernel.limits import BudgetExceeded
+from hames.kernel.scope import Scope
+from hames.models.media.files import pictures_in
+from hames.models.messages import Reply, assistant_message, user_message
+from hames.services import Services
+from hames.tools.gate import Gate
+
+CLOSING = "The goal is reached. Call no more tools. Reply with a short summary of what was done."
+LOOP_WARNING = "Warning: you are repeating the same calls with the same results. Do something else, or answer."
+OVERTAKEN = describe_failure(StepError("It was not made, since the user sent a new message.", code="not_made"))
+
+
+async def run_agent(services: Services, scope: Scope, spec: AgentSpec, params: JsonObject, message: Json) -> Finish:
+    """`spec` has no problems, and `params` are checked."""
+    agent = _Agent(services, scope, spec, params, await Conversation.open(scope, services.tools))
+    await agent.hear(as_text(message or params or "Begin."), params)
+    return await agent.run()
+
+
+class _Agent:
+    def __init__(
+        self, services: Services, scope: Scope, spec: AgentSpec, params: JsonObject, conversation: Conversation
+    ) -> None:
+        self._services = services
+        self._scope = scope
+        self._spec = spec
+        self._params = params
+        self._conversation = conversation
+        self._memory = conversation.memory
+        self._progress = TurnState()
+        self._allowances = scope.limit_budget(tokens=spec.agent.budget.tokens, usd=spec.agent.budget.usd)
+        self._context = ContextKeeper(services.models, scope, spec, conversation)
+        self._toolbox = Toolbox(services, spec, spec.stage(self._memory.stage))
+        self._turn: Scope  # of the latest model call
+        self._window: Window
+
+    async def run(self) -> Finish:
+        finish, moves = None, count(1)
+        while finish is None:
+            if (message := await new_message(self._scope, next(moves))) is None:
+                finish = await self._move()
+            else:
+                await self.hear(message)
+        return finish
+
+    async def _move(self) -> Finish | None:
+        match move := await off_loop(next_move, self._spec, self._toolbox.stage, self._progress, self._names()):
+            case Think():
+                return await self._think()
+            case Act():
+                await self._act(move)
+            case Enter():
+                await self._enter(move.stage)
+            case WaitForSignal():
+                await self._wait(move.wait)
+            case Close():
+                return await self._close(move.then)
+            case Conclude():
+                return Finish(move.output, stop_reason="answered")
+            case Limit():
+                return await self._stop_or_ask(move)
+            case _:
+                assert_never(move)
+        return None
+
+    async def hear(self, message: str, params: Json = None) -> None:
+        """Calls that have not begun are dropped: the user may have changed their mind."""
+        progress = self._progress
+        if progress.calls:
+            dropped = dict.fromkeys(self._memory.blocks[-1].calls, OVERTAKEN)
+            await self._conversation.change(self._scope, amend={"results": dropped})
+        progress.calls, progress.answer, progress.repeats = (), None, 0
+        said = user_message(message, self._images_in(params))
+        await self._conversation.hear(self._scope, said, self._context.budget)
+
+    async def _think(self) -> Finish | None:
+        progress = self._progress
+        try:
+            reply = await self._ask_model(self._toolbox)
+        except StepError as error:
+            return await self._stop_or_ask(self._as_limit(error))
+        await self._conversation.add(self._turn, reply.message)
+        progress.calls, progress.words = reply.tool_calls, reply.text or progress.words
+        progress.answer, progress.has_news = (None, False) if reply.tool_calls else (reply, True)
+        return None
+
+    async def _act(self, move: Act) -> None:
+        progress, toolbox, scope = self._progress, self._toolbox, self._scope
+        calls = ToolCalls(
+            self._services, self._spec, self._conversation, self._context.archive, toolbox, self._window, move.calls
+        )
+        outcomes, progress.calls = await calls.make(self._turn), ()
+        await self._take_in({outcome.call.name: outcome.output for outcome in outcomes if outcome.is_result})
+        counted = [each for each in outcomes if not (each.is_result and toolbox.tools[each.call.name].polling)]
+        progress.count_repeats([each.call.name, each.call.args, each.text] for each in counted)
+        if images := self._images_in([outcome.output for outcome in outcomes]):
+            await self._conversation.add(self._turn, user_message("[The images in those results]", images))
+        if progress.repeats == WARN_AT_REPEATS:
+            await self._conversation.note(self._turn, LOOP_WARNING)
+        if self._spec.agent.timeout:
+            progress.worked_s = self._turn.decide(":worked", scope.worked_s)
+
+    async def _enter(self, stage: Stage) -> None:
+        progress, self._toolbox = self._progress, Toolbox(self._services, self._spec, stage)
+        stale = {*self._toolbox.refs, *([stage.wait.signal] if stage.wait else [])}
+        self._scope.decide(":stage", lambda: stage.name)
+        await self._conversation.change(self._scope, stage=stage.name, results=_without(self._memory.results, stale))
+        progress.results = _without(progress.results, stale)
+        progress.has_news = progress.was_signalled = False
+        if progress.answer and (stage.instructions or stage.tools):
+            progress.answer = None
+            await self._conversation.note(self._scope, f"Go on with the next stage: {stage.name}.")
+
+    async def _wait(self, wait: StageWait) -> None:
+        data = await wait_for_signal(self._services.tools, self._scope, wait, self._names())
+        await self._conversation.note(self._scope, f"The signal {wait.signal} has come: {as_text(data)}")
+        await self._take_in({wait.signal: data})
+        self._progress.answer, self._progress.was_signalled, self._progress.repeats = None, True, 0
+
+    async def _close(self, then: Stage | None) -> Finish:
+        await self._conversation.note(self._scope, CLOSING)
+        try:
+            reply = await self._ask_model(None)
+        except StepError as error:
+            limit = self._as_limit(error)
+            if self._spec.agent.output_schema:
+                return await self._stop_or_ask(limit) or await self._close(then)
+            self._scope.mark("degraded")  # the work is done, and only the words about it are missing
+            return Finish(self._work_so_far(), stop_reason="goal")
+        await self._conversation.add(self._turn, assistant_message(reply.text) if reply.tool_calls else reply.message)
+        if then:
+            self._progress.answer = None
+            await self._enter(then)
+        return Finish(reply.output, stop_reason="goal")
+
+    async def _stop_or_ask(self, limit: Limit) -> Finish | None:
+        """None if a person lets it go on."""
+        progress, reason = self._progress, limit.reason
+        if self._spec.agent.on_limit == "ask" and limit.can_go_on:
+            if await may_go_on(self._scope, self._spec.name, limit):
+                for allowance in self._allowances:
+                    allowance.limit += allowance.limit / progress.rounds
+                progress.rounds, progress.repeats = progress.rounds + 1, 0
+                return None
+            reason = "user"
+        work = self._work_so_far()
+        error = StepError(f"the agent {self._spec.name} stopped: {limit.message}", code=limit.reason, details=work)
+        return Finish(work, error, reason)
+
+    async def _ask_model(self, toolbox: Toolbox | None) -> Reply:
+        agent, names = self._spec.agent, self._names()
+        self._progress.steps += 1
+        self._turn = self._scope.within(f"turn#{self._progress.steps}")
+        texts = self._spec.instructions, self._toolbox.stage.instructions
+        parts = [(await off_loop(render_text, text, names)).strip() for text in texts]
+        self._window = await self._context.prepare(self._scope, self._turn, "\n\n".join(filter(None, parts)), toolbox)
+        layout = self._window.lay_out(self._memory)
+        return await self._services.models.chat(
+            self._turn,
+            "",
+            layout.messages,
+            model=agent.model,
+            tools=self._window.tools,
+            output_schema=agent.output_schema,
+            temperature=agent.temperature,
+            max_tokens=agent.max_tokens,
+            detail={"context": layout.spent},
+        )
+
+    async def _take_in(self, results: JsonObject) -> None:
+        self._progress.results |= results
+        self._progress.has_news = True
+        if results:
+            await self._conversation.change(self._scope, results=self._memory.results | results)
+
+    def _as_limit(self, error: StepError) -> Limit:
+        """Any failure but a spent budget is raised again."""
+        if error.code != BudgetExceeded.code:
+            raise error
+        return Limit("budget", error.message, error.details.get("scope") == self._scope.path and bool(self._allowances))
+
+    def _images_in(self, value: Json) -> list[JsonObject]:
+        return pictures_in(value) if self._spec.agent.context.images else []
+
+    def _work_so_far(self) -> JsonObject:
+        return {"text": self._progress.words, "results": self._progress.results}
+
+    def _names(self) -> JsonObject:
+        return {"params": self._params, "results": self._memory.results, "run": self._scope.run.facts()}
+
+
+def _without(results: JsonObject, names: set[str]) -> JsonObject:
+    return {name: value for name, value in results.items() if name not in names}
+
+
+async def wait_for_signal(gate: Gate, scope: Scope, wait: StageWait, names: JsonObject) -> Json:
+    place = scope.within("wait")
+    async with place.branches() as branches:
+        if wait.remind:
+            args = await off_loop(render, wait.remind.args, names)
+            branches.start(partial(_keep_reminding, gate, wait.remind, args))
+        return await place.wait_for_signal("", wait.signal, schema=wait.data_schema, timeout_s=wait.timeout)
+
+
+async def _keep_reminding(gate: Gate, reminder: Reminder, args: JsonObject, scope: Scope) -> None:
+    pause_s: float | None = reminder.after
+    while pause_s:
+        await scope.sleep(":remind", pause_s, hidden=True)
+        try:
+            await gate.call(scope, "reminder", reminder.tool, args)
+        except StepError:  # it is on record, and the wait goes on
+            scope.mark("degraded")
+        pause_s = reminder.every
+
+
+async def new_message(scope: Scope, move_number: int) -> str | None:
+    """A message that was sent to the run's own agent while it worked.
+
+    Most moves find none, and record nothing. So a resumed run looks only where it found one, until it has caught up.
+    """
+    name = f":message#{move_number}"
+    if scope.path:
+        return None
+    if not scope.was_reached(name) and (scope.has_history() or not await scope.has_signal(REDIRECT_SIGNAL)):
+        return None
+    signal = await scope.poll_signal(name, REDIRECT_SIGNAL)
+    return as_text(signal["data"]) if signal else None
+
+
+async def may_go_on(scope: Scope, agent: str, limit: Limit) -> bool:
+    message = f"The agent {agent} has stopped: {limit.message}. Let it go on?"
+    answer = await scope.wait_for_approval("limit", {"agent": agent, "limit": limit.reason}, message=message)
+    return bool(answer["approved"])

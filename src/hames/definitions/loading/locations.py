@@ -1,0 +1,24 @@
+"""Places in a definition file, and what all of its parsers share."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+Location: TypeAlias = tuple[str | int, ...]
+
+
+Findings: TypeAlias = Iterator[tuple[Location, str]]
+
+
+MAX_NESTING = 64
+
+
+class Malformed(Exception):
+    def __init__(self, message: str, line: int | None = None, column: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+        self.place = ", ".join(f"{word} {number}" for word, number in (("line", line), ("column", column)) if number)
+
+
+def is_version(location: Location) -> bool:
+    """A version is text as it is written: as a number, 1.10 would be 1.1."""
+    return location in (("version",), ("dag", "version"), ("agent", "version"))

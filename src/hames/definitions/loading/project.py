@@ -1,0 +1,198 @@
+"""A project folder: its workflows, agents and tools, and all that is wrong with them."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeAlias
+
+from hames.definitions.agents import AgentSpec
+from hames.definitions.base import Known, Registry
+from hames.definitions.loading.documents import Document, parse_document, value_at
+from hames.definitions.loading.environment import Environment
+from hames.definitions.loading.locations import MAX_NESTING, Location
+from hames.definitions.loading.sources import Origin, Sources, command_scripts, read_environment
+from hames.definitions.loading.validation import ParsedFile, by_line, describe, validate
+from hames.definitions.settings import Settings
+from hames.definitions.tools import ToolSpec
+from hames.definitions.workflow.recursion import CallGraph
+from hames.definitions.workflow.spec import MAX_TASKS, TOO_MANY_TASKS, WorkflowSpec
+from hames.errors import DefinitionError, Problem
+
+Definition: TypeAlias = WorkflowSpec | AgentSpec | ToolSpec
+
+# For each folder: what its files hold, and the table with their name and version.
+KINDS: dict[str, tuple[type[Definition], Location]] = {
+    "workflows": (WorkflowSpec, ("dag",)),
+    "agents": (AgentSpec, ("agent",)),
+    "tools": (ToolSpec, ()),
+}
+DEFINITION_SUFFIXES = (".toml", ".yaml", ".yml")
+
+
+class Project:
+    """The registries hold the sound definitions. Those with `problems` are only kept to be checked further."""
+
+    def __init__(self, folder: Path, settings: Settings, snapshot: Mapping[str, str] | None = None) -> None:
+        """Reads the folder or, given a run's snapshot of `sources`, no file but .env."""
+        self.folder = folder
+        self.settings = settings
+        environment, sources = read_environment(folder, for_replay=settings.for_replay), Sources(folder, snapshot)
+        paths = _definition_paths(_files(folder) if snapshot is None else snapshot)
+        self.readings = _without_attachments([_read(path, sources, environment) for path in paths], sources)
+        self.sources = sources.texts
+        self.secrets = environment.secrets
+        _report_duplicates(self.readings)
+        sound = [reading.spec for reading in self.readings if not reading.problems]
+        self.workflows = Registry(spec for spec in sound if isinstance(spec, WorkflowSpec))
+        self.agents = Registry(spec for spec in sound if isinstance(spec, AgentSpec))
+        self.tools = Registry(spec for spec in sound if isinstance(spec, ToolSpec))
+
+    @property
+    def problems(self) -> list[Problem]:
+        """What is wrong within single files."""
+        return [problem for reading in self.readings for problem in reading.problems]
+
+    def file_of(self, spec: object) -> str:
+        return next((reading.document.path for reading in self.readings if reading.spec is spec), "")
+
+
+def load_project(folder: Path, settings: Settings, sources: Mapping[str, str] | None = None) -> Project:
+    """A project whose every file is sound, or a `DefinitionError`."""
+    project = Project(folder, settings, sources)
+    if project.problems:
+        raise DefinitionError(project.problems)
+    return project
+
+
+def check_project(project: Project, known: Known) -> tuple[list[Problem], list[Problem]]:
+    """The problems, those within single files included, and the warnings."""
+    broken = [reading.document for reading in project.readings if reading.problems]
+    refs = {kind: {*getattr(known, kind), *_possible_refs(broken, kind)} for kind in KINDS}
+    known = Known(**refs, models=known.models)
+    problems, warnings, calls = [], [], CallGraph(project.workflows)
+    for reading in project.readings:
+        document, spec = reading.document, reading.spec
+        found = [each for each in (spec.problems(known) if spec else ()) if not reading.is_consequence(*each)]
+        found += calls.endless(spec) if isinstance(spec, WorkflowSpec) else ()
+        problems += by_line(reading.problems + describe(document, found, project.secrets))
+        if spec and not (found or reading.problems):
+            warnings += describe(document, spec.warnings(), project.secrets)
+    return problems, warnings
+
+
+def python_files(folder: Path) -> list[Path]:
+    """A script that a tool runs as its `command` is left out: it belongs in the sandbox, not in the worker."""
+    files = _files(folder)
+    found = [folder / path for path in files if path.endswith(".py")]
+    scripts = command_scripts(folder, _definition_paths(files)) if found else ()
+    return [file for file in found if file not in scripts]
+
+
+def _files(folder: Path) -> list[str]:
+    """All in the three folders and below them, less names that start with `_` or `.`."""
+    found = []
+    for kind in KINDS:
+        for parent, folders, names in os.walk(folder / kind):
+            folders[:] = [name for name in folders if name[0] not in "_."]
+            found += [Path(parent, name).relative_to(folder).as_posix() for name in names if name[0] not in "_."]
+    return sorted(found)
+
+
+def _definition_paths(paths: Iterable[str]) -> list[str]:
+    def is_definition(path: PurePosixPath) -> bool:
+        is_hidden = any(part[0] in "_." for part in path.parts)
+        return path.parts[0] in KINDS and path.suffix.lower() in DEFINITION_SUFFIXES and not is_hidden
+
+    return sorted(path for path in paths if is_definition(PurePosixPath(path)))
+
+
+def _read(path: str, sources: Sources, environment: Environment) -> ParsedFile[Any]:
+    try:
+        if path.startswith("workflows/"):
+            refuse_too_many_tasks(path, sources.read(path))
+        document = sources.parse(path)
+    except DefinitionError as error:
+        return ParsedFile(Document(path, None), problems=error.problems)
+    return validate(KINDS[_kind(document)][0], document, environment, Origin(path, sources))
+
+
+def _without_attachments(readings: list[ParsedFile[Any]], sources: Sources) -> list[ParsedFile[Any]]:
+    """An OpenAPI document may lie beside the tool that names it."""
+    return [reading for reading in readings if not (reading.problems and reading.document.path in sources.attached)]
+
+
+def _report_duplicates(readings: list[ParsedFile[Any]]) -> None:
+    """Workflows and agents are started by name alone, so they share their names."""
+    first_of_version: dict[tuple[bool, str, str | None], Document] = {}
+    first_of_name: dict[tuple[bool, str], Document] = {}
+    for reading in readings:
+        document, spec = reading.document, reading.spec
+        if spec is None:
+            continue
+        is_tool = isinstance(spec, ToolSpec)
+        other = first_of_version.setdefault((is_tool, spec.name, spec.version), document)
+        namesake = first_of_name.setdefault((is_tool, spec.name), document)
+        if other is document and _kind(namesake) != _kind(document):
+            other = namesake
+        if other is not document:
+            message = f"duplicate name: {other.path} defines {spec.name!r} too"
+            reading.problems.append(document.problem((*KINDS[_kind(document)][1], "name"), message))
+
+
+def _possible_refs(documents: list[Document], kind: str) -> Iterator[str]:
+    """A file that is broken must not make every use of it look wrong too."""
+    for document in documents:
+        if _kind(document) == kind:
+            table = value_at(document.content, KINDS[kind][1])
+            table = table if isinstance(table, dict) else {}
+            name = str(table.get("name", PurePosixPath(document.path).stem))
+            yield from (name, f"{name}.*", *([f"{name}@{table['version']}"] if "version" in table else []))
+
+
+def _kind(document: Document) -> str:
+    return document.path.partition("/")[0]
+
+
+# Refuses a workflow file at the first task too many, since parsing all of a large one takes many seconds.
+#
+# Whatever is in doubt here, such as a syntax error or an inline array in TOML, is left to the parser and the spec.
+
+_TASK_HEADER = re.compile(r"^[ \t]*+\[\[[ \t]*+tasks[ \t]*+\]\]", re.MULTILINE)
+
+
+def refuse_too_many_tasks(path: str, text: str) -> None:
+    if line := _excess_in_toml(path, text) if path.lower().endswith(".toml") else _excess_in_yaml(text):
+        raise DefinitionError([Problem(path, f"line {line}, tasks", TOO_MANY_TASKS)])
+
+
+def _excess_in_toml(path: str, text: str) -> int | None:
+    if header := next(itertools.islice(_TASK_HEADER.finditer(text), MAX_TASKS, None), None):
+        start = text[: header.end()]
+        with suppress(DefinitionError):  # some of the headers may stand inside a string
+            if value_at(parse_document(path, start).content, ("tasks", MAX_TASKS)) is not None:
+                return start.count("\n") + 1
+    return None
+
+
+def _excess_in_yaml(text: str) -> int | None:
+    if text.count("-") + text.count(",") < MAX_TASKS:  # each entry of a list takes one or the other
+        return None
+    from ruamel.yaml import YAML, events
+    from ruamel.yaml.error import YAMLError
+
+    depth, count, previous, in_tasks = 0, 0, None, False
+    with suppress(YAMLError, AssertionError, ValueError, OverflowError):
+        for event in YAML(typ="safe").parse(text):
+            if depth == 1:
+                in_tasks = previous == "tasks" and isinstance(event, events.SequenceStartEvent)
+                previous = getattr(event, "value", None)
+            count += in_tasks and depth == 2 and isinstance(event, events.NodeEvent)
+            if count > MAX_TASKS:
+                return int(event.start_mark.line) + 1
+            depth += isinstance(event, events.CollectionStartEvent) - isinstance(event, events.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                break
+    return None

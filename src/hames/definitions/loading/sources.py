@@ -1,0 +1,130 @@
+"""The text of a project's files, from disk or from a run's snapshot, and fields that name a further file."""
+
+import posixpath
+import shlex
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import BeforeValidator, PlainValidator, ValidationInfo
+
+from hames.definitions.loading.documents import Document, parse_document, value_at
+from hames.definitions.loading.environment import Environment
+from hames.definitions.templates.render import checked
+from hames.errors import DefinitionError, Problem
+
+MAX_FILE_BYTES = 4 * 2**20
+MAX_DOCUMENT_BYTES = 20 * 2**20
+
+
+class Sources:
+    """Paths are relative to the project. With a `snapshot`, the disk is not read."""
+
+    def __init__(self, folder: Path, snapshot: Mapping[str, str] | None = None) -> None:
+        self.texts = dict(snapshot or {})
+        self.attached: set[str] = set()  # the files that definitions name
+        self._folder = folder if snapshot is None else None
+        self._documents: dict[str, Document] = {}
+
+    def read(self, path: str, max_bytes: int = MAX_FILE_BYTES) -> str:
+        if path not in self.texts:
+            if self._folder is None:
+                raise DefinitionError([Problem(path, "", "the run's stored definitions do not hold this file")])
+            self.texts[path] = _read_text(self._folder, path, max_bytes)
+        return self.texts[path]
+
+    def parse(self, path: str, max_bytes: int = MAX_FILE_BYTES) -> Document:
+        if path not in self._documents:
+            self._documents[path] = parse_document(path, self.read(path, max_bytes))
+        return self._documents[path]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The context of `model_validate`: the file that a definition comes from."""
+
+    path: str
+    sources: Sources
+
+    @property
+    def folder(self) -> str:
+        """Relative to the project."""
+        return posixpath.dirname(self.path) or "."
+
+    def resolve(self, path: str) -> str:
+        return posixpath.normpath(posixpath.join(self.folder, path))
+
+
+def read_environment(folder: Path, *, for_replay: bool = False) -> Environment:
+    # A folder called .env is somebody's virtual environment.
+    dotenv = _read_text(folder, ".env", MAX_FILE_BYTES) if (folder / ".env").is_file() else ""
+    return Environment(dotenv, makes_up=for_replay)
+
+
+def _read_text(folder: Path, path: str, max_bytes: int) -> str:
+    try:
+        if not (folder / path).is_file():
+            reason = "there is no such file"
+        elif (size := (folder / path).stat().st_size) > max_bytes:
+            reason = f"the file is too large: {size:,} bytes, and the limit is {max_bytes:,}"
+        else:
+            return (folder / path).read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        reason = f"byte {error.start} is not UTF-8; save the file as UTF-8"
+    except OSError as error:
+        reason = f"cannot read it: {error.strerror}"
+    raise DefinitionError([Problem(path, "", reason)])
+
+
+def _locate(path: Any, info: ValidationInfo) -> tuple[Sources, str]:
+    if not isinstance(info.context, Origin):
+        raise ValueError("only a file of the project can name another file")
+    if not isinstance(path, str):
+        raise ValueError("must be the path of a file")
+    sources, path = info.context.sources, info.context.resolve(path)
+    sources.attached.add(path)
+    return sources, path
+
+
+def _read_template(path: Any, info: ValidationInfo) -> Any:
+    sources, path = _locate(path, info)
+    try:
+        return checked(sources.read(path))
+    except DefinitionError as error:
+        raise ValueError(error.message) from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _read_document(path: Any, info: ValidationInfo) -> Document:
+    sources, path = _locate(path, info)
+    try:
+        return sources.parse(path, MAX_DOCUMENT_BYTES)
+    except DefinitionError as error:
+        raise ValueError(error.message) from None
+
+
+# Users write a path, and the field holds what is in the file. `${NAME}` means nothing there.
+FileTemplate: TypeAlias = Annotated[str, BeforeValidator(_read_template)]
+FileDocument: TypeAlias = Annotated[Document, PlainValidator(_read_document, json_schema_input_type=str)]
+
+
+_COMMAND_KEYS = ("command", "mcp")
+
+
+def command_scripts(folder: Path, definitions: Iterable[str]) -> set[Path]:
+    """What the words of these files' commands name. A file's faults are reported when it is loaded, and not here."""
+    sources, named = Sources(folder), set()
+    for path in definitions:
+        with suppress(DefinitionError, ValueError):
+            if path.startswith("tools/") and ".py" in sources.read(path):
+                named |= {folder / Origin(path, sources).resolve(word) for word in _words(sources.parse(path).content)}
+    return named
+
+
+def _words(content: object) -> list[str]:
+    commands = [value_at(content, (key,)) for key in _COMMAND_KEYS]
+    lists = [shlex.split(command) if isinstance(command, str) else command for command in commands]
+    return [word for words in lists if isinstance(words, list) for word in words if isinstance(word, str)]

@@ -1,0 +1,1 @@
+"""JSON Schemas: those that users write, and those of Hames's own files."""

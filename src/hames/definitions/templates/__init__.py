@@ -1,0 +1,1 @@
+"""Templates: sandboxed Jinja. Other packages use `render`; the rest is its machinery."""

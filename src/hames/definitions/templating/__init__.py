@@ -1,1 +1,0 @@
-"""The inside of `hames.definitions.templates`. The sandbox process imports this too, so it stays light."""

@@ -1,0 +1,123 @@
+"""Limits on a scope: budgets in tokens and dollars, and working time."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+
+from hames.clock import Clock, Timer
+from hames.errors import StepError
+from hames.journal import paths
+from hames.journal.state import RunState
+from hames.journal.values import Usage
+
+
+class BudgetExceeded(StepError):
+    code = "budget_exceeded"
+
+
+class Allowance:
+    """One limit, such as a run's tokens."""
+
+    def __init__(self, unit: str, limit: float, spent: Iterable[Usage], scope: str) -> None:
+        self.unit = unit
+        self.limit = limit
+        self.scope = scope
+        self.spent = sum(self.measure(usage) for usage in spent)
+        self.reserved = 0.0
+        self.reservations = 0
+        self.released = asyncio.Event()
+
+    def measure(self, usage: Usage) -> float:
+        return usage.tokens if self.unit == "tokens" else usage.usd or 0.0
+
+
+class Budget:
+    """The allowances of a scope and of all scopes around it."""
+
+    def __init__(self, allowances: tuple[Allowance, ...] = ()) -> None:
+        self.allowances = allowances
+
+    def left(self, unit: str) -> float:
+        """What is unspent, in "tokens" or "usd"; infinite with no such limit."""
+        return min((each.limit - each.spent for each in self.allowances if each.unit == unit), default=math.inf)
+
+    def charge(self, usage: Usage) -> None:
+        for allowance in self.allowances:
+            allowance.spent += allowance.measure(usage)
+
+    @asynccontextmanager
+    async def reserve(self, most: Usage) -> AsyncIterator[None]:
+        """Hold `most` while the block runs; charge the real usage inside it. Waits while other holds are in the way."""
+        while crowded := self._crowded(most):
+            crowded.released.clear()
+            await crowded.released.wait()
+        self._hold(most, 1)
+        try:
+            yield
+        finally:
+            self._hold(most, -1)
+            for allowance in self.allowances:
+                allowance.released.set()
+
+    def _crowded(self, most: Usage) -> Allowance | None:
+        for each in self.allowances:
+            if each.spent + each.measure(most) > each.limit:
+                raise BudgetExceeded(
+                    f"the budget of {each.limit:g} {each.unit} has {each.limit - each.spent:g} left, "
+                    f"and the next call may need {each.measure(most):g}",
+                    details={"unit": each.unit, "scope": each.scope},
+                )
+        held = (each for each in self.allowances if each.reservations)
+        return next((each for each in held if each.spent + each.reserved + each.measure(most) > each.limit), None)
+
+    def _hold(self, most: Usage, sign: int) -> None:
+        for allowance in self.allowances:
+            allowance.reservations += sign
+            allowance.reserved += sign * allowance.measure(most)
+
+
+class Deadline:
+    def __init__(self, clock: Clock, left_s: float) -> None:
+        self.expired = False
+        self.on_expiry: Callable[[], None] | None = None
+        self._clock = clock
+        self._left_s = left_s
+        self._in_flight = 0
+        self._since = 0.0
+        self._timer: Timer | None = None
+
+    def step_started(self) -> None:
+        self._in_flight += 1
+        if self._in_flight == 1:
+            self._since = self._clock.now()
+            self._timer = self._clock.call_later(self._left_s, self._expire)
+
+    def step_ended(self) -> None:
+        self._in_flight -= 1
+        if self._in_flight == 0 and self._timer:
+            self._timer.cancel()
+            self._left_s -= self._clock.now() - self._since
+            if self._left_s < 0:
+                self._expire()
+
+    def _expire(self) -> None:
+        self.expired = True
+        if self.on_expiry:
+            self.on_expiry()
+
+
+def worked_s(state: RunState, scope: str) -> float:
+    """For how long at least one recorded step of this scope was in flight, since it was last retried."""
+    retried = [state.retries[path][-1].seq for path in ("", *paths.ancestors(scope), scope) if path in state.retries]
+    since_seq = max(retried, default=0)
+    spans = sorted(
+        (event.at - event.data["took"], event.at)
+        for path, event in state.outcomes.items()
+        if "took" in event.data and event.seq > since_seq and paths.is_inside(path, scope)
+    )
+    total, covered_until = 0.0, 0.0
+    for start, end in spans:
+        total += max(0.0, end - max(start, covered_until))
+        covered_until = max(covered_until, end)
+    return total

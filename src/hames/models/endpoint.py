@@ -1,0 +1,97 @@
+"""One model as this process knows it: its provider, its limits and what calls have taught about it."""
+
+import contextlib
+import hashlib
+
+from hames.definitions.models import ModelSpec
+from hames.errors import ModelError
+from hames.journal.secrets import Secrets
+from hames.journal.values import JsonObject, Usage, encode
+from hames.kernel.host import Host
+from hames.models.breaker import ModelBreaker
+from hames.models.limits import RateLimiter
+from hames.models.prices import Pricer, find_pricer
+from hames.models.provider import Completion, Dialect, Provider, Request, first_dialect
+from hames.models.tokens import estimate, estimate_request
+from hames.slots import FairSlots
+
+MAX_DIALECTS = 256
+FIRST_OUTPUT_GUESS = 256
+
+
+class ModelEndpoint:
+    def __init__(self, host: Host, name: str, spec: ModelSpec, provider: Provider) -> None:
+        self.name = name
+        self.spec = spec
+        self.provider = provider
+        self.origin = _digest(spec.provider, spec.base_url, spec.model)  # marks what only this model may get back
+        self.secrets = Secrets({"api_key": spec.api_key or ""} | _credentials(spec.headers))
+        account = _digest(self.origin, spec.api_key, spec.headers, spec.region)
+        self.breaker = ModelBreaker(host, account, name)
+        self.limiter = RateLimiter(host, account, spec) if spec.rpm or spec.tpm else None
+        # The embedded server answers few requests at once, and queueing must not eat their timeouts.
+        self._slots = FairSlots(spec.local.parallel) if spec.provider == "local" else None
+        self.pricer: Pricer | None = None
+        self._priced = False
+        self._first_dialect = first_dialect(spec)
+        self._dialects: dict[bytes, Dialect] = {}  # by output schema, since a server may refuse only some
+        self._uncounted_tokens = 0  # what the last prompt had beyond its estimate, such as the chat template's
+        self._usual_output_tokens: int | None = None
+
+    def slot_for(self, tenant: str) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._slots.held_by(tenant) if self._slots else contextlib.nullcontext()
+
+    async def prepare(self) -> None:
+        await self.provider.prepare()
+        await self.look_up_price()
+
+    async def look_up_price(self) -> None:
+        if not self._priced:
+            self.pricer = await find_pricer(self.spec)
+            self._priced = True
+
+    def dialect(self, schema: JsonObject | None) -> Dialect:
+        return self._dialects.get(encode(schema), self._first_dialect) if self._dialects else self._first_dialect
+
+    def remember(self, schema: JsonObject | None, dialect: Dialect) -> None:
+        if dialect is not self._first_dialect and len(self._dialects) < MAX_DIALECTS:
+            self._dialects[encode(schema)] = dialect
+
+    def expected_input(self, estimated: int) -> int:
+        return estimated + self._uncounted_tokens
+
+    def expected_output(self, max_tokens: int | None) -> int:
+        return max_tokens or self._usual_output_tokens or FIRST_OUTPUT_GUESS
+
+    def learn(self, estimated: int, usage: Usage) -> None:
+        # Bounded, so that one odd prompt cannot make all later ones look huge.
+        self._uncounted_tokens = min(max(usage.input_tokens - estimated, 0), 1000)
+        self._usual_output_tokens = (usage.output_tokens + 3 * (self._usual_output_tokens or usage.output_tokens)) // 4
+
+    def usage_of(self, request: Request, completion: Completion) -> Usage:
+        """Where a server counts nothing, an estimate stands in, so that budgets still hold."""
+        tokens_in, tokens_out = completion.input_tokens, completion.output_tokens
+        if tokens_in is None or not (tokens_in or tokens_out):
+            tokens_in, tokens_out = estimate_request(request.messages, request.tools), tokens_out or None
+        if tokens_out is None:
+            written = estimate(completion.text) + sum(estimate(call.arguments) for call in completion.calls)
+            tokens_out = min(written, request.max_tokens or written)
+        usd = completion.usd
+        if self.pricer and (usd is None or self.spec.price):
+            cached = min(completion.cached_tokens, tokens_in)
+            usd = self.pricer(tokens_in, tokens_out, cached, completion.cache_write_tokens)
+        return Usage(tokens_in, tokens_out, usd)
+
+    def masked(self, error: ModelError) -> ModelError:
+        error.message = self.secrets.redact(error.message)
+        error.args = (error.message,)
+        return error
+
+
+def _credentials(headers: dict[str, str]) -> dict[str, str]:
+    marks = ("auth", "key", "token", "secret", "cookie")
+    return {name: value.rpartition(" ")[2] for name, value in headers.items() if any(m in name.lower() for m in marks)}
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(encode(parts)).hexdigest()[:16]

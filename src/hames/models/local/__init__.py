@@ -1,5 +1,0 @@
-"""Embedded models. Each runs in a process of its own and speaks OpenAI's protocol on 127.0.0.1."""
-
-from hames.models.local.processes import LocalModels
-
-__all__ = ["LocalModels"]

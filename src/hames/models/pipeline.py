@@ -1,0 +1,445 @@
+"""The one path of every model call, for chat and media alike. A call is one durable step, with all of this inside:
+
+for each hook                                                   ModelPipeline
+    for each endpoint of the fallback chain
+        until the output is valid, showing the model its mistakes       ChatCall
+            until there is a reply, backing off or asking more plainly      EndpointCall
+                reserve the budget, wait for the rate limits, send
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from hames.definitions.models import OnOverflow
+from hames.embedded.job import Work
+from hames.errors import ModelError
+from hames.journal.secrets import shorten
+from hames.journal.values import Json, JsonObject, Usage
+from hames.kernel.scope import Scope
+from hames.kernel.steps import Attempt, Step
+from hames.models import spending
+from hames.models.endpoint import ModelEndpoint
+from hames.models.failures import failure, invisible_characters
+from hames.models.live import LiveOutput, without_thinking
+from hames.models.media.files import attached_to, is_picture, read_attached
+from hames.models.messages import Message, Reply, ToolDefinition, assistant_message, system_message, user_message
+from hames.models.outputs import CUT_OFF, Check, Reading
+from hames.models.provider import Completion, Dialect, Request, step_down
+from hames.models.question import Question
+from hames.models.record import CallRecord
+from hames.models.router import DEFAULT, GivenModel, ModelRouter
+from hames.models.tokens import SUMMARY_INSTRUCTIONS, estimate, estimate_request, summarize, truncate
+from hames.models.tool_calls import settle_calls
+from hames.retries import FOR_THROTTLED_CALLS, pause_after, retry
+
+T = TypeVar("T")
+
+MAX_REFITS = 6
+LEAST_ROOM_TOKENS = 32
+# Estimates lean high, so a prompt is refused only if this share of it overflows. Nearer the edge, the server decides.
+SURE_SHARE = 0.8
+_ITEMIZED = ("messages", "tools", "sent")
+
+log = logging.getLogger("hames.models")
+
+
+class ModelCall(NamedTuple):
+    attempt: Attempt
+    work: Work
+    model: str | None  # After routing. None is the default.
+    timeout_s: float | None = None  # These two override the entry's own.
+    retries: int | None = None
+
+
+class ModelHook:
+    """The seam around every model call. Override either method."""
+
+    def route(self, model: str | None, work: Work) -> str | None:
+        """The model to ask in place of this one. It is part of the step's request, so it must not change on resume."""
+        return model
+
+    async def around(self, call: ModelCall, proceed: Callable[[], Awaitable[T]]) -> T:
+        """It runs inside the step, so a resume does not repeat it."""
+        return await proceed()
+
+
+class OneModel(ModelHook):
+    """Puts every question to one model, for a fork or an eval. Speech and embeddings keep their own."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def route(self, model: str | None, work: Work) -> str | None:
+        return self._name if work == "chat" else model
+
+
+@dataclass(frozen=True, slots=True)
+class ModelPipeline:
+    router: ModelRouter
+    hooks: tuple[ModelHook, ...] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+
+    def with_hook(self, hook: ModelHook) -> "ModelPipeline":
+        return replace(self, hooks=(*self.hooks, hook))
+
+    def with_model(self, name: str, given: GivenModel) -> "ModelPipeline":
+        """A pipeline in which `name` means `given`. Other runs may mean another model by that name."""
+        return replace(self, aliases={**self.aliases, name: self.router.name_of(given, name)})
+
+    def names(self) -> set[str]:
+        return self.router.names() | self.aliases.keys()
+
+    def route(self, model: str | None, work: Work) -> str | None:
+        for hook in self.hooks:
+            model = hook.route(model, work)
+        return self.aliases.get(model, model) if model else None
+
+    def context_window(self, model: str | None = None) -> int:
+        return self.router.spec(self.route(model, "chat")).window
+
+    async def ask(
+        self,
+        scope: Scope,
+        name: str,
+        prompt: str,
+        *,
+        model: str | None = None,
+        system: str | None = None,
+        output_schema: JsonObject | None = None,
+        check: Check | None = None,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        on_overflow: OnOverflow = "fail",
+        timeout_s: float | None = None,
+        retries: int | None = None,
+        files: Sequence[JsonObject] = (),
+    ) -> Json:
+        """Text, or checked JSON under `output_schema`. What `check` finds is fed back like a schema's violations."""
+
+        def question(text: str) -> Question:
+            messages = [system_message(system), user_message(text, files)] if system else [user_message(text, files)]
+            return Question(messages, (), output_schema, check, temperature, max_tokens, timeout_s, retries)
+
+        async def summarize_piece(scope: Scope, name: str, text: str, length: int) -> str:
+            messages = [system_message(SUMMARY_INSTRUCTIONS), user_message(text)]
+            piece = Question(messages, max_tokens=length, timeout_s=timeout_s, retries=retries)
+            return (await self._chat_step(scope, name, model, piece)).text
+
+        if on_overflow == "fail":
+            return (await self._chat_step(scope, name, model, question(prompt))).output
+        room = scope.decide(f"{name}:room", lambda: self._room(model, question("")))
+        step, refits = name, 0
+        while True:
+            try:
+                if on_overflow == "truncate":
+                    fitted = truncate(prompt, room)
+                else:
+                    fitted = await summarize(scope, step, prompt, room, summarize_piece)
+                return (await self._chat_step(scope, step, model, question(fitted))).output
+            except ModelError as error:
+                # The server has less room than its entry says, or counts more tokens than the estimate.
+                refits += 1
+                room, step = min(room, estimate(prompt)) // 2, f"{name}:refit{refits}"
+                was_refused = error.code == "context_overflow" and error.path is not None
+                if not was_refused or refits > MAX_REFITS or room < LEAST_ROOM_TOKENS:
+                    raise
+
+    async def chat(
+        self,
+        scope: Scope,
+        name: str,
+        messages: Sequence[Message],
+        *,
+        model: str | None = None,
+        tools: Sequence[ToolDefinition] = (),
+        output_schema: JsonObject | None = None,
+        check: Check | None = None,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        timeout_s: float | None = None,
+        retries: int | None = None,
+        detail: JsonObject | None = None,
+    ) -> Reply:
+        """`detail` is added to the step's record, and is not compared on resume."""
+        offered = [{key: tool[key] for key in ("name", "description", "input_schema")} for tool in tools]
+        question = Question(list(messages), offered, output_schema, check, temperature, max_tokens, timeout_s, retries)
+        question.detail = detail or {}
+        return await self._chat_step(scope, name, model, question)
+
+    async def perform(self, call: ModelCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
+        """Call `ask` for each endpoint in turn, until one answers."""
+        proceed: Callable[[], Awaitable[T]] = partial(self._first_answer, call, ask)
+        for hook in reversed(self.hooks):
+            proceed = partial(hook.around, call, proceed)
+        return await proceed()
+
+    async def _first_answer(self, call: ModelCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
+        """If all fail, the error has every reason and the last code."""
+        chain, reasons = self.router.chain(call.model, call.work), []
+        if call.work.endswith("embedding"):  # The vectors of two models cannot be compared.
+            return await ask(EndpointCall(call, chain[0], has_fallback=False))
+        for endpoint in chain:
+            try:
+                return await ask(EndpointCall(call, endpoint, has_fallback=endpoint is not chain[-1]))
+            except ModelError as error:
+                reasons.append(f"model {endpoint.name!r}: {error.message}")
+                last = error
+                log.info("%s: %s", call.attempt.path, call.attempt.run.secrets.redact(reasons[-1]))
+        raise ModelError("; then ".join(reasons), code=last.code, details=last.details)
+
+    async def _chat_step(self, scope: Scope, name: str, model: str | None, question: Question) -> Reply:
+        model = self.route(model, "chat")
+        # A lone prompt is cheaper to store whole. A conversation repeats itself, so its items are stored once each.
+        itemized = len(question.messages) > 2 or bool(question.tools)
+
+        async def execute(attempt: Attempt) -> JsonObject:
+            if attached_to(question.messages):
+                max_edge = min(endpoint.spec.max_image_edge for endpoint in self.router.chain(model, "chat"))
+                question.messages, question.files = await read_attached(scope.run, question.messages, max_edge)
+            work: Work = "vision" if any(map(is_picture, attached_to(question.messages))) else "chat"
+            chat = ChatCall(attempt, question, CallRecord(attempt.detail, itemized=itemized))
+            attempt.detail |= question.detail
+            return await self.perform(ModelCall(attempt, work, model, question.timeout_s, question.retries), chat.ask)
+
+        optional = {
+            "tools": question.tools or None,
+            "output_schema": question.output_schema,
+            "temperature": question.temperature,
+            "max_tokens": question.max_tokens,
+        }
+        request: JsonObject = {"model": (model or DEFAULT).partition("#")[0], "messages": question.messages}
+        request |= {key: value for key, value in optional.items() if value is not None}
+        step = Step("model", request, execute, itemized=_ITEMIZED if itemized else (), error_class=ModelError)
+        step.slot = self.router.slot(scope, model, "chat")
+        return Reply.from_json(await scope.step(name, step))
+
+    def _room(self, model: str | None, empty: Question) -> int:
+        """The tokens that a prompt may have."""
+        spec = self.router.spec(self.route(model, "chat"))
+        for_reply = empty.max_tokens or spec.max_tokens or min(spec.window // 4, 4096)
+        room = spec.window - for_reply - estimate_request(empty.messages) - estimate(empty.output_schema)
+        if room < LEAST_ROOM_TOKENS:
+            message = f"the system prompt, schema and max_tokens leave no room in a window of {spec.window:,} tokens"
+            raise ModelError(message, code="context_overflow")
+        return room
+
+
+class EndpointCall:
+    """One call at one endpoint: its breaker, retries, rate limits and timeout."""
+
+    def __init__(self, call: ModelCall, endpoint: ModelEndpoint, *, has_fallback: bool) -> None:
+        self.attempt = call.attempt
+        self.endpoint = endpoint
+        self._has_fallback = has_fallback
+        self._timeout_s = call.timeout_s or endpoint.spec.timeout
+        self._retries = endpoint.spec.retries if call.retries is None else call.retries
+        self._host = call.attempt.run.host
+
+    async def admit(self) -> None:
+        await self.endpoint.breaker.admit(self._timeout_s, has_fallback=self._has_fallback)
+
+    async def retrying(
+        self,
+        send: Callable[[], Awaitable[T]],
+        simplify: Callable[[ModelError], bool],
+        on_retry: Callable[[ModelError], None] | None = None,
+    ) -> T:
+        """`simplify` may change a refused request to a plainer one. That is sent at once, and counts as no retry."""
+
+        async def send_plainly_enough() -> T:
+            while True:
+                try:
+                    return await send()
+                except ModelError as error:
+                    if not simplify(error):
+                        raise
+
+        def may_retry(error: Exception) -> bool:
+            has_better_option = self._has_fallback and self.endpoint.breaker.is_open
+            return isinstance(error, ModelError) and error.retryable and not has_better_option
+
+        async def pause(error: Exception, failures: int) -> None:
+            assert isinstance(error, ModelError)
+            if on_retry:
+                on_retry(error)
+            await self._host.clock.sleep(pause_after(error, failures, self._host.random))
+
+        return await retry(send_plainly_enough, self._retries, pause, may_retry)
+
+    async def paced(self, send: Callable[[], Awaitable[T]], expected_tokens: int = 0) -> T:
+        """Send one request once the endpoint has room for it, and tell the breaker how it went."""
+        endpoint, limiter = self.endpoint, self.endpoint.limiter
+        async with endpoint.slot_for(self.attempt.run.record.tenant):
+            if limiter:
+                await limiter.admit(expected_tokens)
+            try:
+                result = await send()
+            except ModelError as error:
+                await endpoint.breaker.note_failure(endpoint.masked(error), self._timeout_s)
+                if limiter and error.code == "throttled" and error.retryable:  # Other calls must hold back too.
+                    await limiter.pause(error.retry_after_s or FOR_THROTTLED_CALLS.first_s)
+                raise
+        await endpoint.breaker.note_answer()
+        return result
+
+    async def timed(self, reply: Awaitable[T]) -> T:
+        try:
+            async with self._host.clock.timeout(self._timeout_s):
+                return await reply
+        except TimeoutError:
+            raise failure("timeout", f"no reply within {self._timeout_s:g} s") from None
+
+
+class ChatCall:
+    """What only chat needs: dialects, budgets for the reply, live output and the repair of invalid output."""
+
+    def __init__(self, attempt: Attempt, question: Question, record: CallRecord) -> None:
+        self._attempt = attempt
+        self._question = question
+        self._record = record
+        self._run = attempt.run
+        self._clock = self._run.clock
+        self._live = LiveOutput(attempt.emit)
+
+    async def ask(self, call: EndpointCall) -> JsonObject:
+        """The step's output, as this endpoint gives it."""
+        endpoint, question, corrections = call.endpoint, self._question, list[Message]()
+        try:
+            await call.admit()
+            self._require_room(endpoint)
+        except ModelError as error:
+            self._record.add_skipped(endpoint, error)
+            raise
+        for _ in range(endpoint.spec.output_retries + 1):
+            completion, dialect = await self._get_reply(call, corrections)
+            reading = question.read(completion, dialect)
+            if reading is None:
+                return self._output(endpoint, completion, None)
+            problems = reading.problems
+            self._record.note(output_mode=dialect.output_mode, problems=problems)
+            if not problems:
+                self._attempt.detail["defence"] = (
+                    "feedback" if corrections else "lenient" if reading.lenient else "none"
+                )
+                return self._output(endpoint, completion, reading)
+            corrections = question.corrections(completion.text, problems, dialect)
+        raise _unusable(problems)
+
+    def _require_room(self, endpoint: ModelEndpoint) -> None:
+        """Some servers drop the start of a prompt that is too long, and say nothing."""
+        if endpoint.spec.context_window or endpoint.spec.provider == "local":
+            tokens = estimate_request(self._question.messages, self._question.tools)
+            if tokens * SURE_SHARE > endpoint.spec.window:
+                message = f"the input is about {tokens:,} tokens, and the context window is {endpoint.spec.window:,}"
+                raise failure("context_overflow", message)
+
+    async def _get_reply(self, call: EndpointCall, corrections: Sequence[Message]) -> tuple[Completion, Dialect]:
+        schema = self._question.output_schema
+        dialect = call.endpoint.dialect(schema)
+        request: Request
+
+        async def send() -> Completion:
+            nonlocal request
+            request = self._request(call.endpoint, dialect, corrections)
+            return await self._spend(call, request)
+
+        def simplify(error: ModelError) -> bool:
+            nonlocal dialect
+            plainer = step_down(request, error)
+            dialect = plainer or dialect
+            return plainer is not None
+
+        try:
+            completion = await call.retrying(send, simplify)
+        except ModelError as error:
+            raise _explained(error, self._question.messages) from None
+        call.endpoint.remember(schema, dialect)
+        return completion, dialect
+
+    def _request(self, endpoint: ModelEndpoint, dialect: Dialect, corrections: Sequence[Message]) -> Request:
+        request = self._question.request(endpoint.spec, dialect, corrections)
+        request.id = f"req_{self._run.host.token()}"
+        request.messages = [_as_seen_by(endpoint, message) for message in request.messages]
+        self._live.start(show_text=not self._question.is_choice(dialect))
+        wanted = self._is_watched() if endpoint.spec.stream is None else endpoint.spec.stream
+        request.live = self._live if wanted and dialect.streams else None
+        return request
+
+    def _is_watched(self) -> bool:
+        return self._run.store.notifications.is_watched(self._run.record.uid)
+
+    async def _spend(self, call: EndpointCall, request: Request) -> Completion:
+        endpoint, budget = call.endpoint, self._attempt.budget
+        await endpoint.prepare()
+        estimated = estimate_request(request.messages, request.tools) if budget.allowances or endpoint.limiter else 0
+        expected = endpoint.expected_input(estimated) + endpoint.expected_output(request.max_tokens)
+        reservation = spending.reserved(budget, endpoint, request, estimated) if budget.allowances else nullcontext()
+        async with reservation as cut_off:
+            completion, usage = await call.paced(partial(self._send, call, request, self._clock.now()), expected)
+        if estimated:
+            endpoint.learn(estimated, usage)
+        if endpoint.limiter:
+            await endpoint.limiter.settle(expected, usage.tokens)
+        if completion.stop_reason == "content_filter":
+            raise failure("content_filter", f"the provider withheld its reply. {shorten(completion.text, 300)}".strip())
+        if cut_off and completion.stop_reason == "length":
+            raise cut_off
+        return completion
+
+    async def _send(self, call: EndpointCall, request: Request, queued_at: float) -> tuple[Completion, Usage]:
+        endpoint, started_at = call.endpoint, self._clock.now()
+        try:
+            try:
+                completion = await call.timed(endpoint.provider.complete(request))
+            finally:
+                self._record.add(endpoint, request, self._clock.now() - started_at, started_at - queued_at)
+        except ModelError as error:
+            self._record.note_error(endpoint.masked(error))
+            raise
+        usage = endpoint.usage_of(request, completion)
+        self._attempt.charge(usage)
+        self._record.note_reply(completion, usage)
+        completion.text = without_thinking(completion.text)
+        return completion, usage
+
+    def _output(self, endpoint: ModelEndpoint, completion: Completion, reading: Reading | None) -> JsonObject:
+        question, message = self._question, assistant_message(completion.text)
+        if completion.stop_reason == "length" and not (completion.text or completion.calls):
+            raise failure("cut_off", "it reached the length limit before it began to answer; raise max_tokens")
+        if completion.calls:
+            message["tool_calls"] = settle_calls(completion, question.tools, question.messages, self._run.host.token)
+        if completion.private:
+            message["private"] = completion.private | {"origin": endpoint.origin}
+        if self._is_watched():
+            self._live.finish(completion.text)
+        output = {
+            "message": message,
+            "stop_reason": "tool_calls" if completion.calls else completion.stop_reason,
+            "usage": self._attempt.usage.to_json(),
+            "model": endpoint.name,
+        }
+        return output | {"output": reading.value} if reading and not completion.calls else output
+
+
+def _as_seen_by(endpoint: ModelEndpoint, message: Message) -> Message:
+    if "private" in message and message["private"]["origin"] != endpoint.origin:
+        return {name: value for name, value in message.items() if name != "private"}
+    return message
+
+
+def _unusable(problems: list[str]) -> ModelError:
+    if problems == [CUT_OFF]:
+        return failure("cut_off", "its output was cut off by the length limit; raise max_tokens")
+    message = f"its output is not valid: {'; '.join(problems)}"
+    return ModelError(message, code="invalid_output", details={"problems": problems})
+
+
+def _explained(error: ModelError, messages: Sequence[Message]) -> ModelError:
+    if error.code == "bad_request" and (found := invisible_characters(each["content"] for each in messages)):
+        message = f"{error.message} (the prompt holds invisible characters: {', '.join(found)})"
+        return ModelError(message, code=error.code, details=error.details)
+    return error

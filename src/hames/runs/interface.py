@@ -1,0 +1,126 @@
+"""What a front door may ask of runs, whether they are in a store here or behind a server.
+
+A run is its JSON, as over HTTP. Failures are `HamesError`s.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NotRequired, Protocol, TypeAlias, TypedDict
+
+from hames.errors import Conflict
+from hames.journal.events import ENDED, PARKED, JournalEvent
+from hames.journal.summary import needs_answer
+from hames.journal.values import Json, JsonObject
+
+Resolution: TypeAlias = Literal["done", "retry", "fail"]
+
+# The ids of the waits that keep a queued run from starting.
+THREAD_IN_DOUBT, NO_CODE = "thread", "code"
+
+
+class LiveEvent(TypedDict):
+    """Output of a step under way, such as a token. It is not journaled, so a follower may miss some."""
+
+    kind: str
+    path: str
+    text: NotRequired[str]
+
+
+RunEvent: TypeAlias = JournalEvent | LiveEvent
+
+
+class Started(Protocol):
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+
+class Runs(Protocol):
+    async def params_schema(self, name: str) -> JsonObject | None:
+        """That of a workflow or an agent."""
+
+    async def start(
+        self,
+        name: str,
+        params: JsonObject | None = None,
+        /,
+        *,
+        message: str | None = None,
+        id: str | None = None,
+        thread: str | None = None,
+        detach: bool = False,
+    ) -> Started:
+        """`params` may hold `File`s. With `detach`, this process does not begin the run."""
+
+    async def tools(self) -> list[JsonObject]:
+        """Every version of every tool, with its state."""
+
+    async def tool_schema(self, name: str) -> JsonObject:
+        """The input schema of `name` or `name@version`."""
+
+    async def call_tool(self, name: str, args: JsonObject, *, id: str | None = None) -> Started:
+        """Start one call, as a run. `args` may hold `File`s."""
+
+    async def follow(self, id: str, on_event: Callable[[JournalEvent], None]) -> JsonObject:
+        """Hand over each event from the first, until the run is at rest. Large fields may be absent."""
+
+    async def show(self, id: str) -> JsonObject: ...
+
+    async def newest(
+        self,
+        limit: int,
+        *,
+        statuses: Sequence[str] = (),
+        name: str | None = None,
+        thread: str | None = None,
+        user: str | None = None,
+    ) -> list[JsonObject]: ...
+
+    async def events(self, id: str) -> list[JournalEvent]: ...
+
+    async def signal(self, id: str, name: str, data: Json = None) -> None:
+        """A signal that no wait is open for is queued."""
+
+    async def approve(self, id: str, wait: str | None, approved: bool, comment: str | None = None) -> None:
+        """`wait` is an id or a path, and may be None if only one is open. The same goes for `resolve`."""
+
+    async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json = None) -> list[str]:
+        """Returns a warning if the answer does less than its name suggests."""
+
+    async def cancel(self, id: str, *, force: bool = False) -> None:
+        """Effects in flight get some seconds to end, so that they are not left in doubt. `force` does not wait."""
+
+    async def retry(self, id: str) -> None: ...
+
+    async def fork(self, id: str, asked: JsonObject) -> Started:
+        """`asked` has the fields of a `ForkRequest`."""
+
+    async def download(self, file: JsonObject) -> bytes:
+        """The contents of a file value."""
+
+
+def is_at_rest(run: JsonObject, earlier_turn: JsonObject | None = None) -> bool:
+    """Whether following a run is pointless: it has ended, or it or the turn that it is queued behind needs someone.
+
+    A timer needs nobody, so a follower sits through it.
+    """
+    return run["status"] in ENDED or needs_someone(run) or (earlier_turn is not None and needs_someone(earlier_turn))
+
+
+def needs_someone(run: JsonObject) -> bool:
+    if run["status"] == "queued":  # It may still list the waits that were just answered.
+        return any(wait["id"] in (THREAD_IN_DOUBT, NO_CODE) for wait in run["waits"])
+    return run["status"] in PARKED and needs_answer(run["waits"])
+
+
+def pick_wait(run_id: str, open_waits: list[JsonObject], kinds: tuple[str, ...], wait: str | None) -> JsonObject:
+    """The wait of these kinds with this id or path, or else the only one."""
+    candidates = [each for each in open_waits if each["kind"] in kinds]
+    matches = [each for each in candidates if wait in (None, each["id"], each["path"])]
+    if len(matches) == 1:
+        return matches[0]
+    what = "approval" if kinds == ("approval",) else "blocking wait"
+    problem = f"several open {what}s; name one" if matches else f"no open {what} {wait or ''}".rstrip()
+    listed = ", ".join(f"{each['id']} ({each['path']})" for each in candidates)
+    raise Conflict(f"run {run_id} has {problem}" + (f". Open: {listed}" if listed else ""))

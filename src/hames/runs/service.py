@@ -1,0 +1,323 @@
+"""`RunService`: all that one caller may do with the runs of this process's store. Each method authorizes, then acts."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import TypeAlias
+
+from hames.definitions.schema.checks import explain, violations
+from hames.errors import Conflict, NotFound, ToolError, UsageError
+from hames.evals.fork import UNEDITED, ForkRequest
+from hames.evals.results import newest_outside_evals
+from hames.journal.events import BLOCKING_WAITS, ENDED, JournalEvent, Kind
+from hames.journal.payloads import Answer, CancelRequest, MailPayload, RetryRequest, Sent, Signal
+from hames.journal.values import Json, JsonObject, checked_json, require_label
+from hames.runs import starting, views
+from hames.runs.caller import LOCAL, Caller
+from hames.runs.following import Follower, Update
+from hames.runs.interface import LiveEvent, Resolution, pick_wait
+from hames.runs.recordings import check_fork
+from hames.runtime.catalog import PLAN, Runnable
+from hames.runtime.engine import Engine
+from hames.store.notifications.hub import DUE
+from hames.store.records import SCHEDULED_ID_PREFIX, RunRecord
+from hames.store.tables.inbox import Mail
+from hames.store.tables.runs import RunFilter
+from hames.tools.contract import ToolInfo, violation_details
+
+# Given a tenant and the id that was asked for, it wraps the storing of a new run, and may refuse it.
+Admit: TypeAlias = Callable[[str, str | None], AbstractAsyncContextManager[None]]
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class RunService:
+    """It implements `Runs`, which documents the methods that a remote client has too."""
+
+    def __init__(self, engine: Engine, caller: Caller = LOCAL, admit: Admit | None = None) -> None:
+        self.engine = engine
+        self.caller = caller
+        self._store = engine.store
+        self._admit = admit
+
+    # What can be started
+
+    async def definitions(self) -> list[Runnable]:
+        return [entry for entry in (await self.engine.catalog()).entries() if self.caller.may_start(entry.name)]
+
+    async def definition(self, name: str) -> Runnable:
+        self.caller.require_start(name)
+        return (await self.engine.catalog()).find(name)
+
+    async def params_schema(self, name: str) -> JsonObject | None:
+        return (await self.definition(name)).params
+
+    async def tools(self) -> list[JsonObject]:
+        gate, caller = (await self.engine.catalog()).services.tools, self.caller
+        if not self.engine.worker.takes_all:  # There may be no other process that makes the health checks.
+            await gate.check_health()
+        rows = await gate.report()
+        if caller.sees_all:
+            return rows
+        # Why a tool is down may name its address.
+        return [row | {"reason": None} for row in rows if not row.get("permission") or caller.may(row["permission"])]
+
+    async def tool(self, name: str) -> ToolInfo:
+        """A tool that the caller may call directly."""
+        self.caller.require("tools:call")
+        try:
+            tool = (await self.engine.catalog()).services.tools.describe(name)
+        except ToolError as error:
+            raise NotFound(error.message, code=error.code) from None
+        if tool.permission:
+            self.caller.require(tool.permission)
+        return tool
+
+    async def tool_schema(self, name: str) -> JsonObject:
+        return (await self.tool(name)).input_schema
+
+    # Starting
+
+    async def start(
+        self,
+        target: str | Runnable,
+        params: Mapping[str, object] | None = None,
+        *,
+        message: str | None = None,
+        id: str | None = None,
+        thread: str | None = None,
+        detach: bool = False,
+        previous: JsonObject | None = None,
+        context: JsonObject | None = None,
+    ) -> RunRecord:
+        """`previous` is the result of a schedule's last run. `context` is recorded with the start."""
+        self.caller.require_start(target if isinstance(target, str) else target.name)
+        self._require_usable(id)
+        thread_owner = None if thread is None else await self._thread_owner(thread)
+        params, context = {} if params is None else params, context or {}
+        new = await starting.check_start(
+            self.engine, self.caller, target, params, message=message, id=id, thread=thread, context=context
+        )
+        new.thread_owner = thread_owner
+        return await self._create(new, previous, detach=detach)
+
+    async def call_tool(self, name: str, args: Mapping[str, object], *, id: str | None = None) -> RunRecord:
+        await self.tool(name)
+        self._require_usable(id)
+        return await self._create(await starting.check_tool_call(self.engine, self.caller, name, args, id))
+
+    async def start_plan(
+        self,
+        goal: str,
+        *,
+        tools: Sequence[str] = ("*",),
+        model: str | None = None,
+        review: bool = True,
+        id: str | None = None,
+    ) -> RunRecord:
+        """Start a run in which a model writes a workflow for the goal, which then runs."""
+        self.caller.require_start(PLAN.name)
+        params = {"goal": goal, "tools": list(tools), "model": model, "review": review}
+        return await self._create(await starting.check_plan(self.engine, self.caller, params, id))
+
+    async def fork(self, id: str, asked: JsonObject) -> RunRecord:
+        """To say what a step gave, or that an effect may happen again, is to resolve it."""
+        source, request = await self._steerable(id), ForkRequest(**asked)
+        self._require_usable(request.id)
+        if source.kind == "tool":
+            await self.tool(source.name)
+        else:
+            self.caller.require_start(source.name)
+        if request.redo_effects or request.output is not UNEDITED:
+            self.caller.require("runs:resolve")
+        if request.output is not UNEDITED:
+            request = replace(request, output=await self._handed_in(request.output, "output"))
+        return await self._store_run(await check_fork(self.engine, source, request, self.caller))
+
+    # Looking
+
+    async def find(self, id: str) -> RunRecord:
+        """The refusal is the same whether or not another user has such a run."""
+        caller = self.caller
+        with suppress(NotFound):
+            if caller.sees((run := await self._store.runs.get(caller.tenant, id)).username):
+                return run
+        hint = "" if caller.sees_all or caller.via else " of yours; to reach another user's, a key needs runs:read"
+        raise NotFound(f"there is no run {id!r}{hint}")
+
+    async def show(self, id: str) -> JsonObject:
+        return await views.view(self.engine, await self.find(id))
+
+    async def events(self, id: str) -> list[JournalEvent]:
+        return list(map(views.describe_event, await views.whole_events(self._store, await self.find(id))))
+
+    async def records(self, limit: int, wanted: RunFilter, *, with_evals: bool = True) -> list[RunRecord]:
+        """The newest runs that the caller sees. They are always of the caller's tenant."""
+        caller, runs = self.caller, self._store.runs
+        if not (wanted.user is None or caller.sees(wanted.user)):
+            return []
+        wanted = replace(wanted, tenant=caller.tenant, user=wanted.user if caller.sees_all else caller.user)
+        return await (runs.newest(wanted, limit) if with_evals else newest_outside_evals(runs, wanted, limit))
+
+    async def newest(
+        self,
+        limit: int,
+        *,
+        statuses: Sequence[str] = (),
+        name: str | None = None,
+        thread: str | None = None,
+        user: str | None = None,
+    ) -> list[JsonObject]:
+        found = await self.records(limit, RunFilter(self.caller.tenant, statuses, name, user, thread))
+        return [await views.list_view(self.engine, run) for run in found]
+
+    async def follow(
+        self, id: str, on_event: Callable[[JournalEvent], None], on_live: Callable[[LiveEvent], None] | None = None
+    ) -> JsonObject:
+        """This process advances the run meanwhile, if no other does."""
+
+        async def hand_over(update: Update) -> None:
+            for live in update.live:
+                if on_live:
+                    on_live(live)
+            async for batch in follower.new_events(whole=False):
+                for event in batch:
+                    on_event(event)
+
+        with Follower(self.engine, await self.find(id)) as follower:
+            return await views.view(self.engine, await follower.until_rest(hand_over))
+
+    async def file_type(self, digest: str) -> str:
+        caller = self.caller
+        user = None if caller.sees_all else caller.user
+        if _DIGEST.fullmatch(digest) and (found := await self._store.owners.file_type(caller.tenant, digest, user)):
+            return found
+        raise NotFound(f"there is no file {digest!r}")
+
+    async def download(self, file: JsonObject) -> bytes:
+        if not self.caller.is_trusted:
+            await self.file_type(str(file["file"]))
+        return await self._store.blobs.get(self.caller.tenant, str(file["file"]))
+
+    # Steering
+
+    async def signal(self, id: str, name: str, data: Json = None) -> None:
+        run = await self._steerable(id)
+        data = await self._handed_in(data, "the signal's data")
+        waits = await views.open_waits(self.engine, run)
+        wait = next((each for each in waits if each["kind"] == "signal" and each["signal"] == name), {})
+        if found := violations(wait.get("schema", True), data):
+            raise UsageError(f"signal {name!r} does not fit its schema: {explain(found)}", code="bad_signal")
+        await self._post(
+            run, Kind.SIGNAL, Signal(name=require_label(name, "a signal's name"), data=data, **self._sent())
+        )
+
+    async def approve(self, id: str, wait: str | None, approved: bool, comment: str | None = None) -> None:
+        run = await self.find(id)
+        found = pick_wait(id, await views.open_waits(self.engine, run), ("approval",), wait)
+        self.caller.require_approver(found)
+        await self._answer(run, found, {"approved": approved, "comment": comment})
+
+    async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json = None) -> list[str]:
+        run = await self.find(id)
+        self.caller.require("runs:resolve")
+        output = await self._handed_in(output, "output")
+        found = pick_wait(id, await views.open_waits(self.engine, run), BLOCKING_WAITS, wait)
+        if resolution == "done":
+            await self._require_fitting(run, found, output)
+        await self._answer(run, found, {"resolution": resolution, "output": output})
+        if resolution != "retry" or run.status not in ENDED:
+            return []
+        ended = "was cancelled" if run.status == "cancelled" else "has failed"
+        return [f"recorded that it did not happen. Run {id} {ended}, so nothing is sent unless the run is retried"]
+
+    async def cancel(self, id: str, *, force: bool = False) -> None:
+        await self._post(await self._steerable(id), Kind.CANCEL, CancelRequest(force=force, **self._sent()))
+
+    async def retry(self, id: str) -> None:
+        """The run goes on with no more permissions than the caller has."""
+        request = RetryRequest(permissions=list(self.caller.permissions), **self._sent())
+        await self._post(await self._steerable(id), Kind.RETRY, request)
+
+    # What they share
+
+    async def _steerable(self, id: str) -> RunRecord:
+        run = await self.find(id)
+        self.caller.require_steering(run.username)
+        return run
+
+    def _require_usable(self, id: str | None) -> None:
+        if self.caller.key and id is not None and id.startswith(SCHEDULED_ID_PREFIX):
+            raise UsageError(f"ids that start with {SCHEDULED_ID_PREFIX!r} are kept for scheduled runs")
+
+    async def _thread_owner(self, thread: str) -> str | None:
+        """Whose a thread must be for the caller's turn. A new one becomes theirs only with its first run."""
+        caller = self.caller
+        require_label(thread, "a thread's name")
+        if caller.steers_all:
+            return None
+        # Anyone who cannot see the thread is refused by the store, which does not tell them that it exists.
+        if caller.sees_all and (owner := await self._store.owners.of_thread(caller.tenant, thread)):
+            caller.require_steering(owner)
+        return caller.user
+
+    async def _create(
+        self, new: starting.NewRun, previous: JsonObject | None = None, *, detach: bool = False
+    ) -> RunRecord:
+        await self._require_own_files(new.request, besides={file.digest for file in new.files})
+        new.context |= self.caller.provenance()
+        if previous:
+            starting.pass_on_output(previous, new)
+        return await self._store_run(new, detach=detach)
+
+    async def _store_run(self, new: starting.NewRun, *, detach: bool = False) -> RunRecord:
+        async with self._admit(self.caller.tenant, new.id) if self._admit else nullcontext():
+            return await starting.create_run(self.engine, new, detach=detach)
+
+    async def _handed_in(self, value: object, what: str) -> Json:
+        checked = checked_json(value, what)
+        await self._require_own_files(checked, besides=set())
+        return checked
+
+    async def _require_own_files(self, value: Json, besides: set[str]) -> None:
+        """A run reads any file of its tenant that it is handed, so callers may hand it only those that they see."""
+        if not self.caller.is_trusted:
+            for digest in set(_named_files(value)) - besides:
+                await self.file_type(digest)
+
+    async def _require_fitting(self, run: RunRecord, doubt: JsonObject, output: Json) -> None:
+        if doubt["kind"] != "in_doubt":
+            raise UsageError(f"a {doubt['kind']} run has no effect to call done; retry it or fail it")
+        # A doubt lacks its schema if its run ended without reaching the call again.
+        schema = doubt.get("schema") or (
+            "tool" in doubt and await self.engine.programs.output_schema(run, doubt["tool"])
+        )
+        if schema and (found := violations(schema, output)):
+            message = f"the output does not fit the schema of {doubt['tool']}: {explain(found)}"
+            raise UsageError(message, code="bad_output", details=violation_details(found))
+
+    async def _answer(self, run: RunRecord, wait: JsonObject, data: JsonObject) -> None:
+        if not await self._post(run, Kind.ANSWER, Answer(wait=wait["id"], data=data, **self._sent()), id=wait["id"]):
+            raise Conflict(f"wait {wait['id']} of run {run.id} has already been answered")
+
+    async def _post(self, run: RunRecord, kind: Kind, payload: MailPayload, id: str | None = None) -> bool:
+        posted = await self._store.inbox.post(run, Mail(kind, payload), nonce=self.engine.host.token(), id=id)
+        self._store.notifications.publish(DUE)
+        self._store.notifications.publish(run.uid)
+        return posted
+
+    def _sent(self) -> Sent:
+        return Sent(sent_at=self.engine.host.clock.now(), **self.caller.authorship())
+
+
+def _named_files(value: Json) -> Iterator[str]:
+    unseen = [value]
+    while unseen:
+        item = unseen.pop()
+        if isinstance(item, dict):
+            if isinstance(digest := item.get("file"), str) and _DIGEST.fullmatch(digest):
+                yield digest
+            unseen += item.values()
+        elif isinstance(item, list):
+            unseen += item

@@ -1,0 +1,103 @@
+"""Runs, waits and events as callers see them."""
+
+import zlib
+
+from hames.clock import iso_time
+from hames.errors import NotFound
+from hames.journal.events import ENDED, Event, JournalEvent
+from hames.journal.state import RunState
+from hames.journal.summary import summarize
+from hames.journal.values import NO_USAGE, JsonObject, encode
+from hames.runs.interface import NO_CODE, THREAD_IN_DOUBT
+from hames.runtime.engine import Engine
+from hames.store.records import RunRecord
+from hames.store.store import Store
+
+# How long another process gets to claim a run that this one cannot advance.
+OTHERS_CLAIM_WITHIN_S = 1.0
+
+
+async def view(engine: Engine, run: RunRecord, *, exact: bool = True) -> JsonObject:
+    """The run as users get it. Without `exact`, a run under way shows its last stored summary, which is cheap."""
+    if exact and not (run.summary and run.is_settled):
+        summary = summarize(RunState(await engine.store.journals.read(run.uid, limit=run.next_seq)))
+    else:
+        summary = await engine.store.journals.summary(run)
+    summary = await engine.store.blobs.restore(run.tenant, summary)
+    waits = await _with_control_fields(engine, run, summary["waits"]) + await outside_waits(engine, run)
+    return describe(run, summary | {"waits": waits})
+
+
+async def list_view(engine: Engine, run: RunRecord) -> JsonObject:
+    """As `view` without `exact`. A run that cannot be read says so, and does not break the list that it is in."""
+    try:
+        return await view(engine, run, exact=False)
+    except (NotFound, ValueError, RecursionError, zlib.error) as error:
+        problem = {"code": "unreadable", "message": f"the run's record cannot be read: {error}", "path": None}
+        blank: JsonObject = {"output": None, "error": None, "stop_reason": None, "tasks": {}, "waits": []}
+        return describe(run, blank | {"usage": NO_USAGE.to_json()}) | {"error": problem}
+
+
+async def lacks_worker(engine: Engine, run: RunRecord, for_s: float) -> bool:
+    """Whether a run has been due for this long, and neither this worker nor a known one has its code."""
+    is_due = run.owner is None and run.wake_at is not None and run.wake_at + for_s <= engine.host.clock.now()
+    if not is_due or run.kind != "python":
+        return False
+    return not (await engine.worker.may_take(run) or await engine.worker.is_bound_elsewhere(run))
+
+
+async def outside_waits(engine: Engine, run: RunRecord) -> list[JsonObject]:
+    """What keeps a queued run from starting. Its journal cannot say that, since no worker has it."""
+    if run.status != "queued":
+        return []
+    earlier = await engine.store.runs.current_turn(run) if run.held else None
+    if earlier and earlier.ended_at is not None:
+        message = f"an effect of run {earlier.id}, an earlier turn of this thread, is in doubt; resolve it there"
+        shown = {"id": THREAD_IN_DOUBT, "message": message, "blocked_by": earlier.id}
+    elif await lacks_worker(engine, run, OTHERS_CLAIM_WITHIN_S):
+        message = f"no worker has the code of {run.name}; start one that has it, or cancel the run"
+        shown = {"id": NO_CODE, "message": message}
+    else:
+        return []
+    return [shown | {"kind": "timer", "path": "", "since": iso_time(run.wake_at or run.created_at)}]
+
+
+async def _with_control_fields(engine: Engine, run: RunRecord, waits: list[JsonObject]) -> list[JsonObject]:
+    """Format 1 masked the signal and the permission of a wait. They are mended for good when the run next wakes."""
+    if run.format > 1 or b"${" not in encode(waits):
+        return waits
+    secrets = await engine.programs.secrets_of(run)
+    return [secrets.with_control_fields({"shown": wait})["shown"] for wait in waits]
+
+
+async def open_waits(engine: Engine, run: RunRecord) -> list[JsonObject]:
+    return await _with_control_fields(engine, run, await engine.store.open_waits(run))
+
+
+async def whole_events(store: Store, run: RunRecord) -> list[Event]:
+    """A run's events, with their large fields loaded."""
+    events = await store.journals.read(run.uid)
+    for event in events:
+        event.data = await store.blobs.restore(run.tenant, event.data)
+    return events
+
+
+def describe_event(event: Event) -> JournalEvent:
+    return {"seq": event.seq, "kind": event.kind, "path": event.path, "at": iso_time(event.at), "data": event.data}
+
+
+def describe(run: RunRecord, summary: JsonObject) -> JsonObject:
+    if run.status not in ENDED:  # a retry leaves the last ending in the summary until the run is next released
+        summary = summary | {"output": None, "error": None, "stop_reason": None}
+    return {
+        "id": run.id,
+        "name": run.name,
+        "status": run.status,
+        **{name: summary[name] for name in ("output", "error", "stop_reason", "tasks", "waits", "usage")},
+        "kind": run.kind,
+        "version": run.version,
+        "user": run.username,
+        "thread": run.thread,
+        "created_at": iso_time(run.created_at),
+        "ended_at": None if run.ended_at is None else iso_time(run.ended_at),
+    }

@@ -1,0 +1,100 @@
+"""What every request passes before its route. A route under /v1 cannot be left open by mistake, and no body is read
+for a caller without a key."""
+
+import asyncio
+import re
+from urllib.parse import unquote
+
+from fastapi import Request
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from hames.errors import HamesError, StoreUnavailable, Unauthorized, UsageError
+from hames.runs.caller import Caller, key_holder
+from hames.server.problems import answer_error
+from hames.server.state import ServerState
+from hames.store.commits import PATIENCE_S
+from hames.telemetry.logs import current_request_id
+
+UPLOADS = "/v1/files"
+SYNC = "/v1/sync"
+_GUARDED = re.compile(r"/(v1|mcp)(/|$)")
+
+
+def is_guarded(path: str) -> bool:
+    return bool(_GUARDED.match(path))
+
+
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, server: ServerState) -> None:
+        self._app = app
+        self._server = server
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = _keeping_escaped_slashes(scope["raw_path"])
+        request, limits = Request(scope), self._server.engine.settings.server
+        is_upload = scope["path"] == UPLOADS
+        larger_limits = {UPLOADS: limits.max_upload_bytes, SYNC: limits.max_sync_bytes}
+        try:
+            if is_guarded(scope["path"]):
+                request.state.caller = await self._authenticate(request)
+            receive = _limited(request, receive, larger_limits.get(scope["path"], limits.max_body_bytes))
+        except (HamesError, HTTPException) as error:
+            await (await answer_error(request, error))(scope, receive, send)
+            return
+        if request.headers.get("content-type", "").startswith("application/x-www-form") and not is_upload:
+            MutableHeaders(scope=scope)["content-type"] = "application/json"  # what `curl -d` means by it
+        await self._app(scope, receive, send)
+
+    async def _authenticate(self, request: Request) -> Caller:
+        engine = self._server.engine
+        user, roles = header_text(request.headers.get("hames-user")), header_text(request.headers.get("hames-roles"))
+        try:
+            async with asyncio.timeout(PATIENCE_S):  # Reads from PostgreSQL wait until an outage is over.
+                key = await engine.store.keys.find(bearer_token(request))
+        except TimeoutError:
+            raise StoreUnavailable("the store does not answer") from None
+        if key is None:
+            raise Unauthorized("this needs the header `Authorization: Bearer KEY`, with a key that is not revoked")
+        caller = key_holder(engine.settings, key, current_request_id.get())
+        if user is not None:
+            return caller.acting_for(engine.settings, user, None if roles is None else roles.replace(",", " ").split())
+        if roles is not None:
+            raise UsageError("the header Hames-Roles goes with Hames-User")
+        return caller
+
+
+def bearer_token(request: Request) -> str:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def header_text(value: str | None) -> str | None:
+    """A name in a header is UTF-8, percent-encoded where the client allows only ASCII."""
+    try:
+        return value and unquote(value.encode("latin-1"), errors="strict")
+    except UnicodeError as error:
+        raise UsageError("a header that holds a name must be UTF-8") from error
+
+
+def _keeping_escaped_slashes(raw_path: bytes) -> str:
+    """Ids and names may hold a slash. Routes see %2F and %25 as they came, and `Segment` decodes them."""
+    return "/".join(unquote(part).replace("%", "%25").replace("/", "%2F") for part in raw_path.split(b"/"))
+
+
+def _limited(request: Request, receive: Receive, limit_bytes: int) -> Receive:
+    too_large = HTTPException(413, f"the body is over the limit of {limit_bytes:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limit_bytes:
+        raise too_large
+    received = 0
+
+    async def counting() -> Message:
+        nonlocal received
+        message = await receive()
+        received += len(message.get("body", b""))
+        if received > limit_bytes:
+            raise too_large
+        return message
+
+    return counting

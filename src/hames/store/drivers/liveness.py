@@ -1,0 +1,90 @@
+"""Which workers are alive, on one machine."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import apsw
+
+STALE_FILE_S = 24 * 3600
+
+
+class FileLiveness:
+    """A worker holds a lock on a file of its own and keeps touching it. A free lock is a dead worker; an old
+    time is a frozen one.
+
+    The lock is SQLite's: it is portable, no child inherits it, and it tells apart two holders in one process.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._locks: dict[str, apsw.Connection] = {}
+
+    async def join(self, worker: str, lease_s: float) -> None:
+        self._folder.mkdir(exist_ok=True)
+        self._locks[worker] = _lock(self._file(worker), apsw.SQLITE_OPEN_CREATE)
+        for file in self._folder.glob("*.lock"):
+            if _age_s(file) > STALE_FILE_S:
+                await self.is_alive(file.stem, lease_s)
+
+    def renew(self, worker: str) -> None:
+        os.utime(self._file(worker))
+
+    async def leave(self, worker: str) -> None:
+        self._locks.pop(worker).close()
+        self._file(worker).unlink(missing_ok=True)
+
+    async def is_alive(self, worker: str, lease_s: float) -> bool:
+        file = self._file(worker)
+        try:
+            _lock(file).close()
+        except apsw.BusyError:
+            return _age_s(file) < lease_s
+        except apsw.CantOpenError:
+            return file.exists() and _age_s(file) < lease_s
+        file.unlink(missing_ok=True)
+        return False
+
+    def workers(self) -> list[str]:
+        """All that have joined and not left, the dead among them."""
+        return [file.stem for file in self._folder.glob("*.lock")]
+
+    def _file(self, worker: str) -> Path:
+        return self._folder / f"{worker}.lock"
+
+
+class MemoryLiveness:
+    """For a store that only this process can see."""
+
+    def __init__(self) -> None:
+        self._workers: set[str] = set()
+
+    async def join(self, worker: str, lease_s: float) -> None:
+        self._workers.add(worker)
+
+    def renew(self, worker: str) -> None:
+        """Nothing expires within one process."""
+
+    async def leave(self, worker: str) -> None:
+        self._workers.discard(worker)
+
+    async def is_alive(self, worker: str, lease_s: float) -> bool:
+        return worker in self._workers
+
+
+def _lock(file: Path, flags: int = 0) -> apsw.Connection:
+    connection = apsw.Connection(str(file), flags=apsw.SQLITE_OPEN_READWRITE | flags)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(connection.close)
+        connection.pragma("journal_mode", "off")
+        connection.execute("BEGIN EXCLUSIVE")
+        on_failure.pop_all()
+    return connection
+
+
+def _age_s(file: Path) -> float:
+    try:
+        return time.time() - file.stat().st_mtime
+    except FileNotFoundError:
+        return float("inf")

@@ -1,0 +1,84 @@
+"""The schema is the files in migrations/, applied in order. A released one never changes.
+
+`0002_name.sql` runs on every database; `0002_name.sqlite.sql` or `0002_name.postgres.sql` on that one alone.
+"""
+
+import re
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+
+from hames.errors import UsageError
+from hames.store.commits import GroupCommit
+from hames.store.drivers.database import Database, Transaction
+
+_MIGRATIONS = files("hames.store") / "migrations"
+_IS_SET_UP = {
+    "sqlite": "SELECT 1 FROM sqlite_master WHERE name = 'schema_versions'",
+    "postgres": "SELECT 1 WHERE to_regclass('schema_versions') IS NOT NULL",
+}
+_MIGRATION_LOCK = "SELECT pg_advisory_xact_lock(7285)"
+
+
+async def migrate(database: Database, commits: GroupCommit, folder: Traversable | None = None) -> None:
+    scripts = _scripts(folder or _MIGRATIONS, database.dialect)
+
+    async def apply_missing(transaction: Transaction) -> None:
+        if database.dialect == "postgres":
+            await transaction.execute(_MIGRATION_LOCK)
+        await transaction.execute_script("CREATE TABLE IF NOT EXISTS schema_versions (version BIGINT PRIMARY KEY)")
+        applied = {row[0] for row in await transaction.execute("SELECT version FROM schema_versions")}
+        if unknown := applied - scripts.keys():
+            raise UsageError(
+                f"this store has schema version {max(unknown)}, and this Hames knows up to {max(scripts)}: upgrade it",
+                code="newer_store",
+            )
+        for version in sorted(scripts.keys() - applied):
+            for script in scripts[version]:
+                await transaction.execute_script(script.read_text("utf-8"))
+            await transaction.execute("INSERT INTO schema_versions VALUES ($1)", version)
+
+    # An up-to-date store opens without the write lock.
+    set_up = await database.read(_IS_SET_UP[database.dialect])
+    if not set_up or {row[0] for row in await database.read("SELECT version FROM schema_versions")} != scripts.keys():
+        await commits.write(apply_missing)
+
+
+def table_names() -> set[str]:
+    scripts = "\n".join(script.read_text("utf-8") for script in _MIGRATIONS.iterdir())
+    return set(re.findall(r"CREATE TABLE (?:IF NOT EXISTS )?(\w+)", scripts))
+
+
+def _scripts(folder: Traversable, dialect: str) -> dict[int, list[Traversable]]:
+    scripts: dict[int, list[Traversable]] = {}
+    for script in sorted(folder.iterdir(), key=lambda script: script.name.count(".")):
+        stem, *suffixes = script.name.split(".")
+        for_version = scripts.setdefault(int(stem.partition("_")[0]), [])
+        if suffixes in (["sql"], [dialect, "sql"]):
+            for_version.append(script)
+    return scripts
+
+
+_COLUMNS = {
+    "sqlite": """
+        SELECT listed.name, info.name, lower(info.type)
+        FROM pragma_table_list AS listed JOIN pragma_table_info(listed.name) AS info
+        WHERE listed.schema = 'main' AND listed.type = 'table'
+        ORDER BY listed.name, info.cid
+    """,
+    "postgres": """
+        SELECT table_name::text, column_name::text, data_type::text
+        FROM information_schema.columns JOIN information_schema.tables USING (table_schema, table_name)
+        WHERE table_schema = current_schema() AND table_type = 'BASE TABLE' AND is_generated = 'NEVER'
+        ORDER BY table_name, ordinal_position
+    """,
+}
+
+
+async def describe_tables(database: Database) -> dict[str, dict[str, str]]:
+    """Each table's columns, and their types. Another application's tables in the same schema are left out."""
+    ours = table_names()
+    tables: dict[str, dict[str, str]] = {}
+    for table, column, column_type in await database.scan(_COLUMNS[database.dialect]):
+        if table in ours:
+            tables.setdefault(table, {})[column] = column_type
+    return tables

@@ -1,0 +1,1 @@
+"""Looking after a store: erasure, retention, archiving and backups."""

@@ -1,0 +1,76 @@
+"""Effect keys that span runs: one step at a time may hold a key, and a finished key keeps its outcome."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from hames.journal.events import ENDED
+from hames.store.commits import GroupCommit
+from hames.store.drivers.database import Transaction
+from hames.store.records import RunRecord
+
+
+class KeyChange(NamedTuple):
+    """Written in the same transaction as the event that causes it."""
+
+    key: str
+    change: Literal["sent", "released", "finished"]
+    outcome: bytes | None = None
+    files: Sequence[str] = ()  # the digests of those in the outcome, which must outlive the run
+
+
+class KeyHolder(NamedTuple):
+    run_id: str | None
+    outcome: bytes | None
+    is_stuck: bool  # its run is blocked or has ended, so with no outcome the effect is in doubt
+
+
+class EffectKeys:
+    def __init__(self, commits: GroupCommit) -> None:
+        self._commits = commits
+
+    async def claim(self, run: RunRecord, path: str, key: str, overruled: bytes | None = None) -> KeyHolder | None:
+        """Take the key and return None, or say who has it. An `overruled` outcome is dropped."""
+
+        async def work(transaction: Transaction) -> KeyHolder | None:
+            # The empty update locks a row that is there, and returns it.
+            [(holder, holder_path, sent, outcome)] = await transaction.execute(
+                "INSERT INTO effect_keys VALUES ($1, $2, $3, $4, FALSE, NULL) ON CONFLICT (tenant, key) "
+                "DO UPDATE SET sent = effect_keys.sent RETURNING run, path, sent, outcome",
+                *(run.tenant, key, run.uid, path),
+            )
+            if (holder, holder_path) == (run.uid, path) and outcome is None:
+                return None
+            rows = await transaction.execute("SELECT id, status FROM runs WHERE uid = $1", holder)
+            is_held = sent or (rows and rows[0][1] not in ENDED)
+            if is_held and (outcome is None or outcome != overruled):
+                id, status = rows[0] if rows else (None, None)
+                return KeyHolder(id, outcome, status in ("blocked", *ENDED))
+            await transaction.execute(
+                "UPDATE effect_keys SET run = $3, path = $4, sent = FALSE, outcome = NULL "
+                "WHERE tenant = $1 AND key = $2",
+                *(run.tenant, key, run.uid, path),
+            )
+            return None
+
+        return await self._commits.write(work, patient=True)
+
+
+async def change_key(transaction: Transaction, run: RunRecord, change: KeyChange) -> None:
+    held = "WHERE tenant = $1 AND key = $2 AND run = $3"
+    if change.change == "released":
+        await transaction.execute(f"DELETE FROM effect_keys {held}", run.tenant, change.key, run.uid)
+    else:
+        await transaction.execute(
+            f"UPDATE effect_keys SET sent = TRUE, outcome = $4 {held}", run.tenant, change.key, run.uid, change.outcome
+        )
+    if change.files:
+        await transaction.execute(
+            "INSERT INTO blob_holders SELECT $1, tenant, digest FROM blobs WHERE tenant = $2 AND digest = ANY($3) "
+            "ON CONFLICT DO NOTHING",
+            *(keys_of(run), run.tenant, list(change.files)),
+        )
+
+
+def keys_of(run: RunRecord) -> str:
+    """The holder of the files in the outcomes of a run's keys. Pruning the run keeps both."""
+    return f"keys:{run.uid}"

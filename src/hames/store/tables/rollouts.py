@@ -1,0 +1,79 @@
+"""Rollouts, and the runs that each has counted. A rollout's state is JSON with an `id` and a `name`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hames.journal.values import JsonObject, decode, encode
+from hames.store.commits import GroupCommit
+from hames.store.drivers.database import Database, Transaction
+
+
+class CountedRun(NamedTuple):
+    rollout: str
+    run: str
+    tenant: str
+    version: str
+    failed: bool
+    tokens: int
+    usd: float | None
+    took_s: float
+
+
+class RolloutTable:
+    def __init__(self, database: Database, commits: GroupCommit) -> None:
+        self._database = database
+        self._commits = commits
+
+    async def all(self) -> list[JsonObject]:
+        return [decode(state) for (state,) in await self._database.read("SELECT state FROM rollouts ORDER BY name")]
+
+    async def update(self, name: str, change: Callable[[JsonObject | None], JsonObject | None]) -> None:
+        """None stands for no rollout. One that is replaced or removed takes its counted runs with it."""
+
+        async def work(transaction: Transaction) -> None:
+            old = await _locked(transaction, name)
+            new = change(old)
+            if old and (new is None or new["id"] != old["id"]):
+                await transaction.execute("DELETE FROM rollout_runs WHERE rollout = $1", old["id"])
+            await _save(transaction, name, new)
+
+        await self._commits.write(work)
+
+    async def count(self, name: str, run: CountedRun, change: Callable[[JsonObject], JsonObject]) -> JsonObject | None:
+        """Add a run to its rollout, if that is still running, and return the new state.
+
+        A run that is retried counts once, with its first ending.
+        """
+
+        async def work(transaction: Transaction) -> JsonObject | None:
+            state = await _locked(transaction, name)
+            if state is None or state["id"] != run.rollout or state["state"] != "running":
+                return None
+            sql = "INSERT INTO rollout_runs VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING RETURNING 1"
+            if await transaction.execute(sql, *run):
+                await _save(transaction, name, state := change(state))
+            return state
+
+        return await self._commits.write(work, patient=True)
+
+    async def totals(self, id: str, version: str, tenant: str | None) -> tuple[int, int, list[float | None]]:
+        """How many runs there were, how many failed, and their mean tokens, dollars and seconds."""
+        [(runs, failed, *means)] = await self._database.scan(
+            "SELECT COUNT(*), COUNT(*) FILTER (WHERE failed), AVG(tokens), AVG(usd), AVG(took_s) FROM rollout_runs "
+            "WHERE rollout = $1 AND version = $2 AND tenant = COALESCE($3, tenant)",
+            *(id, version, tenant),
+        )
+        return runs, failed, [None if mean is None else float(mean) for mean in means]
+
+
+async def _locked(transaction: Transaction, name: str) -> JsonObject | None:
+    rows = await transaction.execute("SELECT state FROM rollouts WHERE name = $1 FOR UPDATE", name)
+    return decode(rows[0][0]) if rows else None
+
+
+async def _save(transaction: Transaction, name: str, state: JsonObject | None) -> None:
+    if state is None:
+        await transaction.execute("DELETE FROM rollouts WHERE name = $1", name)
+    else:
+        sql = "INSERT INTO rollouts VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET state = excluded.state"
+        await transaction.execute(sql, name, encode(state))

@@ -1,0 +1,223 @@
+"""Finding runs, and moving their ownership."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hames.errors import NotFound
+from hames.journal.events import FORMAT, Kind
+from hames.journal.values import is_label
+from hames.store.commits import GroupCommit
+from hames.store.drivers.database import Database, Transaction
+from hames.store.records import COLUMNS, RunRecord
+from hames.store.tables.threads import UNFINISHED
+
+# To end a run, or to settle the doubts of one that has ended, a worker does not need its code.
+_NEEDS_NO_CODE = (
+    "(kind != 'python' OR ended_at IS NOT NULL OR EXISTS "
+    f"(SELECT 1 FROM inbox WHERE run = runs.uid AND number > runs.mail_read AND inbox.kind = '{Kind.CANCEL}'))"
+)
+
+
+# It hops from tenant to tenant in the index, and so passes over the runs that have ended.
+_COUNT_BY_STATUS = """
+    WITH RECURSIVE tenants (name) AS (
+        SELECT min(tenant) FROM runs
+        UNION ALL SELECT (SELECT min(tenant) FROM runs WHERE tenant > tenants.name) FROM tenants
+        WHERE tenants.name IS NOT NULL
+    )
+    SELECT status, count(*) FROM runs WHERE tenant IN (SELECT name FROM tenants) AND status = ANY($1) GROUP BY status
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class RunFilter:
+    tenant: str
+    statuses: Sequence[str] = ()
+    name: str | None = None
+    user: str | None = None
+    thread: str | None = None
+    since: float | None = None
+    until: float | None = None
+    id_prefix: str | None = None
+    needs_answer: bool = False
+    before_uid: str | None = None  # the last run of the previous page
+
+
+class RunTable:
+    def __init__(self, database: Database, commits: GroupCommit) -> None:
+        self._database = database
+        self._commits = commits
+
+    async def find(self, tenant: str, id: str) -> RunRecord | None:
+        return next(iter(await self._select("id = $1 AND tenant = $2", id, tenant)), None)
+
+    async def get(self, tenant: str, id: str) -> RunRecord:
+        if run := is_label(id) and await self.find(tenant, id):
+            return run
+        raise NotFound(f"there is no run {id!r}")
+
+    async def finished(self, before: float, size: int, where: str = "TRUE") -> AsyncIterator[list[RunRecord]]:
+        """Pages of the finished runs that ended before this time, oldest first."""
+        after: tuple[float | None, str] = (0.0, "")
+        while rows := await self._database.scan(
+            f"SELECT {COLUMNS} FROM runs WHERE ended_at IS NOT NULL AND {where} AND ended_at < $1 "
+            "AND (ended_at, uid) > ($2, $3) ORDER BY ended_at, uid LIMIT $4",
+            *(before, *after, size),
+        ):
+            runs = [RunRecord(*row) for row in rows]
+            yield [run for run in runs if run.is_finished]
+            after = (runs[-1].ended_at, runs[-1].uid)
+
+    async def count_by_status(self, statuses: Sequence[str]) -> dict[str, int]:
+        counted = {row[0]: row[1] for row in await self._database.scan(_COUNT_BY_STATUS, list(statuses))}
+        return {status: counted.get(status, 0) for status in statuses}
+
+    async def longest_delay_s(self, now: float) -> float:
+        """How long a due run has had no worker."""
+        sql = "SELECT wake_at FROM runs WHERE wake_at <= $1 AND owner IS NULL AND NOT held ORDER BY wake_at LIMIT 1"
+        return next((now - wake_at for (wake_at,) in await self._database.scan(sql, now)), 0.0)
+
+    async def by_uids(self, uids: list[str]) -> list[RunRecord]:
+        return await self._select("uid = ANY($1)", uids)
+
+    async def newest(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
+        """One query to a status: given a list, SQLite would walk all the tenant's runs to find a rare one."""
+        statuses: list[str | None] = [*set(wanted.statuses)] or [None]
+        runs = {run.uid: run for status in statuses for run in await self._newest_with(status, wanted, limit)}
+        return [runs[uid] for uid in sorted(runs, reverse=True)[:limit]]
+
+    async def _newest_with(self, status: str | None, wanted: RunFilter, limit: int) -> list[RunRecord]:
+        # A thread is short, so its own index and a sort beat every other index.
+        unindexed = " || ''" if wanted.thread else ""
+        terms: dict[str, Any] = {
+            "tenant = ?": wanted.tenant,
+            f"status{unindexed} = ?": status,
+            f"name{unindexed} = ?": wanted.name,
+            f"username{unindexed} = ?": wanted.user,
+            "thread = ?": wanted.thread,
+            "created_at >= ?": wanted.since,
+            "created_at < ?": wanted.until,
+            f"substr(id, 1, {len(wanted.id_prefix or '')}) = ?": wanted.id_prefix,
+            "uid < ?": wanted.before_uid,
+        }
+        given = {term: value for term, value in terms.items() if value is not None}
+        where = " AND ".join(term.replace("?", f"${number}") for number, term in enumerate(given, 1))
+        if wanted.needs_answer:
+            where += " AND needs_answer"
+        # The inner query reads one index alone, which also holds the columns that it filters by.
+        page = f"SELECT uid FROM runs WHERE {where} ORDER BY uid{unindexed} DESC LIMIT {limit:d}"
+        rows = await self._database.scan(f"SELECT {COLUMNS} FROM runs WHERE uid IN ({page})", *given.values())
+        return [RunRecord(*row) for row in rows]
+
+    async def earlier_turns(self, run: RunRecord, limit: int) -> list[RunRecord]:
+        """The turns before this run on its thread, latest first."""
+        return await self._select(
+            "tenant = $1 AND thread = $2 AND turn < $3 ORDER BY turn DESC LIMIT $4",
+            *(run.tenant, run.thread, run.turn, limit),
+        )
+
+    async def current_turn(self, run: RunRecord) -> RunRecord | None:
+        """The run that a held one waits behind."""
+        unfinished = f"tenant = $1 AND thread = $2 AND {UNFINISHED} ORDER BY turn LIMIT 1"
+        return next(iter(await self._select(unfinished, run.tenant, run.thread)), None)
+
+    async def due(
+        self, now: float, *, python_names: list[str], limit: int, tenant: str | None = None
+    ) -> list[RunRecord]:
+        """Runs with no owner whose time has come, and that a worker with these Python programs may advance."""
+        of_tenant, args = ("", []) if tenant is None else ("tenant = $5 AND ", [tenant])
+        return await self._select(
+            f"{of_tenant}wake_at <= $1 AND owner IS NULL AND format <= $2 "
+            f"AND (name = ANY($3) OR {_NEEDS_NO_CODE}) ORDER BY wake_at LIMIT $4",
+            *(now, FORMAT, python_names, limit, *args),
+        )
+
+    async def due_and_bound_to(self, now: float, worker: str, limit: int) -> list[RunRecord]:
+        where = "wake_at <= $1 AND owner IS NULL AND bound_to = $2 ORDER BY wake_at LIMIT $3"
+        return await self._select(where, now, worker, limit)
+
+    async def needs_code(self, run: RunRecord) -> bool:
+        """Whether only a worker that has the run's Python code can take it further."""
+        if run.kind != "python":
+            return False
+        return not await self._database.read(f"SELECT 1 FROM runs WHERE uid = $1 AND {_NEEDS_NO_CODE}", run.uid)
+
+    async def tenants_with_due(self, now: float) -> list[str]:
+        """Hops along the index from tenant to tenant, so the length of their queues does not matter."""
+        rows = await self._database.read(
+            "WITH RECURSIVE tenants (name) AS ("
+            "SELECT MIN(tenant) FROM runs WHERE wake_at IS NOT NULL UNION ALL "
+            "SELECT (SELECT MIN(tenant) FROM runs WHERE wake_at IS NOT NULL AND tenant > tenants.name) "
+            "FROM tenants WHERE tenants.name IS NOT NULL) "
+            "SELECT name FROM tenants WHERE EXISTS (SELECT 1 FROM runs WHERE tenant = tenants.name AND wake_at <= $1)",
+            now,
+        )
+        return [row[0] for row in rows]
+
+    async def count_queued(self, tenant: str, at_most: int) -> int:
+        [(count,)] = await self._database.read(
+            "SELECT COUNT(*) FROM (SELECT 1 FROM runs WHERE tenant = $1 AND status = 'queued' LIMIT $2) AS queued",
+            *(tenant, at_most),
+        )
+        return int(count)
+
+    async def possibly_in_doubt(self) -> list[RunRecord]:
+        """Doubt outlasts a run's end. A run that is merely waiting has none."""
+        rows = await self._database.scan(f"SELECT {COLUMNS} FROM runs WHERE needs_answer AND status <> 'waiting'")
+        return [RunRecord(*row) for row in rows]
+
+    async def with_mail(self, owner: str) -> list[str]:
+        rows = await self._database.read("SELECT uid FROM runs WHERE owner = $1 AND mail_posted > mail_read", owner)
+        return [row[0] for row in rows]
+
+    async def next_wake_at(self, after: float) -> float | None:
+        [(wake_at,)] = await self._database.read("SELECT MIN(wake_at) FROM runs WHERE wake_at > $1", after)
+        return None if wake_at is None else float(wake_at)
+
+    async def owners(self) -> list[str]:
+        return [row[0] for row in await self._database.read("SELECT DISTINCT owner FROM runs WHERE owner IS NOT NULL")]
+
+    async def claim(self, run: RunRecord, worker: str) -> RunRecord | None:
+        """Take a run that nobody has taken since `run` was read."""
+        return await self._commits.write_in_bulk(_claim_all, (run, worker), patient=True)
+
+    def take_from(self, worker: str, now: float, *, uid: str | None = None) -> asyncio.Future[None]:
+        """Fence a dead worker off from its runs, or from one of them, and make them due."""
+
+        async def work(transaction: Transaction) -> None:
+            await transaction.execute(
+                "UPDATE runs SET owner = NULL, epoch = epoch + 1, crashes = crashes + 1, wake_at = $2, "
+                "status = CASE WHEN ended_at IS NULL THEN 'queued' ELSE status END "
+                "WHERE owner = $1 AND uid = COALESCE($3, uid)",
+                *(worker, now, uid),
+            )
+
+        return self._commits.write(work, patient=True)
+
+    async def bind(self, run: RunRecord, worker: str | None) -> None:
+        sql = "UPDATE runs SET bound_to = $2 WHERE uid = $1"
+        await self._commits.write(lambda transaction: transaction.execute(sql, run.uid, worker))
+
+    async def _select(self, where: str, *args: Any) -> list[RunRecord]:
+        return [
+            RunRecord(*row) for row in await self._database.read(f"SELECT {COLUMNS} FROM runs WHERE {where}", *args)
+        ]
+
+
+async def _claim_all(transaction: Transaction, claims: list[tuple[RunRecord, str]]) -> list[RunRecord | None]:
+    uids = [run.uid for run, _ in claims]
+    free = await transaction.execute(
+        "SELECT uid FROM runs WHERE uid = ANY($1) AND owner IS NULL ORDER BY uid FOR UPDATE SKIP LOCKED", uids
+    )
+    locked = {row[0] for row in free}
+    await transaction.execute_many(
+        f"UPDATE runs SET owner = $3, epoch = epoch + 1, wake_at = NULL, format = {FORMAT}, "
+        "status = CASE WHEN ended_at IS NULL THEN 'running' ELSE status END WHERE uid = $1 AND epoch = $2",
+        [(run.uid, run.epoch, worker) for run, worker in claims if run.uid in locked],
+    )
+    # Read back, since an earlier try of this transaction may have committed and lost its reply.
+    rows = await transaction.execute(f"SELECT {COLUMNS} FROM runs WHERE uid = ANY($1)", uids)
+    current = {(run.uid, run.epoch, run.owner): run for run in (RunRecord(*row) for row in rows)}
+    return [current.get((run.uid, run.epoch + 1, worker)) for run, worker in claims]

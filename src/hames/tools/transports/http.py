@@ -1,0 +1,213 @@
+"""One HTTP exchange, and what its ending says about the effect.
+
+Only a connection that was never made, or a 4xx, means that nothing happened. All else is an unknown outcome.
+"""
+
+import asyncio
+import json
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import NoReturn
+
+import aiohttp
+from yarl import URL
+
+from hames.clock import retry_after_s
+from hames.definitions.base import Effect
+from hames.definitions.templates.engine import as_text
+from hames.errors import OutcomeUnknown, ToolError
+from hames.journal.secrets import shorten
+from hames.journal.values import File, Json
+from hames.kernel.steps import Attempt
+from hames.tools.contract import BadArguments, UnusableReply, reply_too_large, traceparent
+from hames.tools.transports.egress import EgressPolicy, GuardedResolver
+
+MAX_REDIRECTS = 10
+MAX_URL_CHARS = 16_000
+MAX_RETRY_AFTER_S = 300
+ERROR_EXCERPT_BYTES = 500
+ERROR_BODY_TIMEOUT_S = 0.25
+# A `once` sent just as the server drops an idle connection would be in doubt. Common servers wait 2 s or more.
+ONCE_KEEPALIVE_S = 1.0
+KEEPALIVE_S = 15.0
+_NOT_IN_HEADERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+_HEADERS_FOR_ANY_HOST = ("accept", "content-type", "idempotency-key", "traceparent", "user-agent")
+
+
+@dataclass(slots=True)
+class HttpRequest:
+    method: str
+    url: URL
+    headers: dict[str, str]
+    body: bytes | None = None
+    effect: Effect = "read"
+    trusted: bool = True  # its host is written in a definition
+
+
+class HttpClient:
+    def __init__(self, egress: EgressPolicy, max_reply_bytes: int) -> None:
+        self._egress = egress
+        self._max_reply_bytes = max_reply_bytes
+        self._sessions: dict[tuple[bool, bool], aiohttp.ClientSession] = {}
+
+    async def call(self, attempt: Attempt, request: HttpRequest) -> object:
+        """Send a step's request, and give its reply as JSON, text or a `File`."""
+        request.headers["traceparent"] = traceparent(attempt.run.record.uid, attempt.path)
+        if attempt.key:
+            request.headers["Idempotency-Key"] = attempt.key
+        response, body = await self.fetch(request)
+        return decode_reply(response, body)
+
+    async def fetch(self, request: HttpRequest) -> tuple[aiohttp.ClientResponse, bytes]:
+        """A 2xx reply, or an error."""
+        for _ in range(MAX_REDIRECTS + 1):
+            try:
+                response, body = await self._exchange(request)
+            except (aiohttp.ClientConnectorError, aiohttp.InvalidURL) as error:
+                message = f"cannot connect to {request.url.host_port_subcomponent}: {_reason(error)}"
+                raise ToolError(message, code="unreachable", retryable=isinstance(error, OSError)) from None
+            except aiohttp.ClientError as error:
+                raise OutcomeUnknown(f"{_shown(request)} broke off: {error}", code="connection_lost") from None
+            if response.status < 300:
+                return response, body
+            request = _redirected(request, response) or _fail(request, response, body)
+        raise ToolError(f"{_shown(request)} was redirected more than {MAX_REDIRECTS} times", code="too_many_redirects")
+
+    async def close(self) -> None:
+        while self._sessions:
+            await self._sessions.popitem()[1].close()
+
+    async def _exchange(self, request: HttpRequest) -> tuple[aiohttp.ClientResponse, bytes]:
+        if not request.trusted:
+            self._egress.check_literal(request.url.raw_host or "")
+        session = self._session(request.trusted, request.effect == "once")
+        async with session.request(
+            request.method, request.url, headers=request.headers, data=request.body, allow_redirects=False
+        ) as response:
+            if response.status < 300:
+                return response, await self._read(response)
+            start = b""
+            with suppress(aiohttp.ClientError, TimeoutError):  # the status has said what became of the effect
+                async with asyncio.timeout(ERROR_BODY_TIMEOUT_S):
+                    while len(start) < ERROR_EXCERPT_BYTES and not response.content.at_eof():
+                        start += await response.content.read(ERROR_EXCERPT_BYTES - len(start))
+            return response, start if response.content.at_eof() else start + b"..."
+
+    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+        limit = self._max_reply_bytes
+        if (response.content_length or 0) > limit and response.method != "HEAD":
+            raise reply_too_large(limit)
+        chunks, size = [], 0
+        while not response.content.at_eof():
+            chunks.append(await response.content.readany())
+            size += len(chunks[-1])
+            if size > limit:
+                raise reply_too_large(limit)
+        return b"".join(chunks)
+
+    def _session(self, trusted: bool, once: bool) -> aiohttp.ClientSession:
+        """Apart, so that a URL from data cannot borrow a connection that a trusted one opened."""
+        if session := self._sessions.get((trusted, once)):
+            return session
+        connector = aiohttp.TCPConnector(
+            limit=0,  # each tool has a cap of its own
+            resolver=None if trusted else GuardedResolver(self._egress),
+            keepalive_timeout=ONCE_KEEPALIVE_S if once else KEEPALIVE_S,
+        )
+        session = self._sessions[trusted, once] = aiohttp.ClientSession(
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),  # one tenant's cookie must not ride on another's call
+            headers={"User-Agent": "hames"},
+            timeout=aiohttp.ClientTimeout(),
+        )
+        # aiohttp would resend a PUT or DELETE whose connection dropped, and it has no public switch for that.
+        session._retry_connection = False
+        return session
+
+
+def parse_url(text: Json, base: URL | None = None) -> URL:
+    """A URL that comes from data."""
+    with suppress(ValueError):
+        if isinstance(text, str) and len(text) <= MAX_URL_CHARS:
+            url = base.join(URL(text)) if base else URL(text.strip())
+            if url.scheme in ("http", "https") and url.host and url.port:
+                return url
+    message = f"{shorten(str(text), 200)!r} is not an http:// or https:// URL of at most {MAX_URL_CHARS:,} characters"
+    raise ToolError(message, code="bad_url")
+
+
+def header_value(name: str, value: Json) -> str:
+    text = as_text(value)
+    if _NOT_IN_HEADERS.search(text):
+        raise BadArguments(f"the header {name} may hold no line break or other control character")
+    return text
+
+
+def _redirected(request: HttpRequest, response: aiohttp.ClientResponse) -> HttpRequest | None:
+    """Only 307 and 308 say that the request was not acted on, so an effect follows no other, and `once` none."""
+    status, location = response.status, response.headers.get("Location")
+    followed = {"read": (301, 302, 303, 307, 308), "idempotent": (307, 308), "once": ()}[request.effect]
+    if status not in followed or not location:
+        return None
+    url = parse_url(location, request.url)
+    moved = replace(request, url=url)
+    upgraded = url.host == request.url.host and (request.url.port, url.port, url.scheme) == (80, 443, "https")
+    if url.origin() != request.url.origin() and not upgraded:
+        moved.trusted = False
+        moved.headers = {name: text for name, text in request.headers.items() if name.lower() in _HEADERS_FOR_ANY_HOST}
+    return replace(moved, method="GET", body=None) if status == 303 else moved
+
+
+def _fail(request: HttpRequest, response: aiohttp.ClientResponse, body: bytes) -> NoReturn:
+    status = response.status
+    excerpt = " ".join(body.decode("utf-8", "replace").split())
+    message = f"{_shown(request)} answered {status}: {excerpt}".removesuffix(": ")
+    if not 400 <= status < 500:
+        raise OutcomeUnknown(message, code="http_error", details={"status": status})
+    pause_s = retry_after_s(response.headers.get("Retry-After", ""), time.time()) or 0
+    retryable = status in (408, 425, 429) and pause_s <= MAX_RETRY_AFTER_S
+    raise ToolError(message, code="http_error", details={"status": status}, retryable=retryable, retry_after_s=pause_s)
+
+
+def _shown(request: HttpRequest) -> str:
+    return f"{request.method} {request.url.origin()}{shorten(request.url.raw_path, 200)}"
+
+
+def _reason(error: Exception) -> str:
+    cause = error.__cause__ or error
+    return "connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause)
+
+
+_TEXT_SUFFIXES = ("/xml", "+xml", "/yaml", "/x-yaml", "/javascript", "/x-ndjson", "/x-www-form-urlencoded")
+
+
+def decode_reply(response: aiohttp.ClientResponse, body: bytes) -> object:
+    declared = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+    is_text = declared.startswith("text/") or (declared.endswith(_TEXT_SUFFIXES) and not declared.startswith("image/"))
+    if not body:
+        return "" if is_text else None
+    if declared.endswith(("/json", "+json")):
+        try:
+            return json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise UnusableReply(f"the reply is declared as JSON, and is not: {error}") from None
+    disposition = response.content_disposition
+    if is_text and not (disposition and disposition.type == "attachment"):
+        with suppress(LookupError, ValueError):  # an unknown or wrong charset leaves a file, so nothing is garbled
+            return body.decode(response.charset or "utf-8").removeprefix("\ufeff")
+    if not declared:
+        with suppress(UnicodeDecodeError):
+            return json_or_text(body.decode("utf-8-sig"))
+    name = (disposition and disposition.filename) or response.url.name
+    return File(body, PurePosixPath(name.replace("\\", "/")).name or "file", response.content_type)
+
+
+def json_or_text(text: str) -> object:
+    """For output that comes with no word of its type."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

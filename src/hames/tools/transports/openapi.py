@@ -1,0 +1,261 @@
+"""The operations of an OpenAPI 3.0 or 3.1 document, each as an endpoint with an input schema."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from hames.definitions.base import check_url
+from hames.definitions.schema.checks import schema_mistake
+from hames.definitions.tools import PLACEHOLDER, SAFE_METHODS
+from hames.journal.values import Json, JsonObject
+from hames.tools.contract import FILE_SCHEMA
+from hames.tools.transports.endpoints import HttpEndpoint, Place
+
+METHODS = ("get", "head", "post", "put", "patch", "delete", "options")
+_ENCODINGS = {"application/x-www-form-urlencoded": "form", "multipart/form-data": "multipart"}
+_SEPARATORS = {"form": ",", "spaceDelimited": " ", "pipeDelimited": "|"}
+_HEADERS_NOT_PARAMETERS = ("accept", "content-type", "authorization", "idempotency-key")
+
+
+class Operation(NamedTuple):
+    name: str
+    description: str
+    group: str | None
+    endpoint: HttpEndpoint
+    schema: JsonObject
+
+
+def import_operations(
+    root: Json, base_url: str | None, headers: Mapping[str, Json], wanted: Callable[[str], bool]
+) -> list[Operation]:
+    """Raises a ValueError that names the operation at fault."""
+    if not (isinstance(root, dict) and str(root.get("openapi")).startswith("3.")):
+        raise ValueError("not an OpenAPI 3.0 or 3.1 document; convert a Swagger 2.0 one first")
+    document = OpenApiDocument(root)
+    operations: list[Operation] = []
+    taken: set[str] = set()  # also by those that are not wanted, so that a name always means the same operation
+    place = "paths"
+    try:
+        for path, item, method in _listed(document):
+            place = f"{method.upper()} {path}"
+            name = _free_name(item[method].get("operationId") or f"{method} {path}", taken)
+            taken.add(name)
+            if wanted(name):
+                operations.append(_Importer(document, item, method, headers).operation(name, path, base_url))
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"{place}: is not shaped as OpenAPI says ({type(error).__name__}: {error})") from None
+    _check_schemas(document, operations)
+    return operations
+
+
+def _listed(document: "OpenApiDocument") -> Iterator[tuple[str, JsonObject, str]]:
+    for path, listed in (document.root.get("paths") or {}).items():
+        if path.startswith("/"):
+            item = document.follow(listed)
+            yield from ((path, item, method) for method in METHODS if method in item)
+
+
+def _free_name(wish: str, taken: set[str]) -> str:
+    name = stem = re.sub(r"[^\w-]+", "_", str(wish)).strip("_")
+    count = 1
+    while name in taken:
+        count += 1
+        name = f"{stem}_{count}"
+    return name
+
+
+def _check_schemas(document: "OpenApiDocument", operations: list[Operation]) -> None:
+    """All at once, since operations share most of their schemas. Only a fault makes it go through them one by one."""
+    each = [{key: value for key, value in operation.schema.items() if key != "$defs"} for operation in operations]
+    if each and schema_mistake({"anyOf": each, "$defs": document.definitions}):
+        for operation in operations:
+            if mistake := schema_mistake(operation.schema):
+                raise ValueError(f"{operation.name}: not a valid schema: {mistake}")
+
+
+class _Importer:
+    """Parameters and the body's fields become one flat set of arguments, unless their names collide."""
+
+    def __init__(self, document: "OpenApiDocument", item: JsonObject, method: str, headers: Mapping[str, Json]) -> None:
+        self._document = document
+        self._item = item
+        self._method = method.upper()
+        self._declared = item[method]
+        self._headers = headers
+        self._properties: JsonObject = {}
+        self._schema: JsonObject = {"type": "object", "properties": self._properties, "required": []}
+        self._places: dict[str, Place] = {}
+
+    def operation(self, name: str, path: str, base_url: str | None) -> Operation:
+        declared = self._declared
+        listed = map(self._document.follow, [*self._item.get("parameters", []), *declared.get("parameters", [])])
+        parameters = {("path", key): {"in": "path", "name": key} for key in PLACEHOLDER.findall(path)}
+        for parameter in (parameters | {(found["in"], found["name"]): found for found in listed}).values():
+            self._add_parameter(parameter)
+        self._schema["additionalProperties"] = False
+        body = {} if self._method in SAFE_METHODS else self._document.follow(declared.get("requestBody")) or {}
+        encoding = self._add_body(body) if body.get("content") else "json"
+        url = (base_url or self._server()).rstrip("/") + path
+        endpoint = HttpEndpoint(self._method, url, self._headers, encoding, self._places, not body.get("required"))
+        texts = dict.fromkeys(str(declared[key]).strip() for key in ("summary", "description") if declared.get(key))
+        group = next(map(str, declared.get("tags") or ()), None)
+        return Operation(name, "\n".join(texts), group, endpoint, self._document.standalone(self._schema))
+
+    def _server(self) -> str:
+        levels = (self._declared, self._item, self._document.root)
+        server: JsonObject = next((level["servers"][0] for level in levels if level.get("servers")), {})
+        variables = server.get("variables", {})
+        url = PLACEHOLDER.sub(lambda found: str(variables[found[1]]["default"]), server.get("url", ""))
+        if "://" not in url:
+            raise ValueError("the document gives no absolute URL for its server; set base_url")
+        return check_url(url)
+
+    def _add_parameter(self, parameter: JsonObject) -> None:
+        where, wire_name = parameter["in"], parameter["name"]
+        if where == "header" and wire_name.lower() in (*_HEADERS_NOT_PARAMETERS, *map(str.lower, self._headers)):
+            return
+        if where not in ("path", "query", "header", "cookie"):
+            raise ValueError(f"the parameter {wire_name} is in {where!r}, which OpenAPI 3 does not know")
+        name = f"{where}_{wire_name}" if wire_name in self._properties else wire_name
+        holder = next(iter(parameter["content"].values())) if parameter.get("content") else parameter
+        schema = holder.get("schema", {})
+        self._add(name, schema, parameter.get("description"), where == "path" or parameter.get("required"))
+        if where != "path":
+            self._places[name] = Place(where, wire_name, _style(parameter))
+
+    def _add_body(self, body: JsonObject) -> str:
+        """Returns the encoding."""
+        content = {kind.partition(";")[0].strip(): media for kind, media in body["content"].items()}
+        media_type = min(content, key=lambda kind: ("json" not in kind, kind not in _ENCODINGS))
+        encoding: str = _ENCODINGS.get(media_type, media_type)
+        declared = (content[media_type] or {}).get("schema")
+        is_structured = "json" in encoding or media_type in _ENCODINGS
+        schema = self._document.follow(declared) or {}
+        fields = schema.get("properties", {})
+        is_plain = not schema.keys() & {"allOf", "anyOf", "oneOf"} and not fields.keys() & self._properties.keys()
+        if is_structured and fields and is_plain:
+            self._properties |= fields
+            self._schema["required"] += schema.get("required", [])
+            self._schema["additionalProperties"] = schema.get("additionalProperties", True)
+        else:
+            name = "request_body" if "body" in self._properties else "body"
+            whole = declared or ({} if is_structured else FILE_SCHEMA)
+            self._add(name, whole, body.get("description"), body.get("required"))
+            self._places[name] = Place("body", name)
+        return encoding
+
+    def _add(self, name: str, schema: JsonObject, description: str | None, required: bool | None) -> None:
+        self._properties[name] = schema | {"description": description} if description else schema
+        if required:
+            self._schema["required"].append(name)
+
+
+def _style(parameter: JsonObject) -> str | None:
+    if "content" in parameter:
+        return "json"
+    style = parameter.get("style", "form")
+    if style == "deepObject":
+        return "deepObject"
+    return "explode" if parameter.get("explode", style == "form") else _SEPARATORS.get(style, ",")
+
+
+MAX_REFERENCE_HOPS = 50
+# Keywords that hold one schema, a list of them or a table of them.
+_ONE = {"items", "additionalProperties", "not", "contains", "if", "then", "else", "propertyNames"}
+_ONE |= {"unevaluatedItems", "unevaluatedProperties"}
+_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
+_TABLE = ("properties", "patternProperties", "dependentSchemas")
+_DROPPED = ("example", "xml", "externalDocs", "discriminator", "nullable", "$id", "$schema", "$defs", "definitions")
+
+
+class OpenApiDocument:
+    def __init__(self, root: JsonObject) -> None:
+        self.root = root
+        self.definitions: JsonObject = {}  # each referenced schema, converted once
+        self._names: dict[str, str] = {}
+        self._uses: dict[str, set[str]] = {}
+
+    def follow(self, node: Json) -> Json:
+        """What `node` stands for, if it is a reference."""
+        for _ in range(MAX_REFERENCE_HOPS):
+            if not (isinstance(node, dict) and "$ref" in node):
+                return node
+            node = self._at(node["$ref"])
+        raise ValueError(f"the reference {node} leads only to itself")
+
+    def standalone(self, schema: JsonObject) -> JsonObject:
+        """`schema`, converted, with all that it refers to under `$defs`. References may form cycles."""
+        pending: set[str] = set()
+        converted: JsonObject = self._convert(schema, pending)
+        needed: JsonObject = {}
+        while pending:
+            reference = pending.pop()
+            name = self._names[reference]
+            if name not in self.definitions:
+                self.definitions[name] = self._convert(self._at(reference), self._uses.setdefault(name, set()))
+            if name not in needed:
+                needed[name] = self.definitions[name]
+                pending |= self._uses[name]
+        return converted | {"$defs": dict(sorted(needed.items()))} if needed else converted
+
+    def _at(self, reference: str) -> Json:
+        if not reference.startswith("#/"):
+            raise ValueError(f"{reference} is in another file; bundle the document into one")
+        node: Json = self.root
+        try:
+            for part in unquote(reference[2:]).split("/"):
+                key = part.replace("~1", "/").replace("~0", "~")
+                node = node[int(key)] if isinstance(node, list) else node[key]
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"the reference {reference} leads nowhere") from None
+        return node
+
+    def _name(self, reference: str) -> str:
+        if reference not in self._names:
+            name = re.sub(r"[^A-Za-z0-9_.-]", "_", reference.removeprefix("#/components/schemas/"))
+            self._names[reference] = f"{name}_{len(self._names)}" if name in self._names.values() else name
+        return self._names[reference]
+
+    def _convert(self, schema: Json, uses: set[str]) -> Json:
+        if not isinstance(schema, dict):
+            return schema
+        if schema.get("format") == "binary" or ("contentMediaType" in schema and "type" not in schema):
+            return FILE_SCHEMA
+        converted = {
+            key: self._convert_keyword(key, value, uses)
+            for key, value in schema.items()
+            if key not in _DROPPED and not key.startswith("x-")
+        }
+        self._drop_read_only(schema, converted)
+        for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if isinstance(converted.get(flag), bool) and converted.pop(flag) and bound in converted:
+                converted[flag] = converted.pop(bound)
+        return _or_null(converted) if schema.get("nullable") is True else converted
+
+    def _convert_keyword(self, key: str, value: Json, uses: set[str]) -> Json:
+        if key == "$ref":
+            uses.add(value)
+            return f"#/$defs/{self._name(value)}"
+        if key in _LIST:
+            return [self._convert(item, uses) for item in value]
+        if key in _TABLE:
+            return {str(name): self._convert(item, uses) for name, item in value.items()}
+        return self._convert(value, uses) if key in _ONE else value
+
+    def _drop_read_only(self, schema: JsonObject, converted: JsonObject) -> None:
+        """The server sets these, so a request need not, even where they are listed as required."""
+        if not isinstance(converted.get("required", []), list):
+            del converted["required"]  # a common slip: `required: true` on a property
+        if "required" in converted:
+            properties = {name: self.follow(item) for name, item in schema.get("properties", {}).items()}
+            read_only = {name for name, item in properties.items() if isinstance(item, dict) and item.get("readOnly")}
+            converted["required"] = [name for name in converted["required"] if name not in read_only]
+
+
+def _or_null(schema: JsonObject) -> JsonObject:
+    if isinstance(schema.get("type"), str) and not schema.keys() & {"enum", "$ref", *_LIST}:
+        return schema | {"type": [schema["type"], "null"]}
+    return {"anyOf": [schema, {"type": "null"}]}
