@@ -218,3 +218,52 @@ async def test_libpqs_parameters_work_or_are_named(project, postgres, query, com
         return
     async with runtime:
         assert await runtime.run(hames.Agent("a", model=ScriptedModel("Hi")), message="Hello") == "Hi"
+
+
+def paying_over(limit, paid):
+    @hames.tool(name="pay", effect="once", **{"approval": f"{{{{ args.amount > {limit} }}}}"} if limit else {})
+    def pay(amount: int) -> str:
+        paid.append(amount)
+        return "paid"
+
+    return pay
+
+
+@hames.workflow
+async def pay_or_not(ctx):
+    try:
+        result = await ctx.tool("pay", {"amount": 500})
+    except hames.ToolError as error:
+        result = error.code
+    await ctx.wait("go")
+    return result
+
+
+@pytest.mark.parametrize("new_limit", [1000, None])
+@pytest.mark.parametrize("rejected", ["before", "after"])
+async def test_a_rejection_holds_when_a_deploy_drops_the_approval(open_runtime, new_limit, rejected):
+    paid = []
+    async with open_runtime(include=[pay_or_not, paying_over(100, paid)]) as runtime:
+        run = await runtime.start("pay_or_not", id="r")
+        await run.settled()
+        if rejected == "before":
+            await run.reject()
+            await run.settled()
+    async with open_runtime(include=[pay_or_not, paying_over(new_limit, paid)]) as runtime:
+        run = await runtime.find("r")
+        if rejected == "after":
+            await run.reject()
+        await run.signal("go")
+        assert (await run.result(), paid) == ("rejected", [])
+
+
+async def test_a_call_of_a_missing_tool_is_not_made_once_a_deploy_adds_the_tool(open_runtime):
+    paid = []
+    async with open_runtime(include=[pay_or_not]) as runtime:
+        for id in ("same", "deployed"):
+            await (await runtime.start("pay_or_not", id=id)).settled()
+        await (run := await runtime.find("same")).signal("go")
+        assert await run.result() == "unknown_tool"
+    async with open_runtime(include=[pay_or_not, paying_over(None, paid)]) as runtime:
+        await (run := await runtime.find("deployed")).signal("go")
+        assert (await run.result(), paid) == ("unknown_tool", [])

@@ -381,3 +381,17 @@ async def test_a_turn_that_was_cancelled_in_the_queue_can_be_retried_once_the_th
     await first.result()
     await second.retry()
     assert await asyncio.wait_for(second.result(), 20) == "receipt 1"
+
+
+async def test_an_async_effect_that_awaits_a_cancelled_task_of_its_own_is_in_doubt(runtime):
+    async def charge():
+        (helper := asyncio.create_task(asyncio.Event().wait())).cancel()
+        await helper
+
+    @hames.workflow
+    async def order(ctx):
+        await ctx.step("charge", charge, effect="once")
+
+    run = await (await runtime.start(order)).settled()
+    assert (run["status"], run["waits"][0]["kind"]) == ("blocked", "in_doubt")
+    assert "CancelledError" in run["waits"][0]["traceback"]

@@ -183,3 +183,45 @@ async def test_a_cached_reply_is_only_for_the_same_request(project, site, kind):
         assert await runtime.run(flows["alice"], user="alice") == "mail of alice"
         with pytest.raises(hames.RunError):
             await runtime.run(flows["bob"], user="bob")
+
+
+async def test_a_cached_reply_is_not_shared_by_tools_that_differ_only_in_a_default(runtime):
+    @hames.workflow
+    async def balance(ctx, user: str):
+        @hames.tool(effect="read", retries=0, fallback={"cache": "1h"})
+        def look(who: str = user) -> str:
+            if who == "bob":
+                raise hames.ToolError("the bank is down")
+            return f"{who} has 5"
+
+        return await ctx.tool(look)
+
+    assert await runtime.run(balance, {"user": "alice"}) == "alice has 5"
+    await runtime._engine.tool_hub.background.finish()
+    with pytest.raises(hames.RunError, match="the bank is down"):
+        await runtime.run(balance, {"user": "bob"})
+
+
+async def test_a_double_click_leaves_a_run_under_way_with_its_first_object(runtime):
+    has_begun, may_park = asyncio.Event(), asyncio.Event()
+
+    def flow_of(request):
+        async def begin():
+            has_begun.set()
+            await may_park.wait()
+
+        @hames.workflow
+        async def checkout(ctx):
+            await ctx.step("begin", begin, effect="read")
+            await ctx.wait("go")
+            return request
+
+        return checkout
+
+    first = await runtime.start(flow_of("first"), id="order")
+    await has_begun.wait()
+    await runtime.start(flow_of("second"), id="order")
+    may_park.set()
+    await first.settled()
+    await first.signal("go")
+    assert await first.result() == "first"

@@ -236,6 +236,12 @@ async def working(attempt: Attempt, work: Awaitable[T]) -> T:
         return await work
     except SystemExit as error:
         raise RuntimeError(f"the step called exit({error.code!r})") from error
+    except asyncio.CancelledError as error:
+        task = asyncio.current_task()
+        if place.run.halted or task is None or task.cancelling():
+            raise
+        # Nobody cancelled this step. Its code awaited a task of its own that was cancelled.
+        raise RuntimeError(f"the function raised {error!r}") from error
     finally:
         for deadline in place.deadlines:
             deadline.step_ended()

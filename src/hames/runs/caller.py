@@ -3,6 +3,7 @@
 - Someone at this machine who names no roles is trusted, and may do everything. A key with no role may do nothing.
 - What belongs to another tenant does not exist. Nor does what belongs to another user, without `runs:read` or
   `runs:manage`. With the first alone it can be seen but not steered.
+- Someone at this machine could read the store anyway, so they see all of a tenant whatever roles they name.
 - `runs:approve` and `runs:resolve` reach only the runs that the caller sees, so users can confirm their own calls.
 - A key that acts for an end user sees only what that user owns, whatever else it holds.
 """
@@ -33,16 +34,12 @@ class Caller:
     request_id: str | None = None
 
     @property
-    def is_trusted(self) -> bool:
-        return not self.roles and EVERYTHING in self.permissions
-
-    @property
     def is_admin(self) -> bool:
         return ADMIN in self.roles
 
     @property
     def sees_all(self) -> bool:
-        return self.via is None and (self.may("runs:read") or self.may("runs:manage"))
+        return self.key is None or (self.via is None and (self.may("runs:read") or self.may("runs:manage")))
 
     @property
     def steers_all(self) -> bool:

@@ -196,7 +196,7 @@ class RunService:
         raise NotFound(f"there is no file {digest!r}")
 
     async def download(self, file: JsonObject) -> bytes:
-        if not self.caller.is_trusted:
+        if self.caller.key:
             await self.file_type(str(file["file"]))
         return await self._store.blobs.get(self.caller.tenant, str(file["file"]))
 
@@ -257,8 +257,9 @@ class RunService:
         require_label(thread, "a thread's name")
         if caller.steers_all:
             return None
-        # Anyone who cannot see the thread is refused by the store, which does not tell them that it exists.
-        if caller.sees_all and (owner := await self._store.owners.of_thread(caller.tenant, thread)):
+        # Anyone else is refused by the store, in words that do not say whose the thread is.
+        may_read = caller.via is None and caller.may("runs:read")
+        if may_read and (owner := await self._store.owners.of_thread(caller.tenant, thread)):
             caller.require_steering(owner)
         return caller.user
 
@@ -282,7 +283,7 @@ class RunService:
 
     async def _require_own_files(self, value: Json, besides: set[str]) -> None:
         """A run reads any file of its tenant that it is handed, so callers may hand it only those that they see."""
-        if not self.caller.is_trusted:
+        if self.caller.key:
             for digest in set(_named_files(value)) - besides:
                 await self.file_type(digest)
 

@@ -14,7 +14,8 @@ async def require_approval(scope: Scope, approval: Approval, names: JsonObject, 
     """
     notes = []
     try:
-        if not await off_loop(guard, approval.when, names):
+        # A question that was asked decides the call, whatever the guard says by now.
+        if not scope.was_reached(":approval") and not await off_loop(guard, approval.when, names):
             return
     except StepError as error:
         notes.append(f"(asked because the approval's guard failed: {error.message})")

@@ -22,7 +22,7 @@ from hames.definitions.base import Registry, label_of
 from hames.definitions.loading.project import Project
 from hames.definitions.schema.checks import Violation, explain, violations
 from hames.definitions.templates.render import off_loop, render, render_text
-from hames.definitions.tools import PLACEHOLDER, UNDECLARED_EFFECT
+from hames.definitions.tools import PLACEHOLDER, UNDECLARED_EFFECT, Approval
 from hames.definitions.wording import suggest
 from hames.errors import Problem, StepError, ToolError
 from hames.journal.secrets import Secrets
@@ -41,7 +41,7 @@ from hames.tools.transports.http import HttpRequest, header_value, parse_url
 
 DEFAULT_RETRIES = 3
 # The caller is at fault, so no fallback may hide it.
-REFUSALS = ("forbidden", "bad_arguments", "template")
+REFUSALS = ("forbidden", "unknown_tool", "bad_arguments", "template")
 
 
 class Gate:
@@ -160,7 +160,18 @@ class Gate:
         retries: int | None = None,
     ) -> ToolResult:
         """Take the steps of one call at `name`. A failure is a `StepError`; doubt never comes out of here."""
-        return await GatedCall(self, scope.within(name), self.find(ref)).make(args, timeout_s, retries)
+        place = scope.within(name)
+        try:
+            tool = self.find(ref)
+        except ToolError as error:
+            # The refusal is recorded, so that a deploy which adds the tool cannot change a branch that was taken.
+            outcome = scope.run.state.outcomes.get(place.path)
+            was_refused = outcome is not None and outcome.data.get("error", {}).get("code") == error.code
+            if was_refused or not (place.was_reached("") or scope.has_passed()):
+                request = {"tool": ref.partition("@")[0], "args": args}
+                await place.step("", Step("tool", request, _raising(error), error_class=ToolError))
+            raise
+        return await GatedCall(self, place, tool).make(args, timeout_s, retries)
 
     async def http_get(
         self,
@@ -269,13 +280,13 @@ class GatedCall:
     # Before
 
     async def _check_and_approve(self) -> None:
-        """A call that was made keeps the steps that it had, whatever a deploy has since added to its tool."""
+        """A call that was made keeps the steps that it had, whatever a deploy has since changed in its tool."""
         place, approval, hooks = self._place, self._policy.approval, self._gate.hooks("before", self._tool.name)
         was_made = place.was_reached("")
         if place.was_reached(":check") or (not was_made and (approval or hooks)):
             self._args = await place.step(":check", self._step("check", self._check, hooks))
-        if approval and (not was_made or place.was_reached(":approval")):
-            await require_approval(place, approval, self._names(), self._args, tool=self._tool.name)
+        if place.was_reached(":approval") or (approval and not was_made):
+            await require_approval(place, approval or Approval(), self._names(), self._args, tool=self._tool.name)
 
     async def _bound(self, tool: Tool, args: Json) -> Json:
         bind = tool.policy.bind

@@ -62,10 +62,14 @@ class PythonTool:
         return self._declared.model_copy(update={"schemas": schemas})
 
     @functools.cached_property
-    def identity(self) -> str | None:
+    def identity(self) -> str:
         """Tells apart tools of one name that may hold state of their own, such as closures over users' tokens."""
         function = inspect.unwrap(self.function)
-        return None if inspect.isfunction(function) and not function.__closure__ else uuid.uuid4().hex
+        if not inspect.isfunction(function) or function.__closure__:
+            return uuid.uuid4().hex
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        is_plain = all(isinstance(each, str | int | float | None) for each in defaults)
+        return repr(defaults) if is_plain else uuid.uuid4().hex
 
     @property
     def is_async(self) -> bool:
