@@ -1,5 +1,11 @@
 import pytest
+from pydantic import TypeAdapter
 
+from hames.journal import blobs
+from hames.journal.events import Kind
+from hames.journal.payloads import PAYLOADS
+from hames.journal.secrets import MARKER
+from hames.journal.values import decode
 from simulation import bugs
 from simulation.world import simulate
 
@@ -45,3 +51,15 @@ def test_a_planted_bug_is_caught(tmp_path, monkeypatch, bug):
     bug(monkeypatch)
     broken = (each for seed in range(SEEDS_TO_FIND_A_BUG) for each in simulate(seed, tmp_path).promises.broken)
     assert any(each.startswith(f"promise {PLANTED_BUGS[bug]}:") for each in broken)
+
+
+def test_every_event_fits_the_payload_of_its_kind(tmp_path):
+    adapters, seen = {kind: TypeAdapter(payload) for kind, payload in PAYLOADS.items()}, set()
+    for seed in range(40):
+        for kind, stored in simulate(seed, tmp_path).connection.execute("SELECT kind, data FROM events"):
+            if blobs.REFERENCES not in (data := decode(stored)):
+                data.pop(MARKER, None)
+                assert adapters[kind].validate_python(data, strict=True) == data, kind
+                seen.add(kind)
+    assert PAYLOADS.keys() == set(Kind)
+    assert set(Kind) - seen <= {Kind.NOTE, Kind.MAIL_REFUSED}
