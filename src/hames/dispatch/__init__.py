@@ -1,1 +1,1 @@
-"""Who advances a run, and when."""
+"""Deciding which worker advances a run, and when: workers, schedules and Temporal."""

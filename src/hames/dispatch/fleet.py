@@ -1,4 +1,4 @@
-"""A worker in a fleet: Temporal says which runs it advances. Claims, leases and epochs are as for any worker."""
+"""A worker in a fleet, where Temporal assigns the runs. Claims, leases and epochs work as for any other worker."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hames.dispatch.temporal.link import TemporalLink
 
 LOOK_AGAIN_S = 1.0
-# Temporal places a dead worker's runs anew. If it is down or behind, or never knew of them, they wait no longer.
+# Temporal reassigns a dead worker's runs. In case it is down, slow or unaware of them, workers claim them after this.
 ORPHAN_WAIT_S = 1.5
 
 
@@ -33,7 +33,7 @@ def make_worker(
 
 
 class FleetWorker(Worker):
-    """Joins Temporal once it `takes_all`. Until then it advances the runs that it follows, if they are of its pool."""
+    """Joins Temporal in `take_all_runs`. Until then it advances only the runs of its pool that it follows."""
 
     def __init__(
         self, host: Host, programs: Programs, settings: WorkerSettings | None, temporal: TemporalSettings, folder: Path
@@ -66,9 +66,9 @@ class FleetWorker(Worker):
             adopted.set()
 
     async def advance_placed(self, uid: str) -> RunRecord | None:
-        """Advance a run that Temporal placed here, until it has ended or parked. None if it was erased.
+        """Advance a run that Temporal placed here until it ends or parks. Return None if the run was erased.
 
-        Temporal also retries when it was itself away. So a run with a live owner is only watched, never taken.
+        Temporal also retries after its own outages, so a run with a live owner is only watched and never taken.
         """
         self._placed[uid] += 1
         adopted = self._adopted.setdefault(uid, asyncio.Event())
@@ -78,7 +78,7 @@ class FleetWorker(Worker):
                     await asyncio.wait([advancing])
                 adopted.clear()
                 run = next(iter(await self._store.runs.by_uids([uid])), None)
-                if run is None or not self._wants_worker(run):
+                if run is None or not self._is_owned_or_due(run):
                     return run
                 if not await self.may_take(run):
                     raise NotHere(f"this worker does not have the code of {run.name}")
@@ -92,7 +92,7 @@ class FleetWorker(Worker):
             if not self._placed[uid]:
                 del self._placed[uid], self._adopted[uid]
 
-    def _wants_worker(self, run: RunRecord) -> bool:
+    def _is_owned_or_due(self, run: RunRecord) -> bool:
         return run.owner is not None or (run.wake_at is not None and run.wake_at <= self._host.clock.now())
 
     async def _due(self, now: float) -> list[RunRecord]:

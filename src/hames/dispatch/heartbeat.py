@@ -1,4 +1,4 @@
-"""Keeps a worker's lease alive from a thread: a blocking tool does not lose it, and a hung event loop does."""
+"""Renews a worker's lease from a thread. A tool that blocks briefly does not lose the lease, but a hung loop does."""
 
 import logging
 import threading
@@ -31,7 +31,7 @@ class Heartbeat:
         await self._liveness.leave(self._worker)
 
     def tick(self) -> None:
-        """Called from the event loop, to show that it turns."""
+        """Called from the event loop, to show that the loop is not hung."""
         self._ticked_at = time.monotonic()
 
     def _renew(self) -> None:

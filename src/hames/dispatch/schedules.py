@@ -1,7 +1,7 @@
-"""Cron schedules. Every long-lived process runs this, and each time still fires once.
+"""Cron schedules. Every long-lived process runs the scheduler, yet each scheduled time starts only one run.
 
-A schedule's state is one shared value: how far its times have been seen, and those that are yet to start. A time
-leaves that list only after its run is stored, and the run's id is made of the time, so starting it twice is harmless.
+A schedule's state is one shared value: `seen` is the time it was checked up to, and `pending` lists the times still to
+start. A time leaves the list only after its run is stored. The time is in the run's id, so no run starts twice.
 """
 
 import logging
@@ -21,13 +21,13 @@ from hames.kernel.host import Host
 from hames.store.records import DEFAULT_TENANT, SCHEDULED_ID_PREFIX, RunRecord
 from hames.store.tables.runs import RunFilter
 
-Start: TypeAlias = Callable[[str, ScheduleSpec, str, JsonObject], Awaitable[object]]  # name, schedule, id, previous
+Start: TypeAlias = Callable[[str, ScheduleSpec, str, JsonObject], Awaitable[object]]  # (name, schedule, id, previous)
 
 MISSED_AFTER_S = 60
 MAX_PENDING = 1000
-# Set back by more than this, the clock was wrong before. Waiting for it to catch up would silence the schedule.
+# If the clock goes back by more than this, it was wrong before. Waiting for it to catch up would stall the schedule.
 MAX_SETBACK_S = 3600
-_KEPT_S = 10 * 365 * 86400
+_TTL_S = 10 * 365 * 86400
 
 log = logging.getLogger("hames.schedules")
 
@@ -50,11 +50,11 @@ class Scheduler:
         if state is None or state["seen"] > now + MAX_SETBACK_S or _times(schedule, state["seen"], now, limit=1):
             last = await self._newest(name, schedule)
             is_busy = last is not None and last.ended_at is None
-            state = await self._store.shared.update(key, lambda old: (_see(old, schedule, now, is_busy),) * 2, _KEPT_S)
+            state = await self._store.shared.update(key, lambda old: (_check(old, schedule, now, is_busy),) * 2, _TTL_S)
         return list(state["pending"])
 
     async def _fire(self, name: str, schedule: ScheduleSpec, time: float) -> bool:
-        """False if it must wait for the run before it."""
+        """Start the run for this time. Return False if it must wait for the previous run to end."""
         id = f"{SCHEDULED_ID_PREFIX}{name}:{datetime.fromtimestamp(time, UTC):%Y%m%dT%H%M%SZ}"
         last = await self._newest(name, schedule)
         if schedule.overlap != "allow" and last and last.id != id and last.ended_at is None:
@@ -62,7 +62,7 @@ class Scheduler:
         try:
             await self._start(name, schedule, id, await self._previous_output(name, schedule))
         except Conflict:
-            pass  # another process started it, and saw another previous output
+            pass  # Another process started the run, with a different previous output.
         except UsageError as error:
             message = f"the scheduled run {id} could not start: {error}"
             log.warning(message)
@@ -71,7 +71,7 @@ class Scheduler:
         def forget(state: JsonObject) -> tuple[JsonObject, None]:
             return state | {"pending": [other for other in state["pending"] if other != time]}, None
 
-        await self._store.shared.update(_key(name, schedule), forget, _KEPT_S)
+        await self._store.shared.update(_key(name, schedule), forget, _TTL_S)
         return True
 
     async def _newest(self, name: str, schedule: ScheduleSpec, *statuses: str) -> RunRecord | None:
@@ -79,17 +79,15 @@ class Scheduler:
         return next(iter(await self._store.runs.newest(wanted, 1)), None)
 
     async def _previous_output(self, name: str, schedule: ScheduleSpec) -> JsonObject:
-        """As it is stored: under `output`, with what it takes to unmask it."""
+        """The last successful run's output in its stored form: under `output`, with the data needed to unmask it."""
         run = await self._newest(name, schedule, "succeeded")
-        return (
-            await self._store.blobs.restore(DEFAULT_TENANT, only(decode(run.summary), "output"))
-            if run and run.summary
-            else {}
-        )
+        if not (run and run.summary):
+            return {}
+        return await self._store.blobs.restore(DEFAULT_TENANT, only(decode(run.summary), "output"))
 
 
-def _see(state: JsonObject | None, schedule: ScheduleSpec, now: float, is_busy: bool) -> JsonObject:
-    """The state once the times up to `now` have been seen."""
+def _check(state: JsonObject | None, schedule: ScheduleSpec, now: float, is_busy: bool) -> JsonObject:
+    """The schedule's state after checking for times up to `now`."""
     if state is None:
         return {"seen": now, "pending": []}
     if state["seen"] > now + MAX_SETBACK_S:
@@ -103,12 +101,12 @@ def _see(state: JsonObject | None, schedule: ScheduleSpec, now: float, is_busy: 
 
 
 def _times(schedule: ScheduleSpec, after: float, until: float, limit: int) -> list[float]:
-    """The latest times in this span, earliest first."""
+    """The last `limit` scheduled times in this span, earliest first."""
     end = datetime.fromtimestamp(int(until) + 1, ZoneInfo(schedule.timezone))
     backwards = (time.timestamp() for time in CronSim(schedule.cron, end, reverse=True))
     return sorted(islice(takewhile(lambda time: time > after, backwards), limit))
 
 
 def _key(name: str, schedule: ScheduleSpec) -> str:
-    """A changed schedule starts afresh, and so has missed nothing."""
+    """A changed schedule gets a new key, so it starts with no missed times."""
     return f"schedule:{name}:{schedule.timezone}:{schedule.cron}"

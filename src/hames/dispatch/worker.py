@@ -1,4 +1,4 @@
-"""A worker claims runs that are due, has the kernel advance them, and takes over those of dead workers."""
+"""A worker claims due runs, has the kernel advance them, and takes over the runs of dead workers."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,17 @@ from hames.kernel.scope import Scope
 from hames.store.notifications.hub import DUE
 from hames.store.records import RunRecord
 
+# A failed or cancelled run may be retried, so the Python objects of this many such runs are kept.
+MAX_RETRIABLE_BINDINGS = 1000
+# A run whose workers keep dying is a suspect. The more crashes it has seen, the fewer suspects may run at once, until
+# the run that causes them crashes alone. A suspect is cleared as soon as it finishes a step.
+_SUSPECTS_AT_ONCE = {2: 32}
+_CRASHES_TO_SUSPECT = 2
+# With more due runs than this, the oldest may all belong to one tenant, so they are fetched tenant by tenant.
+_FEW_DUE = 64
+
+log = logging.getLogger("hames.worker")
+
 
 class Programs(Protocol):
     """What a worker needs to know about programs. The runtime supplies it."""
@@ -32,7 +43,7 @@ class Programs(Protocol):
 
 
 def in_fair_order(due: Iterable[RunRecord], busy: Mapping[str, int]) -> list[RunRecord]:
-    """The tenant with the fewest runs under way comes first, and within a tenant the run that has waited longest."""
+    """The tenant with the fewest active runs comes first, and within a tenant the run that has waited longest."""
     under_way = Counter(busy)
     ranked = []
     for run in sorted(due, key=lambda run: run.wake_at or 0.0):
@@ -42,7 +53,7 @@ def in_fair_order(due: Iterable[RunRecord], busy: Mapping[str, int]) -> list[Run
 
 
 class TenantCounts:
-    """A worker's room for runs. A run takes a slot before it is created or claimed, and keeps it until released."""
+    """Counts the slots in use, for each tenant and in total."""
 
     def __init__(self) -> None:
         self.by_tenant: Counter[str] = Counter()
@@ -57,10 +68,6 @@ class TenantCounts:
         self.total -= 1
         if not self.by_tenant[tenant]:
             del self.by_tenant[tenant]
-
-
-# A run that failed or was cancelled may be retried, so the objects of the latest ones are kept.
-KEPT_AFTER_THEIR_END = 1000
 
 
 class Bindings:
@@ -86,18 +93,8 @@ class Bindings:
     def note_status(self, uid: str, status: str) -> None:
         if (code := self.forget(uid)) and status != "succeeded":
             (self._retriable if status in ("failed", "cancelled") else self._unfinished)[uid] = code
-        if len(self._retriable) > KEPT_AFTER_THEIR_END:
+        if len(self._retriable) > MAX_RETRIABLE_BINDINGS:
             del self._retriable[next(iter(self._retriable))]
-
-
-# When a worker dies, all its runs are suspects. The more often one was there, the fewer suspects run beside it,
-# until the culprit dies alone. A suspect is cleared as soon as it finishes a step.
-_SUSPECTS_AT_ONCE = {2: 32}
-_FIRST_SUSPICION = 2
-# With more runs due than this, the oldest may all be one tenant's, so each tenant's are fetched apart.
-_FEW_DUE = 64
-
-log = logging.getLogger("hames.worker")
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +108,7 @@ class WorkerSettings:
 
 
 class Worker:
-    """It advances only the runs that it starts or follows, until it is told to `take_all_runs`."""
+    """Advances only the runs that it starts or follows, until `take_all_runs` is called."""
 
     def __init__(self, host: Host, programs: Programs, settings: WorkerSettings | None = None) -> None:
         self.id = host.token()
@@ -124,13 +121,13 @@ class Worker:
         self._tasks: dict[str, asyncio.Task[Execution | None]] = {}
         self._suspects: dict[str, int] = {}
         self._followed: Counter[str] = Counter()
-        self._slots = TenantCounts()
-        self._backlog: set[str] = set()  # tenants with runs that are due and found no room
-        self._takes_all = False
+        self._slots = TenantCounts()  # A run holds a slot from before it is created or claimed until its release.
+        self._backlog: set[str] = set()  # The tenants whose due runs found no free slot.
+        self.takes_all = False
         self._draining = False
         self._stopped = False
         self._idle = asyncio.Event()
-        self._looked = asyncio.Event()
+        self._polled = asyncio.Event()
         self._nudged = asyncio.Event()
         self._heartbeat = Heartbeat(self._store.liveness, self.id, self.settings.lease_s, self.settings.hung_after_s)
         self._polling: asyncio.Task[None]
@@ -140,27 +137,23 @@ class Worker:
         self._polling = asyncio.create_task(self._poll())
 
     @property
-    def takes_all(self) -> bool:
-        return self._takes_all
-
-    @property
     def has_effects_in_flight(self) -> bool:
         return any(execution.view.state.intents for execution in self.active.values())
 
     def take_all_runs(self) -> None:
-        """From now on, advance whatever is due, including what dead workers left."""
-        self._takes_all = True
+        """From now on, advance every due run, including the runs of dead workers."""
+        self.takes_all = True
         self.nudge()
 
     async def catch_up(self, limit_s: float) -> None:
-        """Take what is due, and return once it is done with or after about `limit_s`."""
-        self._looked.clear()
+        """Claim the due runs, and return once the worker is idle or after about `limit_s`."""
+        self._polled.clear()
         self.nudge()
-        await self._looked.wait()
+        await self._polled.wait()
         await self._until_idle(limit_s)
 
     async def drain(self, grace_s: float) -> None:
-        """Start no more steps, let those in flight finish within `grace_s`, and hand every run back."""
+        """Start no more steps, give the steps in flight `grace_s` to finish, and hand every run over."""
         self._draining = True
         for run in self.active.values():
             run.drain()
@@ -172,7 +165,7 @@ class Worker:
             task.cancel()
 
     async def stop(self, grace_s: float | None = None) -> None:
-        # Polling goes on while runs drain: it delivers their cancels, and shows the heartbeat that the loop turns.
+        # Polling continues while runs drain, to deliver their cancels and to keep the heartbeat going.
         await self.drain(self.settings.shutdown_grace_s if grace_s is None else grace_s)
         self._stopped = True
         self.nudge()
@@ -200,11 +193,11 @@ class Worker:
         return self._tasks.get(uid)
 
     def serves(self, name: str) -> bool:
-        """Whether runs of this name are for this worker at all."""
+        """Whether this worker may advance runs of this name."""
         return True
 
     async def has_code(self, run: RunRecord) -> bool:
-        """Whether this worker has the program of a run. One that is bound to a live worker's object is not its own."""
+        """Whether this worker has a run's program. It does not if the run is bound to another live worker."""
         if run.kind != "python":
             return True
         is_known = self.bindings.get(run.uid) is not None or run.name in self._programs.python_names()
@@ -219,7 +212,7 @@ class Worker:
         return run.format <= FORMAT and (await self.has_code(run) or not await self._store.runs.needs_code(run))
 
     def reserve(self, tenant: str) -> bool:
-        """Set room aside for a run that is being created, so that it can start with no claim. Then `unreserve`."""
+        """Take a slot for a run being created, so that it can start without a claim. Call `unreserve` afterwards."""
         if self._room(tenant) <= 0 or tenant in self._backlog:
             return False
         self._slots.take(tenant)
@@ -261,11 +254,11 @@ class Worker:
                 self._heartbeat.tick()
                 now = clock.now()
                 try:
-                    wake_at = await self._look(now)
+                    wake_at = await self._poll_once(now)
                 except Exception:
                     log.exception("could not look for work")
                     wake_at = None
-                self._looked.set()
+                self._polled.set()
                 timer = clock.call_later(wake_at - clock.now(), self.nudge) if wake_at else None
                 poll = asyncio.get_running_loop().call_later(self.settings.poll_s, self.nudge)
                 await self._nudged.wait()
@@ -273,8 +266,8 @@ class Worker:
                 if timer:
                     timer.cancel()
 
-    async def _look(self, now: float) -> float | None:
-        """Start what is due, and return when more will be."""
+    async def _poll_once(self, now: float) -> float | None:
+        """Deliver mail, take over from dead workers and claim due runs. Return the time when the next run is due."""
         runs = self._store.runs
         for uid in await runs.with_mail(self.id) if self.active else ():
             if run := self.active.get(uid):
@@ -291,12 +284,12 @@ class Worker:
         return await runs.next_wake_at(now)
 
     def _choose(self, due: list[RunRecord]) -> list[RunRecord]:
-        """Each chosen run has taken a slot."""
+        """Choose the runs to claim, and take a slot for each."""
         chosen, self._backlog = [], set()
         for record in in_fair_order(due, self._slots.by_tenant):
             if self._room(record.tenant) <= 0:
                 self._backlog.add(record.tenant)
-            elif self._admits(record):
+            elif self._admit(record):
                 self._slots.take(record.tenant)
                 chosen.append(record)
         return chosen
@@ -327,22 +320,18 @@ class Worker:
         runs = self._store.runs
         followed = await runs.by_uids(list(uids - self._tasks.keys()))
         followed += [turn for record in followed if record.held and (turn := await runs.current_turn(record))]
-        return [
-            record
-            for record in followed
-            if record.owner is None and record.wake_at is not None and record.wake_at <= now
-        ]
+        return [run for run in followed if run.owner is None and run.wake_at is not None and run.wake_at <= now]
 
     async def _due_and_bound_here(self, now: float) -> list[RunRecord]:
-        """No other worker takes these, so this one must, whether or not anybody follows them."""
+        """No other worker takes a run that is bound here, so this worker must, even if nobody follows the run."""
         due = await self._store.runs.due_and_bound_to(now, self.id, self.settings.max_runs) if self.bindings else []
         for record in due:
             if not self.bindings.get(record.uid):
                 await self._store.runs.bind(record, None)
         return due
 
-    def _admits(self, record: RunRecord) -> bool:
-        if record.crashes < _FIRST_SUSPICION:
+    def _admit(self, record: RunRecord) -> bool:
+        if record.crashes < _CRASHES_TO_SUSPECT:
             return True
         worst = max(record.crashes, *self._suspects.values(), 0)
         if len(self._suspects) >= _SUSPECTS_AT_ONCE.get(worst, 1):
@@ -354,7 +343,7 @@ class Worker:
         self, record: RunRecord, events: list[Event] | None, earlier: asyncio.Task[Execution | None] | None
     ) -> Execution | None:
         try:
-            if earlier:  # it was released or fenced off, and has yet to unwind
+            if earlier:  # An earlier execution was released or fenced off, and has not finished unwinding.
                 if stale := self.active.get(record.uid):
                     stale.halt(Lost())
                 await asyncio.wait([earlier])
@@ -387,7 +376,7 @@ class Worker:
         return Program(blocked)
 
     async def _execute(self, record: RunRecord, events: list[Event], program: Program) -> Execution:
-        on_progress = partial(self._clear, record.uid) if record.uid in self._suspects else None
+        on_progress = partial(self._clear_suspect, record.uid) if record.uid in self._suspects else None
         run = self.active[record.uid] = Execution(self._host, record, events, program, on_progress)
         if self._draining:
             run.drain()
@@ -400,12 +389,12 @@ class Worker:
             self.nudge()
         return run
 
-    def _clear(self, uid: str) -> None:
+    def _clear_suspect(self, uid: str) -> None:
         if self._suspects.pop(uid, None):
             self.nudge()
 
     async def _fail(self, record: RunRecord, error: BaseException) -> Execution:
-        """The store refused one of the run's events, so end it on what the store does hold."""
+        """Fail a run whose event the store refused, starting from the events that the store does hold."""
         [stored] = await self._store.runs.by_uids([record.uid])
         reason = error.message if isinstance(error, HamesError) else repr(error)
 

@@ -1,1 +1,1 @@
-"""The named step, and all that makes it durable. It knows nothing of models or tools."""
+"""The named step and everything that makes it durable. The kernel knows nothing of models or tools."""

@@ -1,4 +1,4 @@
-"""Branches are the tasks that a program runs on. Counting which are awake tells when a run has gone quiet."""
+"""Branches are the asyncio tasks that a program runs on. When none of them is awake, the run is quiet and may park."""
 
 import asyncio
 from collections import deque
@@ -16,7 +16,7 @@ class Activity:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, on_quiet: Callable[[], None]) -> None:
         self.loop = loop
-        self.branches: dict[Branch[Any], None] = {}  # a set that keeps its order
+        self.branches: dict[Branch[Any], None] = {}  # This is an ordered set.
         self.awake = 0
         self.on_quiet: Callable[[], None] | None = on_quiet
 
@@ -33,9 +33,9 @@ class Branch(Generic[T]):
         self.in_step = False
         self.stopping = False
         self.stopping_gently = False
-        self.abandoned: list[str] = []  # effects that it was interrupted in, and that may be in doubt
+        self.abandoned: list[str] = []  # The paths of interrupted effects, which may be in doubt.
         self._activity = activity
-        self._alarm: asyncio.Future[None] | None = None
+        self._wakeup: asyncio.Future[None] | None = None
         self._shielded = False
         activity.branches[self] = None
         activity.awake += 1
@@ -44,17 +44,17 @@ class Branch(Generic[T]):
         self.task.add_done_callback(partial(self._end, on_end))
 
     async def rest(self) -> None:
-        """Do nothing until `wake`. Callers check their condition in a loop."""
-        alarm = self._alarm = self._activity.loop.create_future()
+        """Sleep until `wake` is called. Callers must check their condition in a loop."""
+        wakeup = self._wakeup = self._activity.loop.create_future()
         try:
             self._activity.one_less_awake()
-            await alarm
+            await wakeup
         finally:
             self._count_awake()
 
     def wake(self) -> None:
-        if self._alarm and not self._alarm.done():
-            self._alarm.set_result(None)
+        if self._wakeup and not self._wakeup.done():
+            self._wakeup.set_result(None)
         self._count_awake()
 
     def cancel(self) -> None:
@@ -62,7 +62,7 @@ class Branch(Generic[T]):
         self._interrupt()
 
     def stop_gently(self) -> None:
-        """Cancel, but let an effect in flight finish first, so that it is not left in doubt."""
+        """Cancel the branch, but let an effect in flight finish first, so that it is not left in doubt."""
         self.stopping = self.stopping_gently = True
         if not self._shielded:
             self._interrupt()
@@ -73,7 +73,7 @@ class Branch(Generic[T]):
     def unshield(self) -> None:
         self._shielded = False
         if self.stopping:
-            self._interrupt()  # lands at the next await, by when the effect's outcome is recorded
+            self._interrupt()  # It takes effect at the next await, after the effect's outcome is recorded.
 
     def result(self) -> T:
         if isinstance(self._ended, BaseException):
@@ -88,13 +88,13 @@ class Branch(Generic[T]):
     async def _run(self, body: Callable[["Branch[T]"], Awaitable[T]]) -> T:
         try:
             return await body(self)
-        except SystemExit as error:  # asyncio would let it end the whole worker
+        except SystemExit as error:  # Otherwise asyncio would let it end the whole worker.
             raise StepError(f"the workflow called exit({error.code!r})", code="exception") from error
 
     def _count_awake(self) -> None:
-        # Counted here and not when the task next runs, or the run would look quiet in between.
-        if self._alarm:
-            self._alarm = None
+        # The branch is counted now and not when its task next runs, or the run would look quiet in between.
+        if self._wakeup:
+            self._wakeup = None
             self._activity.awake += 1
 
     def _end(self, on_end: Callable[["Branch[T]"], None], task: asyncio.Task[T]) -> None:
@@ -104,14 +104,14 @@ class Branch(Generic[T]):
             self._ended = StepError(f"the workflow's own code raised {error!r}", code="exception")
         else:
             self._ended = error or (task.result(),)
-        self.task = None  # its context leads back here, and a cycle would wait for the collector
+        self.task = None  # The task's context refers to this branch, and the cycle would delay freeing both.
         del self._activity.branches[self]
         on_end(self)
         self._activity.one_less_awake()
 
 
 class BranchGroup(Generic[T]):
-    """Branches under one parent. Leaving the block stops those that still run, and waits for them."""
+    """The branches under one parent. Leaving the `async with` block stops running branches and waits for them."""
 
     def __init__(self, activity: Activity, parent: Branch[Any]) -> None:
         self._activity = activity
@@ -120,7 +120,7 @@ class BranchGroup(Generic[T]):
         self._ended: deque[Branch[T]] = deque()
 
     def __len__(self) -> int:
-        """How many results `next` has still to give."""
+        """The number of results that `next` has not returned yet."""
         return len(self._running) + len(self._ended)
 
     def _start(self, body: Callable[[Branch[T]], Awaitable[T]]) -> None:

@@ -27,7 +27,8 @@ from hames.kernel.steps import AskApproval, Attempt, Place, Step, accept, admitt
 from hames.retries import is_retryable, retry
 from hames.store.tables.effect_keys import KeyHolder
 
-# An intent's timeout allows this long for its own commit. A slower one is recorded anew before sending.
+# An intent's deadline allows this long for its own commit. After a slower commit, an effect with `reconcile` records
+# its intent again before it is sent.
 COMMIT_ALLOWANCE_S = 2.0
 SHORTEST_KEY_POLL_S = 0.05
 LONGEST_KEY_POLL_S = 600.0
@@ -44,7 +45,7 @@ class EffectInProgress:
         self._run = place.run
         self._recorder = self._run.recorder
         self._state = self._run.state
-        self._error: Exception | None = None  # of the latest attempt
+        self._error: Exception | None = None  # The error of the latest attempt.
         self._intents_recorded = 0
         intent = self._state.intents.get(self._path)
         source = f"key:{self._run.record.tenant}:{step.key}" if step.key else f"{self._run.record.uid}:{self._path}"
@@ -54,7 +55,7 @@ class EffectInProgress:
             self._run.waits.output_schemas[self._path] = step.output_schema
 
     async def perform(self) -> Exception | None:
-        """Go on until there is an outcome. Returns the exception behind a failure."""
+        """Continue until the effect has an outcome. If that is a failure, return the exception that caused it."""
         while self._path not in self._state.outcomes:
             if self._path not in self._state.intents:
                 await self._start()
@@ -86,18 +87,18 @@ class EffectInProgress:
             try:
                 await self._send()
             finally:
-                # With no slot there was no intent, whose end would have settled the claim.
+                # A step that got no slot recorded no intent, so nothing else will release the key.
                 if self._intents_recorded == intents and not self._run.halted:
                     release_key(self._recorder, self._path, self._key)
 
     async def _claim_key(self) -> bool:
-        """False if another step has done this effect, whose outcome is then this one's too."""
+        """Claim the shared key. Return False if the step got its outcome instead, such as from the key's holder."""
         run = self._run
-        await self._recorder.commit()  # a release that is still on its way must not undo this claim
+        await self._recorder.commit()  # A release that is not yet committed must not undo this claim.
         overruled = None
         while holder := await run.store.effect_keys.claim(run.record, self._path, self._key, overruled):
             if holder.outcome is None:
-                await self._wait_behind(holder)
+                await self._wait_for_key_holder(holder)
                 continue
             run.waits.close(self._path)
             outcome = decode(holder.outcome)
@@ -120,10 +121,10 @@ class EffectInProgress:
         self._finish(request=self._request, **outcome)
 
     async def _may_overrule(self, holder: KeyHolder) -> bool:
-        """Another request under this key got an error that proves nothing. A person decides about this one."""
+        """Ask a person whether to send, since another request with this key failed and may have taken effect."""
         earlier = f"run {holder.run_id}" if holder.run_id else "an earlier run"
         message = f"a call of {earlier} with the same key and other arguments failed, and may have taken effect"
-        # The name ties the answer to that failure, so that it cannot overrule a later one.
+        # The name ties the answer to this failure, so that the answer cannot overrule a later failure.
         name = f":{hashlib.sha256(holder.outcome or b'').hexdigest()[:8]}{paths.REDO}"
         answer = await self._ask_approval(
             name,
@@ -139,12 +140,12 @@ class EffectInProgress:
     def _request_digest(self) -> str:
         return _digest(json.dumps(self._request, sort_keys=True))
 
-    async def _wait_behind(self, holder: KeyHolder) -> None:
+    async def _wait_for_key_holder(self, holder: KeyHolder) -> None:
         run, id = self._run, holder.run_id
         shown, shortest_s = {"message": f"run {id} is doing the same effect"}, SHORTEST_KEY_POLL_S
         if holder.is_stuck and id:
             shown = {"message": f"the same effect is in doubt in run {id}; resolve it there", "blocked_by": id}
-            shortest_s = 2 * SHORT_WAIT_S  # long enough to park, which is when followers leave
+            shortest_s = 2 * SHORT_WAIT_S  # This is long enough to park the run, so that its followers can return.
         if (wait := self._state.waits.get(self._path)) and wait.data["shown"] != shown:
             run.waits.close(self._path)
         wait = run.waits.open(self._path, "timer", shown)
@@ -156,7 +157,7 @@ class EffectInProgress:
             await back_off(self._attempt, self._error, self._attempt.number)
         try:
             await admitted(self._attempt, self._step, self._intend_and_send)
-        except StepError as error:  # refused a slot, so this attempt sent nothing
+        except StepError as error:  # The step was refused a slot, so this attempt sent nothing.
             self._attempt.number += 1
             self._error = error
         if self._branch.stopping:
@@ -194,7 +195,7 @@ class EffectInProgress:
         self._run.waits.open(self._path, "timer", {"message": message})
 
     def _drop_deadline(self) -> None:
-        """A sender that cannot be stopped may land at any time, so the target's "not happened" will never count."""
+        """A thread that cannot be stopped may send at any time, so "not happened" from `reconcile` proves nothing."""
         if self._step.reconcile and "until" in self._state.intents[self._path].data:
             intend(self._recorder, self._path, self._intent())
 
@@ -246,14 +247,14 @@ class EffectInProgress:
         finish_effect(self._recorder, self._path, outcome, self._request_digest() if is_uncertain else None)
 
     async def _reconcile(self) -> bool:
-        """Ask the target. False if that settles nothing."""
+        """Ask the target whether the effect happened. Return False if the answer does not settle the doubt."""
         run, intent = self._run, self._state.intents[self._path]
         until: float = intent.data.get("until", math.inf)
         while True:
             asked_at = run.clock.now()
             verdict = await self._ask_target()
             if self._state.intents.get(self._path) is not intent:
-                return True  # a person answered meanwhile
+                return True  # A person resolved the effect in the meantime.
             if verdict is None or (until == math.inf and not verdict["happened"]):
                 return False
             self._attempt.detail["reconciled"] = verdict["happened"]
@@ -263,7 +264,7 @@ class EffectInProgress:
             if asked_at >= until:
                 withdraw(self._recorder, self._path, Withdrawn(reason="its target says that it did not happen"))
                 return True
-            # A stalled sender may still land, so "not happened" counts only after the intent's timeout.
+            # A stalled request may still arrive, so "not happened" counts only after the intent's deadline.
             run.waits.open(self._path, "timer", {"message": "will ask again whether the effect happened"}, until=until)
             while run.clock.now() < until:
                 await run.waits.rest(self._branch, self._path, until)

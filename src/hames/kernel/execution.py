@@ -1,4 +1,4 @@
-"""Advancing a run: read its mail, run its program over its journal, and record how that came to a halt."""
+"""Advancing a run: read its mail, run its program over its journal, and record why the program halted."""
 
 import asyncio
 import contextvars
@@ -35,16 +35,16 @@ UNWIND_GRACE_S = 5
 class Program:
     """All that the kernel needs to advance one run."""
 
-    body: Body[Json] | None  # With none, the run's mail is read, and then it is handed over to another worker.
+    body: Body[Json] | None  # If None, the worker only reads the run's mail and then hands the run over.
     secrets: Secrets = field(default_factory=Secrets)
-    grants: Sequence[Iterable[str]] = ()  # A permission must be in each of these, and in those of the run's start.
+    grants: Sequence[Iterable[str]] = ()  # A permission must be in each of these, and in the run's own grant.
     user: str | None = None  # The user that the program sees, if that is not the run's own.
     stop_reason_if_cancelled: str | None = None
     interceptor: Callable[[RunView], Awaitable[StepInterceptor]] | None = None
 
 
 class Execution:
-    """One stretch of a run in one worker, from loading its journal until it ends, parks or is lost."""
+    """One period in which a worker advances a run, from loading the journal until the run ends, parks or is lost."""
 
     def __init__(
         self,
@@ -75,14 +75,14 @@ class Execution:
         self._run.notice_mail()
 
     def drain(self) -> None:
-        """Start no more steps, and hand the run over once those in flight have ended."""
+        """Start no more steps, and hand the run over once the steps in flight have ended."""
         self._run.draining = True
 
     def halt(self, halt: HandOver | Lost) -> None:
         self._run.halt(halt)
 
     def unreached(self) -> list[str]:
-        """The recorded paths that the program has not come to, in journal order."""
+        """The recorded paths that the program has not reached, in journal order."""
         return self._run.order.unreached()
 
     async def advance(self) -> None:
@@ -95,7 +95,7 @@ class Execution:
         if not run.halted:
             await self._run_program()
         try:
-            await _conclude(run, self._program)
+            await _record_halt(run, self._program)
         except asyncio.CancelledError:
             if not isinstance(run.halted, Lost):
                 raise
@@ -109,7 +109,7 @@ class Execution:
         contextvars.Context().run(Branch, run.activity, self._main, partial(_on_end, run))
         try:
             await run.on_halt
-        except asyncio.CancelledError:  # The event loop is ending, and no branch may outstay it.
+        except asyncio.CancelledError:  # The event loop is shutting down, and no branch may outlive it.
             run.halt(Lost())
             raise
         if unwinding := [branch.task for branch in run.activity.branches if branch.task]:
@@ -145,13 +145,13 @@ def _before_program(run: ActiveRun) -> None:
         run.halt(Park(None))
     for wait in list(state.waits.values()):
         if wait.data["kind"] in ("diverged", "crashing") and not run.halted:
-            _reconsider(run, wait, retried=retry is not None)
+            _reconsider_block(run, wait, retried=retry is not None)
     if run.record.crashes >= MAX_CRASHES:
         run.halt(Blocked("crashing", "", {"message": f"its worker died {MAX_CRASHES} times in a row while running it"}))
 
 
-def _reconsider(run: ActiveRun, block: Event, retried: bool) -> None:
-    """Changed code gets another try whenever the run wakes. A run that kills workers gets one only on request."""
+def _reconsider_block(run: ActiveRun, block: Event, retried: bool) -> None:
+    """A diverged run is tried again whenever it wakes. A run that crashes workers is tried again only on request."""
     answer = next((mail for mail in run.state.mail.values() if mail.data.get("wait") == block.data["id"]), None)
     if not (answer or retried or block.data["kind"] == "diverged"):
         run.halt(Park(None))
@@ -170,7 +170,7 @@ def _on_end(run: ActiveRun, main: Branch[Finish]) -> None:
         run.halt(Finish(error=error))
 
 
-async def _conclude(run: ActiveRun, program: Program) -> None:
+async def _record_halt(run: ActiveRun, program: Program) -> None:
     match halt := run.halted:
         case Finish():
             await _end(run, _describe_finish(halt))

@@ -6,13 +6,13 @@ from typing import TypeAlias
 from hames.journal.events import Event
 from hames.journal.values import Json, JsonObject
 
-# How long a cancel or Ctrl-C lets the effects in flight go on. One that is cut off is left in doubt.
+# How long effects in flight may continue after a cancel or Ctrl-C. An effect that is cut off is left in doubt.
 EFFECT_GRACE_S = 10.0
 
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    """The program's end. A program returns one in place of its output to say why it stopped."""
+    """The program has ended. A program may return a `Finish` instead of its output, to say why it stopped."""
 
     output: Json = None
     error: BaseException | None = None
@@ -26,7 +26,7 @@ class Park:
 
 @dataclass(frozen=True, slots=True)
 class HandOver:
-    """This worker is shutting down; another goes on."""
+    """This worker gives up the run, usually because it is shutting down, and another worker continues it."""
 
 
 @dataclass(frozen=True, slots=True)

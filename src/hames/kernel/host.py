@@ -1,4 +1,4 @@
-"""What a process lends to the runs that it advances."""
+"""The resources of one process that all of its runs share: the store, the clock, thread pools and observers."""
 
 import asyncio
 import logging
@@ -23,8 +23,8 @@ class Host:
         self.store = store
         self.clock = clock
         self.random = random
-        self.loop = asyncio.get_running_loop()  # kept, since each asking costs a system call before Python 3.12
-        self.observers: list[Callable[[RunRecord, list[Event]], None]] = []  # told of events once they are on disk
+        self.loop = asyncio.get_running_loop()  # Before Python 3.12, each lookup costs a system call.
+        self.observers: list[Callable[[RunRecord, list[Event]], None]] = []  # They get events once those are on disk.
         cores = os.cpu_count() or 1
         self.cpu_slots = FairSlots(cores)
         self.threads = {"io": ThreadPool(IO_THREADS, "hames-io"), "cpu": ThreadPool(cores, "hames-cpu")}
@@ -34,7 +34,7 @@ class Host:
         return f"{self.random.getrandbits(64):016x}"
 
     def new_uid(self) -> str:
-        """Random, after a prefix of time that keeps new rows together and lists in order."""
+        """A random id with a time prefix, which keeps new rows together in indexes and sorts runs by age."""
         self._last_uid_us = max(int(self.clock.now() * 1e6), self._last_uid_us + 1)
         return f"{self._last_uid_us:013x}{self.random.getrandbits(76):019x}"
 

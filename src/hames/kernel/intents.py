@@ -1,4 +1,4 @@
-"""Opening and closing an effect's intent. A key shared across runs changes in the same transaction."""
+"""Opening and closing an effect's intent. A key that runs share is updated in the same transaction as the event."""
 
 from hames.journal.events import Event, Kind
 from hames.journal.payloads import Intent, StepEnded, Withdrawn
@@ -13,18 +13,18 @@ def intend(recorder: Recorder, path: str, intent: Intent) -> Event:
 
 
 def withdraw(recorder: Recorder, path: str, withdrawn: Withdrawn) -> None:
-    """It is certain that nothing happened."""
+    """Close the intent of an effect that certainly did not happen."""
     key = _shared_key(recorder, path)
     recorder.record(Kind.WITHDRAWN, path, withdrawn, key=KeyChange(key, "released") if key else None)
 
 
 def release_key(recorder: Recorder, path: str, key: str) -> None:
-    """Give back a key that was claimed for an intent that never came."""
+    """Release a key that a step claimed without going on to record an intent."""
     recorder.record(Kind.WITHDRAWN, path, Withdrawn(reason="it was not sent"), key=KeyChange(key, "released"))
 
 
 def finish_effect(recorder: Recorder, path: str, outcome: StepEnded, request_digest: str | None = None) -> Event:
-    """`request_digest` is for an error that proves nothing. The key then gives that error to the same request only."""
+    """Pass `request_digest` with an uncertain error. The key then shares that error only with the same request."""
     change = None
     if key := _shared_key(recorder, path):
         change = KeyChange(key, "released")

@@ -1,4 +1,4 @@
-"""A step interceptor may answer for a run's steps, as a recording does in a replay, a fork or an eval."""
+"""A step interceptor can supply the outcomes of a run's steps, as a recording does in a replay, a fork or an eval."""
 
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, Unpack, cast
@@ -47,4 +47,4 @@ class StepInterceptor(Protocol):
         """Settle the step, or return without doing so to let it go ahead."""
 
     def excuses(self, asked: Event) -> bool:
-        """Whether this recorded request keeps its outcome, although the program now makes another."""
+        """Whether this recorded request keeps its outcome, although the program now makes a different request."""

@@ -33,13 +33,13 @@ class Allowance:
 
 
 class Budget:
-    """The allowances of a scope and of all scopes around it."""
+    """The allowances of a scope and of all its enclosing scopes."""
 
     def __init__(self, allowances: tuple[Allowance, ...] = ()) -> None:
         self.allowances = allowances
 
     def left(self, unit: str) -> float:
-        """What is unspent, in "tokens" or "usd"; infinite with no such limit."""
+        """The unspent amount in "tokens" or "usd". It is infinite if that unit has no limit."""
         return min((each.limit - each.spent for each in self.allowances if each.unit == unit), default=math.inf)
 
     def charge(self, usage: Usage) -> None:
@@ -48,10 +48,10 @@ class Budget:
 
     @asynccontextmanager
     async def reserve(self, most: Usage) -> AsyncIterator[None]:
-        """Hold `most` while the block runs; charge the real usage inside it. Waits while other holds are in the way."""
-        while crowded := self._crowded(most):
-            crowded.released.clear()
-            await crowded.released.wait()
+        """Reserve `most` for the block, waiting for room if needed. The block must charge the real usage."""
+        while full := self._allowance_without_room(most):
+            full.released.clear()
+            await full.released.wait()
         self._hold(most, 1)
         try:
             yield
@@ -60,7 +60,7 @@ class Budget:
             for allowance in self.allowances:
                 allowance.released.set()
 
-    def _crowded(self, most: Usage) -> Allowance | None:
+    def _allowance_without_room(self, most: Usage) -> Allowance | None:
         for each in self.allowances:
             if each.spent + each.measure(most) > each.limit:
                 raise BudgetExceeded(
@@ -78,6 +78,8 @@ class Budget:
 
 
 class Deadline:
+    """A limit on working time. Its clock runs only while at least one step is in flight."""
+
     def __init__(self, clock: Clock, left_s: float) -> None:
         self.expired = False
         self.on_expiry: Callable[[], None] | None = None

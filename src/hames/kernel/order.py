@@ -1,6 +1,7 @@
-"""On resume, branches take their recorded turns in journal order, so that a race is won as it was before.
+"""On resume, branches replay their recorded events in journal order, so that every race has the same winner as before.
 
-New work starts only after the last turn. A turn that no branch comes for is passed over once all are at rest.
+Each such event is a turn. New work starts only after the last turn. A turn that no branch claims is skipped once all
+branches are resting.
 """
 
 import math
@@ -30,24 +31,23 @@ class JournalOrder:
         self._after_last: dict[Branch[Any], None] = {}
 
     def has_history_in(self, scope: str) -> bool:
-        """Did an earlier execution get further in this scope than this one has?"""
+        """Whether an earlier execution got further in this scope than this execution has."""
         return any(paths.is_inside(path, scope) for path in self._turns)
 
     def has_passed(self, scope: str) -> bool:
-        """Did an earlier execution get past the point that the code in `scope` is at now?
+        """Whether an earlier execution got past the current point of the code in `scope`.
 
-        Other items of a `gather` or `map` run beside that code, so their steps say nothing about it.
+        Other items of a `gather` or `map` run concurrently with that code, so their steps do not count.
         """
         items = [path for path in (*paths.ancestors(scope), scope) if path.endswith("]")]
 
-        def is_beside(path: str) -> bool:
+        def is_concurrent(path: str) -> bool:
             return any(path.startswith(paths.parent(item) + "[") and not paths.is_inside(path, item) for item in items)
 
         next_seq = self._upcoming[0] if self._upcoming else math.inf
-        return any(max(turns) >= next_seq and not is_beside(path) for path, turns in self._turns.items())
+        return any(max(turns) >= next_seq and not is_concurrent(path) for path, turns in self._turns.items())
 
     def unreached(self) -> list[str]:
-        """The recorded paths that this execution has not come to, in journal order."""
         return sorted(self._turns, key=self._turns.__getitem__)
 
     def bypassed_effects(self) -> list[str]:
@@ -64,7 +64,7 @@ class JournalOrder:
                 self._queued.pop(seq, None)
             if self._upcoming and self._upcoming[0] == seq:
                 self._upcoming.popleft()
-                self._call_next()
+                self._wake_next()
 
     async def catch_up(self, branch: Branch[Any]) -> None:
         try:
@@ -75,15 +75,15 @@ class JournalOrder:
             self._after_last.pop(branch, None)
 
     def pass_over_unclaimed(self) -> bool:
-        """Called when every branch is at rest. True if that woke one."""
+        """Skip unclaimed turns, once every branch is resting. Return whether that woke a branch."""
         if not self._queued and not self._after_last:
             return False
         while self._upcoming and self._upcoming[0] not in self._queued:
             self._upcoming.popleft()
-        self._call_next()
+        self._wake_next()
         return True
 
-    def _call_next(self) -> None:
+    def _wake_next(self) -> None:
         if not self._upcoming:
             for branch in self._after_last:
                 branch.wake()

@@ -1,4 +1,4 @@
-"""Writes one run's journal: in order, one append at a time, with the folded state kept in step."""
+"""Writes one run's journal in order, one append at a time, and keeps the folded state up to date."""
 
 import asyncio
 import logging
@@ -34,9 +34,9 @@ class _Sent:
 
 
 class Recorder:
-    """`record` returns at once, and the event is written soon. `commit` waits until all so far is on disk.
+    """`record` returns at once and writes the event soon after. `commit` waits until all recorded events are on disk.
 
-    Only what is about to be acted on needs a commit. Whatever else a crash loses, nothing later was stored either.
+    An event needs a commit only before something acts on it. If a crash loses an event, it loses all later ones too.
     """
 
     def __init__(
@@ -51,12 +51,12 @@ class Recorder:
         self.secrets = secrets
         self.next_seq = run.next_seq
         self.pending = Append(run)
-        self.on_progress: Callable[[], None] | None = None  # called when a finished step is on disk
+        self.on_progress: Callable[[], None] | None = None  # It is called when a finished step is on disk.
         self._host = host
         self._run = run
         self._on_appended = on_appended
         self._events: list[Event] = []
-        self._staged: list[Blob] = []  # they are stored with the next event
+        self._staged: list[Blob] = []  # These blobs are stored with the next event.
         self._compressing: asyncio.Task[None] | None = None
         self._waiting: list[asyncio.Future[None]] = []
         self._appending = False
@@ -100,7 +100,7 @@ class Recorder:
         return event
 
     def commit(self) -> asyncio.Future[None]:
-        """Cancelled, so that its caller goes no further, if the events cannot be stored."""
+        """If the events cannot be stored, the returned future is cancelled, so that the caller goes no further."""
         stored = self._host.loop.create_future()
         if self._broken:
             stored.cancel()
@@ -113,25 +113,25 @@ class Recorder:
         return stored
 
     def release(self, release: Release) -> asyncio.Future[None]:
-        """Give up the run with the events just recorded."""
+        """Give up ownership of the run, in the same transaction as the events that were just recorded."""
         self.pending.release = release
         return self.commit()
 
     def abandon(self) -> None:
-        """Write nothing but what is queued."""
+        """Stop writing. Only an append that is already queued may still be stored."""
         self._broken = True
-        self._on_appended = _ignore  # with no cycle left, the run is freed at once and spares the collector
+        self._on_appended = _ignore  # This breaks a reference cycle, so the run is freed at once.
         if self.pending.seal:
             self._seal()
         for stored in self._waiting + (self._sent.waiting if self._sent else []):
             stored.cancel()
 
     def to_json(self, value: object, field: str) -> Json:
-        """A value as it will read back. Its files are stored with the next event."""
+        """A value as it will read back from the journal. Its files are stored with the next event."""
         return blobs.to_json_with_files(value, field, self._staged)
 
     async def to_json_off_loop(self, value: object, field: str) -> Json:
-        """As `to_json`. Hashing a large file would hold up every other run, so it is done on a thread."""
+        """Like `to_json`, but a large file is hashed on a thread, so that it does not hold up other runs."""
         files: list[Blob] = []
         try:
             output = blobs.to_json_with_files(value, field, files, max_bytes=blobs.LARGE_BYTES)
@@ -164,7 +164,7 @@ class Recorder:
 
     def _add_staged(self) -> None:
         if self.pending.seal and any(map(needs_thread_to_compress, self._staged)):
-            self._seal()  # It is queued, and its commit may begin before they are compressed.
+            self._seal()  # The append is queued, and its commit may begin before these blobs are compressed.
         self.pending.blobs += self._staged
         self._staged = []
 
@@ -194,7 +194,7 @@ class Recorder:
     def _summarize(self, append: Append) -> None:
         summary = summarize(self.state)
         append.needs_answer = needs_answer(summary["waits"])
-        # Each change would store all the waits again. Readers fold the journal for those that are left out.
+        # Large waits are left out, or each change would store them all again. Readers then fold the journal.
         if summary["waits"] and len(encode(summary["waits"])) > blobs.INLINE_BYTES:
             summary["waits"] = None
         append.summary = encode(summary)

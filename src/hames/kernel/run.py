@@ -1,4 +1,4 @@
-"""A run while a worker advances it: what all of its scopes share. Only the kernel may use it."""
+"""The state that all scopes of a run share while a worker advances it. Only the kernel may use it."""
 
 import asyncio
 from collections.abc import Iterable
@@ -24,15 +24,15 @@ SHORT_WAIT_S = 1.0
 
 class ActiveRun:
     def __init__(self, host: Host, record: RunRecord, events: Iterable[Event], secrets: Secrets) -> None:
-        """`events` are as they are stored."""
+        """`events` are in their stored form, with secrets masked."""
         state = RunState(unmasked(event, secrets) for event in events)
         self.host = host
         self.store = host.store
         self.clock = host.clock
         self.record = record
         self.state = state
-        self.request: JsonObject = {}  # params, message and, for a scheduled run, previous
-        self.grants: list[Iterable[str]] = [state.started.data["permissions"]]  # a permission needs all of them
+        self.request: JsonObject = {}  # It holds params, message and, for a scheduled run, previous.
+        self.grants: list[Iterable[str]] = [state.started.data["permissions"]]  # A permission must be in each.
         self.recorder = Recorder(host, record, state, secrets, self._on_appended)
         self.waits = Waits(self.recorder, host.clock, record.uid)
         self.activity = Activity(host.loop, self._on_quiet)
@@ -41,16 +41,16 @@ class ActiveRun:
         self.halted: Halt | None = None
         self.on_halt: asyncio.Future[None] = host.loop.create_future()
         self.draining = False
-        self.held_back = False  # a step did not start because the worker is draining
-        self.sending = 0  # effects in flight
-        self.cancelling: Cancel | None = None  # set while a cancel waits for those
-        self.unstopped: list[str] = []  # steps whose thread went on after they were cancelled
+        self.held_back = False  # True if a step did not start because the worker is draining.
+        self.sending = 0  # The number of effects in flight.
+        self.cancelling: Cancel | None = None  # It is set while a cancel waits for the effects in flight.
+        self.unstopped: list[str] = []  # The paths of cancelled steps whose threads kept running.
         self.has_mail = record.mail_posted > record.mail_read
         self._mail_read = record.mail_read
         self._mail_reader: asyncio.Task[None] | None = None
 
     def halt(self, halt: Halt) -> None:
-        """Close every scope, then unwind the program: a `finally` on the way can take no step."""
+        """Close every scope and then unwind the program, so that a `finally` block cannot take a step."""
         if self.halted is None:
             self.halted = halt
             if not self.on_halt.done():
@@ -83,20 +83,20 @@ class ActiveRun:
                 await self.waits.rest(branch, wait.path, until)
                 continue
             if wait.data["kind"] != "timer":
-                await self.read_mail()  # an answer that was acknowledged in time must win
+                await self.read_mail()  # An answer that was acknowledged in time must win over the timeout.
             if wait.path not in self.state.outcomes:
                 self.waits.expire(wait)
 
     async def await_resolution(
         self, branch: Branch[Any], path: str, reason: str, error: Exception | None = None
     ) -> None:
-        """Rest until a person has said what became of an effect."""
+        """Rest until a person has resolved an effect that is in doubt."""
         await self.waits.open_doubt(path, reason, error)
         while path in self.state.intents:
             await self.waits.rest(branch, path)
 
     async def await_resolutions(self, branch: Branch[Any], scope: str) -> None:
-        """Hold back a scope's end while an effect that it interrupted is in doubt, so no handler acts on a guess."""
+        """Wait while an interrupted effect in `scope` is in doubt, so that no error handler acts on a guess."""
         for path in [path for path in self.state.intents if paths.is_inside(path, scope)]:
             await self.await_resolution(branch, path, "it was interrupted")
 
@@ -147,12 +147,12 @@ class ActiveRun:
         is_changed = isinstance(outcome, UnmaskedEvent) and self.require_unchanged(outcome.path, outcome.stored)
         if is_changed or blobs.REFERENCES in data:
             data = await self.recorder.load(outcome, "output", even_changed=is_changed)
-        return copy(data["output"])  # since programs change what they get
+        return copy(data["output"])  # The program may mutate the value that it gets.
 
     def require_unchanged(self, path: str, stored: JsonObject) -> bool:
         """Block the run if a stored output holds a variable whose value has changed.
 
-        A replay, a fork or an eval is meant to try today's settings. For them this returns whether one has.
+        A replay, a fork or an eval is meant to try the current values, so it only learns whether a variable changed.
         """
         changed = self.recorder.secrets.changed(stored, "output")
         if changed and not self.takes_changed_variables:
@@ -163,7 +163,7 @@ class ActiveRun:
     async def load_request_and_mail(self) -> None:
         started = await self.recorder.load(self.state.started, "request")
         self.request = started["request"]
-        if MARKER in started:  # A scheduled run gets the last one's output as that was stored.
+        if MARKER in started:  # A scheduled run gets the previous run's output with its secrets still masked.
             previous = {"output": self.request["previous"], MARKER: started[MARKER]}
             self.request = self.request | {"previous": self.recorder.secrets.unmask(previous)["output"]}
         for mail in self.state.mail.values():
@@ -184,7 +184,7 @@ class ActiveRun:
             while self.has_mail and not self.halted:
                 await self.read_mail()
         except Exception:
-            self.has_mail = True  # it is still in the inbox, and the worker's next poll asks again
+            self.has_mail = True  # The mail is still in the inbox, and the worker's next poll tries again.
         finally:
             self._mail_reader = None
 

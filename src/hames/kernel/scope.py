@@ -25,6 +25,9 @@ Body: TypeAlias = Callable[["Scope"], Awaitable[T]]
 MAX_EVENTS = 200_000
 MAX_PATH_CHARS = 2000
 
+# Each branch is a task with its own value of this variable, so one `Context` object can serve all branches.
+current_scope: ContextVar["Scope | None"] = ContextVar("scope", default=None)
+
 
 class Finished(NamedTuple):
     value: Json
@@ -41,7 +44,7 @@ class Scope:
         self._active = place.run
         self._branch = place.branch
         self._interceptor = interceptor
-        self._recorded_scope: Scope | None = None  # The nearest `child` around it, if it is not one itself.
+        self._recorded_scope: Scope | None = None  # The nearest enclosing `child`, or None if this scope is one.
         self._status = "succeeded"
         self._uses: dict[str, int] = {}
 
@@ -57,7 +60,9 @@ class Scope:
                 if step.effect == "read" and path not in self._active.state.intents:
                     cause = await perform_read(Attempt(self._place, path), step, request)
                 else:
-                    cause = await EffectInProgress(self._place, path, step, request, self._asker_at(path)).perform()
+                    cause = await EffectInProgress(
+                        self._place, path, step, request, self._approval_asker(path)
+                    ).perform()
                 await self._active.recorder.commit()
         except asyncio.CancelledError:
             if path in self._active.state.intents:
@@ -74,11 +79,11 @@ class Scope:
         return to_json(outcome.data["output"])
 
     def was_reached(self, name: str) -> bool:
-        """Whether the journal holds a step or a wait of this name. Call it before the name is taken."""
+        """Whether the journal holds a step or a wait of this name. Call it before that step or wait is taken."""
         return paths.join(self.path, name) in self._active.state.requests
 
     def note(self, note: Note) -> None:
-        """Add to the record without taking a step. A scope that is resumed may note the same thing again."""
+        """Add a note to the journal without taking a step. A resumed scope may add the same note again."""
         self._active.ensure_open()
         self._active.recorder.record(Kind.NOTE, self.path, note)
 
@@ -93,7 +98,7 @@ class Scope:
         return self._active.order.has_passed(self.path)
 
     def diverge(self, message: str) -> NoReturn:
-        """Block the run, because today's code does not fit its journal."""
+        """Block the run, because the current code does not match its journal."""
         self._active.diverge(self.path, message)
 
     # Waits
@@ -117,7 +122,7 @@ class Scope:
         return answer
 
     async def wait_until(self, name: str, is_ready: Callable[[], Awaitable[bool]], message: str) -> None:
-        """Park until `is_ready`, which is asked less often as time goes on. It is no step, so a resume asks again."""
+        """Park until `is_ready` returns True, polling less and less often. This is not a step: a resume polls again."""
         path, run = paths.join(self.path, name), self._active
         try:
             while not await is_ready():
@@ -133,16 +138,16 @@ class Scope:
         await self._active.await_resolutions(self._branch, self.path)
 
     async def has_signal(self, signal: str) -> bool:
-        """Whether one is queued. It is no step, so the answer may differ on resume."""
+        """Whether such a signal is queued. This is not a step, so the answer may differ on resume."""
         await self._active.read_mail_if_any()
-        return self._queued(signal) is not None
+        return self._queued_signal(signal) is not None
 
     async def poll_signal(self, name: str, signal: str) -> JsonObject | None:
         """Take a signal if one is queued, without waiting. Returns {data, by}."""
         path = self._take(name)
         if not await self._recall(path, "poll", {"signal": signal}):
             outcome = StepEnded(type="poll", request={"signal": signal}, output=None)
-            if mail := self._queued(signal):
+            if mail := self._queued_signal(signal):
                 outcome |= {"output": {"data": mail.data["data"], "by": mail.data["by"]}, "mail": mail.seq}
             self._active.recorder.record(Kind.STEP_DONE, path, outcome)
         taken: JsonObject | None = await self._value_at(path)
@@ -159,9 +164,9 @@ class Scope:
         return self._inner(self.path, other._branch)
 
     async def child(self, name: str, body: Body[Json], *, type: str = "task", retries: int = 0) -> Finished:
-        """A scope whose result is recorded: once it has finished, a resume skips its inside.
+        """A scope whose result is recorded. Once it has finished, a resume skips its body.
 
-        Each of its `retries` goes on from its failed steps.
+        Each of its `retries` keeps the steps that succeeded and repeats the steps that failed.
         """
         path, run = self._take(name), self._active
         await run.order.take_turns(self._branch, path)
@@ -180,7 +185,7 @@ class Scope:
         return Finished(await self._value_at(path, cause), outcome.data["status"])
 
     def mark(self, status: str) -> None:
-        """Make the nearest `child` end as "skipped", or it and all around it as "degraded"."""
+        """Make the nearest `child` end as "skipped" or "degraded". "degraded" also spreads to enclosing scopes."""
         (self._recorded_scope or self)._status = status
 
     def branches(self) -> "Branches[Any]":
@@ -206,7 +211,7 @@ class Scope:
         return [results[index] for index in range(len(results))]
 
     async def gather_without_doubt(self, bodies: Iterable[Body[T]], *, concurrency: int | None = None) -> list[T]:
-        """As `gather`, for code that may handle the failure. That comes out only once no effect inside is in doubt."""
+        """Like `gather`, for code that may catch the failure. It is raised only once no effect inside is in doubt."""
         try:
             return await self.gather(bodies, concurrency=concurrency)
         except Exception:
@@ -230,7 +235,7 @@ class Scope:
         return worked_s(self._active.state, self.path)
 
     def limit_budget(self, *, tokens: float | None = None, usd: float | None = None) -> list[Allowance]:
-        """Bound what this scope and those inside it spend, besides the budgets around it. Call it before any step."""
+        """Limit what this scope and its inner scopes spend. Outer budgets still apply. Call it before any step."""
         limits = {unit: limit for unit, limit in (("tokens", tokens), ("usd", usd)) if limit is not None}
         spent = [usage for path, usage in self._active.state.charges if limits and paths.is_inside(path, self.path)]
         added = [Allowance(unit, limit, spent, self.path) for unit, limit in limits.items()]
@@ -251,7 +256,7 @@ class Scope:
 
         async with self.branches() as branches:
             branches.start(work)
-            branches.start(lambda scope: scope._watch(path, deadline, timeout_s))
+            branches.start(lambda scope: scope._watch_deadline(path, deadline, timeout_s))
             try:
                 result: T = await branches.next()
             except Exception:
@@ -259,7 +264,7 @@ class Scope:
                 raise
             return result
 
-    # The mechanism
+    # Internals
 
     def _inner(self, path: str, branch: Branch[Any] | None = None) -> "Scope":
         place = self._place
@@ -269,11 +274,11 @@ class Scope:
         scope._recorded_scope = self._recorded_scope or self
         return scope
 
-    def _asker_at(self, path: str) -> AskApproval:
-        """For an approval that is a part of the step at `path`."""
+    def _approval_asker(self, path: str) -> AskApproval:
+        """The function that asks for an approval as a part of the step at `path`."""
         return self._inner(path).wait_for_approval
 
-    def _queued(self, signal: str) -> Event | None:
+    def _queued_signal(self, signal: str) -> Event | None:
         mail = self._active.state.mail.values()
         return next((each for each in mail if each.kind == Kind.SIGNAL and each.data["name"] == signal), None)
 
@@ -294,11 +299,11 @@ class Scope:
         return path
 
     async def _recall(self, path: str, type: str, request: JsonObject, step: Step | None = None) -> bool:
-        """Take this path's turn in the journal. False once it is clear that there is no outcome yet."""
+        """Wait for this path's turn in the journal, and return whether the path has an outcome."""
         run = self._active
         if asked := run.state.requests.get(path) or run.state.scopes.get(path):
             await self._require_same(asked, type, request, tuple(step.itemized) if step else ())
-        await run.order.take_turns(self._branch, path)  # also if mail has withdrawn the request since the resume began
+        await run.order.take_turns(self._branch, path)  # The turn is due even if mail has since withdrawn the request.
         if path not in run.state.outcomes:
             await run.order.catch_up(self._branch)
             # Code that goes on after an interruption, as a `finally` does, must not act while an effect is in doubt.
@@ -307,7 +312,9 @@ class Scope:
                     await run.await_resolution(self._branch, abandoned, "it was interrupted")
             run.ensure_open()
             if self._interceptor and path not in run.state.outcomes:
-                pending = PendingStep(self.run, path, type, request, step, self._asker_at(path), run, self._branch)
+                pending = PendingStep(
+                    self.run, path, type, request, step, self._approval_asker(path), run, self._branch
+                )
                 await self._interceptor.consider(pending)
         return path in run.state.outcomes
 
@@ -368,8 +375,8 @@ class Scope:
         run.recorder.record(Kind.SCOPE_DONE, path, ScopeDone(status=scope._status, output=output))
         return None
 
-    async def _watch(self, path: str, deadline: Deadline, timeout_s: float) -> None:
-        """A timeout is an outcome too, so a resumed run meets it at the same point."""
+    async def _watch_deadline(self, path: str, deadline: Deadline, timeout_s: float) -> None:
+        """Raise when the deadline expires. The timeout is recorded, so a resumed run meets it at the same point."""
         run = self._active
         await run.order.take_turns(self._branch, path)
         deadline.on_expiry = self._branch.wake
@@ -395,12 +402,8 @@ class Branches(BranchGroup[T]):
         self._start(lambda branch: body(parent._inner(parent.path, branch)))
 
 
-# Each branch is a task with a value of its own, so one Context serves them all.
-current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
-
-
 def refuse_in_workflow_body(call: str, instead: str) -> None:
-    """For calls that the run's journal would not see. They are fine inside a step, which records the result."""
+    """Refuse a call that the journal would not see. Inside a step it is allowed, since the step records the result."""
     if current_scope.get() is not None and current_attempt.get() is None:
         message = f"{call} in a workflow's own body would escape its journal and run again on resume; use {instead}"
         raise UsageError(message, code="escapes_journal")

@@ -1,4 +1,4 @@
-"""What a step is, and how one attempt at it runs. Reads are performed here; effects build on this."""
+"""What a step is, and how one attempt at it runs. Reads are performed here, and `effects` builds on this module."""
 
 import asyncio
 import contextvars
@@ -27,7 +27,7 @@ from hames.retries import pause_after, retry
 T = TypeVar("T")
 ErrorClass: TypeAlias = type[StepError]
 
-# Given a name, the arguments to approve and what else to show, it waits for a person's answer.
+# It takes a name, the arguments to approve and other fields to show, and waits for a person's answer.
 AskApproval: TypeAlias = Callable[..., Awaitable[JsonObject]]
 
 current_attempt: contextvars.ContextVar["Attempt | None"] = contextvars.ContextVar("attempt", default=None)
@@ -41,19 +41,19 @@ class Step:
     """
 
     type: str
-    request: JsonObject  # recorded, and compared on resume
+    request: JsonObject  # It is recorded, and compared on resume.
     execute: Callable[["Attempt"], Awaitable[object]]
     effect: Effect = "read"
-    timeout_s: float | None = None  # for each attempt
+    timeout_s: float | None = None  # It applies to each attempt.
     retries: int = 0
-    key: str | None = None  # the same key is the same effect, across a tenant's runs
-    reconcile: Callable[["Attempt"], Awaitable[JsonObject]] | None = None  # returns {happened, output}
-    check: Callable[["Attempt", Json], Awaitable[None]] | None = None  # raises a StepError if the output is unusable
-    slot: Callable[[], AbstractAsyncContextManager[Any]] | None = None  # held for each attempt, outside its timeout
-    needs_thread: bool = False  # one is reserved for each attempt, before its intent and its timeout
-    output_schema: JsonObject | None = None  # what a person's `resolve --done` must fit
-    wraps_values: bool = False  # its output holds other steps' outputs, so it may be nested deeper than they may
-    itemized: Sequence[str] = ()  # lists in the request or the detail that mostly repeat from step to step
+    key: str | None = None  # Steps with the same key are the same effect, across a tenant's runs.
+    reconcile: Callable[["Attempt"], Awaitable[JsonObject]] | None = None  # It returns {happened, output}.
+    check: Callable[["Attempt", Json], Awaitable[None]] | None = None  # It raises a StepError for an unusable output.
+    slot: Callable[[], AbstractAsyncContextManager[Any]] | None = None  # Each attempt holds it, outside the timeout.
+    needs_thread: bool = False  # A thread is reserved for each attempt, before its intent and its timeout.
+    output_schema: JsonObject | None = None  # The output given to `resolve --done` must match it.
+    wraps_values: bool = False  # True if the output holds other steps' outputs, and so may nest deeper.
+    itemized: Sequence[str] = ()  # The lists in the request or detail that mostly repeat from step to step.
     error_class: ErrorClass = StepError
 
 
@@ -70,19 +70,19 @@ class Place:
 
 
 class Attempt:
-    """What `execute` is handed. `detail` and `usage` last over all attempts, and are recorded with the outcome."""
+    """The argument of `execute`. `detail` and `usage` add up over all attempts and are recorded with the outcome."""
 
     def __init__(self, place: Place, path: str) -> None:
         self.run = place.view
         self.budget = place.budget
         self.path = path
         self._place = place
-        self.key: str | None = None  # an effect's idempotency key
+        self.key: str | None = None  # The idempotency key, if the step is an effect.
         self.number = 0
         self.detail: JsonObject = {}
         self.usage = NO_USAGE
         self.took_s = 0.0
-        # Set for a `once` effect. It waits for a thread that was interrupted, and is told each time that happens.
+        # A `once` effect sets this. An interruption then calls it, and the step keeps waiting for its thread.
         self.on_overdue: Callable[[], None] | None = None
         self._thread: ReservedThread | None = None
 
@@ -91,11 +91,11 @@ class Attempt:
         self.budget.charge(usage)
 
     def note_retry(self, error: StepError) -> None:
-        """Record a failure that another attempt follows."""
+        """Record a failure that is about to be retried."""
         self.detail.setdefault("attempts", []).append({"code": error.code, "message": shorten(error.message, 500)})
 
     def beside(self) -> "Attempt":
-        """A fresh attempt at the same path, for a question about the step. It has no idempotency key."""
+        """A separate attempt at the same path, for asking about the step. It has no idempotency key."""
         return Attempt(self._place, self.path)
 
     def emit(self, kind: str, **fields: Json) -> None:
@@ -167,12 +167,12 @@ def _was_raised_on_purpose(error: StepError) -> bool:
     in_hames = (
         frame.f_globals.get("__name__", "").startswith("hames.") for frame, _ in traceback.walk_tb(error.__traceback__)
     )
-    from_the_function_on = list(itertools.dropwhile(bool, in_hames))
-    return error.path is None and bool(from_the_function_on) and not any(from_the_function_on)
+    from_user_frame_on = list(itertools.dropwhile(bool, in_hames))
+    return error.path is None and bool(from_user_frame_on) and not any(from_user_frame_on)
 
 
 async def perform_read(attempt: Attempt, step: Step, request: JsonObject) -> Exception | None:
-    """Try until there is an outcome, and record it. Returns the exception behind a failure."""
+    """Try until the step has an outcome, and record it. If that is a failure, return the exception that caused it."""
 
     async def try_once() -> Json:
         return await accept(attempt, step, await admitted(attempt, step, lambda: execute(attempt, step)))
@@ -225,7 +225,7 @@ async def execute(attempt: Attempt, step: Step) -> object:
 
 
 async def working(attempt: Attempt, work: Awaitable[T]) -> T:
-    """Await `work` as the inside of a step: it counts as working time, and may take no step of its own."""
+    """Await `work` as the body of a step. It counts as working time, and may take no step of its own."""
     place = attempt._place
     started_at = place.run.clock.now()
     token = current_attempt.set(attempt)

@@ -1,4 +1,4 @@
-"""The threads on which blocking functions run. A step reserves one before it starts, so it never queues for one."""
+"""Threads for blocking functions. A step reserves a thread before it starts, so it never queues once started."""
 
 import asyncio
 import contextvars
@@ -10,7 +10,7 @@ from hames.slots import FairSlots
 
 
 class ThreadResult(NamedTuple):
-    """An asyncio future cannot carry every exception, such as StopIteration, so an exception travels as a value."""
+    """Carries an exception as a value, because an asyncio future cannot carry some, such as StopIteration."""
 
     value: object = None
     error: BaseException | None = None

@@ -1,4 +1,4 @@
-"""What a program may know of its run. All that changes the run goes through its `Scope`."""
+"""What a program may read about its run. Every change to the run goes through a `Scope`."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ class RunView:
     def __init__(self, run: ActiveRun, user: str | None) -> None:
         """With a `user`, the program sees the run as that user's."""
         self.record = run.record if user is None else replace(run.record, username=user)
-        self.state = run.state  # It is only to be read.
+        self.state = run.state  # Programs must not change it.
         self.host = run.host
         self.store = run.store
         self.clock = run.clock
@@ -21,7 +21,7 @@ class RunView:
 
     @property
     def request(self) -> JsonObject:
-        """Its params, its message and, for a scheduled run, the previous run's output."""
+        """The run's params, its message and, for a scheduled run, the previous run's output."""
         return self._run.request
 
     @property
@@ -53,7 +53,7 @@ class RunView:
         return File(await self.store.blobs.get(self.record.tenant, file["file"]), file["name"], file["content_type"])
 
     async def hold_files(self, value: Json) -> bool:
-        """Keep the files that another run stored for `value`, for as long as this run. False if one of them is gone."""
+        """Keep the files that another run stored for `value` as long as this run exists. False if a file is gone."""
         return await self._run.recorder.hold_files(value)
 
     async def output_at(self, path: str) -> Json:
@@ -61,5 +61,5 @@ class RunView:
         return await self._run.output_of(self.state.outcomes[path])
 
     async def started_with(self, field: str) -> Json:
-        """A field of the run's first event, however large."""
+        """A field of the run's first event, loaded from its blob if it is large."""
         return (await self._run.recorder.load(self.state.started, field))[field]

@@ -18,7 +18,7 @@ from hames.kernel.recorder import Recorder
 
 class Waits:
     def __init__(self, recorder: Recorder, clock: Clock, run_uid: str) -> None:
-        self.output_schemas: dict[str, JsonObject] = {}  # of the effects that this execution has reached
+        self.output_schemas: dict[str, JsonObject] = {}  # By path, for the effects that this execution has reached.
         self._recorder = recorder
         self._state = recorder.state
         self._clock = clock
@@ -26,7 +26,7 @@ class Waits:
         self._resting: dict[str, tuple[Branch[Any], float | None]] = {}
 
     def open(self, path: str, kind: str, shown: JsonObject, **fields: Unpack[WaitStep]) -> Event:
-        """Open a wait, unless it is open. Each opening has a new id, so a late answer fits no later question."""
+        """Open a wait, unless it is open. Each opening has a new id, so a late answer cannot match a later wait."""
         wait = self._state.waits.get(path)
         if wait is None or wait.data["kind"] != kind:
             id = hashlib.sha256(f"{self._run_uid}:{self._recorder.next_seq}".encode()).hexdigest()[:12]
@@ -52,7 +52,7 @@ class Waits:
             self._recorder.record(Kind.WAIT_CLOSED, path, WaitClosed())
 
     def close_unattended(self) -> None:
-        """Drop the waits that changed code no longer reaches. Doubt stays until a person resolves it."""
+        """Close the waits that changed code no longer reaches. An `in_doubt` wait stays until a person resolves it."""
         for path, wait in list(self._state.waits.items()):
             if path not in self._resting and wait.data["kind"] != "in_doubt":
                 self.close(path)
@@ -135,5 +135,5 @@ class Waits:
 
 
 def _in_time(mail: Event, wait: Event) -> bool:
-    """What counts is when the mail was sent, not when a worker came to read it."""
+    """Mail is judged by when it was sent, not by when a worker read it."""
     return wait.data.get("until") is None or bool(mail.data["sent_at"] <= wait.data["until"])

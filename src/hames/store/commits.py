@@ -1,4 +1,4 @@
-"""Group commit: whatever arrives while one commit waits for the disk shares the next one."""
+"""Group commit: all writes that arrive while one commit waits for the disk share the next commit."""
 
 import asyncio
 import logging
@@ -10,17 +10,17 @@ from typing import Any, TypeAlias, TypeVar
 
 from hames.errors import StoreUnavailable
 from hames.retries import FOR_THE_STORE
-from hames.store.drivers.database import Database, T, Transaction
+from hames.store.drivers.database import Database, Row, T, Transaction
 
 Item = TypeVar("Item")
 Work: TypeAlias = Callable[[Transaction], Awaitable[T]]
 BulkWork: TypeAlias = Callable[[Transaction, list[Item]], Awaitable[Sequence[T]]]
 
-# With more, all runs would move in step, and the loop would idle while they wait together.
+# With larger commits, all runs would wait for the same commit, and the event loop would be idle meanwhile.
 MAX_WRITES_PER_COMMIT = 400
-# Each result wakes a run. With a few to a turn of the loop, the next transaction goes on between them.
+# Each result wakes a run. Reporting only a few per loop iteration lets the next transaction proceed in between.
 RESULTS_PER_TURN = 16
-# For how long a person's request sits through an outage. A run's own writes are patient, and wait until it is over.
+# How long a user's request waits during an outage. A `patient` write, such as a run's own, waits until it is over.
 PATIENCE_S = 5.0
 
 log = logging.getLogger("hames.store")
@@ -31,7 +31,7 @@ class _Write:
     bulk: BulkWork[Any, Any]
     item: Any
     on_end: Callable[[Any], None]
-    future: asyncio.Future[Any] | None = None  # cancelling it withdraws a write that has not begun
+    future: asyncio.Future[Any] | None = None  # Cancelling it withdraws a write that has not begun.
     patient: bool = True
 
 
@@ -39,7 +39,7 @@ class GroupCommit:
     """Every write must be safe to repeat, since a commit may succeed and lose its reply."""
 
     def __init__(self, database: Database) -> None:
-        self.outage: StoreUnavailable | None = None  # why the last transaction failed, until one succeeds
+        self.outage: StoreUnavailable | None = None  # The last transaction's error, if the store was unavailable.
         self._outage_began_at = 0.0
         self._database = database
         self._pending: list[_Write] = []
@@ -47,8 +47,11 @@ class GroupCommit:
         self._unreported: deque[tuple[_Write, Any]] = deque()
 
     def write(self, work: Work[T], *, patient: bool = False) -> asyncio.Future[T]:
-        """If `work` raises, its changes are undone and its caller alone gets the error."""
+        """If `work` raises, its changes are rolled back and only its own caller gets the error."""
         return self.write_in_bulk(_one_by_one, work, patient=patient)
+
+    def execute(self, sql: str, *args: Any, patient: bool = False) -> asyncio.Future[Sequence[Row]]:
+        return self.write(lambda transaction: transaction.execute(sql, *args), patient=patient)
 
     def write_in_bulk(self, bulk: BulkWork[Item, T], item: Item, *, patient: bool = False) -> asyncio.Future[T]:
         """`bulk` gets all the items that share a commit, and returns a result for each."""
@@ -57,7 +60,7 @@ class GroupCommit:
         return future
 
     def submit(self, bulk: BulkWork[Item, T], item: Item, on_end: Callable[[T | Exception], None]) -> None:
-        """As `write_in_bulk`, without the cost of a future and its turn of the loop."""
+        """Like `write_in_bulk`, but with a callback, which saves a future and one iteration of the event loop."""
         self._add(_Write(bulk, item, on_end))
 
     async def close(self, grace_s: float) -> None:
@@ -70,7 +73,7 @@ class GroupCommit:
 
     @property
     def is_down(self) -> bool:
-        """An outage has lasted so long that nobody should wait for its end."""
+        """Whether an outage has lasted so long that callers should stop waiting for it to end."""
         return self.outage is not None and asyncio.get_running_loop().time() - self._outage_began_at >= PATIENCE_S
 
     def _add(self, write: _Write) -> None:
@@ -112,7 +115,7 @@ class GroupCommit:
                     write.on_end(StoreUnavailable(f"cannot write to the store: {error.message}"))
 
     async def _isolate(self, writes: list[_Write], error: Exception) -> None:
-        """Halve the group until the bad write stands alone."""
+        """Commit each half of the group separately, until the failing write is alone."""
         if len(writes) > 1:
             await self._commit(writes[: len(writes) // 2])
             await self._commit(writes[len(writes) // 2 :])

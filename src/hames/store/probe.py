@@ -7,7 +7,7 @@ from hames.store.commits import GroupCommit
 from hames.store.drivers.database import Database, Transaction
 
 TIMEOUT_S = 3
-# Anyone may ask for a health check, so they share one write for this long.
+# Health checks need no API key, so all checks within this time share one write.
 SHARED_FOR_S = 1.0
 
 
@@ -26,11 +26,11 @@ class StoreProbe:
         done, _ = await asyncio.wait([self._write], timeout=TIMEOUT_S)
         if not done or self._write.exception():
             cause = self._commits.outage if self._database.dialect == "sqlite" else None
-            # A PostgreSQL error names the server's address, which is nothing to show without a key.
+            # A PostgreSQL error names the server's address, which a caller without an API key must not see.
             raise StoreUnavailable(f"cannot write to the store: {cause or 'it does not answer'}")
 
 
 async def _write_nothing(transaction: Transaction) -> None:
-    """It takes the write lock and changes a page, and leaves no row behind."""
+    """Take the write lock and change a page, but leave no row behind."""
     await transaction.execute("INSERT INTO shared_values VALUES ('probe', $1, 0) ON CONFLICT DO NOTHING", b"null")
     await transaction.execute("DELETE FROM shared_values WHERE key = 'probe'")

@@ -1,4 +1,4 @@
-"""A run's row: who owns it, when it is due, and a summary for lists. The journal stays the truth."""
+"""A run's row: who owns it, when it is due, and a summary for lists. The journal is the source of truth."""
 
 from dataclasses import dataclass, fields
 from operator import attrgetter
@@ -36,18 +36,18 @@ class RunRecord:
     mail_read: int = 0
     ended_at: float | None = None
     summary: bytes | None = None
-    needs_answer: bool = False  # it has an open wait other than a timer
-    synced_by: str | None = None  # it ran elsewhere, and this user's key sent its record
-    bound_to: str | None = None  # the worker that has the Python object which it was started with
+    needs_answer: bool = False  # True if the run has an open wait other than a timer.
+    synced_by: str | None = None  # For a run that ran elsewhere, the user whose key sent it here.
+    bound_to: str | None = None  # The worker that holds the Python object which the run was started with.
 
     @property
     def is_settled(self) -> bool:
-        """Nothing is advancing it, and nothing that was sent to it is unread."""
+        """The run is neither queued nor running, and has no unread mail."""
         return self.status not in ("queued", "running") and self.mail_read == self.mail_posted
 
     @property
     def is_finished(self) -> bool:
-        """It has ended, and has no effect in doubt. Only such runs are archived, erased or synced."""
+        """The run has ended and has no effect in doubt. Only such runs are archived, erased or synced."""
         return self.ended_at is not None and self.owner is None and self.is_settled and not self.needs_answer
 
 

@@ -1,4 +1,4 @@
-"""A store: the tables over one database, sharing its commits."""
+"""Opening a store: all the tables of one database, which share a group commit."""
 
 from functools import partial
 from pathlib import Path
@@ -51,10 +51,10 @@ class Store:
         self.journals = Journals(database, self.commits, self.archive)
         self.inbox = Inbox(database, self.commits)
         self.blobs = Blobs(database, self.commits, self.archive)
-        self.effect_keys = EffectKeys(self.commits)
+        self.effect_keys = EffectKeys(database, self.commits)
         self.shared = SharedValues(database, self.commits, clock)
         self.keys = Keys(database, self.commits, clock)
-        self.owners = Owners(database)
+        self.owners = Owners(database, self.commits)
         self.evals = EvalTable(database, self.commits)
         self.rollouts = RolloutTable(database, self.commits)
         self.synced_runs = SyncedRuns(self.runs, self.commits)
@@ -82,7 +82,9 @@ class Store:
 
 async def open_store(url: str, folder: Path, clock: Clock, archive: "ArchiveSettings | None" = None) -> Store:
     """Open a store and bring its schema up to date. Relative paths start at `folder`."""
-    store = await _connect_postgres(url, clock) if url.startswith(POSTGRES_SCHEMES) else _connect(url, folder, clock)
+    store = (
+        await _connect_postgres(url, clock) if url.startswith(POSTGRES_SCHEMES) else _connect_sqlite(url, folder, clock)
+    )
     if archive and archive.url:
         store.archive.open_bucket = partial(open_bucket, archive, folder)
     try:
@@ -112,7 +114,7 @@ async def _connect_postgres(url: str, clock: Clock) -> Store:
     return store
 
 
-def _connect(url: str, folder: Path, clock: Clock) -> Store:
+def _connect_sqlite(url: str, folder: Path, clock: Clock) -> Store:
     if url == IN_MEMORY:
         return Store(SqliteDatabase(None), MemoryLiveness(), clock)
     if path := sqlite_file(url, folder):

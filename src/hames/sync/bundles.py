@@ -1,4 +1,4 @@
-"""What travels: a run's archive bundle, with a `sync.json` in it. Definitions never do, so none can be executed."""
+"""Packing and receiving a run's bundle, with an added `sync.json`. It has no definitions, so it cannot be executed."""
 
 import asyncio
 import hashlib
@@ -31,7 +31,7 @@ Label = Annotated[str, AfterValidator(lambda text: require_label(text, "a name")
 
 
 class SentRun(BaseModel):
-    """What is believed of a run's row. The rest follows from its journal."""
+    """The fields of a run's row that the server accepts from the sender. The rest is derived from the journal."""
 
     uid: str = Field(pattern=r"^[0-9a-f]{32}$")
     tenant: Label
@@ -47,8 +47,12 @@ class SentRun(BaseModel):
 
 class _Extras(BaseModel):
     content_types: dict[str, Label]
-    discovered: JsonObject  # these two are for replay, as in a `Recording`
+    discovered: JsonObject  # This field and `blocks` are for replay, as in a `Recording`.
     blocks: list[JsonObject]
+
+
+class _TooLarge(UsageError):
+    code = "too_large"
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +66,7 @@ class SyncBundle:
 
 
 async def pack(store: Store, run: RunRecord, limit_bytes: int) -> bytes | None:
-    """None if the run has been erased since it was read."""
+    """Return None if the run has been erased since it was read."""
     events = await store.journals.read(run.uid, limit=run.next_seq)
     if len(events) != run.next_seq:
         return None
@@ -72,7 +76,7 @@ async def pack(store: Store, run: RunRecord, limit_bytes: int) -> bytes | None:
     contents |= await store.blobs.get_many(run.tenant, _referenced(events) - contents.keys())
     discovered = decode(await store.blobs.get(SNAPSHOT_TENANT, run.snapshot))["discovered"]
     whole = [replace(event, data=blobs.restore(event.data, contents)) for event in events]
-    recording = await record(store, run, whole, discovered)  # it finds the files that only their uploader holds
+    recording = await record(store, run, whole, discovered)  # It also finds files that only their uploader holds.
     contents |= {file.digest: file.data for file in recording.files}
     content_types = {file.digest: file.content_type for file in recording.files} | {row[0]: row[1] for row in held}
     extras = encode({"content_types": content_types, "discovered": discovered, "blocks": recording.blocks})
@@ -108,7 +112,7 @@ def _read(bundle: bundles.Bundle) -> SyncBundle:
     if missing := (bundle.digests | _referenced(events)) - contents.keys():
         raise ValueError(f"the file {min(missing)} is missing or damaged")
     summary = summarize(state)
-    blobs.restore(summary, contents)  # a list of runs must never fail on this one
+    blobs.restore(summary, contents)  # Fail now, so that this summary can never break a list of runs.
     identity = run.model_dump(include={"uid", "tenant", "id", "username"})
     snapshot = {"sources": {}, "discovered": extras.discovered, "blocks": extras.blocks, "identity": identity}
     return SyncBundle(run, events, state.ended, summary, Blob.of(encode(snapshot)), files)
@@ -120,7 +124,7 @@ def _check_journal(events: list[Event]) -> None:
     for seq, event in enumerate(events):
         if event.seq != seq or "\0" in event.path:
             raise ValueError(f"event {seq} is missing or damaged")
-        # Each of these raises for what could not be stored or shown.
+        # Each of these calls raises for a value that could not be stored or shown.
         Kind(event.kind)
         iso_time(event.at)
         event.path.encode()
@@ -130,20 +134,16 @@ def _referenced(events: list[Event]) -> set[str]:
     return {digest for event in events for digest in blobs.referenced(event.data)}
 
 
-class _TooLarge(UsageError):
-    code = "too_large"
-
-
 def _require_within(size: int, limit_bytes: int) -> None:
     if size > limit_bytes:
         raise _TooLarge(f"with its files it has {size:,} bytes, and the server's max_sync_bytes is {limit_bytes:,}")
 
 
 async def receive(store: Store, bundle: SyncBundle, *, tenant: str, owner: str, sender: str) -> str:
-    """Store a bundle, and return the run's id here. To send one again adds nothing."""
+    """Store a bundle, and return the run's id on this server. Receiving the same bundle again changes nothing."""
     sent = bundle.run
     uid = sent.uid[:_TIME_CHARS] + hashlib.sha256(encode([tenant, sent.uid])).hexdigest()[_TIME_CHARS : len(sent.uid)]
-    # With no turn it is no part of a conversation here, and with no wake time it is never due.
+    # The run gets no turn, so it joins no conversation here, and no wake time, so it is never due.
     run = RunRecord(
         uid=uid,
         tenant=tenant,

@@ -1,4 +1,4 @@
-"""The workflow that places one run. Temporal replays it from history, so its names and order of calls are a format."""
+"""The workflow that places one run. Temporal replays it, so its names and its order of calls must not change."""
 
 import contextlib
 from datetime import timedelta
@@ -10,14 +10,14 @@ WORKFLOW = "hames.run"
 ADVANCE = "hames.advance"
 WAKE = "wake"
 
-HEARTBEAT_TIMEOUT = timedelta(seconds=6)  # as long as a lease
-_LONGEST_ATTEMPT = timedelta(days=7)  # the next attempt finds the run's owner alive, and leaves it be
-_RETRY_FOR_GOOD = RetryPolicy(initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=5))
+HEARTBEAT_TIMEOUT = timedelta(seconds=6)  # This matches a worker's default lease.
+_LONGEST_ATTEMPT = timedelta(days=7)  # The next attempt finds the run's owner alive, and only watches the run.
+_RETRY_FOREVER = RetryPolicy(initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=5))
 
 
 @workflow.defn(name=WORKFLOW, sandboxed=False)
 class RunWorkflow:
-    """Ends when its run has ended or waits with no timer. Whatever wakes the run then starts a new one."""
+    """Ends when its run has ended or waits with no timer. Waking the run then starts a new workflow."""
 
     def __init__(self) -> None:
         self._woken = False
@@ -35,7 +35,7 @@ class RunWorkflow:
                 uid,
                 start_to_close_timeout=_LONGEST_ATTEMPT,
                 heartbeat_timeout=HEARTBEAT_TIMEOUT,
-                retry_policy=_RETRY_FOR_GOOD,
+                retry_policy=_RETRY_FOREVER,
             )
             if self._woken:
                 continue

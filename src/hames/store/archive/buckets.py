@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 class Bucket(Protocol):
     async def put(self, key: str, data: bytes) -> None:
-        """All or nothing, and durable once it returns."""
+        """Store the object atomically. It is durable once this returns."""
 
     async def get(self, key: str) -> bytes: ...
 
@@ -57,7 +57,7 @@ class FolderBucket:
                 file.flush()
                 os.fsync(descriptor)
             Path(partial).replace(path)
-        finally:  # or each new try would leave one more on a full disk
+        finally:  # Otherwise each retry on a full disk would leave another partial file.
             Path(partial).unlink(missing_ok=True)
         for folder in path.parents:
             if folder.is_relative_to(self._root.parent):
@@ -76,7 +76,7 @@ class FolderBucket:
 
 
 def sync_folder(folder: Path) -> None:
-    """A file's name is on disk only once its folder is."""
+    """Flush a folder. A new file's name is durable only once its folder is on disk."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,4 +1,7 @@
-"""A run as one zip file: `run.json`, `events.jsonl`, and `blobs/DIGEST` for each blob it holds. A stored format."""
+"""Packing a run into a bundle, and reading archived runs back through a cache of bundles.
+
+A bundle is a stored format: a zip file with `run.json`, `events.jsonl`, and `blobs/DIGEST` for each blob of the run.
+"""
 
 import dataclasses
 import functools
@@ -15,7 +18,9 @@ from hames.store.archive.buckets import Bucket
 from hames.store.drivers.database import Database
 from hames.store.records import RunRecord
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError, OverflowError)
+CACHE_BYTES = 64 * 2**20
+MAX_HOLDERS_TRIED = 10
+_DAMAGE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError, OverflowError)
 
 
 def prefix_of(uid: str) -> str:
@@ -31,13 +36,13 @@ def key_of(uid: str, event_count: int) -> str:
 def pack(
     run: RunRecord, events: Sequence[Event], blobs: Mapping[str, bytes], more: Mapping[str, bytes] | None = None
 ) -> bytes:
-    about = dataclasses.asdict(run) | {"summary": run.summary and decode(run.summary)}
+    record = dataclasses.asdict(run) | {"summary": run.summary and decode(run.summary)}
     lines = (encode({name: getattr(event, name) for name in Event.__slots__}) + b"\n" for event in events)
-    files = {"run.json": encode(about), "events.jsonl": b"".join(lines), **(more or {})}
+    files = {"run.json": encode(record), "events.jsonl": b"".join(lines), **(more or {})}
     files |= {f"blobs/{digest}": blobs[digest] for digest in sorted(blobs)}
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as bundle:
-        for name, data in files.items():  # undated, so that two archivers make the same bytes
+        for name, data in files.items():  # Entries have no date, so that two archivers produce the same bytes.
             bundle.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
     return packed.getvalue()
 
@@ -48,7 +53,7 @@ class Bundle:
         self._key = key
         try:
             self._zip = zipfile.ZipFile(io.BytesIO(packed))
-        except _DAMAGE as error:
+        except _DAMAGE_ERRORS as error:
             raise self._damaged(error) from error
         self.unpacked_size = sum(entry.file_size for entry in self._zip.infolist())
         self.digests = {name.removeprefix("blobs/") for name in self._zip.namelist() if name.startswith("blobs/")}
@@ -60,27 +65,23 @@ class Bundle:
         return self.read(f"blobs/{digest}")
 
     def read(self, name: str) -> bytes:
-        """Unpacks no more than the entry's stated size. zipfile keeps to that only if asked, and only for deflate."""
+        """Unpack at most the entry's stated size. zipfile limits its output only on request, and only for deflate."""
         try:
             entry = self._zip.getinfo(name)
             if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError(f"{name} has an unknown compression")
             with self._zip.open(entry) as file:
-                return file.read(entry.file_size + 1)  # the end is where its checksum is checked
-        except _DAMAGE as error:
+                return file.read(entry.file_size + 1)  # Reading to the end verifies the checksum.
+        except _DAMAGE_ERRORS as error:
             raise self._damaged(error) from error
 
     def _damaged(self, error: Exception) -> ArchiveError:
         return ArchiveError(f"the archived object {self._key} is damaged: {error}", code="archive_damaged")
 
 
-CACHE_BYTES = 64 * 2**20
-MAX_HOLDERS_TRIED = 10
-
-
 class Archive:
     def __init__(self, database: Database) -> None:
-        self.open_bucket: Callable[[], Bucket] | None = None  # None: the project has no archive
+        self.open_bucket: Callable[[], Bucket] | None = None  # It is None if the project has no archive.
         self._database = database
         self._cache: OrderedDict[str, Bundle] = OrderedDict()
         self._cached_bytes = 0
@@ -92,14 +93,14 @@ class Archive:
         return self.open_bucket()
 
     async def events(self, uid: str, start_seq: int, end_seq: int) -> list[Event]:
-        """Those of these events that were archived."""
+        """The archived events of a run in this range of sequence numbers."""
         rows = await self._database.read(
             "SELECT archived_seq FROM runs WHERE uid = $1 AND archived_seq > $2", uid, start_seq
         )
         return (await self._bundle(uid, rows[0][0])).events()[start_seq:end_seq] if rows else []
 
     async def blobs(self, tenant: str, digests: set[str]) -> dict[str, bytes]:
-        """Blobs that have left the store, from the bundles of runs that hold them."""
+        """Read blobs whose contents have left the store, from the bundles of the runs that hold them."""
         found: dict[str, bytes] = {}
         for digest in digests:
             if digest not in found:
@@ -122,7 +123,7 @@ class Archive:
         key = key_of(uid, event_count)
         if key not in self._cache:
             fetched = Bundle(key, await self.bucket.get(key))
-            if self._cache.setdefault(key, fetched) is fetched:  # another reader may have been quicker
+            if self._cache.setdefault(key, fetched) is fetched:  # Another reader may have cached it in the meantime.
                 self._cached_bytes += fetched.size
         self._cache.move_to_end(key)
         while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:

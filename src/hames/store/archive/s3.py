@@ -19,10 +19,10 @@ class S3Bucket:
         assert settings.url
         self._url = settings.url
         bucket, _, prefix = settings.url.removeprefix("s3://").partition("/")
-        # With no keys, obstore asks the instance's metadata service. The settings allow that only when told to.
+        # With no keys, obstore asks the instance's metadata service. The settings require an explicit opt-in for that.
         given = ("endpoint", "region", "access_key_id", "secret_access_key", "session_token")
         config: Any = {name: value for name in given if (value := getattr(settings, name))}
-        with self._reporting():
+        with self._as_archive_errors():
             self._store = S3Store(
                 bucket,
                 prefix=prefix.strip("/") or None,
@@ -32,20 +32,20 @@ class S3Bucket:
             )
 
     async def put(self, key: str, data: bytes) -> None:
-        with self._reporting():  # in one request, since a killed multipart upload leaves parts that no listing shows
+        with self._as_archive_errors():  # An interrupted multipart upload would leave parts that no listing shows.
             await self._store.put_async(key, data, use_multipart=False)
 
     async def get(self, key: str) -> bytes:
-        with self._reporting():
+        with self._as_archive_errors():
             return bytes(await (await self._store.get_async(key)).bytes_async())
 
     async def delete_under(self, prefix: str) -> None:
-        with self._reporting():
+        with self._as_archive_errors():
             async for found in self._store.list(prefix):
                 await self._store.delete_async([each["path"] for each in found])
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _as_archive_errors(self) -> Iterator[None]:
         try:
             yield
         except (BaseError, OSError) as error:

@@ -18,7 +18,7 @@ class Transaction(Protocol):
     async def execute_many(self, sql: str, rows: Iterable[Row]) -> None: ...
 
     async def execute_large(self, sql: str, *args: Any) -> None:
-        """A statement with megabytes of data, which must not hold up the event loop."""
+        """Execute a statement with megabytes of data without blocking the event loop."""
 
     async def execute_script(self, sql: str) -> None: ...
 
@@ -27,19 +27,19 @@ class Database(Protocol):
     dialect: str
 
     async def read(self, sql: str, *args: Any) -> Sequence[Row]:
-        """A query that an index keeps short."""
+        """Run a query that is fast because it uses an index."""
 
     async def scan(self, sql: str, *args: Any) -> Sequence[Row]:
-        """A query that may take long, and so stays off the event loop."""
+        """Run a query that may be slow, without blocking the event loop."""
 
     async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
-        """Run `work` and commit it with fsync. `work` awaits nothing but its transaction. One runs at a time."""
+        """Run `work` and commit with fsync. `work` may await only its transaction. Only one may run at a time."""
 
     async def close(self) -> None: ...
 
 
 class NotificationChannel(Protocol):
-    """Carries hints to the other processes that use the store."""
+    """Carries notifications to the other processes that use the store."""
 
     async def start(self) -> None: ...
 
@@ -47,12 +47,12 @@ class NotificationChannel(Protocol):
 
 
 class Liveness(Protocol):
-    """Which workers are alive. Only liveness rests on this: safety rests on the epoch that every append checks."""
+    """Tells which workers are alive. Only progress depends on this. Safety comes from the epoch that appends check."""
 
     async def join(self, worker: str, lease_s: float) -> None: ...
 
     def renew(self, worker: str) -> None:
-        """Called from a thread of its own, so that neither load nor a queue of appends delays it."""
+        """Called from the heartbeat's thread, so that neither load nor queued appends delay it."""
 
     async def leave(self, worker: str) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Which workers are alive, across machines. Only the database's clock is consulted."""
+"""Liveness across machines, with leases in PostgreSQL. Only the database's clock is used."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,8 @@ LEAVE_TIMEOUT_S = 2
 
 _RENEW = "INSERT INTO worker_leases VALUES ($1, now()) ON CONFLICT (worker) DO UPDATE SET renewed_at = now()"
 _FORGET_OLD = "DELETE FROM worker_leases WHERE renewed_at < now() - interval '1 day'"
-# Nobody could renew while the database was down, so afterwards everyone gets a whole lease. A clean restart shows
-# in the server's start time. A crash or a failover empties the unlogged table, and then the first to ask refills it.
+# No worker can renew while the database is down, so afterwards each gets a full lease. A clean restart shows in the
+# server's start time. A crash or a failover empties the unlogged table, and the first liveness check refills the row.
 _IS_ALIVE = """
     WITH refilled AS (INSERT INTO worker_leases VALUES ($1, now()) ON CONFLICT DO NOTHING)
     SELECT isfinite(renewed_at) AND GREATEST(renewed_at, pg_postmaster_start_time()) > now() - make_interval(secs => $2)
@@ -23,7 +23,7 @@ _IS_ALIVE = """
 
 
 class LeaseLiveness:
-    """Renewals have a connection and an event loop of their own, which the heartbeat's thread turns."""
+    """Renewals have their own connection and their own event loop, which runs on the heartbeat's thread."""
 
     def __init__(self, database: Database, url: str) -> None:
         self._database = database
@@ -40,12 +40,12 @@ class LeaseLiveness:
             self._loop = self._loop or asyncio.new_event_loop()
             try:
                 self._loop.run_until_complete(self._renew(worker))
-            except StoreUnavailable:  # a connection that broke since the last renewal shows it only now
+            except StoreUnavailable:  # The connection may have broken since the last renewal, so try a new one.
                 self._loop.run_until_complete(self._renew(worker))
 
     async def leave(self, worker: str) -> None:
         await asyncio.to_thread(self._disconnect)
-        with contextlib.suppress(TimeoutError):  # the lease runs out by itself
+        with contextlib.suppress(TimeoutError):  # The lease then expires by itself.
             async with asyncio.timeout(LEAVE_TIMEOUT_S):
                 await self._database.read("UPDATE worker_leases SET renewed_at = '-infinity' WHERE worker = $1", worker)
 
@@ -61,6 +61,6 @@ class LeaseLiveness:
         with self._loop_in_use:
             if self._loop:
                 self._session.drop()
-                self._loop.run_until_complete(asyncio.sleep(0))  # the socket closes on the loop's next turn
+                self._loop.run_until_complete(asyncio.sleep(0))  # The socket closes on the loop's next iteration.
                 self._loop.close()
                 self._loop = None

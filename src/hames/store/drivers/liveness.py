@@ -1,4 +1,4 @@
-"""Which workers are alive, on one machine."""
+"""Liveness on one machine: lock files for a SQLite file, and a set for a store in memory."""
 
 import contextlib
 import os
@@ -11,10 +11,10 @@ STALE_FILE_S = 24 * 3600
 
 
 class FileLiveness:
-    """A worker holds a lock on a file of its own and keeps touching it. A free lock is a dead worker; an old
-    time is a frozen one.
+    """Each worker holds a lock on its own file, and keeps touching that file.
 
-    The lock is SQLite's: it is portable, no child inherits it, and it tells apart two holders in one process.
+    A free lock means that the worker is dead. A locked file with an old time means that it is frozen.
+    SQLite's lock is used because it is portable, no child inherits it, and it works within one process too.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -47,7 +47,7 @@ class FileLiveness:
         return False
 
     def workers(self) -> list[str]:
-        """All that have joined and not left, the dead among them."""
+        """All workers that have joined and not left, including dead ones."""
         return [file.stem for file in self._folder.glob("*.lock")]
 
     def _file(self, worker: str) -> Path:

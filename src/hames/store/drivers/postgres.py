@@ -1,4 +1,4 @@
-"""PostgreSQL as a store's database: its URL, a connection that reconnects, and one writer with a few readers."""
+"""The PostgreSQL driver: URL parsing, a session that reconnects, and a database with one writer and a few readers."""
 
 import asyncio
 import contextlib
@@ -18,16 +18,21 @@ from hames.errors import StoreUnavailable, UsageError
 from hames.retries import FOR_THE_STORE, retry
 from hames.store.drivers.database import Row, T, Transaction
 
+APPLICATION_NAME = "hames"
+READERS = 4
+MAX_ATTEMPTS = 5
 CONNECT_TIMEOUT_S = 10
+STATEMENT_TIMEOUT_S = 60  # After this long, the connection is considered dead.
+
 _TCP_OPTIONS = {
     "keepalives_idle": "TCP_KEEPIDLE",
     "keepalives_interval": "TCP_KEEPINTVL",
     "keepalives_count": "TCP_KEEPCNT",
     "tcp_user_timeout": "TCP_USER_TIMEOUT",
 }
-_NUMBERS = ("connect_timeout", "keepalives", *_TCP_OPTIONS)
-# The driver lacks these features. Each may stand in a URL with a value that does not insist on it.
-_LACKING = {
+_NUMERIC_PARAMETERS = ("connect_timeout", "keepalives", *_TCP_OPTIONS)
+# asyncpg lacks these features. A URL may name one only with a listed value, which does not require the feature.
+_UNSUPPORTED = {
     "channel_binding": ("disable", "prefer"),
     "gssencmode": ("disable", "prefer"),
     "sslcompression": ("0",),
@@ -37,13 +42,40 @@ _LACKING = {
     "client_encoding": ("utf8", "utf-8", "auto"),
     **dict.fromkeys(("hostaddr", "require_auth", "requirepeer", "requiressl", "sslcrldir", "replication"), ()),
 }
-# Hames finds its own stalled connections by their name, so it sets that itself.
+# Hames finds its stalled connections by their application name, so a URL may not change that name.
 _REPLACED = ("application_name", "fallback_application_name")
+# SQLSTATE prefixes: connection lost, out of disk or memory, shutting down, I/O error, idle too long, now a standby.
+_OUTAGE_STATES = ("08", "53", "57", "58", "25P03", "25006")
+
+# A statement may be prepared while its table is small. Without this setting, its plan would keep scanning the table.
+_PREFER_INDEXES = "SET enable_seqscan = off; SET jit = off"
+_SET_UP_WRITER = f"""
+    {_PREFER_INDEXES}; SET lock_timeout = '1500ms'; SET idle_in_transaction_session_timeout = '5min';
+    SET default_transaction_isolation = 'read committed';
+    SELECT set_config('synchronous_commit', 'on', FALSE) WHERE current_setting('synchronous_commit') = 'off'
+"""
+_SCHEMA = """
+    SELECT current_schema(), current_setting('search_path'), has_schema_privilege(current_schema(), 'CREATE'),
+        to_regclass('schema_versions') IS NOT NULL
+"""
+_WRITER_LOCKS = 7286
+_END_EARLIER_WRITER = f"""
+    SELECT pg_terminate_backend(pid) FROM pg_locks
+    WHERE locktype = 'advisory' AND classid = {_WRITER_LOCKS} AND objid = $1 AND objsubid = 2
+"""
+# A frozen process keeps its rows locked, and the worker that takes over its runs needs those rows.
+_END_STALLED_WRITERS = f"""
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user AND application_name = '{APPLICATION_NAME}'
+    AND backend_xid IS NOT NULL AND wait_event_type = 'Client' AND state_change < now() - interval '3 seconds'
+"""
+
+log = logging.getLogger("hames.store")
 
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    url: str  # with only the parameters that asyncpg or the server knows
+    url: str  # It keeps only the parameters that asyncpg or the server knows.
     connect_timeout_s: float
     socket_options: list[tuple[int, int, int]]
 
@@ -51,9 +83,9 @@ class Address:
 def parse_url(url: str) -> Address:
     base, _, query = url.partition("?")
     parameters = dict(parse_qsl(query))
-    numbers = {name: _number(name, parameters.pop(name)) for name in _NUMBERS if name in parameters}
-    for name in _LACKING.keys() & parameters.keys():
-        if (value := parameters.pop(name)).lower() not in _LACKING[name]:
+    numbers = {name: _number(name, parameters.pop(name)) for name in _NUMERIC_PARAMETERS if name in parameters}
+    for name in _UNSUPPORTED.keys() & parameters.keys():
+        if (value := parameters.pop(name)).lower() not in _UNSUPPORTED[name]:
             remedy = "; sslmode=verify-full also proves who the server is" if name == "channel_binding" else ""
             message = f"the store's URL has {name}={value}, which Hames does not support. Remove it{remedy}"
             raise UsageError(message, code="bad_store")
@@ -77,14 +109,8 @@ def _number(name: str, text: str) -> int:
     return int(text)
 
 
-APPLICATION_NAME = "hames"
-
-# By SQLSTATE: connection lost, out of disk or memory, shutting down, I/O error, idle too long, now a standby.
-_OUTAGES = ("08", "53", "57", "58", "25P03", "25006")
-
-
 class Session:
-    """`async with session as connection`. An outage inside leaves as `StoreUnavailable`."""
+    """A connection that reconnects on entering `async with`. An outage in the block raises `StoreUnavailable`."""
 
     def __init__(self, url: str, set_up: Callable[[asyncpg.Connection], Awaitable[object]] | None = None) -> None:
         self._address = parse_url(url)
@@ -117,7 +143,7 @@ class Session:
     async def _connect(self) -> asyncpg.Connection:
         address, settings = self._address, {"application_name": APPLICATION_NAME}
         connection = await asyncpg.connect(address.url, timeout=address.connect_timeout_s, server_settings=settings)
-        # asyncpg has no public way to its socket. A Unix socket refuses these options, and does not need them.
+        # asyncpg does not expose its socket. A Unix socket refuses these options, and does not need them.
         with contextlib.suppress(OSError):
             for option in address.socket_options:
                 connection._transport.get_extra_info("socket").setsockopt(*option)
@@ -127,7 +153,7 @@ class Session:
         if self._connection is None or self._connection.is_closed():
             return True
         if isinstance(error, asyncpg.PostgresError):
-            return bool(error.sqlstate.startswith(_OUTAGES))
+            return bool(error.sqlstate.startswith(_OUTAGE_STATES))
         return isinstance(error, OSError | asyncpg.InternalClientError)
 
     def _unavailable(self, error: Exception) -> StoreUnavailable:
@@ -135,36 +161,6 @@ class Session:
         malformed = isinstance(error, ValueError) and not isinstance(error, asyncpg.ClientConfigurationError)
         reason = "its URL is malformed; percent-encode the password" if malformed else str(error) or repr(error)
         return StoreUnavailable(f"{'PostgreSQL' if malformed else without_credentials(self._address.url)}: {reason}")
-
-
-READERS = 4
-STATEMENT_TIMEOUT_S = 60  # past this, the connection is taken for dead
-MAX_ATTEMPTS = 5
-
-# Statements are prepared once, perhaps while a table is still small. Without this, their plans go on scanning it.
-_PREFER_INDEXES = "SET enable_seqscan = off; SET jit = off"
-_SET_UP_WRITER = f"""
-    {_PREFER_INDEXES}; SET lock_timeout = '1500ms'; SET idle_in_transaction_session_timeout = '5min';
-    SET default_transaction_isolation = 'read committed';
-    SELECT set_config('synchronous_commit', 'on', FALSE) WHERE current_setting('synchronous_commit') = 'off'
-"""
-_SCHEMA = """
-    SELECT current_schema(), current_setting('search_path'), has_schema_privilege(current_schema(), 'CREATE'),
-        to_regclass('schema_versions') IS NOT NULL
-"""
-_WRITER_LOCKS = 7286
-_END_EARLIER_WRITER = f"""
-    SELECT pg_terminate_backend(pid) FROM pg_locks
-    WHERE locktype = 'advisory' AND classid = {_WRITER_LOCKS} AND objid = $1 AND objsubid = 2
-"""
-# A frozen process keeps its rows locked, and those are the very rows that its successor needs.
-_END_STALLED_WRITERS = f"""
-    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE datname = current_database() AND usename = current_user AND application_name = '{APPLICATION_NAME}'
-    AND backend_xid IS NOT NULL AND wait_event_type = 'Client' AND state_change < now() - interval '3 seconds'
-"""
-
-log = logging.getLogger("hames.store")
 
 
 class PostgresDatabase:
@@ -196,13 +192,13 @@ class PostgresDatabase:
         async with self._reader_slots:
             reader = self._idle_readers.pop()
             try:
-                return await _read_patiently(reader, sql, args, STATEMENT_TIMEOUT_S)
+                return await _read_through_outages(reader, sql, args, STATEMENT_TIMEOUT_S)
             finally:
                 self._idle_readers.append(reader)
 
     async def scan(self, sql: str, *args: Any) -> Sequence[Row]:
         async with self._scanner_slot:
-            return await _read_patiently(self._scanner, sql, args, 10 * STATEMENT_TIMEOUT_S)
+            return await _read_through_outages(self._scanner, sql, args, 10 * STATEMENT_TIMEOUT_S)
 
     async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
         for attempts_left in reversed(range(MAX_ATTEMPTS)):
@@ -238,7 +234,7 @@ class PostgresDatabase:
         return result
 
     async def _set_up_writer(self, connection: asyncpg.Connection) -> None:
-        """A commit whose reply was lost may still be under way. It must settle before it is repeated."""
+        """End the previous writer connection. Its last commit may be in progress, and must settle before a retry."""
         await connection.execute(_SET_UP_WRITER)
         await connection.execute(_END_EARLIER_WRITER, self._writer_key)
         await connection.execute(f"SELECT pg_advisory_lock({_WRITER_LOCKS}, $1)", self._writer_key)
@@ -266,7 +262,7 @@ async def _fetch(connection: asyncpg.Connection, sql: str, args: Sequence[Any], 
     return list(map(tuple, await connection.fetch(sql, *args, timeout=timeout_s)))
 
 
-async def _read_patiently(session: Session, sql: str, args: Sequence[Any], timeout_s: float) -> list[Row]:
+async def _read_through_outages(session: Session, sql: str, args: Sequence[Any], timeout_s: float) -> list[Row]:
     async def read() -> list[Row]:
         async with session as connection:
             return await _fetch(connection, sql, args, timeout_s)
@@ -280,7 +276,7 @@ async def _read_patiently(session: Session, sql: str, args: Sequence[Any], timeo
         return await retry(read, math.inf, pause, when=lambda error: isinstance(error, StoreUnavailable))
     except asyncpg.DataError:
         if any(_is_unstorable(arg) for arg in args):
-            return []  # No row holds such text, which is also SQLite's answer.
+            return []  # No row can hold such text. SQLite gives the same answer.
         raise
 
 

@@ -1,6 +1,6 @@
-"""The schema is the files in migrations/, applied in order. A released one never changes.
+"""Applying the files in migrations/ in order, and describing the resulting tables. A released file never changes.
 
-`0002_name.sql` runs on every database; `0002_name.sqlite.sql` or `0002_name.postgres.sql` on that one alone.
+`0002_name.sql` runs on every database. `0002_name.sqlite.sql` and `0002_name.postgres.sql` run only on the named one.
 """
 
 import re
@@ -17,6 +17,20 @@ _IS_SET_UP = {
     "postgres": "SELECT 1 WHERE to_regclass('schema_versions') IS NOT NULL",
 }
 _MIGRATION_LOCK = "SELECT pg_advisory_xact_lock(7285)"
+_COLUMNS = {
+    "sqlite": """
+        SELECT listed.name, info.name, lower(info.type)
+        FROM pragma_table_list AS listed JOIN pragma_table_info(listed.name) AS info
+        WHERE listed.schema = 'main' AND listed.type = 'table'
+        ORDER BY listed.name, info.cid
+    """,
+    "postgres": """
+        SELECT table_name::text, column_name::text, data_type::text
+        FROM information_schema.columns JOIN information_schema.tables USING (table_schema, table_name)
+        WHERE table_schema = current_schema() AND table_type = 'BASE TABLE' AND is_generated = 'NEVER'
+        ORDER BY table_name, ordinal_position
+    """,
+}
 
 
 async def migrate(database: Database, commits: GroupCommit, folder: Traversable | None = None) -> None:
@@ -43,11 +57,6 @@ async def migrate(database: Database, commits: GroupCommit, folder: Traversable 
         await commits.write(apply_missing)
 
 
-def table_names() -> set[str]:
-    scripts = "\n".join(script.read_text("utf-8") for script in _MIGRATIONS.iterdir())
-    return set(re.findall(r"CREATE TABLE (?:IF NOT EXISTS )?(\w+)", scripts))
-
-
 def _scripts(folder: Traversable, dialect: str) -> dict[int, list[Traversable]]:
     scripts: dict[int, list[Traversable]] = {}
     for script in sorted(folder.iterdir(), key=lambda script: script.name.count(".")):
@@ -58,25 +67,10 @@ def _scripts(folder: Traversable, dialect: str) -> dict[int, list[Traversable]]:
     return scripts
 
 
-_COLUMNS = {
-    "sqlite": """
-        SELECT listed.name, info.name, lower(info.type)
-        FROM pragma_table_list AS listed JOIN pragma_table_info(listed.name) AS info
-        WHERE listed.schema = 'main' AND listed.type = 'table'
-        ORDER BY listed.name, info.cid
-    """,
-    "postgres": """
-        SELECT table_name::text, column_name::text, data_type::text
-        FROM information_schema.columns JOIN information_schema.tables USING (table_schema, table_name)
-        WHERE table_schema = current_schema() AND table_type = 'BASE TABLE' AND is_generated = 'NEVER'
-        ORDER BY table_name, ordinal_position
-    """,
-}
-
-
 async def describe_tables(database: Database) -> dict[str, dict[str, str]]:
     """Each table's columns, and their types. Another application's tables in the same schema are left out."""
-    ours = table_names()
+    scripts = "\n".join(script.read_text("utf-8") for script in _MIGRATIONS.iterdir())
+    ours = set(re.findall(r"CREATE TABLE (?:IF NOT EXISTS )?(\w+)", scripts))
     tables: dict[str, dict[str, str]] = {}
     for table, column, column_type in await database.scan(_COLUMNS[database.dialect]):
         if table in ours:

@@ -1,4 +1,4 @@
-"""The embedded database.
+"""The SQLite driver.
 
 Statements run on the event loop, where they take microseconds; on another thread each would queue for the GIL.
 Only what waits for the disk leaves the loop: the commit, and the insert of a large file. Otherwise the write lock is
@@ -80,10 +80,9 @@ class SqliteDatabase:
         for _ in range(LOCK_RETRIES):
             try:
                 self._writer.execute("BEGIN IMMEDIATE")
+                return
             except apsw.BusyError:
                 await asyncio.sleep(LOCK_RETRY_S)
-            else:
-                return
         raise StoreUnavailable("another process holds SQLite's write lock")
 
     def _commit(self) -> None:
@@ -133,22 +132,21 @@ def _connect(path: Path | None) -> apsw.Connection:
         connection.set_busy_timeout(BUSY_TIMEOUT_MS)
         _use_write_ahead_log(connection)
         connection.pragma("synchronous", "full")
-        connection.pragma("fullfsync", True)  # on macOS, a plain fsync stops at the drive's cache
-        connection.pragma("secure_delete", True)  # what is erased or archived leaves no trace in the file
+        connection.pragma("fullfsync", True)  # On macOS, a plain fsync stops at the drive's cache.
+        connection.pragma("secure_delete", True)  # Erased or archived data must leave no trace in the file.
     except apsw.Error as error:
         raise UsageError(f"cannot open the store {path}: {error}", code="bad_store") from error
     return connection
 
 
 def _use_write_ahead_log(connection: apsw.Connection) -> None:
-    # Two processes that switch a new file at once are refused with no busy wait.
+    # If two processes switch a new file to WAL at once, SQLite refuses one and ignores the busy timeout.
     for _ in range(LOCK_RETRIES):
         try:
             connection.pragma("journal_mode", "wal")
+            return
         except apsw.BusyError:
             apsw.sleep(1)
-        else:
-            return
     connection.pragma("journal_mode", "wal")
 
 

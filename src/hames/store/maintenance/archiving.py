@@ -13,13 +13,13 @@ log = logging.getLogger("hames.archive")
 
 
 async def keep_archiving(store: Store, settings: ArchiveSettings, clock: Clock) -> None:
-    """Every worker runs this, and each interval one of them takes the turn. Two at once would only waste work."""
+    """Every worker runs this task, and in each interval one worker does the work. An overlap only wastes effort."""
     if settings.url is None and settings.retention is None:
         return
     while True:
         try:
             if await _take_turn(store, settings.interval, clock.now()):
-                await _tidy(store, settings, clock.now())
+                await _prune_and_archive(store, settings, clock.now())
         except Exception as error:
             message = f"archiving failed, and will be tried again: {error}"
             log.warning("%s", message)
@@ -34,11 +34,11 @@ async def _take_turn(store: Store, interval_s: float, now: float) -> bool:
     return await store.shared.update("archive:next_turn", take, interval_s)
 
 
-async def _tidy(store: Store, settings: ArchiveSettings, now: float) -> None:
+async def _prune_and_archive(store: Store, settings: ArchiveSettings, now: float) -> None:
     try:
         if settings.retention is not None and (erased := await prune(store, now - settings.retention)):
             log.info("erased %d runs past retention", erased)
-    finally:  # a bucket that refuses deletes may still take uploads
+    finally:  # A bucket that refuses deletes may still accept uploads.
         if settings.url is not None:
             if moved := await archive_runs(store, now - settings.after):
                 log.info("archived %d runs", moved)

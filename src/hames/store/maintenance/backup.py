@@ -1,4 +1,4 @@
-"""Taking a SQLite store elsewhere: an online backup to a file, or a copy into PostgreSQL."""
+"""Copying a SQLite store: an online backup to a file, or a copy into PostgreSQL."""
 
 import asyncio
 import os
@@ -14,6 +14,11 @@ from hames.store.drivers.liveness import FileLiveness
 from hames.store.drivers.schema import describe_tables
 from hames.store.drivers.sqlite import BUSY_TIMEOUT_MS, SqliteDatabase
 from hames.store.store import Store
+
+ROWS_AT_ONCE = 2000
+BLOBS_AT_ONCE = 20
+# A command that only read the new store may have left rows in these tables. Such rows cannot conflict.
+_MAY_HAVE_ROWS = ("blobs", "blob_holders", "shared_values")
 
 
 async def back_up(store: Store, destination: Path) -> None:
@@ -36,31 +41,27 @@ def _back_up(source: Path, destination: Path) -> None:
         with closing(apsw.Connection(str(source))) as original, closing(apsw.Connection(str(partial))) as copy:
             original.set_busy_timeout(BUSY_TIMEOUT_MS)
             with copy.backup("main", original, "main") as backup:
-                backup.step()  # every page in one step, so that no write makes it start over
+                backup.step()  # Copy all pages in one step, so that no write can restart the backup.
         partial.replace(destination)
         sync_folder(destination.parent)
     finally:
         partial.unlink(missing_ok=True)
 
 
-ROWS_AT_ONCE = 2000
-BLOBS_AT_ONCE = 20
-# A command that only looked at the new store may have left rows in these, and none of them can clash.
-_MAY_HAVE_ROWS = ("blobs", "blob_holders", "shared_values")
-
-
 async def copy_to_postgres(source: Store, target: Store, now: float) -> dict[str, int]:
     """Copy every table in one transaction, while nothing can write to the source. Returns each table's row count."""
     if not isinstance(source.liveness, FileLiveness):
         raise UsageError("only a SQLite store can be copied")
-    await _require_no_workers(source.liveness)
+    for worker in source.liveness.workers():
+        if await source.liveness.is_alive(worker, lease_s=float("inf")):
+            raise Conflict("a Hames process is using this store. Stop it first, or its runs would go on in both stores")
     for dead_owner in await source.runs.owners():
         await source.runs.take_from(dead_owner, now)
     tables, target_tables = await describe_tables(source.database), await describe_tables(target.database)
     common = {
         table: {column: kind for column, kind in target_tables[table].items() if column in columns}
         for table, columns in tables.items()
-        if table in target_tables  # what one database alone has is an index, or the like
+        if table in target_tables  # A table that only one database has holds no data to copy.
     }
 
     async def copy_all(reading: Transaction, writing: Transaction) -> dict[str, int]:
@@ -92,9 +93,3 @@ async def _copy_table(reading: Transaction, writing: Transaction, table: str, co
 
 def _convert(value: object, is_boolean: bool) -> object:
     return bool(value) if is_boolean and value is not None else value
-
-
-async def _require_no_workers(liveness: FileLiveness) -> None:
-    for worker in liveness.workers():
-        if await liveness.is_alive(worker, lease_s=float("inf")):
-            raise Conflict("a Hames process is using this store. Stop it first, or its runs would go on in both stores")

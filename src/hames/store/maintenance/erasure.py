@@ -1,11 +1,10 @@
 """Erasing runs and users from the store and the archive.
 
-Tables are found by their columns: rows go with their `run`, with their `tenant` and `thread` once that has no run
-left, and with their `tenant` and `username`. The transaction that erases a run also notes that its archived objects
-must go, so a crash leaves neither a run without its journal nor a forgotten object.
+Tables are found by their columns. Erasing a run deletes rows by `run`, and by `tenant` and `thread` if it was the
+thread's last run. Erasing a user deletes rows by `tenant` and `username`. The transaction that erases a run also queues
+its archived objects for deletion, so a crash leaves neither a run without its journal nor a forgotten object.
 """
 
-import functools
 from collections.abc import Sequence
 
 from hames.errors import Conflict
@@ -41,7 +40,7 @@ async def erase_user(store: Store, tenant: str, user: str) -> int:
         runs = [RunRecord(*row) for row in rows]
         _require_finished(runs)
         erased += await eraser.erase(runs)
-    await store.commits.write(functools.partial(eraser.delete_user, tenant, user))
+    await store.commits.write(lambda transaction: eraser.delete_user(transaction, tenant, user))
     await eraser.finish()
     return erased
 
@@ -60,7 +59,7 @@ async def delete_erased_objects(store: Store) -> None:
         uids = [row[0] for row in rows]
         for uid in uids:
             await store.archive.bucket.delete_under(prefix_of(uid))
-        await store.commits.write(functools.partial(_forget_deletions, uids))
+        await store.commits.execute("DELETE FROM archive_deletions WHERE uid = ANY($1)", uids)
 
 
 class _Eraser:
@@ -83,7 +82,7 @@ class _Eraser:
 
         return await self._store.commits.write(work)
 
-    async def delete_user(self, tenant: str, user: str, transaction: Transaction) -> None:
+    async def delete_user(self, transaction: Transaction, tenant: str, user: str) -> None:
         await self._delete_rows(transaction, tenant=tenant, username=user)
         await release_blobs(transaction, tenant, uploader(user))
         threads = await transaction.execute("SELECT id FROM threads WHERE tenant = $1 AND username = $2", tenant, user)
@@ -92,7 +91,7 @@ class _Eraser:
 
     async def finish(self) -> None:
         await delete_erased_objects(self._store)
-        if self._store.database.dialect == "sqlite":  # deleted pages are zeroed, but the log still has their past
+        if self._store.database.dialect == "sqlite":  # Deleted pages are zeroed, but the WAL has old copies.
             await self._store.database.scan("PRAGMA wal_checkpoint(TRUNCATE)")
 
     async def _delete_run(self, transaction: Transaction, run: RunRecord) -> bool:
@@ -104,14 +103,14 @@ class _Eraser:
         [(epoch, mail_posted, archived_seq)] = rows
         if (epoch, mail_posted) != (run.epoch, run.mail_posted):
             return False
-        # A killed archiver may have left an object for a run that is still here.
+        # An archiver that was killed may have uploaded an object without marking the run as archived.
         if archived_seq or self._store.archive.open_bucket:
             await transaction.execute("INSERT INTO archive_deletions VALUES ($1) ON CONFLICT DO NOTHING", run.uid)
         await transaction.execute("DELETE FROM runs WHERE uid = $1", run.uid)
         await self._delete_rows(transaction, run=run.uid)
         for holder in (run.uid, tombstone_of(run)):
             await release_blobs(transaction, run.tenant, holder)
-        if not self._keeps_outcomes:  # the key itself stays, or its effect could happen again
+        if not self._keeps_outcomes:  # The key itself must stay, or its effect could happen again.
             await transaction.execute(
                 "UPDATE effect_keys SET outcome = $2 WHERE run = $1 AND outcome IS NOT NULL",
                 *(run.uid, encode({"output": None})),
@@ -123,7 +122,7 @@ class _Eraser:
 
     async def _delete_empty_thread(self, transaction: Transaction, tenant: str, thread: str) -> None:
         await transaction.execute("SELECT 1 FROM threads WHERE tenant = $1 AND id = $2 FOR UPDATE", tenant, thread)
-        if not await transaction.execute(  # a synced run has no turn, and only shares the thread's name
+        if not await transaction.execute(  # A synced run has no turn, and only shares the thread's name.
             "SELECT 1 FROM runs WHERE tenant = $1 AND thread = $2 AND turn IS NOT NULL LIMIT 1", tenant, thread
         ):
             await transaction.execute("DELETE FROM threads WHERE tenant = $1 AND id = $2", tenant, thread)
@@ -140,7 +139,3 @@ def _require_finished(runs: Sequence[RunRecord]) -> None:
     if unfinished := [run for run in runs if not run.is_finished]:
         listed = ", ".join(f"{run.id} ({'in doubt' if run.ended_at else run.status})" for run in unfinished)
         raise Conflict(f"only a finished run can be erased; first cancel or resolve {listed}")
-
-
-async def _forget_deletions(uids: list[str], transaction: Transaction) -> None:
-    await transaction.execute("DELETE FROM archive_deletions WHERE uid = ANY($1)", uids)

@@ -1,4 +1,4 @@
-"""Carries hints between processes with LISTEN and NOTIFY, many to a message."""
+"""Carries notifications between processes with LISTEN and NOTIFY, many in each message."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,9 @@ from hames.store.drivers.postgres import Session
 from hames.store.notifications.hub import Notifications
 
 CHANNEL = "hames_hints"
-MAX_MESSAGE_BYTES = 7900  # PostgreSQL takes 8,000
+MAX_MESSAGE_BYTES = 7900  # PostgreSQL's limit is 8,000.
 MAX_QUEUED = 10_000
-PAUSE_S = 0.02  # between messages, so that a busy process sends few and an idle one sends at once
+PAUSE_S = 0.02  # A pause after each send makes a busy process batch, while an idle one sends at once.
 CHECK_INTERVAL_S = 1.0
 TIMEOUT_S = 10
 
@@ -37,7 +37,7 @@ class PostgresChannel:
         self._notifications.forward = self._queue
 
     async def close(self) -> None:
-        """Send what is queued: a command that posts a signal exits right after."""
+        """Send what is still queued, since a command that posts a signal exits right afterwards."""
         self._closing = True
         self._queued.set()
         if self._task:
@@ -63,7 +63,7 @@ class PostgresChannel:
             if self._closing and not self._queued.is_set():
                 return
             await asyncio.sleep(PAUSE_S)
-            with contextlib.suppress(TimeoutError):  # to listen again if the connection broke
+            with contextlib.suppress(TimeoutError):  # Wake up regularly, to reconnect if the connection broke.
                 async with asyncio.timeout(CHECK_INTERVAL_S):
                     await self._queued.wait()
 
@@ -71,7 +71,7 @@ class PostgresChannel:
         notifications = [*self._live, *self._changed.items()]
         self._live, self._changed = [], {}
         self._queued.clear()
-        # The number keeps equal messages apart, which PostgreSQL would fold into one.
+        # The number makes each message unique, because PostgreSQL merges identical ones.
         messages = [f'["{self._sender}",{number},{batch}]' for number, batch in enumerate(_batches(notifications))]
         if messages:
             await connection.execute("SELECT pg_notify($1, unnest($2::text[]))", CHANNEL, messages, timeout=TIMEOUT_S)
@@ -83,7 +83,7 @@ class PostgresChannel:
 
 
 def _batches(notifications: Iterable[tuple[str, Json]]) -> Iterator[str]:
-    """A hint too large for a message stays in its own process."""
+    """Join notifications into messages. A notification that is too large for one message is not forwarded."""
     batch = ""
     for text in map(json.dumps, notifications):
         if len(text) <= MAX_MESSAGE_BYTES:

@@ -1,7 +1,7 @@
-"""Carries hints between the processes that share one SQLite file.
+"""Carries notifications between the processes that share one SQLite file.
 
-Each listens on a Unix socket in a private temporary folder, since a socket's path must be short, and links to it from
-beside the store. A newcomer connects to all that it finds. Where that cannot work, polling is all there is.
+Each process listens on a Unix socket in a private temporary folder, since a socket's path must be short, and puts a
+link to it beside the store. A new process connects to every link. Where sockets do not work, processes only poll.
 """
 
 import asyncio
@@ -27,8 +27,8 @@ class SocketChannel:
         self._link: Path | None = None
         self._server: asyncio.Server | None = None
         self._peers: dict[str, asyncio.StreamWriter] = {}
-        self._conversations: set[asyncio.Task[None]] = set()
-        self._outbox: list[tuple[str, Json]] = []
+        self._readers: set[asyncio.Task[None]] = set()
+        self._unsent: list[tuple[str, Json]] = []
 
     async def start(self) -> None:
         if not hasattr(socket, "AF_UNIX"):
@@ -50,9 +50,9 @@ class SocketChannel:
             _remove(self._link)
         if self._server:
             self._server.close()
-        for conversation in self._conversations:
-            conversation.cancel()
-        await asyncio.gather(*self._conversations, return_exceptions=True)
+        for task in self._readers:
+            task.cancel()
+        await asyncio.gather(*self._readers, return_exceptions=True)
 
     async def _listen(self) -> None:
         self._folder.mkdir(exist_ok=True)
@@ -62,7 +62,7 @@ class SocketChannel:
             on_failure.callback(private.rmdir)
             on_failure.callback((private / "s").unlink, missing_ok=True)
             self._server = await asyncio.start_unix_server(self._accept, private / "s", limit=MAX_LINE_BYTES)
-            link.symlink_to(private / "s")  # only now, or a newcomer would take this process for dead
+            link.symlink_to(private / "s")  # Link only after listening, or a new process would think this one is dead.
             on_failure.pop_all()
         self._link = link
 
@@ -80,15 +80,17 @@ class SocketChannel:
             self._accept(reader, writer, link.name)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str | None = None) -> None:
-        conversation = asyncio.create_task(self._converse(reader, writer, peer))
-        self._conversations.add(conversation)
-        conversation.add_done_callback(self._conversations.discard)
-        conversation.add_done_callback(lambda _: writer.close())
+        task = asyncio.create_task(self._read_from_peer(reader, writer, peer))
+        self._readers.add(task)
+        task.add_done_callback(self._readers.discard)
+        task.add_done_callback(lambda _: writer.close())
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str | None) -> None:
-        with contextlib.suppress(OSError, ValueError):  # it died, perhaps in the middle of a line
+    async def _read_from_peer(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str | None
+    ) -> None:
+        with contextlib.suppress(OSError, ValueError):  # The peer died, perhaps in the middle of a line.
             peer = peer or str(decode(await reader.readline()))
-            # Two that start together connect twice. Each reads both connections and writes to one.
+            # Two processes that start together connect twice. Each reads both connections and writes to one.
             self._peers.setdefault(peer, writer)
             while line := await reader.readline():
                 for topic, payload in decode(line):
@@ -98,16 +100,16 @@ class SocketChannel:
 
     def _send_soon(self, topic: str, payload: Json) -> None:
         if self._peers:
-            if not self._outbox:
+            if not self._unsent:
                 asyncio.get_running_loop().call_soon(self._send)
-            self._outbox.append((topic, payload))
+            self._unsent.append((topic, payload))
 
     def _send(self) -> None:
-        if not self._outbox:
+        if not self._unsent:
             return
-        line, self._outbox = encode(self._outbox) + b"\n", []
+        line, self._unsent = encode(self._unsent) + b"\n", []
         for writer in self._peers.values():
-            # A peer that does not read loses hints, and slows nobody.
+            # A peer that does not read loses notifications, so that it cannot slow this process down.
             if not writer.is_closing() and writer.transport.get_write_buffer_size() < MAX_UNSENT_BYTES:
                 writer.write(line)
 

@@ -1,17 +1,13 @@
 """The hosts that parked runs wait for, so that any worker can wake those runs once a host is back."""
 
-from hames.store.commits import GroupCommit
-from hames.store.drivers.database import Database, Transaction
+from hames.store.drivers.database import Transaction
+from hames.store.tables.base import Table
 
 
-class AwaitedHosts:
-    def __init__(self, database: Database, commits: GroupCommit) -> None:
-        self._database = database
-        self._commits = commits
-
+class AwaitedHosts(Table):
     async def add(self, uid: str, host: str, port: int) -> None:
         sql = "INSERT INTO awaited_hosts VALUES ($1, $2, $3) ON CONFLICT DO NOTHING"
-        await self._commits.write(lambda transaction: transaction.execute(sql, uid, host, port), patient=True)
+        await self._commits.execute(sql, uid, host, port, patient=True)
 
     async def all(self) -> list[tuple[str, int]]:
         rows = await self._database.read(
@@ -21,7 +17,7 @@ class AwaitedHosts:
         return [(host, port) for host, port in rows]
 
     async def wake_runs(self, host: str, port: int, now: float) -> None:
-        """A run that has an owner may be about to park, so its row stays."""
+        """Wake the runs that wait for this host. A run that has an owner may be about to park, so its row is kept."""
 
         async def work(transaction: Transaction) -> None:
             rows = await transaction.execute(

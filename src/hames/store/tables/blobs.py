@@ -15,11 +15,14 @@ from hames.journal.values import JsonObject
 from hames.store.archive.bundles import Archive
 from hames.store.commits import GroupCommit
 from hames.store.drivers.database import Database, Transaction
+from hames.store.tables.base import Table
 
 FASTEST_COMPRESSION = 1
+SNAPSHOT_TENANT = ""  # Snapshots of definitions belong to the project and to no tenant.
+SNAPSHOT_HOLDER = "definitions:"
 
-_THESE = "tenant = $1 AND digest = ANY($2)"
-_LOCK = f"SELECT 1 FROM blobs WHERE {_THESE} ORDER BY digest FOR UPDATE"
+_LISTED = "tenant = $1 AND digest = ANY($2)"
+_LOCK = f"SELECT 1 FROM blobs WHERE {_LISTED} ORDER BY digest FOR UPDATE"
 _OF_BLOB = "held.tenant = blobs.tenant AND held.digest = blobs.digest"
 _UNARCHIVED_HOLDER = (
     f"(SELECT held.holder FROM blob_holders AS held LEFT JOIN runs ON uid = held.holder WHERE {_OF_BLOB} "
@@ -27,18 +30,10 @@ _UNARCHIVED_HOLDER = (
 )
 
 
-# Definitions belong to the project and to no tenant.
-SNAPSHOT_TENANT = ""
-
-
-SNAPSHOT_HOLDER = "definitions:"
-
-
-class Blobs:
+class Blobs(Table):
     def __init__(self, database: Database, commits: GroupCommit, archive: Archive) -> None:
+        super().__init__(database, commits)
         self._archive = archive
-        self._database = database
-        self._commits = commits
 
     async def put(self, tenant: str, holder: str, blob: Blob) -> None:
         ready = await compress_large([blob])
@@ -48,16 +43,16 @@ class Blobs:
         return (await self.get_many(tenant, [digest]))[digest]
 
     async def describe_held(self, holder: str) -> list[tuple[str, str | None, int]]:
-        """The digest, the content type and the size of each."""
+        """The digest, content type and size of each blob that `holder` holds."""
         sql = "SELECT digest, content_type, size FROM blob_holders JOIN blobs USING (tenant, digest) WHERE holder = $1"
         return [(digest, content_type, size) for digest, content_type, size in await self._database.read(sql, holder)]
 
     async def get_many(self, tenant: str, digests: Iterable[str]) -> dict[str, bytes]:
         wanted = set(digests)
-        small = f"SELECT digest, size, data FROM blobs WHERE {_THESE} AND size <= {LARGE_BYTES}"
+        small = f"SELECT digest, size, data FROM blobs WHERE {_LISTED} AND size <= {LARGE_BYTES}"
         rows = [*await self._database.read(small, tenant, sorted(wanted))]
         if large := wanted - {row[0] for row in rows}:
-            rows += await self._database.scan(f"SELECT digest, size, data FROM blobs WHERE {_THESE}", tenant, [*large])
+            rows += await self._database.scan(f"SELECT digest, size, data FROM blobs WHERE {_LISTED}", tenant, [*large])
         if missing := wanted - {row[0] for row in rows}:
             raise NotFound(f"the store has no file {min(missing)}")
         contents = {
@@ -68,15 +63,13 @@ class Blobs:
         return contents | await self._archive.blobs(tenant, wanted - contents.keys())
 
     async def held_by(self, tenant: str, holder: str) -> list[str]:
-        rows = await self._database.read(
-            "SELECT digest FROM blob_holders WHERE holder = $1 AND tenant = $2", holder, tenant
-        )
-        return [row[0] for row in rows]
+        sql = "SELECT digest FROM blob_holders WHERE holder = $1 AND tenant = $2"
+        return await self._read_column(sql, holder, tenant)
 
     async def fetch_back_shared(self, tenant: str, holder: str) -> None:
-        """Before an archived run is erased: bring back its blobs that something here, such as a fork, holds too."""
+        """Before an archived run is erased, restore its blobs that an unarchived holder, such as a fork, needs."""
         rows = await self._database.read(
-            f"SELECT digest, content_type FROM blobs WHERE {_THESE} AND length(data) = 0 "
+            f"SELECT digest, content_type FROM blobs WHERE {_LISTED} AND length(data) = 0 "
             f"AND {_UNARCHIVED_HOLDER} IS NOT NULL",
             *(tenant, await self.held_by(tenant, holder)),
         )
@@ -91,7 +84,7 @@ class Blobs:
 
 
 async def compress_large(new: Iterable[Blob]) -> list[Blob]:
-    """For before a write: inside it, the work would hold up the event loop and every other run's commit."""
+    """Compress large blobs on a thread before a write. Inside the write, that would delay every other run."""
     return [
         replace(blob, compressed=await asyncio.to_thread(_compress, blob)) if needs_thread_to_compress(blob) else blob
         for blob in new
@@ -108,9 +101,9 @@ def _compress(blob: Blob) -> bytes:
 
 async def insert_blobs(transaction: Transaction, tenant: str, holder: str, new: Sequence[Blob]) -> None:
     digests = sorted({blob.digest for blob in new})
-    # The lock keeps a blob that is found here from being archived or erased before its new holder shows.
+    # The lock keeps an existing blob from being archived or erased before its new holder is committed.
     rows = await transaction.execute(
-        f"SELECT digest FROM blobs WHERE {_THESE} AND length(data) > 0 ORDER BY digest FOR KEY SHARE", tenant, digests
+        f"SELECT digest FROM blobs WHERE {_LISTED} AND length(data) > 0 ORDER BY digest FOR KEY SHARE", tenant, digests
     )
     stored = {row[0] for row in rows}
     insert = (
@@ -137,24 +130,24 @@ async def hold_blobs(transaction: Transaction, tenant: str, holder: str, digests
 
 
 async def drop_archived_contents(transaction: Transaction, tenant: str, digests: list[str]) -> None:
-    """Empty those of these blobs that only archived runs hold."""
+    """Empty each of these blobs that only archived runs hold."""
     if digests:
         await transaction.execute(_LOCK, tenant, digests)
         await transaction.execute(
-            f"UPDATE blobs SET data = $3 WHERE {_THESE} AND length(data) > 0 AND {_UNARCHIVED_HOLDER} IS NULL",
+            f"UPDATE blobs SET data = $3 WHERE {_LISTED} AND length(data) > 0 AND {_UNARCHIVED_HOLDER} IS NULL",
             *(tenant, digests, b""),
         )
 
 
 async def release_blobs(transaction: Transaction, tenant: str, holder: str) -> None:
-    """Let go of all that `holder` holds, and delete what nothing else does."""
+    """Release all blobs that `holder` holds, and delete those that have no other holder."""
     rows = await transaction.execute(
         "DELETE FROM blob_holders WHERE holder = $1 AND tenant = $2 RETURNING digest", holder, tenant
     )
     if digests := [row[0] for row in rows]:
         await transaction.execute(_LOCK, tenant, digests)
         await transaction.execute(
-            f"DELETE FROM blobs WHERE {_THESE} AND NOT EXISTS (SELECT 1 FROM blob_holders AS held WHERE {_OF_BLOB})",
+            f"DELETE FROM blobs WHERE {_LISTED} AND NOT EXISTS (SELECT 1 FROM blob_holders AS held WHERE {_OF_BLOB})",
             *(tenant, digests),
         )
 
@@ -164,16 +157,15 @@ def uploader(user: str) -> str:
     return f"user:{user}"
 
 
-class Owners:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+class Owners(Table):
+    """Looks up which user a thread or a file belongs to."""
 
     async def of_thread(self, tenant: str, thread: str) -> str | None:
         rows = await self._database.read("SELECT username FROM threads WHERE tenant = $1 AND id = $2", tenant, thread)
         return rows[0][0] if rows else None
 
     async def file_type(self, tenant: str, digest: str, user: str | None) -> str | None:
-        """A file's content type, if it exists and `user` uploaded it or has a run that holds it. None: any user."""
+        """A file's content type. If `user` is given, that user must have uploaded it or own a run that holds it."""
         sql, args = "SELECT content_type FROM blobs WHERE tenant = $1 AND digest = $2", [tenant, digest]
         if user is not None:
             sql += (

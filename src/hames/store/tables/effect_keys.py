@@ -4,35 +4,32 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from hames.journal.events import ENDED
-from hames.store.commits import GroupCommit
 from hames.store.drivers.database import Transaction
 from hames.store.records import RunRecord
+from hames.store.tables.base import Table
 
 
 class KeyChange(NamedTuple):
-    """Written in the same transaction as the event that causes it."""
+    """A change to a key, which is written in the same transaction as the event that causes it."""
 
     key: str
     change: Literal["sent", "released", "finished"]
     outcome: bytes | None = None
-    files: Sequence[str] = ()  # the digests of those in the outcome, which must outlive the run
+    files: Sequence[str] = ()  # The digests of the outcome's files, which must outlive the run.
 
 
 class KeyHolder(NamedTuple):
     run_id: str | None
     outcome: bytes | None
-    is_stuck: bool  # its run is blocked or has ended, so with no outcome the effect is in doubt
+    is_stuck: bool  # The holder's run is blocked or has ended. With no outcome, the effect is then in doubt.
 
 
-class EffectKeys:
-    def __init__(self, commits: GroupCommit) -> None:
-        self._commits = commits
-
+class EffectKeys(Table):
     async def claim(self, run: RunRecord, path: str, key: str, overruled: bytes | None = None) -> KeyHolder | None:
-        """Take the key and return None, or say who has it. An `overruled` outcome is dropped."""
+        """Take the key and return None, or return its holder. An outcome equal to `overruled` is dropped."""
 
         async def work(transaction: Transaction) -> KeyHolder | None:
-            # The empty update locks a row that is there, and returns it.
+            # The no-op update locks and returns an existing row.
             [(holder, holder_path, sent, outcome)] = await transaction.execute(
                 "INSERT INTO effect_keys VALUES ($1, $2, $3, $4, FALSE, NULL) ON CONFLICT (tenant, key) "
                 "DO UPDATE SET sent = effect_keys.sent RETURNING run, path, sent, outcome",
@@ -72,5 +69,5 @@ async def change_key(transaction: Transaction, run: RunRecord, change: KeyChange
 
 
 def keys_of(run: RunRecord) -> str:
-    """The holder of the files in the outcomes of a run's keys. Pruning the run keeps both."""
+    """The blob holder for files in the outcomes of a run's keys. Pruning the run keeps those outcomes and files."""
     return f"keys:{run.uid}"

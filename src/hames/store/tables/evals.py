@@ -3,32 +3,27 @@
 from typing import NamedTuple
 
 from hames.journal.values import JsonObject, decode, encode
-from hames.store.commits import GroupCommit
-from hames.store.drivers.database import Database
+from hames.store.tables.base import Table
 
 
 class EvalRecord(NamedTuple):
     id: str
-    plan: JsonObject  # It is {name, dataset, cases, repeats, model_labelled, variants}, the last a list of labels.
+    plan: JsonObject  # The keys are name, dataset, cases, repeats, model_labelled and variants (labels).
     created_at: float
     ended_at: float | None = None
 
 
-class EvalTable:
-    def __init__(self, database: Database, commits: GroupCommit) -> None:
-        self._database = database
-        self._commits = commits
-
+class EvalTable(Table):
     async def begin(self, tenant: str, digest: str, new: EvalRecord) -> None:
         row = new.id, tenant, digest, encode(new.plan), new.created_at
-        await self._write("INSERT INTO evals VALUES ($1, $2, $3, $4, $5, NULL) ON CONFLICT DO NOTHING", *row)
+        await self._commits.execute("INSERT INTO evals VALUES ($1, $2, $3, $4, $5, NULL) ON CONFLICT DO NOTHING", *row)
 
     async def add_result(self, id: str, run_uid: str, result: JsonObject) -> None:
         row = run_uid, id, encode(result)
-        await self._write("INSERT INTO eval_results VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", *row)
+        await self._commits.execute("INSERT INTO eval_results VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", *row)
 
     async def end(self, id: str, now: float) -> None:
-        await self._write("UPDATE evals SET ended_at = $2 WHERE id = $1", id, now)
+        await self._commits.execute("UPDATE evals SET ended_at = $2 WHERE id = $1", id, now)
 
     async def find(self, tenant: str, id: str) -> EvalRecord | None:
         return next(iter(await self._select(tenant, "id = $2", id)), None)
@@ -47,9 +42,5 @@ class EvalTable:
 
     async def _select(self, tenant: str, condition: str, *args: object) -> list[EvalRecord]:
         sql = f"SELECT id, plan, created_at, ended_at FROM evals WHERE tenant = $1 AND {condition}"
-        return [
-            EvalRecord(id, decode(plan), *times) for id, plan, *times in await self._database.scan(sql, tenant, *args)
-        ]
-
-    async def _write(self, sql: str, *args: object) -> None:
-        await self._commits.write(lambda transaction: transaction.execute(sql, *args))
+        rows = await self._database.scan(sql, tenant, *args)
+        return [EvalRecord(id, decode(plan), *times) for id, plan, *times in rows]

@@ -1,4 +1,4 @@
-"""A run's durable inbox. Posting marks the run due in the same transaction; its owner copies mail to the journal."""
+"""A run's durable inbox. Posting marks the run due in the same transaction. The owner copies mail to the journal."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,10 @@ from hames.errors import Conflict
 from hames.journal.events import ENDED, PARKED, Kind
 from hames.journal.payloads import MailPayload
 from hames.journal.values import decode, encode
-from hames.store.commits import GroupCommit
-from hames.store.drivers.database import Database, Transaction
+from hames.store.drivers.database import Transaction
 from hames.store.records import RunRecord, require_native
 from hames.store.tables import threads
+from hames.store.tables.base import Table
 
 # A run has room for 200,000 events, and a signal that is used takes two.
 MAX_SIGNALS = 100_000
@@ -20,13 +20,9 @@ class Mail(NamedTuple):
     data: MailPayload
 
 
-class Inbox:
-    def __init__(self, database: Database, commits: GroupCommit) -> None:
-        self._database = database
-        self._commits = commits
-
+class Inbox(Table):
     async def post(self, run: RunRecord, mail: Mail, *, nonce: str, id: str | None = None) -> bool:
-        """False if other mail with this `id` came first. `nonce` is unique to this call."""
+        """Return False if other mail with this `id` came first. `nonce` must be unique to this call."""
         require_native(run)
 
         async def work(transaction: Transaction) -> bool:
@@ -39,7 +35,7 @@ class Inbox:
             _check_accepts(run, status, posted, mail.kind)
             if mail.kind == Kind.RETRY and run.thread is not None and status in ENDED:
                 await threads.require_last_turn(transaction, run)
-                # A turn that was cancelled in the queue may have nothing left to wait behind.
+                # A turn that was cancelled while it was held may have no earlier turn left to wait for.
                 held = await threads.first_unfinished(transaction, run) not in (None, run.uid)
             if status in PARKED or mail.kind == Kind.RETRY:
                 status, ended_at = "queued", None
@@ -68,7 +64,7 @@ def _check_accepts(run: RunRecord, status: str, posted: int, kind: str) -> None:
     if kind == Kind.RETRY:
         if status not in ("failed", "cancelled", "blocked"):
             raise Conflict(f"run {run.id} is {status}; only a failed, cancelled or blocked run can be retried")
-    elif status in ENDED and kind != Kind.ANSWER:  # an ended run may still have an effect in doubt
+    elif status in ENDED and kind != Kind.ANSWER:  # An ended run may still have an effect in doubt.
         raise Conflict(f"run {run.id} has already ended: it is {status}")
     elif kind == Kind.SIGNAL and posted >= MAX_SIGNALS:
         raise Conflict(f"run {run.id} has had {MAX_SIGNALS:,} signals and answers", code="too_many_signals")

@@ -1,4 +1,4 @@
-"""Creating runs and appending to their journals: the hot path, written to handle a whole commit's worth at once."""
+"""Creating runs and appending to their journals. This is the hot path, so a commit's appends are handled in bulk."""
 
 import asyncio
 from collections import Counter
@@ -18,34 +18,35 @@ from hames.store.commits import GroupCommit
 from hames.store.drivers.database import Database, Row, Transaction
 from hames.store.records import RunRecord
 from hames.store.tables import threads
+from hames.store.tables.base import Table
 from hames.store.tables.blobs import insert_blobs
 from hames.store.tables.effect_keys import KeyChange, change_key
 
-_INSERT_EVENT = "INSERT INTO events VALUES ($1, $2, $3, $4, $5, $6)"
+INSERT_EVENT = "INSERT INTO events VALUES ($1, $2, $3, $4, $5, $6)"
 
 
 @dataclass(slots=True)
 class Append:
-    """Events for one run, and all that changes with them. `run.epoch` is the writer's proof of ownership."""
+    """Events for one run, and the changes that are committed with them. `run.epoch` proves the writer's ownership."""
 
     run: RunRecord
     rows: list[Row] = field(default_factory=list)
     blobs: list[Blob] = field(default_factory=list)
     keys: list[KeyChange] = field(default_factory=list)
-    thread_owner: str | None = None  # a new run is refused if its thread is anyone else's
+    thread_owner: str | None = None  # If set, a new run is refused when its thread belongs to another user.
     finished_a_step: bool = False
     mail_read: int | None = None
     summary: bytes | None = None
-    needs_answer: bool | None = None  # set with the summary
+    needs_answer: bool | None = None  # It is set together with the summary.
     release: "Release | None" = None
-    seal: Callable[[], None] | None = None  # called as its commit begins; until then, its writer may add to it
+    seal: Callable[[], None] | None = None  # It is called as the commit begins. Until then, more may be added.
 
     def add(self, event: Event, encoded_data: bytes) -> None:
         self.rows.append((self.run.uid, event.seq, str(event.kind), event.path, event.at, encoded_data))
 
 
 class Release(NamedTuple):
-    """The owner lets go of the run."""
+    """The state in which an owner gives up its run."""
 
     status: str
     wake_at: float | None = None
@@ -58,18 +59,17 @@ class Appended(Enum):
     FENCED = "refused: the writer no longer owns the run"
 
 
-class Journals:
+class Journals(Table):
     def __init__(self, database: Database, commits: GroupCommit, archive: Archive) -> None:
+        super().__init__(database, commits)
         self._archive = archive
-        self._database = database
-        self._commits = commits
 
     def create(self, first: Append) -> asyncio.Future[RunRecord]:
-        """Store a new run. If its id is taken, nothing is stored and the result is the run that has it."""
+        """Store a new run. If its id is taken, store nothing and return the existing run."""
         return self._commits.write_in_bulk(_create_all, first)
 
     def append(self, append: Append, on_end: Callable[[Appended | Exception], None]) -> None:
-        """A run has at most one append under way."""
+        """A run may have only one append in progress at a time."""
         self._commits.submit(_append_all, append, on_end)
 
     async def read(self, uid: str, start_seq: int = 0, limit: int = 2**62) -> list[Event]:
@@ -85,11 +85,11 @@ class Journals:
         return (archived + events)[:limit]
 
     async def summary(self, run: RunRecord) -> JsonObject:
-        """The run's last stored summary, or that of its start. A large output stays a blob reference."""
+        """The run's last stored summary, or the summary of its first event. A large output stays a blob reference."""
         summary: JsonObject | None = decode(run.summary) if run.summary else None
         if summary is None:
             return summarize(RunState(await self.read(run.uid, limit=1)))
-        if summary.get("waits", ()) is None:  # They were too large to store again at each change.
+        if summary.get("waits", ()) is None:  # The waits were too large to store at each change.
             summary["waits"] = summarize(RunState(await self.read(run.uid, limit=run.next_seq)))["waits"]
         return summary
 
@@ -115,7 +115,7 @@ async def _create_all(transaction: Transaction, appends: list[Append]) -> list[R
         if run.thread is None:
             unthreaded.append(records.to_row(run))
         else:
-            run = replace(run)  # a copy, since this transaction may be undone and repeated
+            run = replace(run)  # Change a copy, since this transaction may be rolled back and repeated.
             await threads.join_thread(transaction, run, append.thread_owner)
             await transaction.execute(records.INSERT, *records.to_row(run))
         known[run.tenant, run.id] = run
@@ -145,12 +145,12 @@ async def _append_all(transaction: Transaction, appends: list[Append]) -> list[A
         mail_read = append.mail_read or mail_read
         results.append(Appended.MAIL if mail_posted > mail_read else Appended.OK)
         if next_seq == end_seq:
-            continue  # this very append committed before, and the reply was lost
+            continue  # This same append was committed before, and the reply was lost.
         accepted.append(append)
         crashes = 0 if append.finished_a_step or append.release else crashes
         if append.release or append.summary or append.mail_read:
             shown = (append.summary, append.needs_answer)
-            changed.append((uid, end_seq, crashes, mail_read, *shown, *_placement(append, results[-1])))
+            changed.append((uid, end_seq, crashes, mail_read, *shown, *_scheduling_columns(append, results[-1])))
         else:
             plain.append((uid, end_seq, crashes))
     if plain:
@@ -166,7 +166,7 @@ async def _append_all(transaction: Transaction, appends: list[Append]) -> list[A
     return results
 
 
-def _placement(append: Append, result: Appended) -> tuple[str, str | None, float | None, float | None]:
+def _scheduling_columns(append: Append, result: Appended) -> tuple[str, str | None, float | None, float | None]:
     """Status, owner, wake time and end time. Unread mail keeps a run due, so parking can never miss a signal."""
     due_at = append.rows[-1][4] if result is Appended.MAIL else None
     if append.release is None:
@@ -178,7 +178,7 @@ def _placement(append: Append, result: Appended) -> tuple[str, str | None, float
 
 
 async def _insert_contents(transaction: Transaction, appends: Sequence[Append]) -> None:
-    await transaction.execute_many(_INSERT_EVENT, [row for append in appends for row in append.rows])
+    await transaction.execute_many(INSERT_EVENT, [row for append in appends for row in append.rows])
     for append in appends:
         run = append.run
         if append.blobs:
@@ -190,7 +190,7 @@ async def _insert_contents(transaction: Transaction, appends: Sequence[Append]) 
 
 
 async def count_failed_steps(database: Database, uids: list[str], code: str) -> Counter[str]:
-    """For each of these runs, its steps that failed with this code. Archived events are passed over."""
+    """Count, for each run, the steps that failed with this code. Archived events are not counted."""
     rows = await database.scan(
         "SELECT run, data FROM events WHERE run = ANY($1) AND kind = $2", uids, str(Kind.STEP_FAILED)
     )

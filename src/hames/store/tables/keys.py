@@ -11,6 +11,7 @@ from hames.clock import Clock
 from hames.errors import NotFound
 from hames.store.commits import GroupCommit
 from hames.store.drivers.database import Database, Transaction
+from hames.store.tables.base import Table
 
 _FIRST_ID = "first"
 
@@ -25,20 +26,19 @@ class Key:
     revoked_at: float | None
 
 
-class Keys:
+class Keys(Table):
     def __init__(self, database: Database, commits: GroupCommit, clock: Clock) -> None:
-        self._database = database
-        self._commits = commits
+        super().__init__(database, commits)
         self._clock = clock
 
     async def create(self, tenant: str, user: str, roles: Sequence[str]) -> str:
-        """Returns the key's text, which cannot be had again."""
+        """Return the new key's text. Only its hash is stored, so the text cannot be recovered."""
         while not (text := await self._insert(secrets.token_hex(5), tenant, user, roles)):
             pass
         return text
 
     async def create_first(self, tenant: str, user: str, roles: Sequence[str]) -> str | None:
-        """None if the store has ever had a key. Of processes that start together, one gets it."""
+        """Return None if the store has ever had a key. If processes start together, only one gets the key."""
         if await self._database.read("SELECT 1 FROM api_keys LIMIT 1"):
             return None
         return await self._insert(_FIRST_ID, tenant, user, roles)
@@ -51,25 +51,20 @@ class Keys:
         return await self._select("tenant = COALESCE($1, tenant) ORDER BY created_at", tenant)
 
     async def roles_of_holder(self, id: str) -> set[str] | None:
-        """The roles on the live keys of this key's user, so that replacing a key takes nothing away.
+        """The roles on all unrevoked keys of this key's user, so that replacing a key removes no role.
 
-        None if this store never had the key.
+        Return None if this store never had the key.
         """
         keys = await self._select("(tenant, username) = (SELECT tenant, username FROM api_keys WHERE id = $1)", id)
         return {role for key in keys if key.revoked_at is None for role in key.roles} if keys else None
 
     async def revoke(self, id: str) -> None:
-        async def work(transaction: Transaction) -> None:
-            if not await transaction.execute(
-                "UPDATE api_keys SET revoked_at = COALESCE(revoked_at, $2) WHERE id = $1 RETURNING id",
-                *(id, self._clock.now()),
-            ):
-                raise NotFound(f"there is no key with the id {id!r}; `hames keys list` shows the ids")
-
-        await self._commits.write(work)
+        sql = "UPDATE api_keys SET revoked_at = COALESCE(revoked_at, $2) WHERE id = $1 RETURNING id"
+        if not await self._commits.execute(sql, id, self._clock.now()):
+            raise NotFound(f"there is no key with the id {id!r}; `hames keys list` shows the ids")
 
     async def _insert(self, id: str, tenant: str, user: str, roles: Sequence[str]) -> str | None:
-        """None if the id is taken."""
+        """Return the key's text, or None if the id is taken."""
         text = f"hames_{id}_{secrets.token_hex(32)}"
 
         async def work(transaction: Transaction) -> str | None:

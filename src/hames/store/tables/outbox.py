@@ -1,6 +1,6 @@
-"""A run's wake time as an outbox. These marks say which due runs an outside dispatcher has yet to be told of.
+"""The outbox of an external dispatcher. It is the due runs, with marks for those that the dispatcher was told about.
 
-A mark only saves a repeated message: once it expires, a run that is still due is offered again.
+A mark only avoids a repeated message. Once it expires, a run that is still due is sent again.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from hames.store.drivers.database import Transaction
 from hames.store.store import Store
 
 _DUE = "wake_at <= $1 AND owner IS NULL"
-_UNOFFERED = f"{_DUE} AND crashes = 0 AND (offered_wake_at IS DISTINCT FROM wake_at OR offer_again_at <= $1)"
+_UNSENT = f"{_DUE} AND crashes = 0 AND (offered_wake_at IS DISTINCT FROM wake_at OR offer_again_at <= $1)"
 
 
 class OutboxEntry(NamedTuple):
@@ -19,18 +19,18 @@ class OutboxEntry(NamedTuple):
 
 
 async def take_unsent(store: Store, now: float, again_at: float, limit: int) -> list[OutboxEntry]:
-    """Due runs that no other process will offer before `again_at`."""
+    """Take due runs to send, and mark them so that no other process sends them before `again_at`."""
 
     async def work(transaction: Transaction) -> list[OutboxEntry]:
         rows = await transaction.execute(
-            f"SELECT uid, name, wake_at FROM runs WHERE {_UNOFFERED} ORDER BY wake_at LIMIT $2 FOR UPDATE SKIP LOCKED",
+            f"SELECT uid, name, wake_at FROM runs WHERE {_UNSENT} ORDER BY wake_at LIMIT $2 FOR UPDATE SKIP LOCKED",
             *(now, limit),
         )
-        offers = [OutboxEntry(*row) for row in rows]
-        await _mark_all(transaction, [(entry, again_at) for entry in offers])
-        return offers
+        entries = [OutboxEntry(*row) for row in rows]
+        await _mark_all(transaction, [(entry, again_at) for entry in entries])
+        return entries
 
-    if not await store.database.read(f"SELECT 1 FROM runs WHERE {_UNOFFERED} LIMIT 1", now):
+    if not await store.database.read(f"SELECT 1 FROM runs WHERE {_UNSENT} LIMIT 1", now):
         return []
     return await store.commits.write(work, patient=True)
 

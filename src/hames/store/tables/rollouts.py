@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hames.journal.values import JsonObject, decode, encode
-from hames.store.commits import GroupCommit
-from hames.store.drivers.database import Database, Transaction
+from hames.store.drivers.database import Transaction
+from hames.store.tables.base import Table
 
 
 class CountedRun(NamedTuple):
@@ -19,19 +19,15 @@ class CountedRun(NamedTuple):
     took_s: float
 
 
-class RolloutTable:
-    def __init__(self, database: Database, commits: GroupCommit) -> None:
-        self._database = database
-        self._commits = commits
-
+class RolloutTable(Table):
     async def all(self) -> list[JsonObject]:
         return [decode(state) for (state,) in await self._database.read("SELECT state FROM rollouts ORDER BY name")]
 
     async def update(self, name: str, change: Callable[[JsonObject | None], JsonObject | None]) -> None:
-        """None stands for no rollout. One that is replaced or removed takes its counted runs with it."""
+        """Apply `change`, where None means no rollout. Replacing or removing a rollout deletes its counted runs."""
 
         async def work(transaction: Transaction) -> None:
-            old = await _locked(transaction, name)
+            old = await _lock_and_read(transaction, name)
             new = change(old)
             if old and (new is None or new["id"] != old["id"]):
                 await transaction.execute("DELETE FROM rollout_runs WHERE rollout = $1", old["id"])
@@ -40,13 +36,10 @@ class RolloutTable:
         await self._commits.write(work)
 
     async def count(self, name: str, run: CountedRun, change: Callable[[JsonObject], JsonObject]) -> JsonObject | None:
-        """Add a run to its rollout, if that is still running, and return the new state.
-
-        A run that is retried counts once, with its first ending.
-        """
+        """Count a run in its rollout, if that is running, and return the state. Only a run's first ending counts."""
 
         async def work(transaction: Transaction) -> JsonObject | None:
-            state = await _locked(transaction, name)
+            state = await _lock_and_read(transaction, name)
             if state is None or state["id"] != run.rollout or state["state"] != "running":
                 return None
             sql = "INSERT INTO rollout_runs VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING RETURNING 1"
@@ -66,7 +59,7 @@ class RolloutTable:
         return runs, failed, [None if mean is None else float(mean) for mean in means]
 
 
-async def _locked(transaction: Transaction, name: str) -> JsonObject | None:
+async def _lock_and_read(transaction: Transaction, name: str) -> JsonObject | None:
     rows = await transaction.execute("SELECT state FROM rollouts WHERE name = $1 FOR UPDATE", name)
     return decode(rows[0][0]) if rows else None
 

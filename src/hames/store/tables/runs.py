@@ -1,4 +1,4 @@
-"""Finding runs, and moving their ownership."""
+"""Finding runs, and claiming them or taking them from their owner."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -8,19 +8,17 @@ from typing import Any
 from hames.errors import NotFound
 from hames.journal.events import FORMAT, Kind
 from hames.journal.values import is_label
-from hames.store.commits import GroupCommit
-from hames.store.drivers.database import Database, Transaction
+from hames.store.drivers.database import Transaction
 from hames.store.records import COLUMNS, RunRecord
+from hames.store.tables.base import Table
 from hames.store.tables.threads import UNFINISHED
 
-# To end a run, or to settle the doubts of one that has ended, a worker does not need its code.
+# A worker does not need a run's code to cancel it, or to resolve the doubts of a run that has ended.
 _NEEDS_NO_CODE = (
     "(kind != 'python' OR ended_at IS NOT NULL OR EXISTS "
     f"(SELECT 1 FROM inbox WHERE run = runs.uid AND number > runs.mail_read AND inbox.kind = '{Kind.CANCEL}'))"
 )
-
-
-# It hops from tenant to tenant in the index, and so passes over the runs that have ended.
+# This query jumps from tenant to tenant in the index, so it never reads the runs that have ended.
 _COUNT_BY_STATUS = """
     WITH RECURSIVE tenants (name) AS (
         SELECT min(tenant) FROM runs
@@ -42,14 +40,10 @@ class RunFilter:
     until: float | None = None
     id_prefix: str | None = None
     needs_answer: bool = False
-    before_uid: str | None = None  # the last run of the previous page
+    before_uid: str | None = None  # The last run of the previous page.
 
 
-class RunTable:
-    def __init__(self, database: Database, commits: GroupCommit) -> None:
-        self._database = database
-        self._commits = commits
-
+class RunTable(Table):
     async def find(self, tenant: str, id: str) -> RunRecord | None:
         return next(iter(await self._select("id = $1 AND tenant = $2", id, tenant)), None)
 
@@ -75,7 +69,7 @@ class RunTable:
         return {status: counted.get(status, 0) for status in statuses}
 
     async def longest_delay_s(self, now: float) -> float:
-        """How long a due run has had no worker."""
+        """How long the oldest due run has been waiting for a worker."""
         sql = "SELECT wake_at FROM runs WHERE wake_at <= $1 AND owner IS NULL AND NOT held ORDER BY wake_at LIMIT 1"
         return next((now - wake_at for (wake_at,) in await self._database.scan(sql, now)), 0.0)
 
@@ -83,13 +77,13 @@ class RunTable:
         return await self._select("uid = ANY($1)", uids)
 
     async def newest(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
-        """One query to a status: given a list, SQLite would walk all the tenant's runs to find a rare one."""
+        """Runs one query per status. Given a list, SQLite would read all the tenant's runs to find a rare status."""
         statuses: list[str | None] = [*set(wanted.statuses)] or [None]
         runs = {run.uid: run for status in statuses for run in await self._newest_with(status, wanted, limit)}
         return [runs[uid] for uid in sorted(runs, reverse=True)[:limit]]
 
     async def _newest_with(self, status: str | None, wanted: RunFilter, limit: int) -> list[RunRecord]:
-        # A thread is short, so its own index and a sort beat every other index.
+        # A thread has few runs, so its index plus a sort is fastest. Appending '' disables the other indexes.
         unindexed = " || ''" if wanted.thread else ""
         terms: dict[str, Any] = {
             "tenant = ?": wanted.tenant,
@@ -106,7 +100,7 @@ class RunTable:
         where = " AND ".join(term.replace("?", f"${number}") for number, term in enumerate(given, 1))
         if wanted.needs_answer:
             where += " AND needs_answer"
-        # The inner query reads one index alone, which also holds the columns that it filters by.
+        # The inner query reads only one index, which also holds the columns that it filters by.
         page = f"SELECT uid FROM runs WHERE {where} ORDER BY uid{unindexed} DESC LIMIT {limit:d}"
         rows = await self._database.scan(f"SELECT {COLUMNS} FROM runs WHERE uid IN ({page})", *given.values())
         return [RunRecord(*row) for row in rows]
@@ -119,14 +113,14 @@ class RunTable:
         )
 
     async def current_turn(self, run: RunRecord) -> RunRecord | None:
-        """The run that a held one waits behind."""
+        """The first unfinished turn of this run's thread, which a held run waits for."""
         unfinished = f"tenant = $1 AND thread = $2 AND {UNFINISHED} ORDER BY turn LIMIT 1"
         return next(iter(await self._select(unfinished, run.tenant, run.thread)), None)
 
     async def due(
         self, now: float, *, python_names: list[str], limit: int, tenant: str | None = None
     ) -> list[RunRecord]:
-        """Runs with no owner whose time has come, and that a worker with these Python programs may advance."""
+        """Due runs that have no owner, and that a worker with these Python programs may advance."""
         of_tenant, args = ("", []) if tenant is None else ("tenant = $5 AND ", [tenant])
         return await self._select(
             f"{of_tenant}wake_at <= $1 AND owner IS NULL AND format <= $2 "
@@ -145,8 +139,8 @@ class RunTable:
         return not await self._database.read(f"SELECT 1 FROM runs WHERE uid = $1 AND {_NEEDS_NO_CODE}", run.uid)
 
     async def tenants_with_due(self, now: float) -> list[str]:
-        """Hops along the index from tenant to tenant, so the length of their queues does not matter."""
-        rows = await self._database.read(
+        """The query jumps from tenant to tenant in the index, so the length of their queues does not matter."""
+        return await self._read_column(
             "WITH RECURSIVE tenants (name) AS ("
             "SELECT MIN(tenant) FROM runs WHERE wake_at IS NOT NULL UNION ALL "
             "SELECT (SELECT MIN(tenant) FROM runs WHERE wake_at IS NOT NULL AND tenant > tenants.name) "
@@ -154,7 +148,6 @@ class RunTable:
             "SELECT name FROM tenants WHERE EXISTS (SELECT 1 FROM runs WHERE tenant = tenants.name AND wake_at <= $1)",
             now,
         )
-        return [row[0] for row in rows]
 
     async def count_queued(self, tenant: str, at_most: int) -> int:
         [(count,)] = await self._database.read(
@@ -164,23 +157,22 @@ class RunTable:
         return int(count)
 
     async def possibly_in_doubt(self) -> list[RunRecord]:
-        """Doubt outlasts a run's end. A run that is merely waiting has none."""
+        """An effect can stay in doubt after its run has ended. A run that is only waiting has no such effect."""
         rows = await self._database.scan(f"SELECT {COLUMNS} FROM runs WHERE needs_answer AND status <> 'waiting'")
         return [RunRecord(*row) for row in rows]
 
     async def with_mail(self, owner: str) -> list[str]:
-        rows = await self._database.read("SELECT uid FROM runs WHERE owner = $1 AND mail_posted > mail_read", owner)
-        return [row[0] for row in rows]
+        return await self._read_column("SELECT uid FROM runs WHERE owner = $1 AND mail_posted > mail_read", owner)
 
     async def next_wake_at(self, after: float) -> float | None:
         [(wake_at,)] = await self._database.read("SELECT MIN(wake_at) FROM runs WHERE wake_at > $1", after)
         return None if wake_at is None else float(wake_at)
 
     async def owners(self) -> list[str]:
-        return [row[0] for row in await self._database.read("SELECT DISTINCT owner FROM runs WHERE owner IS NOT NULL")]
+        return await self._read_column("SELECT DISTINCT owner FROM runs WHERE owner IS NOT NULL")
 
     async def claim(self, run: RunRecord, worker: str) -> RunRecord | None:
-        """Take a run that nobody has taken since `run` was read."""
+        """Take ownership of a run. Return None if another worker has taken it since `run` was read."""
         return await self._commits.write_in_bulk(_claim_all, (run, worker), patient=True)
 
     def take_from(self, worker: str, now: float, *, uid: str | None = None) -> asyncio.Future[None]:
@@ -197,13 +189,11 @@ class RunTable:
         return self._commits.write(work, patient=True)
 
     async def bind(self, run: RunRecord, worker: str | None) -> None:
-        sql = "UPDATE runs SET bound_to = $2 WHERE uid = $1"
-        await self._commits.write(lambda transaction: transaction.execute(sql, run.uid, worker))
+        await self._commits.execute("UPDATE runs SET bound_to = $2 WHERE uid = $1", run.uid, worker)
 
     async def _select(self, where: str, *args: Any) -> list[RunRecord]:
-        return [
-            RunRecord(*row) for row in await self._database.read(f"SELECT {COLUMNS} FROM runs WHERE {where}", *args)
-        ]
+        rows = await self._database.read(f"SELECT {COLUMNS} FROM runs WHERE {where}", *args)
+        return [RunRecord(*row) for row in rows]
 
 
 async def _claim_all(transaction: Transaction, claims: list[tuple[RunRecord, str]]) -> list[RunRecord | None]:

@@ -7,15 +7,15 @@ from hames.clock import Clock
 from hames.journal.values import Json, decode, encode
 from hames.store.commits import GroupCommit
 from hames.store.drivers.database import Database, T, Transaction
+from hames.store.tables.base import Table
 
 SWEEP_INTERVAL_S = 60
 MAX_PLAIN_KEY_CHARS = 400
 
 
-class SharedValues:
+class SharedValues(Table):
     def __init__(self, database: Database, commits: GroupCommit, clock: Clock) -> None:
-        self._database = database
-        self._commits = commits
+        super().__init__(database, commits)
         self._clock = clock
         self._next_sweep_at = 0.0
 
@@ -32,7 +32,7 @@ class SharedValues:
     async def update(
         self, key: str, change: Callable[[Json], tuple[Json, T]], ttl_s: float, *, patient: bool = True
     ) -> T:
-        """Atomically: `change` gets the value or None, and returns the new value and a result. It may run twice."""
+        """Atomically apply `change`, which maps the value or None to (new value, result). It may be called twice."""
         key = _storable(key)
 
         async def work(transaction: Transaction) -> T:
@@ -40,7 +40,7 @@ class SharedValues:
             if now >= self._next_sweep_at:
                 self._next_sweep_at = now + SWEEP_INTERVAL_S
                 await transaction.execute("DELETE FROM shared_values WHERE expires_at <= $1", now)
-            # The empty update locks a row that is there, and returns it.
+            # The no-op update locks and returns an existing row.
             [(stored, expires_at)] = await transaction.execute(
                 "INSERT INTO shared_values VALUES ($1, $2, 0) ON CONFLICT (key) "
                 "DO UPDATE SET expires_at = shared_values.expires_at RETURNING value, expires_at",
@@ -56,7 +56,7 @@ class SharedValues:
 
 
 def _storable(key: str) -> str:
-    """PostgreSQL indexes no long text, and stores neither NUL nor a lone surrogate."""
+    """Hash a key that PostgreSQL could not take: it cannot index long text, or store NUL or a lone surrogate."""
     if len(key) <= MAX_PLAIN_KEY_CHARS and key.isprintable():
         return key
     return hashlib.sha256(encode(key)).hexdigest()

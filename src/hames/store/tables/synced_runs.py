@@ -1,4 +1,4 @@
-"""Runs that a device has sent to a server, as both sides store them."""
+"""Both sides of syncing: a device marks the runs that it has sent, and a server stores the runs that it receives."""
 
 import math
 from collections.abc import AsyncIterator, Sequence
@@ -13,6 +13,7 @@ from hames.store.commits import GroupCommit
 from hames.store.drivers.database import Transaction
 from hames.store.records import SCHEDULED_ID_PREFIX, RunRecord
 from hames.store.tables.blobs import insert_blobs
+from hames.store.tables.journals import INSERT_EVENT
 from hames.store.tables.runs import RunTable
 
 RUNS_PER_PAGE = 100
@@ -27,7 +28,7 @@ class SyncedRuns:
         self._commits = commits
 
     def to_send(self, target: str, *, again: bool) -> AsyncIterator[list[RunRecord]]:
-        """Pages of the finished runs that ran here. With `again`, also those that the target has acknowledged."""
+        """Pages of finished local runs that the target has not acknowledged. With `again`, all finished local runs."""
         sent = f"SELECT 1 FROM synced_runs WHERE run = uid AND target = '{target}' AND event_count = next_seq"
         wanted = "synced_by IS NULL" if again else f"synced_by IS NULL AND NOT EXISTS ({sent})"
         return self._runs.finished(math.inf, RUNS_PER_PAGE, wanted)
@@ -37,14 +38,14 @@ class SyncedRuns:
             "INSERT INTO synced_runs VALUES ($1, $2, $3) "
             "ON CONFLICT (run, target) DO UPDATE SET event_count = excluded.event_count"
         )
-        await self._commits.write(lambda transaction: transaction.execute(sql, run.uid, target, run.next_seq))
+        await self._commits.execute(sql, run.uid, target, run.next_seq)
 
     async def receive(self, run: RunRecord, device_uid: str, events: Sequence[Event], blobs: list[Blob]) -> str:
         """Store the run, or those of its events that are new, in one transaction. Returns its id here."""
 
         async def work(transaction: Transaction) -> str:
             if await transaction.execute("SELECT 1 FROM runs WHERE uid = $1 AND synced_by IS NULL", device_uid):
-                return run.id  # It ran here. That happens where a server shares its hames.toml with its devices.
+                return run.id  # The run ran here, as happens when a server shares its hames.toml with its devices.
             id, known_events, first_sender = await _find_or_create(transaction, run)
             if known_events < len(events):  # A run that was retried on its device comes again, with a longer journal.
                 if first_sender != run.synced_by:
@@ -57,7 +58,7 @@ class SyncedRuns:
 
 
 async def _find_or_create(transaction: Transaction, run: RunRecord) -> tuple[str, int, str | None]:
-    """The run keeps its id, unless another run has it or a schedule here may need it."""
+    """Return (id, event count, sender). The run is renamed if its id is taken, or a schedule here may need that id."""
     renamed = f"sync:{run.id[:_KEPT_ID_CHARS]}:{run.uid[-12:]}"
     for id in [renamed] if run.id.startswith(SCHEDULED_ID_PREFIX) else [run.id, renamed]:
         await transaction.execute(f"{records.INSERT} ON CONFLICT DO NOTHING", *records.to_row(replace(run, id=id)))
@@ -70,7 +71,7 @@ async def _find_or_create(transaction: Transaction, run: RunRecord) -> tuple[str
 
 async def _extend(transaction: Transaction, run: RunRecord, events: Sequence[Event], known_events: int) -> None:
     await transaction.execute_many(
-        "INSERT INTO events VALUES ($1, $2, $3, $4, $5, $6)",
+        INSERT_EVENT,
         [(run.uid, each.seq, each.kind, each.path, each.at, encode(each.data)) for each in events[known_events:]],
     )
     # The new epoch tells the archive that the run has changed.

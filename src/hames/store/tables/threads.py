@@ -1,15 +1,15 @@
-"""A thread is a chain of runs, one a turn. A turn is held until all earlier ones have ended with no effect in doubt."""
+"""A thread is a chain of runs, one per turn. A turn is held until all earlier turns have ended with no doubt left."""
 
 from hames.errors import Conflict, NotFound
 from hames.store.drivers.database import Transaction
 from hames.store.records import RunRecord
 
-# A model that was told "interrupted" would do the effect again, so a doubt holds the next turn too.
+# An effect in doubt also holds the next turn, because a model that was told "interrupted" would repeat the effect.
 UNFINISHED = "(ended_at IS NULL OR needs_answer)"
 
 
 async def join_thread(transaction: Transaction, run: RunRecord, expected_owner: str | None) -> None:
-    """Give a new run its turn. The first one makes the thread its user's, so of two who come at once, one gets it."""
+    """Give a new run its turn number. The user of the first run owns the thread, even if two runs start at once."""
     [(run.turn, owner)] = await transaction.execute(
         "INSERT INTO threads VALUES ($1, $2, $3, 1) ON CONFLICT (tenant, id) "
         "DO UPDATE SET turns = threads.turns + 1 RETURNING turns, username",
