@@ -1,4 +1,4 @@
-"""Carries out a model's calls. Whatever goes wrong with one comes back to the model as an error that it can correct."""
+"""Makes the tool calls that a model requests. A failure goes back to the model as an error that it can correct."""
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -24,7 +24,7 @@ from hames.services import Services
 
 MAX_PARALLEL = 32
 MAX_AGENT_DEPTH = 5
-RESULT_SHARE = 0.3  # of the window's room, for one result
+RESULT_SHARE = 0.3  # The share of the window's room that one result may use.
 ALL_RESULTS_SHARE = 0.45
 MIN_RESULT_TOKENS = 50
 PASSAGES_PER_SEARCH = 5
@@ -46,14 +46,14 @@ READ_RESULT = _built_in(
 @dataclass(frozen=True, slots=True)
 class CallResult:
     call: RequestedCall
-    text: str  # all that the model may read of it
+    text: str  # The full text for the model, before any shortening.
     output: Json = None
-    is_result: bool = False  # one of the agent's own tools succeeded
+    is_result: bool = False  # True if one of the agent's own tools succeeded.
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCalls:
-    """Those of one reply, which is the last block in memory."""
+    """The tool calls in one model reply. That reply is the last block in memory."""
 
     services: Services
     spec: AgentSpec
@@ -64,8 +64,8 @@ class ToolCalls:
     calls: Sequence[RequestedCall]
 
     async def make(self, scope: Scope) -> list[CallResult]:
-        """In parallel. The outcomes are in call order."""
-        bodies = [partial(self._make_and_keep, number, call) for number, call in enumerate(self.calls, 1)]
+        """Make the calls in parallel, and return their results in call order."""
+        bodies = [partial(self._make_and_remember, number, call) for number, call in enumerate(self.calls, 1)]
         return await scope.gather(bodies, concurrency=MAX_PARALLEL)
 
     @property
@@ -73,7 +73,7 @@ class ToolCalls:
         room = self.window.share(min(RESULT_SHARE, ALL_RESULTS_SHARE / len(self.calls)))
         return max(min(room, self.spec.agent.context.result_tokens), MIN_RESULT_TOKENS)
 
-    async def _make_and_keep(self, number: int, call: RequestedCall, scope: Scope) -> CallResult:
+    async def _make_and_remember(self, number: int, call: RequestedCall, scope: Scope) -> CallResult:
         name, key = f"tool#{number}", str(number)
         try:
             output = await self._make(scope, name, call)
@@ -89,8 +89,8 @@ class ToolCalls:
 
     async def _make(self, scope: Scope, name: str, call: RequestedCall) -> Json:
         if call.error or call.name not in self.toolbox.refs:
-            return await self._answer_here(scope, name, call)
-        if self.toolbox.is_agent(call.name):
+            return await self._run_built_in(scope, name, call)
+        if call.name in self.toolbox.agents:
             return (await scope.child(name, partial(self._delegate, call), type="agent")).value
         return (await self.services.tools.call(scope, name, self.toolbox.refs[call.name], call.args)).output
 
@@ -104,8 +104,8 @@ class ToolCalls:
             raise finish.error
         return finish.output
 
-    async def _answer_here(self, scope: Scope, name: str, call: RequestedCall) -> Json:
-        """A built-in tool, or a refusal. Either is recorded as any other call is."""
+    async def _run_built_in(self, scope: Scope, name: str, call: RequestedCall) -> Json:
+        """Run a built-in tool or refuse the call. Either is recorded as a step, like any other tool call."""
         built_in: list[tuple[ToolDefinition, Callable[[Attempt, JsonObject], Awaitable[Json]]]] = [
             (SEARCH_TOOLS, self._search_tools),
             (SEARCH_MEMORY, self._search_memory),
@@ -150,7 +150,7 @@ class ToolCalls:
             raise ToolError(f"there is no handle {shorten(handle, 50)!r}", code="bad_arguments")
         if offset >= len(text):
             raise ToolError(f"the text has only {len(text)} characters", code="bad_arguments")
-        # Masking finds the rest of a secret only after such a mark.
+        # If the page starts inside a secret, masking recognizes the rest of it only after this mark.
         mark = "..." if attempt.run.secrets.is_split_at(text, offset) else ""
         return mark + page(text, handle, self._result_tokens - 1, offset)
 

@@ -1,30 +1,19 @@
-"""The program of an agent: work out the next move, make it, and go on until one ends the turn.
+"""The agent loop: take a new user message if there is one, or else make the next move, until a move ends the turn.
 
-Its paths are part of the stored format: `turn#n` is a model call and `turn#n/tool#m` a call that it asked for.
-Beside them stand `compaction`, `wait` and `limit`.
+`moves.next_move` chooses each move. The step paths are part of the stored format: `turn#n` is a model call and
+`turn#n/tool#m` is a tool call that it requested. The `compaction`, `wait` and `limit` paths are siblings of `turn#n`.
 """
 
 from functools import partial
 from itertools import count
 from typing import assert_never
 
+from hames.agents import moves
 from hames.agents.calls import ToolCalls
 from hames.agents.context.conversation import Conversation
 from hames.agents.context.keeper import ContextKeeper
 from hames.agents.context.memory import describe_failure
 from hames.agents.context.window import Window
-from hames.agents.moves import (
-    WARN_AT_REPEATS,
-    Act,
-    Close,
-    Conclude,
-    Enter,
-    Limit,
-    Think,
-    TurnState,
-    WaitForSignal,
-    next_move,
-)
 from hames.agents.toolbox import Toolbox
 from hames.definitions.agents import REDIRECT_SIGNAL, AgentSpec, Reminder, Stage, StageWait
 from hames.definitions.templates.engine import as_text
@@ -41,13 +30,13 @@ from hames.tools.gate import Gate
 
 CLOSING = "The goal is reached. Call no more tools. Reply with a short summary of what was done."
 LOOP_WARNING = "Warning: you are repeating the same calls with the same results. Do something else, or answer."
-OVERTAKEN = describe_failure(StepError("It was not made, since the user sent a new message.", code="not_made"))
+SUPERSEDED = describe_failure(StepError("It was not made, since the user sent a new message.", code="not_made"))
 
 
 async def run_agent(services: Services, scope: Scope, spec: AgentSpec, params: JsonObject, message: Json) -> Finish:
-    """`spec` has no problems, and `params` are checked."""
+    """Run one turn of an agent. The caller has already validated `spec` and `params`."""
     agent = _Agent(services, scope, spec, params, await Conversation.open(scope, services.tools))
-    await agent.hear(as_text(message or params or "Begin."), params)
+    await agent.add_user_message(as_text(message or params or "Begin."), params)
     return await agent.run()
 
 
@@ -61,51 +50,53 @@ class _Agent:
         self._params = params
         self._conversation = conversation
         self._memory = conversation.memory
-        self._progress = TurnState()
+        self._progress = moves.TurnState()
         self._allowances = scope.limit_budget(tokens=spec.agent.budget.tokens, usd=spec.agent.budget.usd)
         self._context = ContextKeeper(services.models, scope, spec, conversation)
         self._toolbox = Toolbox(services, spec, spec.stage(self._memory.stage))
-        self._turn: Scope  # of the latest model call
+        self._turn: Scope  # The scope of the latest model call.
         self._window: Window
 
     async def run(self) -> Finish:
-        finish, moves = None, count(1)
-        while finish is None:
-            if (message := await new_message(self._scope, next(moves))) is None:
-                finish = await self._move()
-            else:
-                await self.hear(message)
-        return finish
+        move_numbers = count(1)
+        while True:
+            if (message := await _poll_user_message(self._scope, next(move_numbers))) is not None:
+                await self.add_user_message(message)
+            elif finish := await self._make_move(await self._next_move()):
+                return finish
 
-    async def _move(self) -> Finish | None:
-        match move := await off_loop(next_move, self._spec, self._toolbox.stage, self._progress, self._names()):
-            case Think():
+    async def _next_move(self) -> moves.Move:
+        return await off_loop(moves.next_move, self._spec, self._toolbox.stage, self._progress, self._template_names())
+
+    async def _make_move(self, move: moves.Move) -> Finish | None:
+        match move:
+            case moves.Think():
                 return await self._think()
-            case Act():
+            case moves.Act():
                 await self._act(move)
-            case Enter():
+            case moves.Enter():
                 await self._enter(move.stage)
-            case WaitForSignal():
+            case moves.WaitForSignal():
                 await self._wait(move.wait)
-            case Close():
+            case moves.Close():
                 return await self._close(move.then)
-            case Conclude():
+            case moves.Conclude():
                 return Finish(move.output, stop_reason="answered")
-            case Limit():
+            case moves.Limit():
                 return await self._stop_or_ask(move)
             case _:
                 assert_never(move)
         return None
 
-    async def hear(self, message: str, params: Json = None) -> None:
-        """Calls that have not begun are dropped: the user may have changed their mind."""
+    async def add_user_message(self, message: str, params: Json = None) -> None:
+        """Tool calls that have not started are dropped, because the user may have changed their mind."""
         progress = self._progress
         if progress.calls:
-            dropped = dict.fromkeys(self._memory.blocks[-1].calls, OVERTAKEN)
+            dropped = dict.fromkeys(self._memory.blocks[-1].calls, SUPERSEDED)
             await self._conversation.change(self._scope, amend={"results": dropped})
         progress.calls, progress.answer, progress.repeats = (), None, 0
         said = user_message(message, self._images_in(params))
-        await self._conversation.hear(self._scope, said, self._context.budget)
+        await self._conversation.add_user_message(self._scope, said, self._context.budget)
 
     async def _think(self) -> Finish | None:
         progress = self._progress
@@ -118,18 +109,18 @@ class _Agent:
         progress.answer, progress.has_news = (None, False) if reply.tool_calls else (reply, True)
         return None
 
-    async def _act(self, move: Act) -> None:
+    async def _act(self, move: moves.Act) -> None:
         progress, toolbox, scope = self._progress, self._toolbox, self._scope
         calls = ToolCalls(
             self._services, self._spec, self._conversation, self._context.archive, toolbox, self._window, move.calls
         )
         outcomes, progress.calls = await calls.make(self._turn), ()
-        await self._take_in({outcome.call.name: outcome.output for outcome in outcomes if outcome.is_result})
+        await self._add_results({outcome.call.name: outcome.output for outcome in outcomes if outcome.is_result})
         counted = [each for each in outcomes if not (each.is_result and toolbox.tools[each.call.name].polling)]
         progress.count_repeats([each.call.name, each.call.args, each.text] for each in counted)
         if images := self._images_in([outcome.output for outcome in outcomes]):
             await self._conversation.add(self._turn, user_message("[The images in those results]", images))
-        if progress.repeats == WARN_AT_REPEATS:
+        if progress.repeats == moves.WARN_AT_REPEATS:
             await self._conversation.note(self._turn, LOOP_WARNING)
         if self._spec.agent.timeout:
             progress.worked_s = self._turn.decide(":worked", scope.worked_s)
@@ -146,9 +137,14 @@ class _Agent:
             await self._conversation.note(self._scope, f"Go on with the next stage: {stage.name}.")
 
     async def _wait(self, wait: StageWait) -> None:
-        data = await wait_for_signal(self._services.tools, self._scope, wait, self._names())
+        names, scope = self._template_names(), self._scope.within("wait")
+        async with scope.branches() as branches:
+            if wait.remind:
+                args = await off_loop(render, wait.remind.args, names)
+                branches.start(partial(_keep_reminding, self._services.tools, wait.remind, args))
+            data = await scope.wait_for_signal("", wait.signal, schema=wait.data_schema, timeout_s=wait.timeout)
         await self._conversation.note(self._scope, f"The signal {wait.signal} has come: {as_text(data)}")
-        await self._take_in({wait.signal: data})
+        await self._add_results({wait.signal: data})
         self._progress.answer, self._progress.was_signalled, self._progress.repeats = None, True, 0
 
     async def _close(self, then: Stage | None) -> Finish:
@@ -159,7 +155,7 @@ class _Agent:
             limit = self._as_limit(error)
             if self._spec.agent.output_schema:
                 return await self._stop_or_ask(limit) or await self._close(then)
-            self._scope.mark("degraded")  # the work is done, and only the words about it are missing
+            self._scope.mark("degraded")  # The work is done, and only its summary is missing.
             return Finish(self._work_so_far(), stop_reason="goal")
         await self._conversation.add(self._turn, assistant_message(reply.text) if reply.tool_calls else reply.message)
         if then:
@@ -167,11 +163,13 @@ class _Agent:
             await self._enter(then)
         return Finish(reply.output, stop_reason="goal")
 
-    async def _stop_or_ask(self, limit: Limit) -> Finish | None:
-        """None if a person lets it go on."""
+    async def _stop_or_ask(self, limit: moves.Limit) -> Finish | None:
+        """End the turn at a limit, or return None if a person allows the agent to continue."""
         progress, reason = self._progress, limit.reason
         if self._spec.agent.on_limit == "ask" and limit.can_go_on:
-            if await may_go_on(self._scope, self._spec.name, limit):
+            request = {"agent": self._spec.name, "limit": limit.reason}
+            message = f"The agent {self._spec.name} has stopped: {limit.message}. Let it go on?"
+            if (await self._scope.wait_for_approval("limit", request, message=message))["approved"]:
                 for allowance in self._allowances:
                     allowance.limit += allowance.limit / progress.rounds
                 progress.rounds, progress.repeats = progress.rounds + 1, 0
@@ -182,7 +180,7 @@ class _Agent:
         return Finish(work, error, reason)
 
     async def _ask_model(self, toolbox: Toolbox | None) -> Reply:
-        agent, names = self._spec.agent, self._names()
+        agent, names = self._spec.agent, self._template_names()
         self._progress.steps += 1
         self._turn = self._scope.within(f"turn#{self._progress.steps}")
         texts = self._spec.instructions, self._toolbox.stage.instructions
@@ -201,17 +199,18 @@ class _Agent:
             detail={"context": layout.spent},
         )
 
-    async def _take_in(self, results: JsonObject) -> None:
+    async def _add_results(self, results: JsonObject) -> None:
         self._progress.results |= results
         self._progress.has_news = True
         if results:
             await self._conversation.change(self._scope, results=self._memory.results | results)
 
-    def _as_limit(self, error: StepError) -> Limit:
-        """Any failure but a spent budget is raised again."""
+    def _as_limit(self, error: StepError) -> moves.Limit:
+        """Convert an exceeded budget to a limit, and raise any other error again."""
         if error.code != BudgetExceeded.code:
             raise error
-        return Limit("budget", error.message, error.details.get("scope") == self._scope.path and bool(self._allowances))
+        is_own_budget = error.details.get("scope") == self._scope.path and bool(self._allowances)
+        return moves.Limit("budget", error.message, can_go_on=is_own_budget)
 
     def _images_in(self, value: Json) -> list[JsonObject]:
         return pictures_in(value) if self._spec.agent.context.images else []
@@ -219,21 +218,12 @@ class _Agent:
     def _work_so_far(self) -> JsonObject:
         return {"text": self._progress.words, "results": self._progress.results}
 
-    def _names(self) -> JsonObject:
+    def _template_names(self) -> JsonObject:
         return {"params": self._params, "results": self._memory.results, "run": self._scope.run.facts()}
 
 
 def _without(results: JsonObject, names: set[str]) -> JsonObject:
     return {name: value for name, value in results.items() if name not in names}
-
-
-async def wait_for_signal(gate: Gate, scope: Scope, wait: StageWait, names: JsonObject) -> Json:
-    place = scope.within("wait")
-    async with place.branches() as branches:
-        if wait.remind:
-            args = await off_loop(render, wait.remind.args, names)
-            branches.start(partial(_keep_reminding, gate, wait.remind, args))
-        return await place.wait_for_signal("", wait.signal, schema=wait.data_schema, timeout_s=wait.timeout)
 
 
 async def _keep_reminding(gate: Gate, reminder: Reminder, args: JsonObject, scope: Scope) -> None:
@@ -242,15 +232,16 @@ async def _keep_reminding(gate: Gate, reminder: Reminder, args: JsonObject, scop
         await scope.sleep(":remind", pause_s, hidden=True)
         try:
             await gate.call(scope, "reminder", reminder.tool, args)
-        except StepError:  # it is on record, and the wait goes on
+        except StepError:  # The failure is in the journal, and the wait continues.
             scope.mark("degraded")
         pause_s = reminder.every
 
 
-async def new_message(scope: Scope, move_number: int) -> str | None:
-    """A message that was sent to the run's own agent while it worked.
+async def _poll_user_message(scope: Scope, move_number: int) -> str | None:
+    """Return a message that the user sent to the run's top-level agent while it worked, if there is one.
 
-    Most moves find none, and record nothing. So a resumed run looks only where it found one, until it has caught up.
+    Most moves find no message and record nothing. So until a resumed run has caught up with its journal, it polls only
+    at the moves where it found a message before.
     """
     name = f":message#{move_number}"
     if scope.path:
@@ -259,9 +250,3 @@ async def new_message(scope: Scope, move_number: int) -> str | None:
         return None
     signal = await scope.poll_signal(name, REDIRECT_SIGNAL)
     return as_text(signal["data"]) if signal else None
-
-
-async def may_go_on(scope: Scope, agent: str, limit: Limit) -> bool:
-    message = f"The agent {agent} has stopped: {limit.message}. Let it go on?"
-    answer = await scope.wait_for_approval("limit", {"agent": agent, "limit": limit.reason}, message=message)
-    return bool(answer["approved"])

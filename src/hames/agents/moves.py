@@ -1,10 +1,10 @@
-"""What an agent does next, as a pure function of where it stands. The first rule that applies wins:
+"""What an agent does next, as a pure function of its state. The first rule that applies wins:
 
-1. Calls that the model has asked for are made.
-2. After anything new, a goal that holds closes the turn, and otherwise a transition that holds is taken.
-3. Once the model has answered, the stage waits for its signal, or the turn is over.
-4. A limit that has been reached stops the turn.
-5. The model is asked.
+1. If the model has requested tool calls, make them.
+2. After a new result, signal or answer: close the turn if the goal holds, or else take a transition that holds.
+3. If the model has answered, wait for the stage's signal, or else end the turn.
+4. If a limit has been reached, stop the turn.
+5. Ask the model.
 """
 
 import hashlib
@@ -19,24 +19,24 @@ from hames.errors import StepError
 from hames.journal.values import Json, JsonObject
 from hames.models.messages import Reply, RequestedCall
 
-# Counted in model turns in a row that brought nothing new.
+# These count consecutive model replies whose tool calls and results had all been seen before.
 WARN_AT_REPEATS = 2
 STOP_AT_REPEATS = 4
 
 
 @dataclass(slots=True)
 class TurnState:
-    """Where one turn of a conversation stands. None of this carries over to the next."""
+    """The state of one turn of a conversation. None of it carries over to the next turn."""
 
     steps: int = 0
-    rounds: int = 1  # each time that a person lets it go on, it gets its limits once more
+    rounds: int = 1  # Each time a person lets the agent continue, it gets its limits once more.
     worked_s: float = 0.0
-    calls: Sequence[RequestedCall] = ()  # asked for, and not yet made
+    calls: Sequence[RequestedCall] = ()  # Requested by the model and not yet made.
     answer: Reply | None = None
-    words: str = ""  # the last that the model said
+    words: str = ""  # The latest text from the model.
     results: JsonObject = field(default_factory=dict)
-    has_news: bool = False  # a result, a signal or an answer that the guards have not seen
-    was_signalled: bool = False  # in this stage
+    has_news: bool = False  # There is a result, signal or answer that the guards have not seen.
+    was_signalled: bool = False  # The current stage's signal has arrived.
     repeats: int = 0
     seen: set[bytes] = field(default_factory=set)
 
@@ -48,7 +48,7 @@ class TurnState:
 
 @dataclass(frozen=True, slots=True)
 class Think:
-    pass
+    """Ask the model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +68,7 @@ class WaitForSignal:
 
 @dataclass(frozen=True, slots=True)
 class Close:
-    then: Stage | None  # where a thread's next turn begins
+    then: Stage | None  # The stage in which the thread's next turn begins.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,14 +80,14 @@ class Conclude:
 class Limit:
     reason: str
     message: str
-    can_go_on: bool = True  # false if the limit is not this agent's own
+    can_go_on: bool = True  # False if the limit belongs to an enclosing scope.
 
 
 Move: TypeAlias = Think | Act | Enter | WaitForSignal | Close | Conclude | Limit
 
 
 def next_move(spec: AgentSpec, stage: Stage, progress: TurnState, names: JsonObject) -> Move:
-    """`names` are what templates see."""
+    """`names` are the variables that templates can read."""
     agent = spec.agent
     if progress.calls:
         return Act(progress.calls)
@@ -110,14 +110,14 @@ def next_move(spec: AgentSpec, stage: Stage, progress: TurnState, names: JsonObj
 
 
 def _transition(spec: AgentSpec, stage: Stage, progress: TurnState, names: JsonObject) -> Stage | None:
-    """A guard that reads nothing says no more than "afterwards": after the stage's signal, or else its answer."""
+    """A guard that reads no variable applies only after the stage's signal or, without one, the model's answer."""
     is_over = progress.was_signalled if stage.wait else progress.answer is not None
     due = (move for move in stage.next if is_over or references(move.when))
     return next((spec.stage(move.to) for move in due if _holds(move.when, names)), None)
 
 
 def _holds(condition: Json, names: JsonObject) -> bool:
-    """A guard that needs a result which has not come does not hold yet. `hames check` catches a misspelt one."""
+    """A guard is false while a result that it needs is missing. `hames check` catches misspelled result names."""
     try:
         return guard(condition, names)
     except StepError:

@@ -12,9 +12,9 @@ from hames.store.tables.thread_blocks import similarities
 from hames.tools.contract import ToolInfo
 from hames.tools.gate import Gate
 
-# Meaning leads and keywords break near ties. Fusing the two as equals does worse than meaning alone on loose wording.
+# Similarity ranks the tools and keywords break near ties. Equal weights do worse on loosely worded requests.
 KEYWORD_WEIGHT = 0.2
-# Below this score a keyword match is weak, however it compares with the others.
+# A keyword match below this score counts as weak, even if it is the best match.
 STRONG_KEYWORD_SCORE = 12.0
 GROUP_WEIGHT = 0.25
 VECTORS_KEPT_S = 30 * 86400
@@ -34,11 +34,11 @@ def is_usable(tool: ToolInfo, may: Callable[[str], bool]) -> bool:
 async def rank(
     host: Host, tools: Sequence[ToolInfo], text: str, *, use_vectors: bool = True
 ) -> tuple[list[ToolInfo], str]:
-    """All the tools, best first, and how they were searched."""
-    found = keywords.scores(text, [_index(_gist(tool), _details(tool.input_schema)) for tool in tools])
+    """Return all the tools, best first, and a description of the search method."""
+    found = keywords.scores(text, [_index(_summary(tool), _argument_text(tool.input_schema)) for tool in tools])
     try:
         wanted = await vectors.embed_query(host, text, enabled=use_vectors)
-        near = similarities(wanted, await _vectors_of(host, [_gist(tool) for tool in tools]))
+        near = similarities(wanted, await _vectors_of(host, [_summary(tool) for tool in tools]))
         scale = KEYWORD_WEIGHT / max([STRONG_KEYWORD_SCORE, *found])
         found, how = [cosine + scale * score for cosine, score in zip(near, found, strict=True)], "keywords and vectors"
     except vectors.NoVectors as reason:
@@ -48,35 +48,35 @@ async def rank(
 
 
 def _lift_groups(tools: Sequence[ToolInfo], found: Sequence[float]) -> list[float]:
-    """A tool moves towards the best of its group, since a task that needs one tends to need the others."""
+    """Move each score toward the best in the tool's group, since a task often needs several tools of one group."""
+    scored = list(zip(tools, found, strict=True))
     best: dict[str | None, float] = {}
-    for tool, score in zip(tools, found, strict=True):
+    for tool, score in scored:
         best[tool.group] = max(score, best.get(tool.group, score))
-    pairs = zip(tools, found, strict=True)
-    return [score + GROUP_WEIGHT * (best[tool.group] - score) if tool.group else score for tool, score in pairs]
+    return [score + GROUP_WEIGHT * (best[tool.group] - score) if tool.group else score for tool, score in scored]
 
 
-def _gist(tool: ToolInfo) -> str:
+def _summary(tool: ToolInfo) -> str:
     name = tool.name.replace("_", " ").replace(".", " ")
     return f"{tool.group or ''} {name}: {tool.description}".strip()
 
 
-def _details(schema: Json) -> str:
-    """The names, descriptions and choices of the arguments."""
+def _argument_text(schema: Json) -> str:
+    """Return the names, descriptions and allowed values of a tool's arguments."""
     if not isinstance(schema, dict):
         return ""
-    nested = [f"{name} {_details(field)}" for name, field in schema.get("properties", {}).items()]
+    nested = [f"{name} {_argument_text(field)}" for name, field in schema.get("properties", {}).items()]
     choices = map(str, schema.get("enum", ()))
-    return " ".join([str(schema.get("description", "")), *choices, *nested, _details(schema.get("items"))])
+    return " ".join([str(schema.get("description", "")), *choices, *nested, _argument_text(schema.get("items"))])
 
 
 @functools.lru_cache(maxsize=8192)
-def _index(gist: str, details: str) -> str:
-    return 2 * keywords.index_terms(gist) + keywords.index_terms(details)
+def _index(summary: str, details: str) -> str:
+    return 2 * keywords.index_terms(summary) + keywords.index_terms(details)
 
 
 async def _vectors_of(host: Host, texts: list[str]) -> list[bytes]:
-    """Kept in the store, since embedding hundreds of tools takes a new process seconds."""
+    """The vectors are cached in the store, because embedding hundreds of tools takes a new process seconds."""
     key = f"tool:vectors:{hashlib.sha256(encode(texts)).hexdigest()}"
     if kept := await host.store.shared.get(key):
         return [base64.b64decode(vector) for vector in kept]

@@ -1,4 +1,4 @@
-"""What an agent may call in its stage, and which of that its model is offered."""
+"""The tools that an agent may call in its stage, and the subset of them that its model is shown."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from hames.models.tokens import estimate
 from hames.services import Services
 from hames.tools.contract import ToolInfo
 
-KEPT_IN_USE = 3  # routing keeps offering the tools that were called last, so that "do it again" works
+KEPT_IN_USE = 3  # Routing keeps the most recently called tools, so that "do it again" works.
 FOUND_PER_SEARCH = 5
 
 
@@ -22,19 +22,16 @@ class Toolbox:
         self.stage = stage
         self.refs = spec.refs(stage, services.tools.names())
         self.tools = {name: info for name, ref in self.refs.items() if (info := _describe(services, ref))}
+        self.agents = {name for name in self.tools if _is_agent(services, name)}
         self.is_routed = False
         self._gate = services.tools
         self._settings = spec.agent.context
-        self._agents = {name for name in self.tools if _is_agent(services, name)}
         self._usable: list[ToolInfo] = []
-        self._found: list[str] = []  # by the model's own searches, latest first
-        self._ranking: tuple[str, list[str]] | None = None  # an intent, and the best tools for it
-
-    def is_agent(self, name: str) -> bool:
-        return name in self._agents
+        self._found: list[str] = []  # Tools that the model's own searches found, latest first.
+        self._ranking: tuple[str, list[str]] | None = None  # The user's intent, and the best tools for it.
 
     async def offer(self, scope: Scope, intent: str, in_use: Sequence[str], tokens: int) -> list[ToolDefinition]:
-        """Definitions within `tokens`, in a fixed order. None is down, or beyond the run's permissions."""
+        """Return definitions that fit in `tokens`, in a fixed order, without tools that are down or forbidden."""
         withheld = await self._withheld(scope)
         self._usable = [tool for name, tool in self.tools.items() if name not in withheld]
         definitions = {tool.name: definition(tool) for tool in self._usable}
@@ -52,7 +49,7 @@ class Toolbox:
         return [each for name, each in definitions.items() if name in chosen]
 
     async def rank(self, attempt: Attempt, text: str, limit: int) -> list[str]:
-        """Call it inside a step, since what it finds varies."""
+        """Call this inside a step, because its result can vary."""
         host, use_vectors = attempt.run.host, self._settings.vectors
         ranked, attempt.detail["search"] = await routing.rank(host, self._usable, text, use_vectors=use_vectors)
         return [tool.name for tool in ranked[:limit]]
@@ -66,7 +63,7 @@ class Toolbox:
         await self._gate.refresh()
 
         def look() -> list[str]:
-            now = {name: self._gate.describe(self.refs[name]) for name in self.tools if name not in self._agents}
+            now = {name: self._gate.describe(self.refs[name]) for name in self.tools if name not in self.agents}
             return [name for name, tool in now.items() if not routing.is_usable(tool, scope.run.may)]
 
         withheld: list[str] = scope.decide(":withheld", look)
@@ -82,7 +79,7 @@ def _is_agent(services: Services, name: str) -> bool:
 
 
 def _describe(services: Services, ref: str) -> ToolInfo | None:
-    """None for a tool of an optional server that is down."""
+    """Return None for a tool of an optional server that is down."""
     name, _, version = ref.partition("@")
     if _is_agent(services, name):
         return _agent_as_tool((version and services.project.agents.get(ref)) or services.agents[name])

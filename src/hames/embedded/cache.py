@@ -1,4 +1,4 @@
-"""Where models are kept. A file appears under its name only when it is whole, and one process makes it at a time."""
+"""The model cache on disk. One process at a time writes a model, and a file gets its name only when it is complete."""
 
 import os
 import shutil
@@ -20,26 +20,24 @@ def cache_folder() -> Path:
 
 @contextmanager
 def exclusively(folder: Path, model: str, report: Report) -> Iterator[None]:
-    """Be the only one who writes in `folder`. The lock is the system's, so a killed process leaves none behind."""
+    """Lock `folder` for writing. The operating system releases the lock if the process is killed."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock")
         try:
-            lock.acquire(blocking=False)
+            held = lock.acquire(blocking=False)
         except Timeout:
             report(f"Waiting for another process that is preparing {model}")
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             yield
-        finally:
-            lock.release()
     except OSError as error:
         message = f"could not prepare {model} in {folder}: {error}. Set HAMES_CACHE to use another folder"
         raise ModelError(message, code="model_unavailable") from error
 
 
 def publish(partial: Path, whole: Path) -> None:
-    """Give a finished file or folder its name. It is synced first, or a power cut could leave half of it named."""
+    """Rename a finished file or folder. It is synced first, so that a power cut cannot publish half of it."""
     for path in partial.iterdir() if partial.is_dir() else [partial]:
         with path.open("r+b") as file:
             os.fsync(file.fileno())
@@ -52,7 +50,7 @@ def check_room(folder: Path, needed_bytes: int) -> None:
 
 
 class DownloadProgress:
-    """Reports each tenth of a job once."""
+    """Reports progress once for every 10% of a download or conversion."""
 
     def __init__(self, label: str, total_bytes: int, report: Report, done_bytes: int = 0) -> None:
         self._label = label

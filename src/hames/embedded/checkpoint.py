@@ -1,4 +1,4 @@
-"""Reads a model as its publisher saved it: JSON files, and safetensors a few rows at a time."""
+"""Reads a published model checkpoint: its JSON files, and its safetensors weights a few rows at a time."""
 
 import json
 import math
@@ -24,13 +24,13 @@ class Tensor:
     shape: tuple[int, ...]
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
-        """Rows `start` to `stop`. They are read, not mapped, so memory holds no more than the caller keeps."""
+        """Read rows `start` to `stop`. The file is not memory-mapped, so only what the caller keeps uses memory."""
         rows = len(range(self.shape[0])[start:stop])
         stored, row_length = np.dtype(_STORED_AS[self.dtype]), math.prod(self.shape[1:])
         values = np.fromfile(
             self.file, stored, rows * row_length, offset=self.offset + start * row_length * stored.itemsize
         )
-        if self.dtype == "BF16":  # the upper half of a float32
+        if self.dtype == "BF16":  # A bfloat16 is the upper half of a float32.
             values = (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32, copy=False).reshape(rows, *self.shape[1:])
 

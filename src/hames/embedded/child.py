@@ -1,4 +1,4 @@
-"""The process of one embedded model. It is given a job as its argument, and answers in lines of JSON."""
+"""The entry point of an embedded model's process. It takes a job as its argument and reports in JSON lines."""
 
 import importlib
 import json
@@ -11,7 +11,7 @@ from hames.embedded.job import Job
 from hames.errors import HamesError, StepError
 from hames.extras import needs_extra
 
-# For each service: the module that serves it, the extra which that needs, and what to call it if the extra is missing.
+# For each service: its module, the extra that it needs, and its name in the error for a missing extra.
 _SERVERS = {
     "chat": ("llama", "local", "An embedded model"),
     "transcription": ("whisper", "media", "Embedded transcription"),
@@ -21,7 +21,7 @@ _SERVERS = {
 
 
 def main() -> None:
-    threading.Thread(target=_leave_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     parent = _take_stdout()
 
     def tell(**message: str | bool) -> None:
@@ -44,7 +44,7 @@ def _take_stdout() -> IO[str]:
     return parent
 
 
-def _leave_with_parent() -> None:
+def _exit_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(0)
 

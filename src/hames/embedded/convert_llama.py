@@ -1,4 +1,7 @@
-"""Converts SmolLM2 and SmolVLM to GGUF, tensor by tensor, so that it takes little memory whatever the model's size."""
+"""Converts SmolLM2 and SmolVLM to GGUF: the language model, and for SmolVLM the image encoder (the projector).
+
+Tensors are converted one at a time, so that even a large model needs little memory.
+"""
 
 import math
 from collections.abc import Mapping
@@ -6,18 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
-from gguf import (
-    MODEL_ARCH,
-    GGMLQuantizationType,
-    GGUFType,
-    GGUFWriter,
-    TokenType,
-    VisionProjectorType,
-    get_tensor_name_map,
-    quant_shape_to_byte_shape,
-    quantize,
-)
+from gguf import GGMLQuantizationType, GGUFWriter, TokenType
 from numpy.typing import NDArray
 
 from hames.definitions.models import Quantization
@@ -26,8 +20,13 @@ from hames.embedded.checkpoint import WEIGHTS, Tensor, bad_model, read_json, rea
 from hames.embedded.job import Report
 from hames.embedded.sources import Fetch
 
-BLOCK_LENGTH = 32  # quantized values share a scale in blocks of this many
-_VALUES_AT_ONCE = 2**18  # small enough to stay in the processor's cache
+MODEL_FILE = "model.gguf"
+PROJECTOR_FILE = "projector.gguf"
+BLOCK_LENGTH = 32  # Quantized values share one scale in blocks of this length.
+_VALUES_AT_ONCE = 2**18  # Small enough to stay in the processor's cache.
+# A picture is read whole, and also in this many tiles along its longer side. Each tile takes seconds on a CPU.
+_TILES_A_SIDE = 1
+_HALF = [0.5, 0.5, 0.5]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,91 +38,13 @@ class Planned:
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(quant_shape_to_byte_shape(self.source.shape, self.stored_as))
-
-
-def write_gguf(writer: GGUFWriter, tensors: Mapping[str, Planned], target: Path, report: Report) -> None:
-    """Write the metadata that `writer` holds, then the tensors."""
-    total_bytes = sum(tensor.size_bytes for tensor in tensors.values())
-    check_room(target.parent, total_bytes)
-    progress = DownloadProgress("converted", total_bytes, report)
-    for name, tensor in tensors.items():
-        writer.add_tensor_info(name, tensor.source.shape, np.dtype(np.float32), tensor.size_bytes, tensor.stored_as)
-    writer.write_header_to_file(target)
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for tensor in tensors.values():
-        writer.write_tensor_data(_encode(tensor))
-        progress.advance(tensor.size_bytes)
-    writer.close()
-
-
-def _encode(tensor: Planned) -> NDArray[np.generic]:
-    rows, *row_shape = tensor.source.shape
-    step = tensor.rows_per_head or max(1, _VALUES_AT_ONCE // math.prod(row_shape))
-    pieces = (tensor.source.read(start, start + step) for start in range(0, rows, step))
-    if tensor.rows_per_head:
-        pieces = (_interleave_halves(head) for head in pieces)
-    return np.concatenate([quantize(piece, tensor.stored_as) for piece in pieces])
-
-
-def _interleave_halves(head: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Checkpoints rotate row i with row i + n/2; llama.cpp rotates neighbours."""
-    return np.stack(np.split(head, 2), axis=1).reshape(head.shape)
-
-
-PROJECTOR_FILE = "projector.gguf"
-# A picture is read as a whole, and in tiles, this many along its longer side. Each costs seconds on a CPU.
-_TILES_A_SIDE = 1
-_HALF = [0.5, 0.5, 0.5]
-
-
-def is_vision(tensor_name: str) -> bool:
-    return tensor_name.startswith(("model.vision_model.", "model.connector."))
-
-
-def write_projector(config: Any, tensors: Mapping[str, Tensor], folder: Path, report: Report) -> None:
-    # The defaults are those of the architecture, which a checkpoint's config may leave out.
-    vision = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12} | config["vision_config"]
-    writer = GGUFWriter(None, "clip")
-    writer.add_type(GGUFType.MMPROJ)
-    writer.add_clip_has_vision_encoder(True)
-    writer.add_clip_projector_type(VisionProjectorType.IDEFICS3)
-    writer.add_vision_projection_dim(config["text_config"]["hidden_size"])
-    writer.add_vision_projector_scale_factor(config.get("scale_factor", 2))
-    writer.add_vision_image_size(vision["image_size"])
-    writer.add_vision_preproc_image_size(vision["image_size"] * _TILES_A_SIDE)
-    writer.add_vision_patch_size(vision["patch_size"])
-    writer.add_vision_embedding_length(vision["hidden_size"])
-    writer.add_vision_feed_forward_length(vision["intermediate_size"])
-    writer.add_vision_block_count(vision["num_hidden_layers"])
-    writer.add_vision_head_count(vision.get("num_attention_heads", 16))
-    writer.add_vision_attention_layernorm_eps(vision.get("layer_norm_eps", 1e-6))
-    writer.add_vision_image_mean(_HALF)
-    writer.add_vision_image_std(_HALF)
-    writer.add_vision_use_gelu(True)
-    write_gguf(writer, _plan_projector(tensors, vision["num_hidden_layers"]), folder / PROJECTOR_FILE, report)
-
-
-def _plan_projector(tensors: Mapping[str, Tensor], layers: int) -> dict[str, Planned]:
-    names = get_tensor_name_map(MODEL_ARCH.MMPROJ, layers)
-    plan = {}
-    for source_name in filter(is_vision, tensors):
-        name, tensor = names.get_name(source_name, try_suffixes=(".weight", ".bias")), tensors[source_name]
-        if name is None:
-            raise bad_model(f"{tensor.file} holds {source_name}, which is no part of SmolVLM's image encoder")
-        is_matrix = len(tensor.shape) == 2 and "embd" not in name and tensor.shape[1] % BLOCK_LENGTH == 0
-        plan[name] = Planned(tensor, GGMLQuantizationType.Q8_0 if is_matrix else GGMLQuantizationType.F32)
-    return plan
-
-
-MODEL_FILE = "model.gguf"
+        return math.prod(gguf.quant_shape_to_byte_shape(self.source.shape, self.stored_as))
 
 
 def convert(model: str, quantization: Quantization, report: Report, fetch: Fetch, target: Path) -> None:
     whole = read_json(fetch(["config.json"])["config.json"])
-    sees = whole.get("model_type") == "idefics3"
-    config = whole["text_config"] if sees else whole
+    has_vision = whole.get("model_type") == "idefics3"
+    config = whole["text_config"] if has_vision else whole
     if config.get("model_type") != "llama" or config.get("rope_scaling"):
         raise bad_model(_unsupported(model))
     files = fetch(["tokenizer.json", "tokenizer_config.json", WEIGHTS])
@@ -138,14 +59,13 @@ def convert(model: str, quantization: Quantization, report: Report, fetch: Fetch
     _add_vocabulary(writer, tokenizer, read_json(files["tokenizer_config.json"]), config["vocab_size"])
     language = {name.replace("text_model.", ""): tensor for name, tensor in tensors.items() if not is_vision(name)}
     write_gguf(writer, _plan_language(language, config, quantization), target / MODEL_FILE, report)
-    if sees:
+    if has_vision:
         write_projector(whole, tensors, target, report)
 
 
 def _unsupported(model: str) -> str:
-    return (
-        f"Hames converts only SmolLM2 and SmolVLM. For {model}, name a GGUF file: a path, or OWNER/REPOSITORY/FILE.gguf"
-    )
+    advice = f"For {model}, name a GGUF file: a path, or OWNER/REPOSITORY/FILE.gguf"
+    return f"Hames converts only SmolLM2 and SmolVLM. {advice}"
 
 
 def _splits_like_smollm(tokenizer: Any) -> bool:
@@ -181,9 +101,8 @@ def _add_vocabulary(writer: GGUFWriter, tokenizer: Any, settings: Any, size: int
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list([texts.get(number, f"[PAD{number}]") for number in range(size)])
     writer.add_token_types([kinds.get(number, TokenType.UNUSED) for number in range(size)])
-    writer.add_token_merges(
-        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
-    )
+    merges = tokenizer["model"]["merges"]
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
     writer.add_bos_token_id(ids[settings["bos_token"]])
     writer.add_eos_token_id(ids[settings["eos_token"]])
     writer.add_add_bos_token(False)
@@ -192,7 +111,7 @@ def _add_vocabulary(writer: GGUFWriter, tokenizer: Any, settings: Any, size: int
 
 
 def _plan_language(tensors: Mapping[str, Tensor], config: Any, quantization: Quantization) -> dict[str, Planned]:
-    names = get_tensor_name_map(MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     plan = {}
     for source_name, tensor in tensors.items():
         name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
@@ -208,6 +127,75 @@ def _storage(name: str, tensor: Tensor, quantization: Quantization) -> GGMLQuant
         return GGMLQuantizationType.F32
     if quantization == "f16" or tensor.shape[-1] % BLOCK_LENGTH:
         return GGMLQuantizationType.F16
-    if not name.startswith("blk."):  # the vocabulary's two tables lose most from rounding
+    if not name.startswith("blk."):  # The two vocabulary tables lose the most quality from rounding.
         return GGMLQuantizationType.Q8_0
     return GGMLQuantizationType[quantization.upper()]
+
+
+def is_vision(tensor_name: str) -> bool:
+    return tensor_name.startswith(("model.vision_model.", "model.connector."))
+
+
+def write_projector(config: Any, tensors: Mapping[str, Tensor], folder: Path, report: Report) -> None:
+    # The defaults are those of the architecture, which a checkpoint's config may leave out.
+    vision = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12} | config["vision_config"]
+    writer = GGUFWriter(None, "clip")
+    writer.add_type(gguf.GGUFType.MMPROJ)
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type(gguf.VisionProjectorType.IDEFICS3)
+    writer.add_vision_projection_dim(config["text_config"]["hidden_size"])
+    writer.add_vision_projector_scale_factor(config.get("scale_factor", 2))
+    writer.add_vision_image_size(vision["image_size"])
+    writer.add_vision_preproc_image_size(vision["image_size"] * _TILES_A_SIDE)
+    writer.add_vision_patch_size(vision["patch_size"])
+    writer.add_vision_embedding_length(vision["hidden_size"])
+    writer.add_vision_feed_forward_length(vision["intermediate_size"])
+    writer.add_vision_block_count(vision["num_hidden_layers"])
+    writer.add_vision_head_count(vision.get("num_attention_heads", 16))
+    writer.add_vision_attention_layernorm_eps(vision.get("layer_norm_eps", 1e-6))
+    writer.add_vision_image_mean(_HALF)
+    writer.add_vision_image_std(_HALF)
+    writer.add_vision_use_gelu(True)
+    write_gguf(writer, _plan_projector(tensors, vision["num_hidden_layers"]), folder / PROJECTOR_FILE, report)
+
+
+def _plan_projector(tensors: Mapping[str, Tensor], layers: int) -> dict[str, Planned]:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, layers)
+    plan = {}
+    for source_name in filter(is_vision, tensors):
+        name, tensor = names.get_name(source_name, try_suffixes=(".weight", ".bias")), tensors[source_name]
+        if name is None:
+            raise bad_model(f"{tensor.file} holds {source_name}, which is no part of SmolVLM's image encoder")
+        is_matrix = len(tensor.shape) == 2 and "embd" not in name and tensor.shape[1] % BLOCK_LENGTH == 0
+        plan[name] = Planned(tensor, GGMLQuantizationType.Q8_0 if is_matrix else GGMLQuantizationType.F32)
+    return plan
+
+
+def write_gguf(writer: GGUFWriter, tensors: Mapping[str, Planned], target: Path, report: Report) -> None:
+    """Write the metadata that `writer` holds, then the tensors."""
+    total_bytes = sum(tensor.size_bytes for tensor in tensors.values())
+    check_room(target.parent, total_bytes)
+    progress = DownloadProgress("converted", total_bytes, report)
+    for name, tensor in tensors.items():
+        writer.add_tensor_info(name, tensor.source.shape, np.dtype(np.float32), tensor.size_bytes, tensor.stored_as)
+    writer.write_header_to_file(target)
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor in tensors.values():
+        writer.write_tensor_data(_encode(tensor))
+        progress.advance(tensor.size_bytes)
+    writer.close()
+
+
+def _encode(tensor: Planned) -> NDArray[np.generic]:
+    rows, *row_shape = tensor.source.shape
+    step = tensor.rows_per_head or max(1, _VALUES_AT_ONCE // math.prod(row_shape))
+    pieces = (tensor.source.read(start, start + step) for start in range(0, rows, step))
+    if tensor.rows_per_head:
+        pieces = (_interleave_halves(head) for head in pieces)
+    return np.concatenate([gguf.quantize(piece, tensor.stored_as) for piece in pieces])
+
+
+def _interleave_halves(head: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Reorder the rows of a head. Checkpoints pair row i with row i + n/2, and llama.cpp pairs adjacent rows."""
+    return np.stack(np.split(head, 2), axis=1).reshape(head.shape)

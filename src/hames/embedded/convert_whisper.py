@@ -42,7 +42,7 @@ def _describe_tokens(spec: Any, tokenizer: Any, generation: Any) -> None:
 
 
 class _Filler:
-    """Puts each of the checkpoint's tensors in its place in CTranslate2's description of the model."""
+    """Copies each tensor of the checkpoint to its place in CTranslate2's model specification."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
@@ -71,7 +71,7 @@ class _Filler:
 
     def _linear(self, linear: Any, *names: str) -> None:
         weights = [self._read(f"{name}.weight") for name in names]
-        biases = [  # keys have none
+        biases = [  # Key projections have no bias.
             self._read(f"{name}.bias") if f"{name}.bias" in self._tensors else np.zeros(len(weight), np.float32)
             for name, weight in zip(names, weights, strict=True)
         ]

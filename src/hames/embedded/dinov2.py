@@ -1,4 +1,4 @@
-"""DINOv2's forward pass. It is published for PyTorch only, and these lines stand in for that gigabyte."""
+"""DINOv2's forward pass in NumPy. The model is published only for PyTorch, which would add a gigabyte to install."""
 
 import base64
 import io
@@ -21,10 +21,10 @@ class Dinov2:
         self._config = read_json(folder / "config.json")
         self._preparation = read_json(folder / "preprocessor_config.json")
         self._weights = {name: tensor.read() for name, tensor in read_tensors(folder / WEIGHTS).items()}
-        self._side = self._preparation["crop_size"]["height"] // self._config["patch_size"]  # in patches
+        self._side = self._preparation["crop_size"]["height"] // self._config["patch_size"]  # Measured in patches.
 
     def embed(self, item: Json) -> Array:
-        """The vector of the class token, for {image: a data URL}."""
+        """Return the class token's vector for an item of the form {image: data URL}."""
         if isinstance(item, str):
             raise ValueError("this model embeds pictures, not text")
         patches = self._linear("embeddings.patch_embeddings.projection", self._patches(item["image"]))
@@ -46,7 +46,7 @@ class Dinov2:
         return patches.reshape(side * side, -1).astype(np.float32)
 
     def _positions(self) -> Array:
-        """They were learnt on a finer grid of patches."""
+        """Resize the position embeddings, which were trained on a finer grid of patches."""
         learnt = self._weights["embeddings.position_embeddings"][0]
         side = math.isqrt(len(learnt) - 1)
         resize = _bicubic(side, self._side)
@@ -79,7 +79,7 @@ def _gelu(values: Array) -> Array:
 
 
 def _bicubic(old: int, new: int) -> Array:
-    """The matrix that resamples a row as PyTorch does. Pillow would blur it first."""
+    """Return the matrix that resamples a row as PyTorch does. Pillow would blur the row first."""
     matrix = np.zeros((new, old), np.float32)
     for row in range(new):
         centre = (row + 0.5) * old / new - 0.5

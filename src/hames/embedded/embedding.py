@@ -1,4 +1,4 @@
-"""Serves /embeddings: of text with a sentence model in ONNX form, or of pictures with DINOv2."""
+"""Serves /embeddings, for text with an ONNX sentence model or for pictures with DINOv2."""
 
 import shutil
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _MAX_TOKENS = 512
 
 
 def serve(job: Job, report: Report, announce: Report) -> None:
-    folder = converted(job.model, job.folder, "embedding", report, _gather)
+    folder = converted(job.model, job.folder, "embedding", report, _copy_model_files)
     embed: Callable[[Json], NDArray[np.float32]]
     if (folder / WEIGHTS).exists():
         embed = Dinov2(folder).embed
@@ -35,8 +35,8 @@ def serve(job: Job, report: Report, announce: Report) -> None:
     serve_route("/embeddings", answer, announce)
 
 
-def _gather(fetch: Fetch, target: Path) -> None:
-    sees = read_json(fetch(["config.json"])["config.json"]).get("model_type") == "dinov2"
-    names = ["preprocessor_config.json", WEIGHTS] if sees else ["tokenizer.json", "onnx/model.onnx"]
+def _copy_model_files(fetch: Fetch, target: Path) -> None:
+    is_dinov2 = read_json(fetch(["config.json"])["config.json"]).get("model_type") == "dinov2"
+    names = ["preprocessor_config.json", WEIGHTS] if is_dinov2 else ["tokenizer.json", "onnx/model.onnx"]
     for name, file in fetch(["config.json", *names]).items():
         shutil.copyfile(file, target / Path(name).name)

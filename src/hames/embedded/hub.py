@@ -1,6 +1,6 @@
 """Fetches files from the Hugging Face hub.
 
-The hub client's own download starts again from nothing after an interruption, which is too dear at gigabytes.
+The hub client's own download restarts from zero after an interruption, which is too slow for files of gigabytes.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ import httpx2
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]  # public, but not in an __all__
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]  # Public, but not in __all__.
 from rich.filesize import decimal
 
 from hames.embedded.cache import DownloadProgress, cache_folder, check_room, publish
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 _METADATA_TIMEOUT_S = 60
-_WORTH_SAYING_BYTES = 100_000
+_MIN_REPORTED_BYTES = 100_000
 _REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 
@@ -41,7 +41,7 @@ class _Download:
 
     @property
     def partial(self) -> Path:
-        """Named after the version, so that halves of two versions are never joined."""
+        """The name includes the file's version, so that parts of two versions are never joined."""
         return self.target.with_name(f"{self.target.name}.{hashlib.sha256(self.etag.encode()).hexdigest()[:16]}.part")
 
     @property
@@ -50,31 +50,31 @@ class _Download:
 
 
 def find_cached(repo: str, names: Sequence[str], folder: Path) -> dict[str, Path]:
-    """Those of the files that are in `folder` or in the hub client's own cache. It uses no network."""
+    """Return the files that are in `folder` or in the hub client's own cache, without using the network."""
     found = {name: folder / name if (folder / name).exists() else try_to_load_from_cache(repo, name) for name in names}
     return {name: Path(path) for name, path in found.items() if isinstance(path, str | Path)}
 
 
 def fetch(repo: str, names: Sequence[str], folder: Path, report: Report) -> dict[str, Path]:
-    """The files by name, downloading into `folder` those that are not cached. The caller holds the folder's lock."""
+    """Return the files by name, and download missing ones into `folder`. The caller must hold the folder's lock."""
     cached = find_cached(repo, names, folder)
     downloads = [_plan(repo, name, folder) for name in names if name not in cached]
     total_bytes = sum(download.size for download in downloads)
     done_bytes = sum(download.done_bytes for download in downloads)
     check_room(folder, total_bytes - done_bytes)
-    say: Report = report if total_bytes >= _WORTH_SAYING_BYTES else lambda line: None
+    say: Report = report if total_bytes >= _MIN_REPORTED_BYTES else lambda line: None
     resumed = f", of which {decimal(done_bytes)} are here already" if done_bytes else ""
     say(f"Downloading {repo}: {decimal(total_bytes)}{resumed}. This happens once; models are kept in {cache_folder()}")
     progress = DownloadProgress("downloaded", total_bytes, say, done_bytes)
     for download in downloads:
-        with _explained(repo, download.target.name):
+        with _as_model_errors(repo, download.target.name):
             _download(download, progress)
     return {name: cached.get(name, folder / name) for name in names}
 
 
 def _plan(repo: str, name: str, folder: Path) -> _Download:
     url = hf_hub_url(repo, name)
-    with _explained(repo, name):
+    with _as_model_errors(repo, name):
         metadata = get_hf_file_metadata(url, timeout=_METADATA_TIMEOUT_S)
     if metadata.size is None or metadata.etag is None:
         raise ModelError(f"{url} did not answer as a model hub does; is a proxy in the way?", code="model_download")
@@ -93,7 +93,7 @@ def _download(download: _Download, progress: DownloadProgress) -> None:
 
 
 def _is_intact(download: _Download) -> bool:
-    """The hub's tag for a large file is its SHA-256. Small files have other tags, and only their size is checked."""
+    """A large file's ETag is its SHA-256. Small files have other ETags, so only their size is checked."""
     if not re.fullmatch(r"[0-9a-f]{64}", download.etag):
         return True
     with download.partial.open("rb") as file:
@@ -112,7 +112,7 @@ class _CountedFile(io.BufferedWriter):
 
 
 @contextmanager
-def _explained(repo: str, name: str) -> Iterator[None]:
+def _as_model_errors(repo: str, name: str) -> Iterator[None]:
     try:
         yield
     except (httpx2.HTTPError, OfflineModeIsEnabled) as error:

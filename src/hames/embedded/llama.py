@@ -14,7 +14,7 @@ from hames.embedded.job import Job, Report
 from hames.embedded.sources import converted, find_file
 from hames.embedded.web import HOST, secret_prefix
 
-_PROMPT_CACHE_MIB = 512  # llama.cpp's default is 8 GiB
+_PROMPT_CACHE_MIB = 512  # The default in llama.cpp is 8 GiB.
 _ERRORS_ONLY = 1
 _SPECULATION = {
     "ngram": xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE,
@@ -37,7 +37,7 @@ def serve(job: Job, report: Report, announce: Report) -> None:
     try:
         server = xllamacpp.Server(params)
     except RuntimeError:
-        # The exception says nothing. The cause is at the end of the log, which the parent reports.
+        # The exception has no details. The cause is at the end of the log, which the parent process reports.
         raise SystemExit(1) from None
     announce(f"{server.listening_address}{params.api_prefix}/v1")
     threading.Event().wait()
@@ -53,7 +53,7 @@ def _params(job: Job) -> Any:
     params.cache_ram_mib = _PROMPT_CACHE_MIB
     params.n_parallel = job.options.parallel
     params.n_ctx = job.context_window * job.options.parallel
-    # Short guesses, since on a CPU checking a wrong one is far from free.
+    # Keep speculative drafts short, because checking a wrong draft is expensive on a CPU.
     params.speculative.ngram_simple.size_n, params.speculative.ngram_simple.size_m = 3, 8
     for model in (params, params.speculative.draft):
         for cpu in (model.cpuparams, model.cpuparams_batch):

@@ -21,7 +21,7 @@ def serve(job: Job, report: Report, announce: Report) -> None:
     with needs_extra("piper", "Embedded speech"):
         if not importlib.util.find_spec("piper"):
             raise ModuleNotFoundError(name="piper-tts")
-    voice = find_file(_on_the_hub(job.model), job.folder, report, lambda name: [f"{name}.json"])
+    voice = find_file(_voice_file(job.model), job.folder, report, lambda name: [f"{name}.json"])
 
     async def speak(request: web.Request) -> web.Response:
         return web.Response(body=_synthesize(voice, (await request.json())["input"]), content_type="audio/wav")
@@ -29,8 +29,8 @@ def serve(job: Job, report: Report, announce: Report) -> None:
     serve_route("/audio/speech", speak, announce)
 
 
-def _on_the_hub(model: str) -> str:
-    """Piper's own voices go by names such as en_US-ljspeech-medium. Any other is named by its .onnx file."""
+def _voice_file(model: str) -> str:
+    """Expand a Piper voice name, such as en_US-ljspeech-medium, to its hub path. Other voices are .onnx files."""
     if voice := VOICE_NAME.fullmatch(model):
         return "/".join([_VOICES, *voice.group("language", "locale", "name", "quality"), f"{model}.onnx"])
     if not model.endswith(".onnx"):

@@ -1,6 +1,6 @@
 """Starts, watches and stops the processes of embedded models.
 
-A process of its own keeps a crash in native code away from the runs, and lets a download or conversion be stopped.
+A separate process keeps a crash in native code away from the runs, and lets a download or conversion be stopped.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ _LOG_TAIL_LINES = 10
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    # Threads that spin while they wait for each other bring generation to a crawl once the CPU is shared.
+    # Threads that busy-wait for each other make generation very slow when the CPU is shared.
     "OMP_WAIT_POLICY": "passive",
 }
 
@@ -39,10 +39,10 @@ class EmbeddedModels:
     def __init__(self, report: Report = _to_stderr) -> None:
         self._report = report
         self._processes: dict[Job, _ModelProcess] = {}
-        self._turns: dict[str, FairSlots] = {}
+        self._slots: dict[str, FairSlots] = {}
 
     async def endpoint(self, spec: ModelSpec, folder: Path, service: Service = "chat") -> str:
-        """The model's base URL, once it is fetched, converted and loaded. A model that died is started again."""
+        """Return the model's base URL once it is fetched, converted and loaded. A dead process is restarted."""
         job = Job(
             service=service, model=spec.model, folder=folder.resolve(), context_window=spec.window, options=spec.local
         )
@@ -51,7 +51,7 @@ class EmbeddedModels:
         return await self._processes[job].url()
 
     def slot(self, scope: Scope, spec: ModelSpec) -> Callable[[], contextlib.AbstractAsyncContextManager[None]] | None:
-        """For a step's `slot`. Embedded inference is `cpu` work, and takes no core while it queues for its model."""
+        """Return a step's `slot`. Inference counts as `cpu` work, but holds no core while it waits for its model."""
         if spec.provider != "local":
             return None
 
@@ -60,7 +60,7 @@ class EmbeddedModels:
             # In a `cpu` scope the kernel takes the core itself, right after this.
             tenant, cores = scope.run.record.tenant, scope.run.host.cpu_slots
             core = contextlib.nullcontext() if scope.resource_type == "cpu" else cores.held_by(tenant)
-            async with self._turns.setdefault(spec.model, FairSlots(spec.local.parallel)).held_by(tenant), core:
+            async with self._slots.setdefault(spec.model, FairSlots(spec.local.parallel)).held_by(tenant), core:
                 yield
 
         return hold
@@ -77,13 +77,13 @@ class _ModelProcess:
         self._settled = asyncio.Event()
         self._url: str | None = None
         self._failure: ModelError | None = None
-        # A task of its own, so that a caller who gives up does not stop the download for the others.
-        self._life = asyncio.create_task(self._live())
-        self._life.add_done_callback(lambda _: self._settled.set())
+        # The process has its own task, so that a cancelled caller does not stop the download for the others.
+        self._task = asyncio.create_task(self._supervise())
+        self._task.add_done_callback(lambda _: self._settled.set())
 
     @property
     def has_ended(self) -> bool:
-        return self._life.done()
+        return self._task.done()
 
     async def url(self) -> str:
         await self._settled.wait()
@@ -94,10 +94,10 @@ class _ModelProcess:
         raise ModelError(failure.message, code=failure.code, retryable=failure.retryable)
 
     async def stop(self) -> None:
-        self._life.cancel()
-        await asyncio.wait([self._life])
+        self._task.cancel()
+        await asyncio.wait([self._task])
 
-    async def _live(self) -> None:
+    async def _supervise(self) -> None:
         try:
             with tempfile.TemporaryFile() as log:
                 status = await self._run(log)
@@ -108,7 +108,7 @@ class _ModelProcess:
     async def _run(self, log: IO[bytes]) -> int:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "hames.embedded.child", self._job.model_dump_json()),
-            stdin=asyncio.subprocess.PIPE,  # the child leaves when this closes, so it never outlives a killed parent
+            stdin=asyncio.subprocess.PIPE,  # The child exits when this closes, so it never outlives its parent.
             stdout=asyncio.subprocess.PIPE,
             stderr=log,
             env=_ENVIRONMENT | os.environ,
@@ -117,7 +117,7 @@ class _ModelProcess:
         assert process.stdout is not None
         try:
             async for line in process.stdout:
-                self._hear(line)
+                self._handle_message(line)
             return await process.wait()
         finally:
             if process.returncode is None:
@@ -125,7 +125,7 @@ class _ModelProcess:
                     process.kill()
             await process.communicate()
 
-    def _hear(self, line: bytes) -> None:
+    def _handle_message(self, line: bytes) -> None:
         match json.loads(line):
             case {"progress": text}:
                 self._report(text)

@@ -1,4 +1,4 @@
-"""A sentence model in ONNX form."""
+"""Embeds text with a sentence model in ONNX format."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ class SentenceModel:
         self._tokenizer.enable_truncation(max_tokens)
 
     def embed(self, text: Json) -> NDArray[np.float32]:
-        """The mean of the tokens' vectors. One text at a time: in a batch, quantising makes them interfere."""
+        """Return the mean token vector. Texts are not batched, since quantization would let them affect each other."""
         if not isinstance(text, str):
             raise ValueError("this model embeds text, not pictures")
         tokens = self._tokenizer.encode(text.encode(errors="replace").decode())

@@ -12,7 +12,7 @@ from hames.embedded.cache import cache_folder, exclusively, publish
 from hames.embedded.job import Report
 from hames.errors import ModelError
 
-# Gives the files of these names, all fetched in one go so that their whole size is announced first.
+# Returns files by name. They are fetched together, so that their total size is announced first.
 Fetch: TypeAlias = Callable[[Sequence[str]], Mapping[str, Path]]
 
 _SEGMENT = r"\w[\w.+-]*"
@@ -20,7 +20,7 @@ _HUB_NAME = re.compile(rf"(?P<repo>{_SEGMENT}/{_SEGMENT})(?P<file>(?:/{_SEGMENT}
 
 
 def find_file(model: str, folder: Path, report: Report, companions: Callable[[str], Sequence[str]]) -> Path:
-    """A file that is used as it is. `companions` names, for a hub file, the others that must lie beside it."""
+    """Find or download a file that needs no conversion. `companions` lists other hub files that it needs beside it."""
     if (path := folder / Path(model).expanduser()).is_file():
         return path
     named = _HUB_NAME.fullmatch(model)
@@ -28,7 +28,7 @@ def find_file(model: str, folder: Path, report: Report, companions: Callable[[st
         raise _not_found(model, path, "OWNER/REPOSITORY/FILE")
     repo, name = named["repo"], named["file"].removeprefix("/")
     names, downloads = [name, *companions(name)], _home(repo)
-    # Looking first keeps a cache on a read-only disk usable.
+    # Check before locking, so that a cache on a read-only disk still works.
     if len(files := hub.find_cached(repo, names, downloads)) < len(names):
         with exclusively(downloads, repo, report):
             files = hub.fetch(repo, names, downloads, report)
@@ -36,7 +36,7 @@ def find_file(model: str, folder: Path, report: Report, companions: Callable[[st
 
 
 def converted(model: str, folder: Path, form: str, report: Report, convert: Callable[[Fetch, Path], None]) -> Path:
-    """The folder that `convert` fills from a checkpoint, made once for each `form`."""
+    """Return the folder that `convert` fills from a checkpoint. Each `form` is converted only once."""
     path = folder / Path(model).expanduser()
     named = _HUB_NAME.fullmatch(model)
     if not path.is_dir() and (not named or named["file"]):

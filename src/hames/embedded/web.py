@@ -1,4 +1,4 @@
-"""The one route that a speech or embedding model serves."""
+"""The HTTP server of a transcription, speech or embedding model, which has a single route."""
 
 import asyncio
 import secrets
@@ -16,12 +16,12 @@ _MAX_REQUEST_BYTES = 256 * 2**20
 
 
 def secret_prefix() -> str:
-    """Other users of the machine, and pages in its browser, can reach the port. They cannot guess this path."""
+    """Return an unguessable path prefix, because other local users and browser pages can reach the port."""
     return f"/{secrets.token_hex(16)}"
 
 
 def serve_route(path: str, answer: Callable[["web.Request"], Awaitable["web.Response"]], announce: Report) -> None:
-    """Serve until the process ends. `answer` may block: requests then take turns, as they should on one CPU."""
+    """Serve until the process ends. `answer` may block, so that requests run one at a time on the CPU."""
     from aiohttp import web
 
     async def handle(request: web.Request) -> web.Response:

@@ -14,7 +14,7 @@ from hames.embedded.web import serve_route
 
 def serve(job: Job, report: Report, announce: Report) -> None:
     folder = job.folder / Path(job.model).expanduser()
-    if not (folder / "model.bin").exists():  # else it is in CTranslate2's form already
+    if not (folder / "model.bin").exists():  # Otherwise the model is already in CTranslate2's format.
         folder = converted(job.model, job.folder, "ctranslate2", report, partial(convert, job.model, report))
     model = WhisperModel(str(folder), device="cpu", compute_type="int8", cpu_threads=job.threads)
 
@@ -22,7 +22,7 @@ def serve(job: Job, report: Report, announce: Report) -> None:
         form = await request.post()
         upload = form["file"]
         assert isinstance(upload, web.FileField)
-        # Given silence, Whisper makes up words. The voice filter keeps silence from it.
+        # Whisper invents words for silence, so the voice activity filter removes silence first.
         found, facts = model.transcribe(upload.file, language=form.get("language"), vad_filter=True)
         segments = [{"start": segment.start, "end": segment.end, "text": segment.text} for segment in found]
         text = "".join(segment["text"] for segment in segments)

@@ -1,1 +1,1 @@
-"""Model calls: one path for every provider, which treats each as an unreliable service."""
+"""Model calls. Every provider is called through one pipeline, which treats it as an unreliable service."""

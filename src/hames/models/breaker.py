@@ -1,4 +1,4 @@
-"""The breaker's policy for a model: after several outages in a row, calls skip it until a trial call succeeds."""
+"""The circuit breaker of a model. After several outages in a row, calls skip the model until a trial succeeds."""
 
 import logging
 from dataclasses import dataclass
@@ -33,13 +33,13 @@ class ModelBreaker:
         return self._breaker.status.degraded is not None
 
     async def admit(self, timeout_s: float, *, has_fallback: bool) -> None:
-        """A call that has no fallback is refused only where trying would cost it a timeout."""
+        """Raise if the model is down. A call with no fallback is refused only if trying would cost it a timeout."""
         await self._breaker.refresh()
         outage = self._breaker.status
         until_trial_s = outage.next_trial_at - self._host.clock.now()
-        is_old_news = until_trial_s < -COOL_DOWN_S
-        is_more_patient = outage.code == "timeout" and timeout_s > outage.timeout_s
-        if not self.is_open or is_old_news or is_more_patient or self._breaker.admits_trial(COOL_DOWN_S):
+        is_stale = until_trial_s < -COOL_DOWN_S
+        waits_longer = outage.code == "timeout" and timeout_s > outage.timeout_s
+        if not self.is_open or is_stale or waits_longer or self._breaker.admits_trial(COOL_DOWN_S):
             return
         if has_fallback or outage.code in _SLOW:
             trial = f"the next trial is in {until_trial_s:.0f} s" if until_trial_s > 0 else "a trial is under way"
@@ -48,17 +48,17 @@ class ModelBreaker:
     async def note_answer(self) -> None:
         self._failures = 0
         if self.is_open:
-            await self._turn(None, 0)
+            await self._set_state(None, 0)
 
     async def note_failure(self, error: ModelError, timeout_s: float) -> None:
         if error.code not in OUTAGES:
-            await self.note_answer()  # Even a refusal shows that the provider is there.
+            await self.note_answer()  # Even a refusal shows that the provider is reachable.
             return
         self._failures += 1
         if self.is_open or self._failures >= OPENS_AFTER:
-            await self._turn(error, timeout_s)
+            await self._set_state(error, timeout_s)
 
-    async def _turn(self, error: ModelError | None, timeout_s: float) -> None:
+    async def _set_state(self, error: ModelError | None, timeout_s: float) -> None:
         now = self._host.clock.now()
 
         def turn(outage: Outage) -> None:

@@ -1,4 +1,4 @@
-"""One model as this process knows it: its provider, its limits and what calls have taught about it."""
+"""The state of one model in this process: its provider, its limits, and what earlier calls revealed about it."""
 
 import contextlib
 import hashlib
@@ -24,26 +24,25 @@ class ModelEndpoint:
         self.name = name
         self.spec = spec
         self.provider = provider
-        self.origin = _digest(spec.provider, spec.base_url, spec.model)  # marks what only this model may get back
+        self.origin = _digest(spec.provider, spec.base_url, spec.model)  # Tags this model's `private` data.
         self.secrets = Secrets({"api_key": spec.api_key or ""} | _credentials(spec.headers))
         account = _digest(self.origin, spec.api_key, spec.headers, spec.region)
         self.breaker = ModelBreaker(host, account, name)
         self.limiter = RateLimiter(host, account, spec) if spec.rpm or spec.tpm else None
-        # The embedded server answers few requests at once, and queueing must not eat their timeouts.
+        # The embedded server handles few requests at once, and time in the queue must not count toward a timeout.
         self._slots = FairSlots(spec.local.parallel) if spec.provider == "local" else None
         self.pricer: Pricer | None = None
         self._priced = False
         self._first_dialect = first_dialect(spec)
-        self._dialects: dict[bytes, Dialect] = {}  # by output schema, since a server may refuse only some
-        self._uncounted_tokens = 0  # what the last prompt had beyond its estimate, such as the chat template's
+        self._dialects: dict[bytes, Dialect] = {}  # Keyed by output schema, since a server may refuse only some.
+        self._uncounted_tokens = 0  # How far the last prompt exceeded its estimate, for example by a chat template.
         self._usual_output_tokens: int | None = None
+
+    def labels(self) -> JsonObject:
+        return {"entry": self.name, "provider": self.spec.provider, "model": self.spec.model}
 
     def slot_for(self, tenant: str) -> contextlib.AbstractAsyncContextManager[None]:
         return self._slots.held_by(tenant) if self._slots else contextlib.nullcontext()
-
-    async def prepare(self) -> None:
-        await self.provider.prepare()
-        await self.look_up_price()
 
     async def look_up_price(self) -> None:
         if not self._priced:
@@ -64,12 +63,12 @@ class ModelEndpoint:
         return max_tokens or self._usual_output_tokens or FIRST_OUTPUT_GUESS
 
     def learn(self, estimated: int, usage: Usage) -> None:
-        # Bounded, so that one odd prompt cannot make all later ones look huge.
+        # The correction is capped, so that one unusual prompt cannot make all later prompts look huge.
         self._uncounted_tokens = min(max(usage.input_tokens - estimated, 0), 1000)
         self._usual_output_tokens = (usage.output_tokens + 3 * (self._usual_output_tokens or usage.output_tokens)) // 4
 
     def usage_of(self, request: Request, completion: Completion) -> Usage:
-        """Where a server counts nothing, an estimate stands in, so that budgets still hold."""
+        """Estimate the counts that the server did not report, so that budgets still apply."""
         tokens_in, tokens_out = completion.input_tokens, completion.output_tokens
         if tokens_in is None or not (tokens_in or tokens_out):
             tokens_in, tokens_out = estimate_request(request.messages, request.tools), tokens_out or None

@@ -1,4 +1,4 @@
-"""Sorts failures by kind. A provider's structured code counts first, then its status, and its prose last."""
+"""Classifies provider failures: by the provider's error code first, then by HTTP status, then by message text."""
 
 import json
 import re
@@ -12,10 +12,10 @@ from hames.journal.values import Json, JsonObject
 
 MAX_QUOTED_CHARS = 600
 LONGEST_RETRY_AFTER_S = 300.0
-# What reading a reply of another shape raises.
+# The exceptions that reading a reply of an unexpected shape can raise.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
-# These say that the provider is unwell, and not that it dislikes one request.
+# These codes mean that the provider is failing, not that it refused one request.
 OUTAGES = frozenset({"overloaded", "unreachable", "timeout", "stream_stalled", "stream_broken", "bad_reply"})
 _RETRYABLE = OUTAGES | {"throttled", "invalid_output"}
 
@@ -45,7 +45,7 @@ _STATUSES = {
     501: "bad_request",
     504: "timeout",
 }
-_PROSE = {
+_MESSAGE_PATTERNS = {
     "context_overflow": re.compile(
         r"maximum (context|prompt|model) length|context (length|window|size)|(prompt|input) is too long"
         r"|too many (input )?tokens|exceeds the maximum number of tokens|range of input length|reduce the length",
@@ -67,18 +67,18 @@ def failure(code: str, message: str, retry_after_s: float | None = None) -> Mode
 
 
 def refusal(status: int | None, body: Json, headers: Mapping[str, str] | None = None, now: float = 0.0) -> ModelError:
-    """The error behind a reply. `status` is None for one that came inside a stream or a 200."""
+    """Build the error for a refused request. `status` is None if the error came inside a stream or a 200 reply."""
     error = _error_object(body)
-    said = shorten(" ".join(str(error.get("message") or error.get("detail") or body).split()), MAX_QUOTED_CHARS)
+    text = shorten(" ".join(str(error.get("message") or error.get("detail") or body).split()), MAX_QUOTED_CHARS)
     status = status or next((error[key] for key in ("status_code", "code") if _is_status(error.get(key))), None)
-    message = f"HTTP {status}: {said}".removesuffix(": ") if status else said
-    found = failure(_kind(status or 500, error, said), message, _asked_pause_s(headers or {}, error, now))
+    message = f"HTTP {status}: {text}".removesuffix(": ") if status else text
+    found = failure(_kind(status or 500, error, text), message, _requested_pause_s(headers or {}, error, now))
     found.details = {"status": status} if status else {}
     return found
 
 
 def invisible_characters(texts: Iterable[str]) -> list[str]:
-    """Pasted text brings them along, and some servers refuse them without saying so."""
+    """List unprintable characters. Pasted text often has them, and some servers refuse them without saying why."""
     found = {char for text in texts for char in set(text) if not char.isprintable() and char not in "\t\n\r"}
     return [f"U+{ord(char):04X} {unicodedata.name(char, '')}".strip() for char in sorted(found)[:10]]
 
@@ -96,20 +96,20 @@ def _error_object(body: Json) -> JsonObject:
     return error if isinstance(error, dict) else parsed | {"message": parsed.get("message") or error}
 
 
-def _kind(status: int, error: JsonObject, said: str) -> str:
+def _kind(status: int, error: JsonObject, text: str) -> str:
     details = _details(error)
     quotas = [str(each.get("violations")) for each in details]
     if any("PerDay" in quota for quota in quotas):
         return "out_of_quota"
-    if status == 413 or (status == 429 and said.startswith("Request too large")):
-        return "context_overflow"  # such a 429 is over a whole minute's allowance, so waiting cannot help
+    if status == 413 or (status == 429 and text.startswith("Request too large")):
+        return "context_overflow"  # Such a 429 exceeds a whole minute's limit, so waiting cannot help.
     labels = [*(each.get("reason") for each in details), error.get("code"), error.get("type"), error.get("status")]
     if kind := next((_KINDS[label] for label in map(str.lower, map(str, labels)) if label in _KINDS), None):
         return kind
     if status in _STATUSES:
         return _STATUSES[status]
     otherwise = "overloaded" if status >= 500 else "bad_request"
-    return next((kind for kind, pattern in _PROSE.items() if pattern.search(said)), otherwise)
+    return next((kind for kind, pattern in _MESSAGE_PATTERNS.items() if pattern.search(text)), otherwise)
 
 
 def _details(error: JsonObject) -> list[JsonObject]:
@@ -121,7 +121,7 @@ def _is_status(value: Json) -> bool:
     return isinstance(value, int) and 400 <= value < 600
 
 
-def _asked_pause_s(headers: Mapping[str, str], error: JsonObject, now: float) -> float | None:
+def _requested_pause_s(headers: Mapping[str, str], error: JsonObject, now: float) -> float | None:
     if (milliseconds := retry_after_s(headers.get("retry-after-ms", ""), now)) is not None:
         return milliseconds / 1000
     delays = (str(each["retryDelay"]) for each in _details(error) if "retryDelay" in each)

@@ -1,7 +1,7 @@
 """Rate limits in requests and tokens, shared by every process on a store.
 
-Calls are spread evenly over the minute, since providers enforce their limits over shorter spans too. For each
-dimension the store holds the time until which it is booked. A call may start once both times are near enough.
+Calls are spread evenly over the minute, because providers also enforce their limits over shorter periods. The store
+holds two times: until when requests are booked, and until when tokens are. A call may start when both are near.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from hames.journal.values import Json
 from hames.kernel.host import Host
 
 BURST_S = 0.5
-SHARE = 0.98  # of the allowance: with the burst, no minute holds more than all of it
+SHARE = 0.98  # The share of a limit that is used. The rest leaves room for a burst within any one minute.
 MINUTE_S = 60 / SHARE
 KEPT_S = 3600
 
@@ -21,14 +21,14 @@ class RateLimiter:
         self._host = host
         self._key = f"model-limits:{key}"
         self._rpm, self._tpm = spec.rpm, spec.tpm
-        self._queue = asyncio.Lock()  # first come, first served, and only the first asks the store
+        self._queue = asyncio.Lock()  # Waiting calls go in order, and only the first polls the store.
 
     async def admit(self, tokens: int) -> None:
         if not self._queue.locked() and await self._try_to_book(tokens) == 0:
             return
         async with self._queue:
             while wait_s := await self._try_to_book(tokens):
-                # Calls that used less than they booked hand time back meanwhile.
+                # Check again early, because calls that use fewer tokens than they booked give time back.
                 await self._host.clock.sleep(min(wait_s, max(BURST_S, wait_s / 4)))
 
     async def settle(self, booked: int, used: int) -> None:
@@ -42,14 +42,14 @@ class RateLimiter:
             await self._host.store.shared.update(self._key, correct, KEPT_S)
 
     async def pause(self, duration_s: float) -> None:
-        """The provider asked for a pause, and that goes for every caller."""
+        """Hold back the callers in every process, because the provider asked for a pause."""
         resume_at = self._host.clock.now() + duration_s + BURST_S
         await self._host.store.shared.update(
             self._key, lambda until: ([max(each, resume_at) for each in until or (0, 0)], None), KEPT_S
         )
 
     async def _try_to_book(self, tokens: int) -> float:
-        """0 if the call may start, or else how long to wait."""
+        """Book the call and return 0, or return how many seconds to wait."""
         costs_s = (MINUTE_S / self._rpm if self._rpm else 0.0, self._seconds_for(tokens, self._tpm))
 
         def book(until: Json) -> tuple[Json, float]:
@@ -63,5 +63,5 @@ class RateLimiter:
 
     @staticmethod
     def _seconds_for(tokens: int, limit: int | None) -> float:
-        """A little more than the call's share of a minute, to leave room in it for one more call as large."""
+        """Book slightly more than the call's share of a minute, so that one more call of this size still fits."""
         return MINUTE_S * tokens / max(limit - tokens, tokens, 1) if limit else 0.0

@@ -1,10 +1,10 @@
-"""What callers give to a model and get back, whatever the provider. Messages are plain JSON, and a stored format.
+"""The messages and replies of a model call, for every provider. Messages are plain JSON and a stored format:
 
 {role: "system" | "user", content, files?}
 {role: "assistant", content, tool_calls?: [{id, name, args}], private?}
 {role: "tool", content, tool_call_id, name}
 
-`private` is what a provider wants back untouched, such as signed reasoning. Only that provider ever gets it.
+`private` is data that a provider needs back unchanged, such as signed reasoning. No other provider ever receives it.
 """
 
 from collections.abc import Sequence
@@ -19,21 +19,21 @@ ToolDefinition: TypeAlias = JsonObject  # {name, description, input_schema}
 
 @dataclass(frozen=True, slots=True)
 class RequestedCall:
-    id: str  # unique in its conversation
-    name: str  # as the model gave it, so perhaps of no tool
-    args: JsonObject  # not yet checked against the tool's schema
-    error: str | None = None  # the call is incomplete: it must not run, and this is its result
+    id: str  # Unique within the conversation.
+    name: str  # The model chose this name, so there may be no such tool.
+    args: JsonObject  # Not yet checked against the tool's schema.
+    error: str | None = None  # Set if the call is incomplete. It must not run, and this text is its result.
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    message: Message  # to append to the conversation as it is
+    message: Message  # Ready to append to the conversation.
     text: str
     tool_calls: Sequence[RequestedCall]
-    output: Json  # with no tool calls: the checked JSON under an output schema, or else the text
-    stop_reason: str  # stop, tool_calls or length
-    usage: Usage  # of all attempts
-    model: str  # the entry that answered
+    output: Json  # The validated JSON if there is an output schema and no tool call, or else the text.
+    stop_reason: str  # "stop", "tool_calls" or "length".
+    usage: Usage  # The total of all attempts.
+    model: str  # The name of the entry that answered.
 
     @classmethod
     def from_json(cls, stored: JsonObject) -> "Reply":
@@ -54,7 +54,6 @@ def system_message(text: str) -> Message:
 
 
 def user_message(text: str, files: Sequence[JsonObject] = ()) -> Message:
-    """`files` are file values, such as images."""
     return {"role": "user", "content": text, "files": list(files)} if files else {"role": "user", "content": text}
 
 
@@ -67,7 +66,7 @@ def tool_message(call: RequestedCall, result: str) -> Message:
 
 
 def with_instructions(messages: Sequence[Message], text: str) -> list[Message]:
-    """Add to the leading system message, since many chat templates allow only one."""
+    """Append `text` to the leading system message, because many chat templates allow only one."""
     if messages and messages[0]["role"] == "system":
         return [system_message(f"{messages[0]['content']}\n\n{text}"), *messages[1:]]
     return [system_message(text), *messages]

@@ -15,18 +15,29 @@ from hames.errors import UsageError
 from hames.journal.values import BadValue, Json, JsonObject, encode, to_json
 from hames.models.live import THINK_CLOSE
 
+Check: TypeAlias = Callable[[Json], list[str]]
+
+
+MAX_CANDIDATES = 20
+MAX_REPAIRED_CHARS = 100_000
+CUT_OFF = "the reply was cut off by the length limit, so it must be shorter"
+
+_FENCE = re.compile(r"```[\w-]*+[ \t\r]*+\n?(.*?)```", re.DOTALL)
+_OPENER = re.compile(r"[{\[]")
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
+
 
 @dataclass(frozen=True, slots=True)
 class OutputType:
-    schema: JsonObject | None = None  # None: plain text
+    schema: JsonObject | None = None  # None means plain text.
     _adapter: TypeAdapter[Any] | None = None
 
     def build(self, value: Json) -> Any:
-        """The instance that checked JSON stands for."""
+        """Convert validated JSON to an instance of the type."""
         return self._adapter.validate_json(encode(value)) if self._adapter else value
 
     def problems(self, value: Json) -> list[str]:
-        """What the type's own validators find, beyond its schema. Pass this as a model call's `check`."""
+        """Return the errors of the type's own validators. Pass this method as a model call's `check`."""
         try:
             self.build(value)
         except ValidationError as error:
@@ -54,21 +65,13 @@ def _of_type(output: Any) -> OutputType:
         raise UsageError(f"output must be a JSON Schema or a type that has one, and {output!r} is neither") from error
 
 
-# Classes only. Literal["a", "b"] equals Literal["b", "a"], so a cache would give both the schema of whichever came
-# first, and a resumed run might make another request than it recorded.
+# Only classes are cached. Literal["a", "b"] equals Literal["b", "a"], so a cache would give both the schema of the
+# first one used, and a resumed run could then make a different request from the one it recorded.
 _of_class = functools.lru_cache(maxsize=256)(_of_type)
 
 
-MAX_CANDIDATES = 20
-MAX_REPAIRED_CHARS = 100_000
-
-_FENCE = re.compile(r"```[\w-]*+[ \t\r]*+\n?(.*?)```", re.DOTALL)
-_OPENER = re.compile(r"[{\[]")
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
-
-
 def strict_json(text: str) -> Json:
-    """Raises ValueError, also for what Python reads and a journal cannot hold, such as NaN."""
+    """Parse JSON. Values that Python accepts but a journal cannot hold, such as NaN, also raise ValueError."""
     try:
         return to_json(json.loads(text))
     except (BadValue, RecursionError) as error:
@@ -76,10 +79,10 @@ def strict_json(text: str) -> Json:
 
 
 def candidates(text: str) -> Iterator[Json]:
-    """The values in `text` that might be the answer, likeliest first."""
+    """Yield the JSON values in `text` that could be the answer, most likely first."""
     text = text.rpartition(THINK_CLOSE)[2].removeprefix("\ufeff")
     fenced = [found[1].strip() for found in _FENCE.finditer(text)]
-    # A model that corrects itself, or quotes the format first, ends on its answer.
+    # Later pieces come first, because a model that corrects itself or quotes the format ends with its answer.
     pieces = [text.strip(), *reversed(fenced), *reversed(list(_bracketed(text)))]
     for piece in list(dict.fromkeys(pieces))[:MAX_CANDIDATES]:
         try:
@@ -97,7 +100,7 @@ def _depth_change(token: str) -> int:
 
 
 def _bracketed(text: str) -> Iterator[str]:
-    """Outermost brackets only: a whole value inside one that never closes is a fragment."""
+    """Yield the outermost bracketed spans. A value inside a bracket that never closes is only a fragment."""
     position = 0
     while opener := _OPENER.search(text, position):
         depth = 0
@@ -119,24 +122,19 @@ def _repaired(piece: str) -> Iterator[Json]:
             value = strict_json(json_repair.repair_json(piece, skip_json_loads=True))
         except (ValueError, RecursionError):
             return
-        # Prose in braces is "repaired" to an empty object or a list of words.
+        # json_repair turns prose in braces into an empty object or a list of words, which is not an answer.
         if value and isinstance(value, dict) == piece.startswith("{"):
             yield value
 
 
-Check: TypeAlias = Callable[[Json], list[str]]
-
-CUT_OFF = "the reply was cut off by the length limit, so it must be shorter"
-
-
 class Reading(NamedTuple):
     value: Json
-    problems: list[str]  # none: the value is good
+    problems: list[str]  # Empty if the value is valid.
     lenient: bool = False
 
 
 def read_output(text: str, problems_of: Check, *, may_be_text: bool = False) -> Reading:
-    """The first value in `text` that has no problems, or else the likeliest with its problems."""
+    """Return the first valid value in `text`, or else the most likely value with its problems."""
     first: Reading | None = None
     try:
         value = strict_json(text)
@@ -158,7 +156,7 @@ def checker(schema: JsonObject, check: Check | None) -> Check:
 
 
 def takes_text(schema: JsonObject) -> bool:
-    """Asked for a string, a model often leaves out the quotes."""
+    """Whether bare text can be the answer. A model that is asked for a string often leaves out the quotes."""
     return schema.get("type") == "string" or "enum" in schema
 
 
@@ -168,7 +166,3 @@ def json_text(value: Json) -> str:
 
 def format_instructions(schema: JsonObject) -> str:
     return f"Give your answer as JSON alone, matching this JSON Schema:\n{json_text(schema)}"
-
-
-def feedback(problems: list[str], instructions: str) -> str:
-    return "\n".join(["That reply cannot be used:", *(f"- {problem}" for problem in problems), instructions]).strip()

@@ -1,9 +1,9 @@
-"""The one path of every model call, for chat and media alike. A call is one durable step, with all of this inside:
+"""The pipeline of every model call, for chat and media alike. A call is one durable step that runs these loops:
 
-for each hook                                                   ModelPipeline
+for each hook                                                           ModelPipeline
     for each endpoint of the fallback chain
         until the output is valid, showing the model its mistakes       ChatCall
-            until there is a reply, backing off or asking more plainly      EndpointCall
+            until there is a reply, backing off or simplifying          EndpointCall
                 reserve the budget, wait for the rate limits, send
 """
 
@@ -39,9 +39,9 @@ from hames.retries import FOR_THROTTLED_CALLS, pause_after, retry
 T = TypeVar("T")
 
 MAX_REFITS = 6
-LEAST_ROOM_TOKENS = 32
-# Estimates lean high, so a prompt is refused only if this share of it overflows. Nearer the edge, the server decides.
-SURE_SHARE = 0.8
+MIN_ROOM_TOKENS = 32
+# Token estimates are high, so Hames refuses a prompt only if this share of its estimate is already too long.
+CERTAIN_OVERFLOW_SHARE = 0.8
 _ITEMIZED = ("messages", "tools", "sent")
 
 log = logging.getLogger("hames.models")
@@ -50,25 +50,25 @@ log = logging.getLogger("hames.models")
 class ModelCall(NamedTuple):
     attempt: Attempt
     work: Work
-    model: str | None  # After routing. None is the default.
-    timeout_s: float | None = None  # These two override the entry's own.
+    model: str | None  # The name after routing. None means the default model.
+    timeout_s: float | None = None  # `timeout_s` and `retries` override the values in the model's entry.
     retries: int | None = None
 
 
 class ModelHook:
-    """The seam around every model call. Override either method."""
+    """The extension point around every model call. Override either method."""
 
     def route(self, model: str | None, work: Work) -> str | None:
-        """The model to ask in place of this one. It is part of the step's request, so it must not change on resume."""
+        """Return the model to call instead. The step records this name, so it must be the same on resume."""
         return model
 
     async def around(self, call: ModelCall, proceed: Callable[[], Awaitable[T]]) -> T:
-        """It runs inside the step, so a resume does not repeat it."""
+        """Wrap the call. This runs inside the step, so a resume does not repeat it."""
         return await proceed()
 
 
 class OneModel(ModelHook):
-    """Puts every question to one model, for a fork or an eval. Speech and embeddings keep their own."""
+    """Sends every chat call to one model, for a fork or an eval. Speech and embeddings keep their own models."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -87,7 +87,7 @@ class ModelPipeline:
         return replace(self, hooks=(*self.hooks, hook))
 
     def with_model(self, name: str, given: GivenModel) -> "ModelPipeline":
-        """A pipeline in which `name` means `given`. Other runs may mean another model by that name."""
+        """Return a pipeline in which `name` means `given`. Other runs may use that name for another model."""
         return replace(self, aliases={**self.aliases, name: self.router.name_of(given, name)})
 
     def names(self) -> set[str]:
@@ -118,20 +118,20 @@ class ModelPipeline:
         retries: int | None = None,
         files: Sequence[JsonObject] = (),
     ) -> Json:
-        """Text, or checked JSON under `output_schema`. What `check` finds is fed back like a schema's violations."""
+        """Return text, or JSON that matches `output_schema`. The model is asked to fix what `check` reports too."""
 
         def question(text: str) -> Question:
             messages = [system_message(system), user_message(text, files)] if system else [user_message(text, files)]
             return Question(messages, (), output_schema, check, temperature, max_tokens, timeout_s, retries)
 
-        async def summarize_piece(scope: Scope, name: str, text: str, length: int) -> str:
+        async def summarize_piece(name: str, text: str, length: int, scope: Scope) -> str:
             messages = [system_message(SUMMARY_INSTRUCTIONS), user_message(text)]
             piece = Question(messages, max_tokens=length, timeout_s=timeout_s, retries=retries)
             return (await self._chat_step(scope, name, model, piece)).text
 
         if on_overflow == "fail":
             return (await self._chat_step(scope, name, model, question(prompt))).output
-        room = scope.decide(f"{name}:room", lambda: self._room(model, question("")))
+        room = scope.decide(f"{name}:room", lambda: self._prompt_room(model, question("")))
         step, refits = name, 0
         while True:
             try:
@@ -141,11 +141,11 @@ class ModelPipeline:
                     fitted = await summarize(scope, step, prompt, room, summarize_piece)
                 return (await self._chat_step(scope, step, model, question(fitted))).output
             except ModelError as error:
-                # The server has less room than its entry says, or counts more tokens than the estimate.
+                # The server's window may be smaller than its entry says, or it may count more tokens than estimated.
                 refits += 1
                 room, step = min(room, estimate(prompt)) // 2, f"{name}:refit{refits}"
                 was_refused = error.code == "context_overflow" and error.path is not None
-                if not was_refused or refits > MAX_REFITS or room < LEAST_ROOM_TOKENS:
+                if not was_refused or refits > MAX_REFITS or room < MIN_ROOM_TOKENS:
                     raise
 
     async def chat(
@@ -171,14 +171,14 @@ class ModelPipeline:
         return await self._chat_step(scope, name, model, question)
 
     async def perform(self, call: ModelCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
-        """Call `ask` for each endpoint in turn, until one answers."""
+        """Run the hooks around the call, and call `ask` for each endpoint in turn until one answers."""
         proceed: Callable[[], Awaitable[T]] = partial(self._first_answer, call, ask)
         for hook in reversed(self.hooks):
             proceed = partial(hook.around, call, proceed)
         return await proceed()
 
     async def _first_answer(self, call: ModelCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
-        """If all fail, the error has every reason and the last code."""
+        """If every endpoint fails, the error lists every reason and has the code of the last failure."""
         chain, reasons = self.router.chain(call.model, call.work), []
         if call.work.endswith("embedding"):  # The vectors of two models cannot be compared.
             return await ask(EndpointCall(call, chain[0], has_fallback=False))
@@ -193,7 +193,7 @@ class ModelPipeline:
 
     async def _chat_step(self, scope: Scope, name: str, model: str | None, question: Question) -> Reply:
         model = self.route(model, "chat")
-        # A lone prompt is cheaper to store whole. A conversation repeats itself, so its items are stored once each.
+        # A single prompt is cheaper to store whole. Calls in a conversation repeat messages, so each is stored once.
         itemized = len(question.messages) > 2 or bool(question.tools)
 
         async def execute(attempt: Attempt) -> JsonObject:
@@ -217,19 +217,19 @@ class ModelPipeline:
         step.slot = self.router.slot(scope, model, "chat")
         return Reply.from_json(await scope.step(name, step))
 
-    def _room(self, model: str | None, empty: Question) -> int:
-        """The tokens that a prompt may have."""
+    def _prompt_room(self, model: str | None, empty: Question) -> int:
+        """Return how many tokens of the context window are left for the prompt."""
         spec = self.router.spec(self.route(model, "chat"))
         for_reply = empty.max_tokens or spec.max_tokens or min(spec.window // 4, 4096)
         room = spec.window - for_reply - estimate_request(empty.messages) - estimate(empty.output_schema)
-        if room < LEAST_ROOM_TOKENS:
+        if room < MIN_ROOM_TOKENS:
             message = f"the system prompt, schema and max_tokens leave no room in a window of {spec.window:,} tokens"
             raise ModelError(message, code="context_overflow")
         return room
 
 
 class EndpointCall:
-    """One call at one endpoint: its breaker, retries, rate limits and timeout."""
+    """One call to one endpoint, under that endpoint's circuit breaker, retries, rate limits and timeout."""
 
     def __init__(self, call: ModelCall, endpoint: ModelEndpoint, *, has_fallback: bool) -> None:
         self.attempt = call.attempt
@@ -248,9 +248,9 @@ class EndpointCall:
         simplify: Callable[[ModelError], bool],
         on_retry: Callable[[ModelError], None] | None = None,
     ) -> T:
-        """`simplify` may change a refused request to a plainer one. That is sent at once, and counts as no retry."""
+        """If `simplify` changes a refused request and returns True, it is resent at once without using a retry."""
 
-        async def send_plainly_enough() -> T:
+        async def send_until_accepted() -> T:
             while True:
                 try:
                     return await send()
@@ -268,10 +268,10 @@ class EndpointCall:
                 on_retry(error)
             await self._host.clock.sleep(pause_after(error, failures, self._host.random))
 
-        return await retry(send_plainly_enough, self._retries, pause, may_retry)
+        return await retry(send_until_accepted, self._retries, pause, may_retry)
 
     async def paced(self, send: Callable[[], Awaitable[T]], expected_tokens: int = 0) -> T:
-        """Send one request once the endpoint has room for it, and tell the breaker how it went."""
+        """Send one request when the endpoint's limits allow it, and report the outcome to the circuit breaker."""
         endpoint, limiter = self.endpoint, self.endpoint.limiter
         async with endpoint.slot_for(self.attempt.run.record.tenant):
             if limiter:
@@ -280,7 +280,7 @@ class EndpointCall:
                 result = await send()
             except ModelError as error:
                 await endpoint.breaker.note_failure(endpoint.masked(error), self._timeout_s)
-                if limiter and error.code == "throttled" and error.retryable:  # Other calls must hold back too.
+                if limiter and error.code == "throttled" and error.retryable:  # Other calls must wait too.
                     await limiter.pause(error.retry_after_s or FOR_THROTTLED_CALLS.first_s)
                 raise
         await endpoint.breaker.note_answer()
@@ -295,7 +295,7 @@ class EndpointCall:
 
 
 class ChatCall:
-    """What only chat needs: dialects, budgets for the reply, live output and the repair of invalid output."""
+    """The parts of a call that only chat needs: dialects, reply budgets, live output and repair of invalid output."""
 
     def __init__(self, attempt: Attempt, question: Question, record: CallRecord) -> None:
         self._attempt = attempt
@@ -306,7 +306,7 @@ class ChatCall:
         self._live = LiveOutput(attempt.emit)
 
     async def ask(self, call: EndpointCall) -> JsonObject:
-        """The step's output, as this endpoint gives it."""
+        """Ask one endpoint until its output is valid, and return the step's output."""
         endpoint, question, corrections = call.endpoint, self._question, list[Message]()
         try:
             await call.admit()
@@ -322,18 +322,17 @@ class ChatCall:
             problems = reading.problems
             self._record.note(output_mode=dialect.output_mode, problems=problems)
             if not problems:
-                self._attempt.detail["defence"] = (
-                    "feedback" if corrections else "lenient" if reading.lenient else "none"
-                )
+                unaided = "lenient" if reading.lenient else "none"
+                self._attempt.detail["defence"] = "feedback" if corrections else unaided
                 return self._output(endpoint, completion, reading)
             corrections = question.corrections(completion.text, problems, dialect)
-        raise _unusable(problems)
+        raise _invalid_output_error(problems)
 
     def _require_room(self, endpoint: ModelEndpoint) -> None:
-        """Some servers drop the start of a prompt that is too long, and say nothing."""
+        """Refuse a prompt that is too long, because some servers would silently drop its start."""
         if endpoint.spec.context_window or endpoint.spec.provider == "local":
             tokens = estimate_request(self._question.messages, self._question.tools)
-            if tokens * SURE_SHARE > endpoint.spec.window:
+            if tokens * CERTAIN_OVERFLOW_SHARE > endpoint.spec.window:
                 message = f"the input is about {tokens:,} tokens, and the context window is {endpoint.spec.window:,}"
                 raise failure("context_overflow", message)
 
@@ -345,36 +344,34 @@ class ChatCall:
         async def send() -> Completion:
             nonlocal request
             request = self._request(call.endpoint, dialect, corrections)
-            return await self._spend(call, request)
+            return await self._send_within_budget(call, request)
 
         def simplify(error: ModelError) -> bool:
             nonlocal dialect
-            plainer = step_down(request, error)
-            dialect = plainer or dialect
-            return plainer is not None
+            simpler = step_down(request, error)
+            dialect = simpler or dialect
+            return simpler is not None
 
         try:
             completion = await call.retrying(send, simplify)
         except ModelError as error:
-            raise _explained(error, self._question.messages) from None
+            raise _with_invisible_characters(error, self._question.messages) from None
         call.endpoint.remember(schema, dialect)
         return completion, dialect
 
     def _request(self, endpoint: ModelEndpoint, dialect: Dialect, corrections: Sequence[Message]) -> Request:
         request = self._question.request(endpoint.spec, dialect, corrections)
         request.id = f"req_{self._run.host.token()}"
-        request.messages = [_as_seen_by(endpoint, message) for message in request.messages]
+        request.messages = [_without_foreign_private(endpoint, message) for message in request.messages]
         self._live.start(show_text=not self._question.is_choice(dialect))
         wanted = self._is_watched() if endpoint.spec.stream is None else endpoint.spec.stream
         request.live = self._live if wanted and dialect.streams else None
         return request
 
-    def _is_watched(self) -> bool:
-        return self._run.store.notifications.is_watched(self._run.record.uid)
-
-    async def _spend(self, call: EndpointCall, request: Request) -> Completion:
+    async def _send_within_budget(self, call: EndpointCall, request: Request) -> Completion:
         endpoint, budget = call.endpoint, self._attempt.budget
-        await endpoint.prepare()
+        await endpoint.provider.prepare()
+        await endpoint.look_up_price()
         estimated = estimate_request(request.messages, request.tools) if budget.allowances or endpoint.limiter else 0
         expected = endpoint.expected_input(estimated) + endpoint.expected_output(request.max_tokens)
         reservation = spending.reserved(budget, endpoint, request, estimated) if budget.allowances else nullcontext()
@@ -424,21 +421,24 @@ class ChatCall:
         }
         return output | {"output": reading.value} if reading and not completion.calls else output
 
+    def _is_watched(self) -> bool:
+        return self._run.store.notifications.is_watched(self._run.record.uid)
 
-def _as_seen_by(endpoint: ModelEndpoint, message: Message) -> Message:
+
+def _without_foreign_private(endpoint: ModelEndpoint, message: Message) -> Message:
     if "private" in message and message["private"]["origin"] != endpoint.origin:
         return {name: value for name, value in message.items() if name != "private"}
     return message
 
 
-def _unusable(problems: list[str]) -> ModelError:
+def _invalid_output_error(problems: list[str]) -> ModelError:
     if problems == [CUT_OFF]:
         return failure("cut_off", "its output was cut off by the length limit; raise max_tokens")
     message = f"its output is not valid: {'; '.join(problems)}"
     return ModelError(message, code="invalid_output", details={"problems": problems})
 
 
-def _explained(error: ModelError, messages: Sequence[Message]) -> ModelError:
+def _with_invisible_characters(error: ModelError, messages: Sequence[Message]) -> ModelError:
     if error.code == "bad_request" and (found := invisible_characters(each["content"] for each in messages)):
         message = f"{error.message} (the prompt holds invisible characters: {', '.join(found)})"
         return ModelError(message, code=error.code, details=error.details)

@@ -1,4 +1,7 @@
-"""What tokens cost: by the entry's `price`, or else by genai-prices. An unknown model has no price, not one of 0."""
+"""Finds the price of a model's tokens, and warns about dollar budgets that cover a model with no price.
+
+The price comes from the entry's `price`, or else from genai-prices. An unknown model has no price, not a price of 0.
+"""
 
 import asyncio
 import functools
@@ -11,35 +14,30 @@ from urllib.parse import urlsplit
 from hames.definitions.agents import AgentSpec
 from hames.definitions.loading.project import Project
 from hames.definitions.models import ModelSpec, Price, fallback_chain
+from hames.definitions.workflow import tasks
 from hames.definitions.workflow.spec import WorkflowSpec
-from hames.definitions.workflow.tasks import (
-    AgentTask,
-    AudioTask,
-    DecisionTask,
-    PlanTask,
-    PromptedTask,
-    ToolTask,
-    WorkflowTask,
-)
 from hames.errors import Problem
 
-Pricer: TypeAlias = Callable[[int, int, int, int], float]  # of input, output, cached and cache-write tokens
+Pricer: TypeAlias = Callable[[int, int, int, int], float]  # Takes input, output, cached and cache-write tokens.
+Program: TypeAlias = AgentSpec | WorkflowSpec
 
 _PROVIDER_IDS = {"anthropic": "anthropic", "google": "google", "bedrock": "aws"}
 _VENDOR_MODEL = re.compile(r"gpt-\d|o\d|chatgpt|claude|gemini|grok|deepseek-(chat|reasoner)", re.IGNORECASE)
-_OWN_HOST = re.compile(r"[\d.]+|.*:.*|[^.]+|.*\.(local|internal)")
+_PRIVATE_HOST = re.compile(r"[\d.]+|.*:.*|[^.]+|.*\.(local|internal)")
 
 
 async def find_pricer(spec: ModelSpec) -> Pricer | None:
     if spec.price:
-        return functools.partial(_by_entry, spec.price)
+        return functools.partial(_cost_by_entry, spec.price)
     if spec.provider == "local":
-        return functools.partial(_by_entry, Price(input=0, output=0))
-    # An open model on one's own server costs nothing like a vendor's, and the list takes a second to load.
-    is_own = _OWN_HOST.fullmatch(urlsplit(spec.base_url or "").hostname or "") and not _VENDOR_MODEL.match(spec.model)
+        return functools.partial(_cost_by_entry, Price(input=0, output=0))
+    # Vendor prices do not apply to a self-hosted open model, and the price list takes a second to load.
+    is_own = _PRIVATE_HOST.fullmatch(urlsplit(spec.base_url or "").hostname or "") and not _VENDOR_MODEL.match(
+        spec.model
+    )
     if (is_own and spec.provider not in _PROVIDER_IDS) or not _has_price_list():
         return None
-    return await asyncio.to_thread(_listed, spec)
+    return await asyncio.to_thread(_pricer_from_list, spec)
 
 
 def how_to_price() -> str:
@@ -51,12 +49,12 @@ def _has_price_list() -> bool:
     return importlib.util.find_spec("genai_prices") is not None
 
 
-def _by_entry(price: Price, input_tokens: int, output_tokens: int, cached_tokens: int, _: int) -> float:
+def _cost_by_entry(price: Price, input_tokens: int, output_tokens: int, cached_tokens: int, _: int) -> float:
     discount = 0.0 if price.cached_input is None else (price.input - price.cached_input) * cached_tokens
     return (price.input * input_tokens - discount + price.output * output_tokens) / 1e6
 
 
-def _listed(spec: ModelSpec) -> Pricer | None:
+def _pricer_from_list(spec: ModelSpec) -> Pricer | None:
     from genai_prices import Usage, data_snapshot
 
     for provider_id, url in ((_PROVIDER_IDS.get(spec.provider), spec.base_url), (None, None)):
@@ -80,16 +78,15 @@ def _listed(spec: ModelSpec) -> Pricer | None:
     return price
 
 
-Program: TypeAlias = AgentSpec | WorkflowSpec
-
-
 async def price_warnings(project: Project) -> list[Problem]:
-    """Not problems, which would stop the rest of the project from running."""
+    """These are only warnings, because an error would stop the rest of the project from running."""
     entries = project.settings.models
     return [
         Problem(project.file_of(spec), place, f"model {name!r} has no price, so its calls would fail; {how_to_price()}")
         for spec, place in _dollar_budgets(project)
-        for name in sorted({name for each in _with_called(project, spec) for name in _charged_models(project, each)})
+        for name in sorted(
+            {name for each in _reachable_programs(project, spec) for name in _charged_models(project, each)}
+        )
         if await find_pricer(entries[name]) is None
     ]
 
@@ -103,8 +100,8 @@ def _dollar_budgets(project: Project) -> Iterator[tuple[Program, str]]:
             yield workflow, "dag.budget.usd"
 
 
-def _with_called(project: Project, first: Program) -> list[Program]:
-    """What a program calls spends from its budget too."""
+def _reachable_programs(project: Project, first: Program) -> list[Program]:
+    """Return `first` and every program that it calls, since they all spend from its budget."""
     found = [first]
     for spec in found:
         for called in _called_by(project, spec):
@@ -118,8 +115,8 @@ def _called_by(project: Project, spec: Program) -> Iterator[Program | None]:
         refs = {ref for stage in spec.stages or [spec.stage(None)] for ref in spec.refs(stage, ()).values()}
         yield from (project.agents.get(ref) for ref in refs if not project.tools.get(ref))
     else:
-        yield from (project.agents.get(task.agent) for task in spec.tasks if isinstance(task, AgentTask))
-        yield from (project.workflows.get(task.workflow) for task in spec.tasks if isinstance(task, WorkflowTask))
+        yield from (project.agents.get(task.agent) for task in spec.tasks if isinstance(task, tasks.AgentTask))
+        yield from (project.workflows.get(task.workflow) for task in spec.tasks if isinstance(task, tasks.WorkflowTask))
 
 
 def _charged_models(project: Project, spec: Program) -> Iterator[str]:
@@ -128,8 +125,8 @@ def _charged_models(project: Project, spec: Program) -> Iterator[str]:
         yield from fallback_chain(entries, name)
     if isinstance(spec, WorkflowSpec) and not project.tools.get("embed"):
         for task in spec.tasks:
-            if isinstance(task, ToolTask) and task.tool == "embed" and isinstance(task.args, dict):
-                yield from entries.keys() & {str(task.args.get("model", "default"))}  # it asks no fallback
+            if isinstance(task, tasks.ToolTask) and task.tool == "embed" and isinstance(task.args, dict):
+                yield from entries.keys() & {str(task.args.get("model", "default"))}  # Embeddings use no fallback.
 
 
 def _chat_models(spec: Program) -> Iterator[str]:
@@ -137,8 +134,8 @@ def _chat_models(spec: Program) -> Iterator[str]:
         yield from (spec.model, spec.agent.context.summary_model or spec.model)
         return
     for task in spec.tasks:
-        is_computed = isinstance(task, DecisionTask) and task.next_steps is not None
-        if isinstance(task, PromptedTask | PlanTask) and not is_computed:
+        is_computed = isinstance(task, tasks.DecisionTask) and task.next_steps is not None
+        if isinstance(task, tasks.PromptedTask | tasks.PlanTask) and not is_computed:
             yield task.model or "default"
-        elif isinstance(task, AudioTask) and task.tone:
+        elif isinstance(task, tasks.AudioTask) and task.tone:
             yield task.tone_model or "default"

@@ -1,4 +1,4 @@
-"""What a provider is given and gives back for one request, and the dialects in which a request can be put."""
+"""The provider interface: one request, its completion, and the dialects in which a request can be sent."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,12 +14,17 @@ from hames.models.messages import ToolDefinition as Tool  # The released signatu
 
 CONNECT_TIMEOUT_S = 10
 MAX_REPLY_BYTES = 8 * 1024 * 1024
-MAX_STREAM_BYTES = 256 * 1024 * 1024  # each token comes in an envelope of some 300 bytes
+MAX_STREAM_BYTES = 256 * 1024 * 1024  # Each streamed token arrives in an event of about 300 bytes.
+_ABOUT_FORMAT = re.compile(r"response_?format|json[_ ]?(schema|object|mode)|schema|structured|grammar|guided", re.I)
+_ABOUT_TOOLS = re.compile(
+    r"not support (tool|function)|(tools?|calling|use)\W+(is|are) not supp|--jinja|auto-tool", re.I
+)
+_ABOUT_STREAMS = re.compile(r"stream", re.I)
 
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
-    """How to put things to a server. It steps down as the server refuses them."""
+    """The protocol features to use with a server. `step_down` turns them off as the server refuses them."""
 
     output_mode: OutputMode
     native_tools: bool
@@ -30,22 +35,22 @@ class Dialect:
 
 @dataclass(slots=True)
 class Request:
-    """A provider notes what crossed the wire in the fields from `url` on, whether or not it then raises."""
+    """One request. The provider records the HTTP exchange in `url` and the fields after it, even if it then raises."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool]
-    output_schema: JsonObject | None  # for the provider to enforce, as far as the dialect says
+    output_schema: JsonObject | None  # The provider enforces this as far as the dialect allows.
     dialect: Dialect
     temperature: float | None
     max_tokens: int | None
-    files: Mapping[str, File]  # those of the messages, by digest
+    files: Mapping[str, File]  # The files attached to the messages, by digest.
     id: str = ""
-    live: LiveOutput | None = None  # set if the reply is to be streamed
+    live: LiveOutput | None = None  # Set if the reply should be streamed.
     url: str | None = None
     body: JsonObject | None = None
     status: int | None = None
     raw_reply: str | None = None
-    ignored_stream: bool = False  # for a provider that cannot then read the reply
+    ignored_stream: bool = False  # Set if the server ignored `stream` and the provider cannot read its reply.
 
     @property
     def prompt(self) -> str:
@@ -57,37 +62,30 @@ class Request:
 class RawCall:
     id: str | None
     name: str
-    arguments: Json  # JSON text, as a rule
+    arguments: Json  # Usually JSON text.
 
 
 @dataclass(slots=True)
 class Completion:
     text: str
     calls: list[RawCall] = field(default_factory=list)
-    stop_reason: str = "stop"  # or length, or content_filter
+    stop_reason: str = "stop"  # "stop", "length" or "content_filter".
     private: JsonObject | None = None
-    input_tokens: int | None = None  # cached ones included
-    output_tokens: int | None = None  # reasoning included
+    input_tokens: int | None = None  # Includes cached tokens.
+    output_tokens: int | None = None  # Includes reasoning tokens.
     cached_tokens: int = 0
     cache_write_tokens: int = 0
-    usd: float | None = None  # if the provider says
+    usd: float | None = None  # Set only if the provider reports a cost.
 
 
 class Provider(Protocol):
     async def prepare(self) -> None:
-        """Do what may be slow the first time, such as loading a model. It is not timed."""
+        """Do slow first-time work, such as loading a model. The call's timeout does not apply."""
 
     async def complete(self, request: Request) -> Completion:
-        """One attempt, with no retry. Raises a `ModelError`."""
+        """Make one attempt, with no retry. A failure raises `ModelError`."""
 
     async def close(self) -> None: ...
-
-
-_ABOUT_FORMAT = re.compile(r"response_?format|json[_ ]?(schema|object|mode)|schema|structured|grammar|guided", re.I)
-_ABOUT_TOOLS = re.compile(
-    r"not support (tool|function)|(tools?|calling|use)\W+(is|are) not supp|--jinja|auto-tool", re.I
-)
-_ABOUT_STREAMS = re.compile(r"stream", re.I)
 
 
 def first_dialect(spec: ModelSpec) -> Dialect:
@@ -97,20 +95,20 @@ def first_dialect(spec: ModelSpec) -> Dialect:
 
 
 def step_down(request: Request, error: ModelError) -> Dialect | None:
-    """A plainer way to put a request, if the server's complaint is about how it was put."""
-    dialect, said = request.dialect, error.message
+    """Return a simpler dialect if the server's error is about a protocol feature, or else None."""
+    dialect, message = request.dialect, error.message
     if request.ignored_stream and dialect.streams:
         return replace(dialect, streams=False)
     if error.code != "bad_request" and error.details.get("status") != 500:
         return None
-    if request.max_tokens and dialect.max_tokens_field == "max_tokens" and "max_completion_tokens" in said:
+    if request.max_tokens and dialect.max_tokens_field == "max_tokens" and "max_completion_tokens" in message:
         return replace(dialect, max_tokens_field="max_completion_tokens")
-    if request.live and dialect.stream_options and "stream_options" in said:
+    if request.live and dialect.stream_options and "stream_options" in message:
         return replace(dialect, stream_options=False)
-    if request.live and error.code == "bad_request" and _ABOUT_STREAMS.search(said.replace("upstream", "")):
+    if request.live and error.code == "bad_request" and _ABOUT_STREAMS.search(message.replace("upstream", "")):
         return replace(dialect, streams=False)
-    if request.tools and _ABOUT_TOOLS.search(said):
+    if request.tools and _ABOUT_TOOLS.search(message):
         return replace(dialect, native_tools=False)
-    if request.output_schema is not None and _ABOUT_FORMAT.search(said):
+    if request.output_schema is not None and _ABOUT_FORMAT.search(message):
         return replace(dialect, output_mode="json" if dialect.output_mode == "schema" else "prompt")
     return None

@@ -1,4 +1,7 @@
-"""What a caller wants, how that is put to a server, and whether a reply gives it. There is no I/O here."""
+"""Turns a caller's question into a request, and checks the reply. This module does no I/O.
+
+Without native tool calls, the model replies with a JSON "choice": {"tool": ..., "args": ...} or {"answer": ...}.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +15,9 @@ from hames.models.outputs import Check, Reading, json_text
 from hames.models.provider import Completion, Dialect, RawCall, Request
 from hames.models.tool_calls import inline_references, wire_schema
 
-EMBEDDED_MAX_TOKENS = 1024  # small models can run on for ever
+EMBEDDED_MAX_TOKENS = 1024  # Small models may never stop by themselves.
 MAX_ECHOED_CHARS = 8000
+REMINDER = 'Reply with JSON alone: {"tool": NAME, "args": {...}} to call a tool, or {"answer": ...} to answer.'
 
 
 @dataclass(slots=True)
@@ -30,7 +34,7 @@ class Question:
     detail: JsonObject = field(default_factory=dict)
 
     def is_choice(self, dialect: Dialect) -> bool:
-        """Whether replies go through the schema of tool calls. With no tool left, a model would imitate its last."""
+        """Whether the reply must be a choice. A model imitates its earlier calls even when it has no tools left."""
         return not dialect.native_tools and (bool(self.tools) or any(each["role"] == "tool" for each in self.messages))
 
     def request(self, spec: ModelSpec, dialect: Dialect, corrections: Sequence[Message]) -> Request:
@@ -41,7 +45,7 @@ class Question:
             tools, schema = (), choice_schema(tools, schema)
         elif schema is not None and (tools or dialect.output_mode != "schema"):
             messages = with_instructions(messages, outputs.format_instructions(schema))
-            # A format that the server enforces leaves the model no way to call a tool, and JSON mode gives objects.
+            # An enforced format would stop the model from calling a tool, and JSON mode can only produce objects.
             schema = None if tools or schema.get("type", "object") != "object" else schema
         return Request(
             [*messages, *corrections] if corrections else messages,
@@ -54,7 +58,7 @@ class Question:
         )
 
     def read(self, completion: Completion, dialect: Dialect) -> Reading | None:
-        """None if there is nothing to check. A choice is unwrapped in `completion`, as if it had been native."""
+        """Check a reply, or return None if it needs no check. A choice becomes a native reply in `completion`."""
         schema, is_choice = self.output_schema, self.is_choice(dialect)
         if completion.calls or (schema is None and not is_choice):
             return None
@@ -64,7 +68,7 @@ class Question:
         if not is_choice:
             return outputs.read_output(completion.text, problems_of, may_be_text=outputs.takes_text(schema or {}))
         reading = outputs.read_output(completion.text, choice_checker(problems_of))
-        if reading.problems and not self.tools:  # there is nothing to choose, so a bare answer will do
+        if reading.problems and not self.tools:  # With no tool to choose, a bare answer is accepted.
             may_be_text = schema is None or outputs.takes_text(schema)
             return outputs.read_output(completion.text, problems_of, may_be_text=may_be_text)
         if reading.problems:
@@ -77,13 +81,11 @@ class Question:
         return reading._replace(value=choice["answer"])
 
     def corrections(self, text: str, problems: list[str], dialect: Dialect) -> list[Message]:
-        """The turns that show a model its mistake."""
+        """Return the messages that show the model its mistake and ask it to try again."""
         reminder = REMINDER if self.is_choice(dialect) else outputs.format_instructions(self.output_schema or {})
         echo = shorten(text, MAX_ECHOED_CHARS) if text.strip() else "(nothing)"
-        return [assistant_message(echo), user_message(outputs.feedback(problems, reminder))]
-
-
-REMINDER = 'Reply with JSON alone: {"tool": NAME, "args": {...}} to call a tool, or {"answer": ...} to answer.'
+        feedback = "\n".join(["That reply cannot be used:", *(f"- {problem}" for problem in problems), reminder])
+        return [assistant_message(echo), user_message(feedback.strip())]
 
 
 def choice_schema(tools: Sequence[ToolDefinition], output_schema: JsonObject | None) -> JsonObject:
@@ -96,7 +98,7 @@ def choice_schema(tools: Sequence[ToolDefinition], output_schema: JsonObject | N
 
 
 def _embeddable(schema: JsonObject) -> JsonObject:
-    """References that are left would point at nothing inside another schema. The original is checked later."""
+    """A `$ref` would break inside another schema, so such a schema is reduced to its type and checked later."""
     return {"type": schema.get("type", "object")} if '"$ref":' in json_text(schema) else schema
 
 
@@ -108,7 +110,7 @@ def instructions(tools: Sequence[ToolDefinition], output_schema: JsonObject | No
 
 
 def _signature(schema: JsonObject) -> str:
-    """Short, since the small models that need this read slowly."""
+    """Describe a tool's arguments briefly, because the small models that need this text read slowly."""
     properties = wire_schema(schema)["properties"]
     return json_text({name: _brief(each) for name, each in properties.items()})
 
@@ -119,7 +121,7 @@ def _brief(schema: Json) -> Json:
 
 
 def as_plain_turns(messages: Sequence[Message], *, answers_are_json: bool) -> list[Message]:
-    """The conversation as the model would have written it under this scheme, with no role that it does not know."""
+    """Rewrite tool calls and answers as choices, and tool results as user messages."""
     plain: list[Message] = []
     for message in messages:
         if message["role"] == "tool":
@@ -137,7 +139,7 @@ def as_plain_turns(messages: Sequence[Message], *, answers_are_json: bool) -> li
 
 
 def choice_checker(answer_problems: Check) -> Check:
-    """A call's arguments are left to whoever runs the tool, as with native calls."""
+    """Check a choice. As with native calls, the code that runs the tool validates the arguments."""
 
     def problems(choice: Json) -> list[str]:
         if isinstance(choice, dict) and isinstance(choice.get("tool"), str):

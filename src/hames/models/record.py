@@ -1,7 +1,7 @@
 """The record of a model call, which is the `detail` of its step. Its fields are a stored format.
 
-`attempts` has one object for each request sent. In a conversation, the long lists of a request's body move to `sent`,
-whose items the journal stores once however many calls repeat them; `exact_request` puts them back.
+`attempts` has one object for each request sent. In a conversation, the long lists in a request body move to `sent`. The
+journal stores each item of `sent` once, however many calls repeat it. `exact_request` rebuilds the body.
 """
 
 import base64
@@ -27,9 +27,7 @@ class CallRecord:
         body = request.body and _without_files(request.body, request)
         fields = {
             "request_id": request.id,
-            "entry": endpoint.name,
-            "provider": endpoint.spec.provider,
-            "model": endpoint.spec.model,
+            **endpoint.labels(),
             "url": request.url,
             "request": body,
             "status": request.status,
@@ -43,13 +41,11 @@ class CallRecord:
         self._attempts.append(attempt)
 
     def add_skipped(self, endpoint: ModelEndpoint, error: ModelError) -> None:
-        self._attempts.append(
-            {"entry": endpoint.name, "provider": endpoint.spec.provider, "model": endpoint.spec.model}
-        )
+        self._attempts.append(endpoint.labels())
         self.note_error(error)
 
     def note(self, **fields: object) -> None:
-        """Add to the latest attempt."""
+        """Add fields to the latest attempt."""
         self._attempts[-1] |= fields
 
     def note_error(self, error: ModelError) -> None:
@@ -75,13 +71,13 @@ class CallRecord:
 
 
 def exact_request(detail: JsonObject, attempt: JsonObject) -> JsonObject | None:
-    """The body that one of a detail's attempts sent, or None if it sent nothing."""
+    """Return the body that one attempt sent, or None if it sent nothing."""
     lists = {name: detail["sent"][start:stop] for name, (start, stop) in attempt.get("spans", {}).items()}
     return attempt["request"] | lists if "request" in attempt else None
 
 
 def _without_files(body: JsonObject, request: Request) -> JsonObject:
-    """A file is in the store already, so its digest stands for its bytes."""
+    """Replace each file's bytes with its digest, because the file is already in the store."""
     if not request.files:
         return body
     data = encode(body)

@@ -1,4 +1,4 @@
-"""From a model's name to its endpoint and those of its fallbacks. To add a provider, extend `_open`."""
+"""Resolves a model's name to its endpoint and its fallback endpoints. To add a provider, extend `_open`."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -28,7 +28,7 @@ class GivenModel(Protocol):
 
 
 class ModelRouter:
-    """A process has one, so that its runs share connections, rate limits and breakers."""
+    """Each process has one router, so that its runs share connections, rate limits and circuit breakers."""
 
     def __init__(
         self, host: Host, entries: Mapping[str, ModelSpec], folder: Path, given: Mapping[str, GivenModel] | None = None
@@ -37,12 +37,12 @@ class ModelRouter:
         self._folder = folder
         self._specs = dict(entries)
         self._stand_ins: dict[str, Provider | None] = {}
-        self._endpoints: dict[tuple[str, str], ModelEndpoint] = {}  # By the entry's name and its model.
+        self._endpoints: dict[tuple[str, str], ModelEndpoint] = {}  # Keyed by entry name and model.
         self._generated_names: dict[tuple[str, str, int], str] = {}
         self._opened: list[Provider] = []
         self._embedded = EmbeddedModels()
         for name, model in (given or {}).items():
-            self._specs[name], self._stand_ins[name] = self._linked(model), model._stand_in
+            self._specs[name], self._stand_ins[name] = self._spec_with_fallback(model), model._stand_in
 
     async def close(self) -> None:
         for provider in self._opened:
@@ -53,8 +53,8 @@ class ModelRouter:
         return {name for name in self._specs if "#" not in name}
 
     def name_of(self, given: GivenModel, stem: str | None = None) -> str:
-        """Add a model under a name of its own. What follows `#` depends on the order of use, so no request holds it."""
-        spec = self._linked(given)
+        """Register a model under a unique name. The part after `#` depends on call order, so steps never record it."""
+        spec = self._spec_with_fallback(given)
         identity = stem or spec.model, repr(dict(spec)), id(given._stand_in)
         if identity not in self._generated_names:
             name = self._generated_names[identity] = f"{identity[0]}#{len(self._generated_names) + 1}"
@@ -68,7 +68,7 @@ class ModelRouter:
         return self._specs[name]
 
     def chain(self, model: str | None, work: Work) -> list[ModelEndpoint]:
-        """An entry and its fallbacks. With none named, an embedded default gives way to the model for this work."""
+        """Return an entry's endpoint and its fallbacks. `suited_to` picks the embedded model for this kind of work."""
         self.spec(model)
         names = fallback_chain(self._specs, model or DEFAULT)
         if work not in ("chat", "vision") and any(map(self._stand_ins.get, names)):
@@ -78,17 +78,17 @@ class ModelRouter:
     def slot(
         self, scope: Scope, model: str | None, work: Work
     ) -> Callable[[], AbstractAsyncContextManager[None]] | None:
-        """What a step holds while it uses an embedded model. An unknown model has none, and fails inside its step."""
+        """Return the slot that a step holds to use an embedded model. An unknown name fails later, in the step."""
         spec = self._specs.get(model or DEFAULT)
         return self._embedded.slot(scope, suited_to(work, spec, was_named=model is not None)) if spec else None
 
     async def embedded_url(self, spec: ModelSpec, work: Work) -> str | None:
-        """Start the embedded server for this work, if the model is an embedded one."""
+        """Start the embedded server for this work and return its URL, or return None if the model is not embedded."""
         if spec.provider != "local":
             return None
         return await self._embedded.endpoint(spec, self._folder, DEFAULTS[work][0])
 
-    def _linked(self, given: GivenModel) -> ModelSpec:
+    def _spec_with_fallback(self, given: GivenModel) -> ModelSpec:
         if given.fallback is None:
             return given.spec
         return given.spec.model_copy(update={"fallback": self.name_of(given.fallback)})
@@ -100,7 +100,7 @@ class ModelRouter:
         return self._endpoints[name, spec.model]
 
     def _open(self, spec: ModelSpec) -> Provider:
-        """Providers are imported here, since aiohttp alone would slow every command down."""
+        """Providers are imported lazily, because importing aiohttp would slow down every command."""
         if spec.provider in ("openai", "local"):
             from hames.models.providers.chat import ChatClient
 

@@ -1,16 +1,28 @@
-"""Token estimates that need no tokenizer. They lean high, and most of all for text that is not English prose."""
+"""Estimates tokens without a tokenizer, and fits a long text into a budget by truncating or summarizing it.
 
-import itertools
+The estimates are high on purpose, most of all for text that is not English prose.
+"""
+
 import string
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import TypeAlias
 
 from hames.errors import ModelError
 from hames.journal.values import Json, JsonObject, encode
 from hames.kernel.scope import Scope
 
-MESSAGE_TOKENS = 5  # a role and its delimiters
-FILE_TOKENS = 1600  # about the most that providers count for an image
+MESSAGE_TOKENS = 5  # The tokens of a role and its delimiters.
+FILE_TOKENS = 1600  # Roughly the most that providers count for an image.
+SUMMARY_INSTRUCTIONS = (
+    "Summarize this part of a longer text. Keep its names, numbers, dates and conclusions. "
+    "Reply with the summary alone."
+)
+OMISSION = "\n[... text left out ...]\n"
+MAX_PIECES = 500
+MAX_ROUNDS = 5
+PIECES_AT_ONCE = 4
+SHORTEST_SUMMARY_TOKENS = 64
 
 _ASCII = bytes(range(128))
 _LETTERS_AND_SPACE = f"{string.ascii_letters} ".encode()
@@ -18,9 +30,11 @@ _KINDS = bytes.maketrans(
     (string.ascii_lowercase + string.ascii_uppercase + string.digits).encode(), b"a" * 26 + b"A" * 26 + b"0" * 10
 )
 
+Summarize: TypeAlias = Callable[[str, str, int, Scope], Awaitable[str]]  # Takes a step name, a text and max_tokens.
+
 
 def estimate(value: Json) -> int:
-    """The tokens of a text, or of any other value as JSON."""
+    """Estimate the tokens of a text, or of any other value written as JSON."""
     data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else encode(value)
     others = data.translate(None, _LETTERS_AND_SPACE)
     wide_bytes = 0 if others.isascii() else len(others.translate(None, _ASCII))
@@ -40,7 +54,7 @@ def estimate_request(messages: Iterable[JsonObject], tools: Iterable[JsonObject]
 
 
 def fitting_chars(text: str, tokens: int) -> int:
-    """The length of the longest start of `text` that is within `tokens`."""
+    """Return the length of the longest prefix of `text` that fits in `tokens`."""
     low, high = 0, min(len(text), tokens * 4)
     while low < high:
         middle = (low + high + 1) // 2
@@ -48,49 +62,34 @@ def fitting_chars(text: str, tokens: int) -> int:
     return low
 
 
-Summarize: TypeAlias = Callable[[Scope, str, str, int], Awaitable[str]]  # of a step's name, a text and max_tokens
-
-SUMMARY_INSTRUCTIONS = (
-    "Summarize this part of a longer text. Keep its names, numbers, dates and conclusions. "
-    "Reply with the summary alone."
-)
-OMISSION = "\n[... text left out ...]\n"
-MAX_PIECES = 500
-MAX_ROUNDS = 5
-PIECES_AT_ONCE = 4
-SHORTEST_SUMMARY_TOKENS = 64
-
-
 def truncate(text: str, room: int) -> str:
     if estimate(text) <= room:
         return text
     room -= estimate(OMISSION) + 2
-    head, _, tail = _ends(text, room * 2 // 3, room // 3)
+    head, _, tail = _split_off_ends(text, room * 2 // 3, room // 3)
     return head + OMISSION + tail
 
 
 async def summarize(scope: Scope, name: str, text: str, room: int, summarize_piece: Summarize) -> str:
-    """Replace the middle by summaries of its pieces, and those by their summaries, until it fits."""
+    """Replace the middle of `text` with summaries, and summarize those again until the text fits in `room`."""
     if estimate(text) <= room:
         return text
-    head, middle, tail = _ends(text, room // 8, room // 8)
+    head, middle, tail = _split_off_ends(text, room // 8, room // 8)
     room_left = room - estimate(head) - estimate(tail) - 4
     for round_number in range(1, MAX_ROUNDS + 1):
         pieces = _split(middle, room * 3 // 4)
         length = min(max(room_left // len(pieces), SHORTEST_SUMMARY_TOKENS), room // 4)
-        steps = (f"{name}:summary{round_number}.{number}" for number in itertools.count(1))
-        bodies = [_piece(summarize_piece, step, piece, length) for step, piece in zip(steps, pieces, strict=False)]
+        bodies = [
+            partial(summarize_piece, f"{name}:summary{round_number}.{number}", piece, length)
+            for number, piece in enumerate(pieces, 1)
+        ]
         middle = "\n\n".join(await scope.gather(bodies, concurrency=PIECES_AT_ONCE))
         if estimate(middle) <= room_left:
             return f"{head}\n{middle}\n{tail}"
     raise ModelError(f"the input is still too long after {MAX_ROUNDS} rounds of summaries", code="context_overflow")
 
 
-def _piece(summarize_piece: Summarize, name: str, text: str, length: int) -> Callable[[Scope], Awaitable[str]]:
-    return lambda scope: summarize_piece(scope, name, text, length)
-
-
-def _ends(text: str, head_tokens: int, tail_tokens: int) -> tuple[str, str, str]:
+def _split_off_ends(text: str, head_tokens: int, tail_tokens: int) -> tuple[str, str, str]:
     start = fitting_chars(text, head_tokens)
     stop = len(text) - fitting_chars(text[start:][-4 * tail_tokens :][::-1], tail_tokens)
     return text[:start], text[start:stop], text[stop:]

@@ -1,4 +1,4 @@
-"""Tools as providers accept them, and calls as callers can rely on them."""
+"""Converts tool definitions to the form that providers accept, and normalizes the tool calls in their replies."""
 
 import hashlib
 import re
@@ -12,7 +12,7 @@ from hames.models.provider import Completion, RawCall
 
 MAX_NAME_CHARS = 64
 MAX_INLINED_REFERENCES = 200
-ID_CHARS = 9  # Mistral takes no other length
+ID_CHARS = 9  # Mistral accepts no other length.
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _DEFINITIONS = ("$defs", "definitions")
@@ -28,13 +28,13 @@ def wire_name(name: str) -> str:
 
 
 def wire_schema(schema: JsonObject) -> JsonObject:
-    """A tool's input schema, in the form that the most servers take."""
+    """Return a tool's input schema in the form that most servers accept."""
     whole = {key: value for key, value in inline_references(schema).items() if key != "$schema"}
     return {"type": "object", "properties": {}} | whole
 
 
 def inline_references(schema: JsonObject) -> JsonObject:
-    """Many servers follow no `$ref`. A schema that is recursive, or would grow too much, stays as it is."""
+    """Inline each `$ref`, which many servers ignore. A recursive or very large schema is returned unchanged."""
     inlined = 0
 
     def expand(node: Json) -> Json:
@@ -67,7 +67,7 @@ def _target(schema: Json, reference: str) -> Json:
 def settle_calls(
     completion: Completion, tools: Sequence[ToolDefinition], history: Sequence[Message], new_id: Callable[[], str]
 ) -> list[JsonObject]:
-    """Give each call its tool's own name, an id of its own, and either whole arguments or an error."""
+    """Give each call its tool's real name, a unique id, and either complete arguments or an error."""
     names = {wire_name(tool["name"]): tool["name"] for tool in tools} | {tool["name"]: tool["name"] for tool in tools}
     taken = {call["id"] for message in history for call in message.get("tool_calls", ())}
     settled = []
@@ -92,10 +92,10 @@ def _arguments(call: RawCall, cut_off: bool) -> JsonObject:
 
 
 def _parse(text: str, *, lenient: bool) -> Json:
-    """The text itself if it holds no single value."""
+    """Return the one JSON value in `text`, or `text` itself if there is not exactly one."""
     try:
         value = strict_json(text)
-        return strict_json(value) if isinstance(value, str) else value  # some servers encode twice
+        return strict_json(value) if isinstance(value, str) else value  # Some servers encode twice.
     except ValueError:
         found = list(candidates(text)) if lenient and is_balanced(text) else []
         return found[0] if found and all(each == found[0] for each in found) else text

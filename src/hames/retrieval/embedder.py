@@ -19,9 +19,9 @@ log = logging.getLogger("hames.agents")
 
 
 def load_embedder() -> Callable[[str], bytes]:
-    """It gives a unit vector of little-endian float32."""
+    """Return a function that embeds a text as a unit vector of little-endian float32 values."""
     files = _fetch("onnx/model_quantized.onnx"), _fetch("tokenizer.json")
-    # More threads would spin against the worker on a busy machine.
+    # More threads would busy-wait and compete with the worker for the CPU.
     model = SentenceModel(*files, threads=1, max_tokens=MAX_TOKENS)
 
     @functools.lru_cache(CACHED_TEXTS)

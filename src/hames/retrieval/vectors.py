@@ -1,4 +1,4 @@
-"""Search by meaning, where it can be had. Where it cannot, callers go on with keywords and record why."""
+"""Embeds texts for search by meaning. If that is not possible, callers use keywords only and record the reason."""
 
 import asyncio
 import functools
@@ -10,14 +10,14 @@ from hames.kernel.host import Host
 
 log = logging.getLogger("hames.agents")
 
-MAX_CHARS = 2000  # more than the model reads
+MAX_CHARS = 2000  # This is more than the model reads.
 LOAD_WAIT_S = 60
 _NO_EXTRA = "the memory extra is not installed"
 _loading = threading.Lock()
 
 
 class NoVectors(Exception):
-    """Its text is the reason."""
+    """Search by meaning is not available. The message says why."""
 
 
 async def embed(host: Host, texts: Sequence[str]) -> list[bytes]:
@@ -42,9 +42,9 @@ async def embed_query(host: Host, text: str, *, enabled: bool) -> bytes:
 
 
 def _is_latin(text: str) -> bool:
-    """The model was trained on English. To it, any two texts in Chinese are alike."""
-    letters = [sign for sign in text[:MAX_CHARS] if sign.isalpha()]
-    return sum(sign < "\u0250" for sign in letters) > 0.7 * len(letters)
+    """The model was trained on English, so it gives similar vectors for any two texts in Chinese, for example."""
+    letters = [char for char in text[:MAX_CHARS] if char.isalpha()]
+    return sum(char < "\u0250" for char in letters) > 0.7 * len(letters)
 
 
 def _load_once() -> Callable[[str], bytes] | str:
@@ -54,7 +54,7 @@ def _load_once() -> Callable[[str], bytes] | str:
 
 @functools.cache
 def _load() -> Callable[[str], bytes] | str:
-    """The model, or why there is none. It never changes, so all of a process's runs share it."""
+    """Return the model, or the reason why it cannot be loaded. All runs in a process share the result."""
     try:
         from hames.retrieval.embedder import load_embedder
 

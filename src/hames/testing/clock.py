@@ -12,7 +12,7 @@ from hames.definitions.base import seconds
 
 
 class MovableClock(Clock):
-    """A clock that a test can move ahead. In between it ticks like the real one, so short pauses pass unaided."""
+    """A clock that a test can move ahead. It also runs in real time, so short pauses end by themselves."""
 
     def __init__(self, start: float | None = None) -> None:
         self._offset_s = 0.0 if start is None else start - time.time()

@@ -12,17 +12,17 @@ from hames.models.provider import Completion, RawCall, Request
 
 
 class ScriptedModel(Model):
-    """Gives its replies in order, through the same checks, retries and budgets as a real model's.
+    """Gives its replies in order, through the same checks, retries and budgets as a real model.
 
-    A reply is text, a value to send as JSON, a `ScriptedModel.call(...)` or a list of them, an exception to raise,
-    or a function of the request that returns one of these. A function that comes last answers all further requests.
+    A reply is text, a value to send as JSON, a `ScriptedModel.call(...)` or a list of them, an exception to raise, or a
+    function of the request that returns one of these. A function that comes last answers all further requests.
 
-    `requests` keeps them all. Of a request, only `prompt`, `messages`, `tools` and `output_schema` are public.
+    `requests` lists every request. Only their `prompt`, `messages`, `tools` and `output_schema` are public.
     """
 
     def __init__(self, *replies: Any, **entry: Any) -> None:
-        entry = {"model": "scripted", "base_url": "http://scripted"} | entry
-        super().__init__(**entry)
+        defaults: dict[str, Any] = {"model": "scripted", "base_url": "http://scripted"}
+        super().__init__(**defaults | entry)
         self.requests: list[Request] = []
         self._stand_in = _Script(replies, self.requests)
 

@@ -1,4 +1,4 @@
-"""An exported run as a test."""
+"""Replays an exported run as a test."""
 
 import asyncio
 from collections.abc import Iterable
@@ -15,10 +15,10 @@ def replay(
     strict: bool = False,
     include: Iterable[object] = (),
 ) -> Any:
-    """Replay a file of `hames export` on a project's definitions, and return the output that they come to.
+    """Replay a file from `hames export` against a project's definitions, and return the resulting output.
 
-    Raises an `AssertionError` with the first difference. With `strict`, the run must also end as it did. `include`
-    adds workflows, agents and tools from outside the project's folders. It may be called from any test, async or not.
+    Raises an `AssertionError` with the first difference. With `strict`, the run must also end as it did. `include` adds
+    workflows, agents and tools from outside the project's folders. Both sync and async tests can call this.
     """
     from hames.runs.recordings import replay_file
 

@@ -1,6 +1,6 @@
-"""Makes room in the window. The user's goal and constraints are noted first, then what leaves is summarised.
+"""Makes room in the window: extracts the user's goal and constraints, then summarises the blocks that leave.
 
-Memory changes once, after every call has succeeded, so a summariser that fails changes nothing.
+Memory changes only once, after every model call has succeeded, so a failed summary changes nothing.
 """
 
 import logging
@@ -28,8 +28,8 @@ SUMMARISE = (
 MERGE_BACKBONE = "Shorten the user's goals and constraints below. Keep each, unless a later one replaces it."
 MERGE_SUMMARIES = "Merge the summaries below, oldest first, into one. Keep exact names, ids and numbers."
 
-SOURCE_SHARE = 0.65  # of the summariser's room; the rest is for the backbone
-LAYERS = 3  # summaries that fit before the older ones are merged
+SOURCE_SHARE = 0.65  # The share of the summariser's room for the text. The rest is for the backbone.
+MAX_SUMMARIES = 3  # How many summaries fit before the older ones are merged.
 
 
 class Compactor:
@@ -41,7 +41,7 @@ class Compactor:
         self._memory = conversation.memory
 
     async def make_room(self, scope: Scope, window: Window) -> bool:
-        """Whether anything left the window."""
+        """Compact until the window has room, and return whether any block left it."""
         before = self._memory.start
         try:
             while (point := window.compaction_point(self._memory)) > self._memory.start:
@@ -53,23 +53,22 @@ class Compactor:
 
     async def _compact(self, scope: Scope, window: Window, point: int) -> None:
         memory = self._memory
-        leaving = _first_that_fit(
-            memory.between(memory.start, point), Window(self._budget, SUMMARISE).share(SOURCE_SHARE)
-        )
+        source_tokens = Window(self._budget, SUMMARISE).share(SOURCE_SHARE)
+        leaving = _first_that_fit(memory.between(memory.start, point), source_tokens)
         backbone, allowance = memory.backbone, window.share(BACKBONE_SHARE)
-        if said := [block.text() for block in leaving if block.by_user]:  # never a tool's words
+        if said := [block.text() for block in leaving if block.by_user]:  # Tool output must never set a goal.
             noted = await self._ask(scope, ":backbone", EXTRACT, said, allowance // 2)
             if noted.strip(". ").upper() != "NONE" and noted not in backbone:
                 backbone = [*backbone, noted]
         backbone = await self._condense(scope, ":backbone", MERGE_BACKBONE, backbone, allowance)
         allowance = window.share(SUMMARY_SHARE)
-        summary = await self._ask(scope, "", SUMMARISE, [block.text() for block in leaving], allowance // LAYERS)
+        summary = await self._ask(scope, "", SUMMARISE, [block.text() for block in leaving], allowance // MAX_SUMMARIES)
         summaries = await self._condense(scope, ":merge", MERGE_SUMMARIES, [*memory.summaries, summary], allowance)
         start = memory.start + len(leaving)
         await self._conversation.change(scope, start=start, backbone=backbone, summaries=summaries)
 
     async def _condense(self, scope: Scope, name: str, task: str, pieces: list[str], allowance: int) -> list[str]:
-        """Over its allowance, all but the newest piece of a list become one."""
+        """If the pieces exceed their allowance, merge all but the newest into one."""
         if len(pieces) < 2 or estimate("\n".join(pieces)) <= allowance:
             return pieces
         return [await self._ask(scope, name, task, pieces[:-1], allowance // 2 - 1), pieces[-1]]
@@ -89,7 +88,7 @@ class Compactor:
 
 
 def _first_that_fit(blocks: Sequence[Block], tokens: int) -> Sequence[Block]:
-    """At least one."""
+    """Return the first blocks that fit in `tokens`, and always at least one."""
     for count, block in enumerate(blocks):
         tokens -= block.tokens
         if tokens < 0:

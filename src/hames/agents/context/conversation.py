@@ -1,8 +1,8 @@
-"""An agent's memory during one run, and how it passes from turn to turn of a thread.
+"""An agent's memory during one run, and how it passes from one turn of a thread to the next.
 
-On a thread, each change is a step of type `memory`. The next turn folds those steps, so it gets all that happened
-however this one ends, and files the new blocks in the store. Only ended turns are filed, and a turn with a later one
-is never retried, so filed blocks are final and a journal may refer to them by position.
+On a thread, each change is a step of type `memory`. The next turn folds those steps, so it sees all that happened
+however this turn ended, and it saves the new blocks in the store. Only ended turns are saved, and a turn is never
+retried once a later turn exists. So saved blocks are final, and a journal can refer to them by position.
 """
 
 from hames.agents.context.memory import Block, Memory, describe_failure
@@ -31,27 +31,26 @@ _ENDINGS = (Kind.STEP_DONE, Kind.STEP_FAILED, Kind.WITHDRAWN)
 class Conversation:
     def __init__(self, memory: Memory, filed: "FiledBlocks | None" = None) -> None:
         self.memory = memory
-        self.filed = filed  # the blocks of a thread's earlier turns
+        self.filed = filed  # Set only on a thread.
 
     @classmethod
     async def open(cls, scope: Scope, gate: Gate) -> "Conversation":
-        """Only the run's own agent has the thread. A fork has it too, by the step that it inherited."""
+        """Only a run's top-level agent uses the thread. A fork uses it too, through the step that it inherited."""
         run = scope.run
         if scope.path:
             return cls(Memory())
         if run.record.thread is None and STEP not in run.state.outcomes:
             memory = Memory()
-            for change in run.state.started.data.get("memory", ()):  # a case of an eval may bring its earlier turns
+            for change in run.state.started.data.get("memory", ()):  # An eval case may supply earlier turns.
                 memory.apply(change | {"add": run.secrets.unmask(change["add"])} if "add" in change else change)
             return cls(memory)
-        carried = await scope.step(
-            STEP, Step("memory", {}, lambda _: _carry_over(run, gate), retries=3, wraps_values=True)
-        )
+        step = Step("memory", {}, lambda _: _carry_over(run, gate), retries=3, wraps_values=True)
+        carried = await scope.step(STEP, step)
         filed = FiledBlocks(run, carried["thread"])
         return cls(await _load(run, filed, carried), filed)
 
     async def change(self, scope: Scope, beside: str = "", **change: Json) -> None:
-        """Apply a change as `Memory.apply` does. Branches that share a path name the step that theirs is `beside`."""
+        """Apply a change with `Memory.apply`. Parallel branches pass their step name as `beside` for a unique path."""
 
         async def record(_: Attempt) -> JsonObject:
             return change
@@ -64,11 +63,10 @@ class Conversation:
         await self.change(scope, add={"message": message})
 
     async def note(self, scope: Scope, text: str) -> None:
-        """Tell the model something in the runtime's own voice."""
+        """Add a note from the runtime for the model to read."""
         await self.add(scope, user_message(f"[{text}]"))
 
-    async def hear(self, scope: Scope, message: Message, budget: int) -> None:
-        """Take in a message from the user."""
+    async def add_user_message(self, scope: Scope, message: Message, budget: int) -> None:
         quote = clip(message["content"], int(budget * QUOTE_SHARE))
         quotes = {"request": quote, "request_at": self.memory.end} if self.memory.end else {"opening": quote}
         await self.change(scope, add={"message": message, "by_user": True}, **quotes)
@@ -82,7 +80,7 @@ class Conversation:
 
 
 class FiledBlocks:
-    """The blocks of a thread's earlier turns. They are masked in the store, as events are."""
+    """The stored blocks of a thread's earlier turns. Secrets in them are masked, as in events."""
 
     def __init__(self, run: RunView, thread: str) -> None:
         self.table = ThreadBlocks(run.store.database, run.store.commits, run.record.tenant, thread)
@@ -105,7 +103,7 @@ class FiledBlocks:
 async def _load(run: RunView, filed: FiledBlocks, carried: JsonObject) -> Memory:
     head = carried["head"] | run.secrets.unmask(decode((await run.read_file(carried["notes"])).data))
     blocks = await filed.read(head["start"], head["end"])
-    # A fork outlives the thread that it came from, whose blocks may have been erased.
+    # A fork can outlive its original thread, so some blocks may have been erased.
     return Memory(blocks, **head | {"start": head["end"] - len(blocks)})
 
 
@@ -123,15 +121,15 @@ async def _carry_over(run: RunView, gate: Gate) -> JsonObject:
             memory.apply({"amend": {"results": late}})
         await filed.file(known, memory.between(known, memory.end))
     head = memory.head()
-    # These change only at a compaction. As a file, they are stored once for all the turns in between.
+    # These fields rarely change, so as a file they are stored once for all the turns between compactions.
     notes = encode(run.secrets.mask({name: head.pop(name) for name in ("opening", "backbone", "summaries")}))
     return {"thread": thread, "head": head, "notes": File(notes, "notes.json", "application/json")}
 
 
 async def _late_results(run: RunView, gate: Gate, events: list[Event], turn: str, block: Block) -> dict[str, str]:
-    """What became of the calls that were in flight when their turn was stopped.
+    """Return the results of the tool calls that were still running when their turn was stopped.
 
-    Such a call ended during the cancel's grace, or a person resolved it. A model that is not told would make it again.
+    Such a call ended in the cancel's grace period, or a person resolved it. Unless told, the model would repeat it.
     """
     endings = {event.path: event for event in events if event.kind in (Kind.INTENT, *_ENDINGS)}
     results = {}
@@ -145,14 +143,14 @@ async def _late_results(run: RunView, gate: Gate, events: list[Event], turn: str
         elif ending.kind == Kind.STEP_FAILED:
             results[number] = describe_failure(error_from_json(run.secrets.unmask(ending.data)["error"]))
         elif ending.path == path and gate.hooks("after", call.name):
-            results[number] = MADE  # The hooks, which may hide parts of the output, have not seen it.
+            results[number] = MADE  # The output is withheld, because the hooks that may redact it have not run.
         else:
             results[number] = clip(as_text(await _output(run, ending)), LATE_RESULT_TOKENS)
     return results
 
 
 async def _events_of_last_turn(run: RunView) -> list[Event]:
-    """A turn that never began, or that was no agent's, is passed over."""
+    """Skip turns that never began or did not run an agent."""
     turn = run.record
     while earlier := await run.store.runs.earlier_turns(turn, TURNS_PER_READ):
         for turn in earlier:

@@ -1,4 +1,4 @@
-"""Prepares each request: picks the tools, makes room, recalls what matters and lays it all out."""
+"""Prepares the window for each model request: picks the tools, compacts the history and recalls earlier passages."""
 
 from hames.agents.calls import READ_RESULT, SEARCH_MEMORY, SEARCH_TOOLS
 from hames.agents.context.compaction import Compactor
@@ -14,7 +14,7 @@ from hames.models.messages import ToolDefinition
 from hames.models.pipeline import ModelPipeline
 from hames.models.tokens import MESSAGE_TOKENS, estimate
 
-TOOLS_SHARE = 0.55  # of what the instructions leave
+TOOLS_SHARE = 0.55  # The share of the room that is left after the instructions.
 RECALL_SHARE = 0.1
 MIN_RECALL_TOKENS = 30
 QUERY_CHARS = 1000
@@ -28,18 +28,17 @@ class ContextKeeper:
         self._conversation = conversation
         self._memory = conversation.memory
         summariser = settings.summary_model or spec.model
-        # Recorded, since hames.toml may change under a run, and its requests must not.
+        # The window sizes are recorded, because a run's requests must stay the same even if hames.toml changes.
         windows = scope.decide(":window", lambda: [models.context_window(name) for name in (spec.model, summariser)])
         self.budget = int(settings.share * windows[0])
         if spec.agent.max_tokens:
             self.budget = min(self.budget, windows[0] - spec.agent.max_tokens)
         self.archive = Recall(conversation, settings)
-        self._compactor = Compactor(
-            models, summariser, min(self.budget, int(settings.share * windows[1])), conversation
-        )
+        summary_budget = min(self.budget, int(settings.share * windows[1]))
+        self._compactor = Compactor(models, summariser, summary_budget, conversation)
 
     async def prepare(self, scope: Scope, turn: Scope, instructions: str, toolbox: Toolbox | None) -> Window:
-        """With no toolbox, the model is to answer in words. Compactions stand in `scope`, beside the turn."""
+        """Without a toolbox, the model must answer in text. Compaction steps go in `scope`, not in `turn`."""
         offered: list[ToolDefinition] = []
         if toolbox:
             tokens = Window(self.budget, instructions).share(TOOLS_SHARE)
@@ -64,7 +63,7 @@ class ContextKeeper:
         return [tool for tool, is_needed in needed if is_needed and tool["name"] not in toolbox.refs]
 
     def _intent(self) -> str:
-        """The user's latest message. A short one, such as "yes, go on", leans on what was said before it."""
+        """Return the user's latest message. A short one, such as "yes, go on", gets the messages before it too."""
         memory = self._memory
         latest = (memory.request or memory.opening)[:QUERY_CHARS]
         before = memory.between(max(memory.start, memory.request_at - 2), max(memory.start, memory.request_at))
@@ -76,14 +75,14 @@ class ContextKeeper:
         return list(dict.fromkeys(called))
 
     async def _shorten_message(self, scope: Scope, window: Window) -> None:
-        """A message too long for the window becomes a preview and a handle, as a result does."""
+        """Replace a message that is too long for the window with a preview and a handle, as for a tool result."""
         last, tokens = self._memory.blocks[-1], window.share(BLOCK_SHARE) - estimate(READ_RESULT) - MESSAGE_TOKENS
         if last.message["role"] == "user" and estimate(text := last.message["content"]) > tokens and not last.whole:
             preview = page(text, f"{self._memory.end - 1}.0", tokens)
             await self._conversation.change(scope, amend={"message": {"content": preview}, "whole": {"0": text}})
 
     def _require_room_for_images(self, window: Window) -> None:
-        """No summary can stand in for them, and the model must not answer as if it had seen them."""
+        """Images cannot be summarised, and the model must not answer as if it had seen images that were left out."""
         last = self._memory.blocks[-1]
         if (images := last.message.get("files")) and last.tokens > window.share(BLOCK_SHARE):
             raise StepError(
@@ -93,7 +92,7 @@ class ContextKeeper:
             )
 
     async def _recall(self, scope: Scope, window: Window) -> None:
-        """What is found stays with the block that called it up, so the next request has the same prefix."""
+        """Attach recalled passages to the block that prompted them, so that the next request has the same prefix."""
         memory, last, limit = self._memory, self._memory.blocks[-1], self._settings.recall
         tokens = min(window.share(RECALL_SHARE), window.share(BLOCK_SHARE) - last.tokens)
         tokens -= estimate(RECALLED) + MESSAGE_TOKENS + limit

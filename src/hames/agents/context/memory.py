@@ -1,7 +1,7 @@
 """What an agent remembers, as a pure fold over changes. Blocks and changes are a stored format.
 
-- A block is one message with the results of its calls. Blocks are shown whole or not at all, so calls and results pair.
-- A block keeps its position for good. Those before `start` have left the window, and are the archive.
+- A block is one message with the results of its calls. It is shown whole or not at all, so no call lacks its result.
+- A block's position never changes. The blocks before `start` have left the window, and form the archive.
 - Only the last block changes.
 """
 
@@ -21,10 +21,10 @@ INTERRUPTED = as_text(
 @dataclass(slots=True)
 class Block:
     message: Message
-    by_user: bool = False  # the runtime's own notes have the user's role too
-    results: dict[str, str] = field(default_factory=dict)  # by the call's number, from "1"
-    whole: dict[str, str] = field(default_factory=dict)  # texts shown as previews; "0" is the message's own
-    recalled: str = ""  # passages of the archive, shown before the message
+    by_user: bool = False  # The role is not enough, because the runtime's own notes also have the user role.
+    results: dict[str, str] = field(default_factory=dict)  # Keyed by the call's number, starting at "1".
+    whole: dict[str, str] = field(default_factory=dict)  # The full texts behind previews. Key "0" is the message.
+    recalled: str = ""  # Passages from the archive, shown before the message.
     _tokens: int | None = field(default=None, compare=False)
 
     @property
@@ -42,7 +42,7 @@ class Block:
         return [*([user_message(self.recalled)] if self.recalled else []), self.message, *results]
 
     def text(self) -> str:
-        """For a summariser or a search to read."""
+        """Return the block as plain text, for summaries and search."""
         speaker = "User" if self.by_user else "Assistant" if self.message["role"] == "assistant" else "Note"
         lines = [f"{speaker}: {self.message['content']}"] if self.message["content"] else []
         for number, call in self.calls.items():
@@ -56,15 +56,15 @@ class Block:
 
 @dataclass(slots=True)
 class Memory:
-    blocks: list[Block] = field(default_factory=list)  # the last ones, from `start` or earlier
+    blocks: list[Block] = field(default_factory=list)  # The latest blocks, from `start` or earlier.
     start: int = 0
     end: int = 0
-    opening: str = ""  # the user's first message, word for word
-    request: str = ""  # and the latest
+    opening: str = ""  # The user's first message, quoted.
+    request: str = ""  # The user's latest message, quoted.
     request_at: int = 0
-    backbone: list[str] = field(default_factory=list)  # the user's goal and constraints, oldest first
-    summaries: list[str] = field(default_factory=list)  # the older, the more often condensed
-    has_handles: bool = False  # some text is shown as a preview, in the window or in the archive
+    backbone: list[str] = field(default_factory=list)  # The user's goal and constraints, oldest first.
+    summaries: list[str] = field(default_factory=list)  # Oldest first. Older ones have been merged more often.
+    has_handles: bool = False  # True if any block, in the window or the archive, shows a preview of a longer text.
     stage: str | None = None
     results: JsonObject = field(default_factory=dict)
 
@@ -80,7 +80,7 @@ class Memory:
         return self.blocks[start - self.first_held : end - self.first_held]
 
     def head(self) -> JsonObject:
-        """All but the blocks."""
+        """Return every field except the blocks."""
         return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "blocks"}
 
     def apply(self, change: JsonObject) -> None:

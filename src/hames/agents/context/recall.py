@@ -1,4 +1,4 @@
-"""Finds what has left the window: among a thread's filed blocks, and those that this run has archived itself."""
+"""Searches the blocks that have left the window: a thread's stored blocks, and those that this run has archived."""
 
 import asyncio
 from itertools import zip_longest
@@ -11,9 +11,9 @@ from hames.kernel.steps import Attempt
 from hames.retrieval import keywords, vectors
 from hames.store.tables.thread_blocks import similarities
 
-MIN_KEYWORD_SCORE = 0.6  # a word that most blocks have scores less
+MIN_KEYWORD_SCORE = 0.6  # A word that appears in most blocks scores less than this.
 MIN_SIMILARITY = 0.35
-# A match far behind the best is noise, even where it passes those.
+# A match far below the best one is noise, even if it passes the minimums above.
 KEYWORD_PART_OF_BEST = 0.5
 SIMILARITY_PART_OF_BEST = 0.75
 EMBEDDED_PER_SEARCH = 500
@@ -25,18 +25,18 @@ class Recall:
         self._conversation = conversation
         self._memory = conversation.memory
         self._settings = settings
-        self._terms: list[str] = []  # of this run's own archived blocks
+        self._terms: list[str] = []  # The index terms of the blocks that this run has archived.
 
     async def search(self, attempt: Attempt, query: str, limit: int, tokens: int) -> list[str]:
-        """Up to `limit` passages, oldest first. Call it inside a step, since what it finds varies."""
+        """Return up to `limit` passages, oldest first. Call this inside a step, because its result can vary."""
         by_keywords = await self._by_keywords(query, limit)
         try:
             by_meaning = await self._by_meaning(attempt.run.host, query, limit)
             attempt.detail["search"] = "keywords and vectors"
         except vectors.NoVectors as reason:
             by_meaning, attempt.detail["search"] = [], f"keywords only: {reason}"
-        in_turns = (found for pair in zip_longest(by_keywords, by_meaning) for found in pair if found is not None)
-        positions = attempt.detail["positions"] = sorted(list(dict.fromkeys(in_turns))[:limit])
+        interleaved = (found for pair in zip_longest(by_keywords, by_meaning) for found in pair if found is not None)
+        positions = attempt.detail["positions"] = sorted(list(dict.fromkeys(interleaved))[:limit])
         blocks = [block for position in positions if (block := await self._conversation.block(position))]
         return [_excerpt(block.text(), query, tokens // len(blocks)) for block in blocks]
 
@@ -62,14 +62,14 @@ class Recall:
         return _best(found, MIN_SIMILARITY, SIMILARITY_PART_OF_BEST, limit)
 
 
-def _best(scores: dict[int, float], least: float, part_of_best: float, limit: int) -> list[int]:
-    """Of equals, the latest wins."""
-    bar = max(least, part_of_best * max(scores.values(), default=0))
-    return sorted((at for at, score in scores.items() if score >= bar), key=lambda at: (-scores[at], -at))[:limit]
+def _best(scores: dict[int, float], minimum: float, part_of_best: float, limit: int) -> list[int]:
+    """Return the positions with the best scores. On a tie, the latest position wins."""
+    threshold = max(minimum, part_of_best * max(scores.values(), default=0))
+    return sorted((at for at in scores if scores[at] >= threshold), key=lambda at: (-scores[at], -at))[:limit]
 
 
 def _excerpt(text: str, query: str, tokens: int) -> str:
-    """A long text is shown from its best match on."""
+    """Shorten a long text to the part that starts at its best match."""
     if (whole := clip(text, tokens)) == text:
         return whole
     stride = max(min(EXCERPT_CHARS, len(whole)) // 2, 1)

@@ -1,11 +1,11 @@
-"""Lays out one request inside its token budget. No I/O.
+"""Lays out one model request inside its token budget. This module does no I/O.
 
-Room is given in this order: instructions, tool definitions, the backbone, recent blocks, summaries. Routing leaves
-room for the backbone when it picks the tools. A request reads:
+Room goes first to instructions, then to tool definitions, the backbone (the user's goal and constraints), recent blocks
+and summaries. Routing leaves room for the backbone when it picks the tools. A request has this layout:
 
     instructions | one message with the backbone and the summaries | recent blocks
 
-Between compactions it only grows at its end, so a provider's cache of its prefix stays valid.
+Between compactions a request grows only at its end, so a provider's cache of its prefix stays valid.
 """
 
 from collections.abc import Sequence
@@ -18,22 +18,23 @@ from hames.journal.values import JsonObject
 from hames.models.messages import Message, ToolDefinition, system_message, user_message
 from hames.models.tokens import MESSAGE_TOKENS, estimate, estimate_request, fitting_chars
 
-# Parts of the room that instructions and tools leave.
-QUOTE_SHARE = 0.1  # for each of the user's first and latest messages, once it has left the window
+# Shares of the room that is left after instructions and tools.
+QUOTE_SHARE = 0.1  # For quoting the user's first or latest message after it has left the window.
 BACKBONE_SHARE = 0.1
 SUMMARY_SHARE = 0.15
-BLOCK_SHARE = 0.65  # the largest block that is sure to fit beside the backbone
-FULL_SHARE = 0.85  # compaction starts early, so that one that fails costs the next request nothing
+BLOCK_SHARE = 0.65  # The largest block that is sure to fit beside the backbone.
+FULL_SHARE = 0.85  # Compaction starts early, so that the next request still fits if it fails.
 
 MIN_ROOM_TOKENS = 200
-# Each request records a reference to each message. Counting no block as less bounds those, however short they are.
+# A request records a reference to every message, so the window holds at most one block per this many tokens.
 MIN_BLOCK_TOKENS = 96
+CUT_MARK = " [...]"
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
     messages: list[Message]
-    spent: JsonObject  # how the budget was spent; recorded with the call
+    spent: JsonObject  # How the budget was spent. This is recorded with the call.
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Window:
 
     @cached_property
     def room(self) -> int:
-        """What instructions and tools leave for the conversation."""
+        """The tokens that are left for the conversation after instructions and tools."""
         instructions, tools = self._fixed_tokens
         if self.budget - instructions - tools < MIN_ROOM_TOKENS:
             raise StepError(
@@ -58,7 +59,7 @@ class Window:
         return int(self.room * part)
 
     def lay_out(self, memory: Memory) -> Layout:
-        """If compaction has fallen behind, the oldest blocks are left out of this request, and stay in memory."""
+        """If compaction has fallen behind, the oldest blocks are left out of this request but stay in memory."""
         first, recent = memory.start, sum(block.tokens for block in memory.window)
         while first < memory.end and self._lead_tokens(memory, first, ()) + recent > self.room:
             recent -= memory.between(first, first + 1)[0].tokens
@@ -82,7 +83,7 @@ class Window:
         return Layout(messages, {"budget": self.budget, "used": sum(parts.values()), "parts": parts, "blocks": counts})
 
     def compaction_point(self, memory: Memory) -> int:
-        """Where the window should start: where it does, until it is full. Then about half of it leaves."""
+        """Return where the window should start. The start moves only when it is full, and then by about half."""
         blocks = memory.window
         recent = sum(block.tokens for block in blocks)
         room = self.share(FULL_SHARE) - self._lead_tokens(memory, memory.start, memory.summaries)
@@ -98,7 +99,7 @@ class Window:
         return memory.start + next(turn_starts, leaving)
 
     def backbone(self, memory: Memory) -> list[str]:
-        """The user's goal and constraints. The first message is quoted, so that it depends on no model's reading."""
+        """Return the user's goal and constraints. The first message is quoted, so that no summary distorts it."""
         quote = f"The user began with: {clip(memory.opening, self.share(QUOTE_SHARE))}"
         notes = clip("\n".join(memory.backbone), self.share(BACKBONE_SHARE))
         return [quote, f"The user's goal and constraints:\n{notes}"] if notes else [quote]
@@ -124,9 +125,6 @@ class Window:
         return estimate_request(self._system), estimate_request((), self.tools)
 
 
-CUT_MARK = " [...]"
-
-
 def clip(text: str, tokens: int) -> str:
     if fitting_chars(text, tokens) == len(text):
         return text
@@ -134,7 +132,7 @@ def clip(text: str, tokens: int) -> str:
 
 
 def page(text: str, handle: str, tokens: int, offset: int = 0) -> str:
-    """As much of `text` as fits, and how to get the rest."""
+    """Return as much of `text` as fits, followed by instructions for reading the rest."""
     tail = '\n[Characters {}-{} of {}. For more, call read_result with handle "{}" and offset {}.]'
     room = tokens - estimate(tail.format(*[len(text)] * 3, handle, len(text)))
     end = offset + max(fitting_chars(text[offset:], max(room, 0)), 1)

@@ -1,1 +1,1 @@
-"""Pictures, speech and embeddings: checking the files, and calling the models that take them."""
+"""Checks pictures and recordings, and calls transcription, speech and embedding models."""

@@ -1,4 +1,4 @@
-"""Transcription, speech and embeddings. Their calls take the same pipeline as chat calls."""
+"""Transcription, speech and embedding calls, which use the same pipeline as chat, and the parsing of their replies."""
 
 import asyncio
 import base64
@@ -30,6 +30,14 @@ INPUTS_PER_REQUEST = 64
 EMBEDDING_PICTURE_EDGE = 1024
 HOSTED_VOICE = "alloy"
 _PATHS = {"transcription": "/audio/transcriptions", "speech": "/audio/speech", "embedding": "/embeddings"}
+# Formats by their first bytes. A server that cannot produce WAV sends another format, and often mislabels it.
+_SOUNDS = {
+    b"RIFF": ("wav", "audio/wav"),
+    b"OggS": ("ogg", "audio/ogg"),
+    b"fLaC": ("flac", "audio/flac"),
+    b"ID3": ("mp3", "audio/mpeg"),
+    b"\xff": ("mp3", "audio/mpeg"),
+}
 
 
 class MediaModels:
@@ -47,7 +55,7 @@ class MediaModels:
         timeout_s: float | None = None,
         retries: int | None = None,
     ) -> JsonObject:
-        """A step that gives {text, language, duration, segments}."""
+        """Run a step that returns {text, language, duration, segments}."""
 
         async def execute(attempt: Attempt) -> JsonObject:
             recording = await asyncio.to_thread(check_recording, await scope.run.read_file(audio))
@@ -70,7 +78,7 @@ class MediaModels:
         timeout_s: float | None = None,
         retries: int | None = None,
     ) -> JsonObject:
-        """A step that gives a file."""
+        """Run a step that returns the spoken text as a file."""
 
         async def execute(attempt: Attempt) -> File:
             if not re.search(r"\w", text):
@@ -86,7 +94,7 @@ class MediaModels:
     async def embed(
         self, attempt: Attempt, items: Sequence[str] | Sequence[JsonObject], model: str | None = None
     ) -> list[list[float]]:
-        """A unit vector for each text, or for each picture. It is for the inside of a step."""
+        """Return a unit vector for each text or picture. Call this inside a step."""
         work: Work = "image embedding" if any(map(is_file, items)) else "text embedding"
         inputs = [item if isinstance(item, str) else await _as_input(attempt.run, item) for item in items]
 
@@ -101,7 +109,7 @@ class MediaModels:
                 vectors += found
             return vectors
 
-        return await self._pipeline.perform(self._call(attempt, work, model), embed_all)
+        return await self._pipeline.perform(self._call(attempt, work, model, timeout_s=None, retries=None), embed_all)
 
     async def _step(
         self, scope: Scope, name: str, work: Work, request: JsonObject, execute: Callable[[Attempt], Awaitable[object]]
@@ -111,12 +119,7 @@ class MediaModels:
         return output
 
     def _call(
-        self,
-        attempt: Attempt,
-        work: Work,
-        model: str | None,
-        timeout_s: float | None = None,
-        retries: int | None = None,
+        self, attempt: Attempt, work: Work, model: str | None, timeout_s: float | None, retries: int | None
     ) -> ModelCall:
         return ModelCall(attempt, work, self._pipeline.route(model, work), timeout_s, retries)
 
@@ -146,7 +149,7 @@ class MediaModels:
                 raise failure("bad_reply", f"the reply is no {work}: {excerpt!r}") from None
 
         def simplify(error: ModelError) -> bool:
-            """Some models give no segments."""
+            """Fall back to plain JSON, because some models cannot return segments."""
             if body.get("response_format") != "verbose_json" or not re.search("_format|verbose", error.message):
                 return False
             body["response_format"] = "json"
@@ -156,12 +159,12 @@ class MediaModels:
         attempt.detail |= {"entry": endpoint.name, "provider": spec.provider, "model": spec.model}
         try:
             return await call.retrying(send, simplify, attempt.note_retry)
-        except ModelError as error:  # It is raised anew as final, so that the step around it does not retry as well.
+        except ModelError as error:  # Raise it as not retryable, so that the enclosing step does not retry too.
             raise ModelError(error.message, code=error.code, details=error.details) from None
 
 
 def _with_voice(spec: ModelSpec, fields: JsonObject) -> ModelSpec:
-    """To Piper each voice is a model. A voice may come from data, so it can name no file or repository."""
+    """Piper treats each voice as a model. A voice may come from run data, so it must not name a file or repository."""
     if spec.provider != "local" or fields.get("voice", HOSTED_VOICE) == HOSTED_VOICE:
         return spec
     if not VOICE_NAME.fullmatch(fields["voice"]):
@@ -171,7 +174,7 @@ def _with_voice(spec: ModelSpec, fields: JsonObject) -> ModelSpec:
 
 
 def _billed_tokens(spec: ModelSpec, inputs: Sequence[str | JsonObject]) -> int:
-    if spec.provider == "local":  # it reports no usage
+    if spec.provider == "local":  # The embedded server reports no usage.
         return 0
     return sum(estimate(each) if isinstance(each, str) else FILE_TOKENS for each in inputs)
 
@@ -179,16 +182,6 @@ def _billed_tokens(spec: ModelSpec, inputs: Sequence[str | JsonObject]) -> int:
 async def _as_input(run: RunView, file: JsonObject) -> JsonObject:
     picture = await asyncio.to_thread(fit_picture, await run.read_file(file), EMBEDDING_PICTURE_EDGE)
     return {"image": f"data:{picture.content_type};base64,{base64.b64encode(picture.data).decode()}"}
-
-
-# Servers that cannot make the WAV that was asked for send another format, and often mislabel it.
-_SOUNDS = {
-    b"RIFF": ("wav", "audio/wav"),
-    b"OggS": ("ogg", "audio/ogg"),
-    b"fLaC": ("flac", "audio/flac"),
-    b"ID3": ("mp3", "audio/mpeg"),
-    b"\xff": ("mp3", "audio/mpeg"),
-}
 
 
 def read_transcript(body: bytes) -> JsonObject:
@@ -208,7 +201,7 @@ def read_speech(body: bytes) -> File:
 
 
 def read_vectors(count: int, body: bytes) -> tuple[list[list[float]], int]:
-    """Unit vectors in the order of the input, and the tokens that were counted."""
+    """Return unit vectors in input order, and the number of tokens that the server counted."""
     reply = json.loads(body)
     rows = sorted(reply["data"], key=lambda row: row.get("index", 0))
     if len(rows) != count:

@@ -1,4 +1,4 @@
-"""Pictures and recordings on their way to a model: finding them, checking them and making them fit."""
+"""Prepares files for a model: checks and shrinks pictures, checks recordings, and reads a message's attachments."""
 
 import asyncio
 import io
@@ -16,6 +16,38 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
+MAX_PICTURE_BYTES = 50 * 2**20
+MAX_PIXELS = 80_000_000
+MAX_SENT_BYTES = 3 * 2**20  # Some providers refuse 5 MB, measured after base64 encoding.
+_JPEG_QUALITY = 90
+# Only these formats are allowed, because Pillow reads some others by running external programs.
+_PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "HEIF", "AVIF", "BMP", "TIFF")
+_SENT_UNCHANGED = {"JPEG": "image/jpeg", "PNG": "image/png"}
+_ORIENTATION_TAG = 274
+_TRANSPOSITIONS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+
+
+MAX_SOUND_BYTES = 100 * 2**20
+MAX_DURATION_S = 2 * 3600
+# Keyed by FFmpeg's name. Only these are allowed, because FFmpeg also reads playlists, which name other files and hosts.
+_SOUND_FORMATS = {
+    "wav": (".wav", "audio/wav"),
+    "mp3": (".mp3", "audio/mpeg"),
+    "mov": (".m4a", "audio/mp4"),
+    "ogg": (".ogg", "audio/ogg"),
+    "flac": (".flac", "audio/flac"),
+    "matroska": (".webm", "audio/webm"),
+}
+
+
 def bad_file(file: File, fault: str) -> StepError:
     return StepError(f"{file.name} {fault}", code="bad_file")
 
@@ -27,27 +59,8 @@ def check_size(file: File, max_bytes: int) -> None:
         raise bad_file(file, f"has {len(file.data):,} bytes; the limit is {max_bytes:,}")
 
 
-MAX_PICTURE_BYTES = 50 * 2**20
-MAX_PIXELS = 80_000_000
-MAX_SENT_BYTES = 3 * 2**20  # some providers refuse 5 MB, counted in base64
-_JPEG_QUALITY = 90
-# Pillow reads more, some of it by running other programs.
-_PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "HEIF", "AVIF", "BMP", "TIFF")
-_SENT_AS_THEY_ARE = {"JPEG": "image/jpeg", "PNG": "image/png"}
-_ORIENTATION = 274
-_TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
-
-
 def fit_picture(file: File, max_edge: int) -> File:
-    """The contents decide what it is, whatever its name says. EXIF and XMP may hold a location, and stay behind."""
+    """Check a picture by its contents and shrink it. EXIF and XMP data are removed, since they may hold a location."""
     with needs_extra("media", "Reading a picture"):
         import pi_heif
         from PIL import Image, UnidentifiedImageError
@@ -59,17 +72,17 @@ def fit_picture(file: File, max_edge: int) -> File:
         if picture.width * picture.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         is_small = max(picture.size) <= max_edge and len(file.data) <= MAX_SENT_BYTES
-        picture.draft(None, (max_edge, max_edge))  # a large JPEG is then decoded at a fraction of its size
+        picture.draft(None, (max_edge, max_edge))  # This decodes a large JPEG at a fraction of its size.
         picture.load()
         is_plain = picture.mode in ("RGB", "L") and not picture.getexif() and "xmp" not in picture.info
-        if is_small and is_plain and picture.format in _SENT_AS_THEY_ARE:
-            return File(file.data, file.name, _SENT_AS_THEY_ARE[picture.format])
+        if is_small and is_plain and picture.format in _SENT_UNCHANGED:
+            return File(file.data, file.name, _SENT_UNCHANGED[picture.format])
         upright = _on_white(_upright(picture))
     except Image.DecompressionBombError:
         raise bad_file(file, f"has more than {MAX_PIXELS:,} pixels, which is the limit") from None
     except UnidentifiedImageError:
         raise bad_file(file, f"is not a picture in a known format ({', '.join(_PICTURE_FORMATS)})") from None
-    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:  # each decoder has its own
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:  # Each decoder raises its own errors.
         raise bad_file(file, f"is a damaged picture: {error}") from None
     upright.thumbnail((max_edge, max_edge))
     saved = io.BytesIO()
@@ -78,40 +91,27 @@ def fit_picture(file: File, max_edge: int) -> File:
 
 
 def _upright(picture: "Image") -> "Image":
-    """Pillow's exif_transpose also writes the other tags anew, and fails on any that a camera gave a wrong type."""
+    """Rotate by the EXIF tag. Pillow's exif_transpose also rewrites other tags, and fails on one with a wrong type."""
     from PIL.Image import Transpose
 
-    turn = _TURNS.get(picture.getexif().get(_ORIENTATION, 1))
+    turn = _TRANSPOSITIONS.get(picture.getexif().get(_ORIENTATION_TAG, 1))
     return picture.transpose(Transpose[turn]) if turn else picture
 
 
 def _on_white(picture: "Image") -> "Image":
-    """Dropping transparency instead would turn black writing on a clear ground all black."""
+    """Flatten onto white. Dropping the alpha channel would turn black text on a transparent background all black."""
     from PIL import Image
 
-    if picture.mode.startswith("I;16"):  # which a plain conversion clips to white
+    if picture.mode.startswith("I;16"):  # A plain conversion would clip 16-bit values to white.
         picture = picture.convert("I").point(lambda value: value / 256)
-    layer = picture.convert("RGBA")
+    rgba = picture.convert("RGBA")
     page = Image.new("RGB", picture.size, "white")
-    page.paste(layer, mask=layer)
+    page.paste(rgba, mask=rgba)
     return page
 
 
-MAX_SOUND_BYTES = 100 * 2**20
-MAX_DURATION_S = 2 * 3600
-# By FFmpeg's name. It reads more, among them playlists, which name other files and hosts.
-_SOUND_FORMATS = {
-    "wav": (".wav", "audio/wav"),
-    "mp3": (".mp3", "audio/mpeg"),
-    "mov": (".m4a", "audio/mp4"),
-    "ogg": (".ogg", "audio/ogg"),
-    "flac": (".flac", "audio/flac"),
-    "matroska": (".webm", "audio/webm"),
-}
-
-
 class Sound(NamedTuple):
-    file: File  # named and typed after its contents, since servers go by the extension
+    file: File  # Its name and type match its contents, because servers rely on the extension.
     duration_s: float
 
 
@@ -144,7 +144,7 @@ def is_picture(file: JsonObject) -> bool:
 
 
 def pictures_in(value: Json) -> list[JsonObject]:
-    """At any depth."""
+    """Return the pictures in `value`, at any depth."""
     if is_file(value):
         return [value] if is_picture(value) else []
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
@@ -158,10 +158,10 @@ def attached_to(messages: Sequence[Message]) -> list[JsonObject]:
 async def read_attached(
     run: RunView, messages: Sequence[Message], max_edge: int
 ) -> tuple[list[Message], dict[str, File]]:
-    """The messages to send, and their files by digest, with the pictures among them made fit.
+    """Return the messages to send and their files by digest, with the pictures checked and shrunk.
 
-    A bad file fails the call only in the last message. Earlier in a conversation it has failed its own turn already,
-    or was erased with that turn, and it must not fail every later one.
+    A bad file fails the call only if it is in the last message. An earlier one has already failed its own turn, or was
+    erased with that turn, and must not fail every later turn.
     """
     files: dict[str, File] = {}
     for digest, value in {value["file"]: value for value in attached_to(messages)}.items():
@@ -171,10 +171,10 @@ async def read_attached(
         except (NotFound, StepError):
             if any(digest == each["file"] for each in attached_to(messages[-1:])):
                 raise
-    return [_with_only(files, message) for message in messages], files
+    return [_without_missing_files(files, message) for message in messages], files
 
 
-def _with_only(files: dict[str, File], message: Message) -> Message:
+def _without_missing_files(files: dict[str, File], message: Message) -> Message:
     attached = attached_to([message])
     notes = [f"[{each['name']} is damaged or has been erased]" for each in attached if each["file"] not in files]
     if not notes:

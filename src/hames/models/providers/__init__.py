@@ -1,1 +1,1 @@
-"""How requests and replies look on the wire."""
+"""The providers, which convert requests and replies to and from each API's wire format."""

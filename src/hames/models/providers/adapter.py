@@ -1,4 +1,4 @@
-"""Anthropic, Gemini, OpenAI's Responses and Bedrock, through pydantic-ai's direct API."""
+"""The provider for Anthropic, Gemini, OpenAI Responses and Bedrock, built on pydantic-ai's direct API."""
 
 import asyncio
 import importlib
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pydantic_ai.models import Model, StreamedResponse
     from pydantic_ai.settings import ModelSettings
 
-CLAUDE_MAX_TOKENS = 16_384  # Anthropic requires a limit, and a stream for any that is much higher
+CLAUDE_MAX_TOKENS = 16_384  # Anthropic requires a limit, and requires streaming if it is much higher.
 
 
 class Adapter:
@@ -34,7 +34,7 @@ class Adapter:
     async def prepare(self) -> None:
         async with self._opening:
             if self._model is None:
-                await asyncio.to_thread(self._open)  # the SDKs take seconds to import
+                await asyncio.to_thread(self._open)  # The SDKs take seconds to import.
 
     async def complete(self, request: Request) -> Completion:
         from hames.models.providers.adapter_clients import current_request
@@ -45,7 +45,7 @@ class Adapter:
             return to_completion(await self._exchange(request))
         except ModelError:
             raise
-        except Exception as error:  # each SDK has errors of its own for a reply that it cannot read
+        except Exception as error:  # Each SDK raises its own errors for a reply that it cannot read.
             raise self._failure(error, request) from None
         finally:
             current_request.reset(token)

@@ -1,4 +1,4 @@
-"""Opens each provider's SDK client with its own retries off, and notes on the current request what it sends."""
+"""Opens each provider's SDK client with the SDK's retries off, and records its HTTP traffic on the current request."""
 
 import contextvars
 import json
@@ -12,7 +12,7 @@ from hames.definitions.models import ModelSpec
 from hames.models.failures import failure
 from hames.models.provider import CONNECT_TIMEOUT_S, Request
 
-UNLIMITED_S = 86_400  # the call's own timeout governs
+UNLIMITED_S = 86_400  # Effectively no limit, so that the call's own timeout applies.
 
 current_request: contextvars.ContextVar[Request] = contextvars.ContextVar("model_request")
 
@@ -38,7 +38,7 @@ def open_model(spec: ModelSpec, http: httpx2.AsyncClient) -> Model:
 
 
 def _key(spec: ModelSpec) -> str:
-    """A key from the environment goes to its vendor alone, never to another base_url."""
+    """A key from the environment is sent only to its vendor, never to a custom base_url."""
     if spec.api_key or spec.base_url:
         return spec.api_key or "no-api-key"
     variables = _KEY_VARIABLES[spec.provider]
@@ -52,7 +52,7 @@ def _anthropic(spec: ModelSpec, key: str, http: httpx2.AsyncClient) -> Model:
     from pydantic_ai.models.anthropic import AnthropicModel
     from pydantic_ai.providers.anthropic import AnthropicProvider
 
-    base_url = spec.base_url and spec.base_url.rstrip("/").removesuffix("/v1")  # the SDK adds it
+    base_url = spec.base_url and spec.base_url.rstrip("/").removesuffix("/v1")  # The SDK adds "/v1".
     client = AsyncAnthropic(api_key=key, base_url=base_url, http_client=http, max_retries=0, timeout=http.timeout)
     return AnthropicModel(spec.model, provider=AnthropicProvider(anthropic_client=client))
 
@@ -63,9 +63,8 @@ def _google(spec: ModelSpec, key: str, http: httpx2.AsyncClient) -> Model:
     from pydantic_ai.providers.google import GoogleProvider
 
     base_url = spec.base_url and spec.base_url.rstrip("/").removesuffix("/v1beta")
-    provider = GoogleProvider(
-        api_key=key, base_url=base_url, http_client=http, retry_options=HttpRetryOptions(attempts=1)
-    )
+    no_retries = HttpRetryOptions(attempts=1)
+    provider = GoogleProvider(api_key=key, base_url=base_url, http_client=http, retry_options=no_retries)
     return GoogleModel(spec.model, provider=provider)
 
 
@@ -79,7 +78,7 @@ def _responses(spec: ModelSpec, key: str, http: httpx2.AsyncClient) -> Model:
 
 
 def _bedrock(spec: ModelSpec) -> Model:
-    """With an api_key, nothing looks for AWS credentials. Without one, boto3 looks where it always does."""
+    """With an api_key, AWS credentials are not looked up. Without one, boto3 uses its usual credential chain."""
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config
@@ -107,9 +106,8 @@ def _bedrock(spec: ModelSpec) -> Model:
         signature_version=UNSIGNED if spec.api_key else None,
     )
     try:
-        client = boto3.Session(region_name=spec.region).client(
-            "bedrock-runtime", endpoint_url=spec.base_url, config=config
-        )
+        session = boto3.Session(region_name=spec.region)
+        client = session.client("bedrock-runtime", endpoint_url=spec.base_url, config=config)
     except BotoCoreError as error:
         raise failure("bad_request", f"cannot open a Bedrock client: {error}") from None
     client.meta.events.register("before-send", before_send)

@@ -1,4 +1,4 @@
-"""Messages and replies, to and from pydantic-ai's."""
+"""Converts messages, replies and stream events between the formats of Hames and pydantic-ai."""
 
 from collections.abc import Mapping
 
@@ -58,7 +58,7 @@ def _response(message: Message) -> ai.ModelResponse:
 
 
 def to_parameters(request: Request) -> ModelRequestParameters:
-    """Only schema mode is common to these providers. In JSON mode the prompt already says what is wanted."""
+    """These providers share only schema mode. In JSON mode, the prompt already describes the output."""
     tools = [
         ToolDefinition(
             name=wire_name(tool["name"]),
@@ -95,9 +95,8 @@ def to_completion(response: ai.ModelResponse) -> Completion:
         cache_write_tokens=usage.cache_write_tokens,
     )
     if not all(map(_is_plain, response.parts)):
-        completion.private = {
-            "response": {key: value for key, value in dump(response).items() if key in _PRIVATE_FIELDS}
-        }
+        kept = {key: value for key, value in dump(response).items() if key in _PRIVATE_FIELDS}
+        completion.private = {"response": kept}
     return completion
 
 
@@ -106,7 +105,7 @@ def _is_plain(part: ai.ModelResponsePart) -> bool:
 
 
 def show(event: ai.ModelResponseStreamEvent, live: LiveOutput, names: dict[int, str]) -> None:
-    """`names` keeps the tool of each part, which later deltas do not repeat."""
+    """Forward a stream event to `live`. `names` holds each part's tool name, which later deltas do not repeat."""
     match event:
         case ai.PartStartEvent(part=ai.TextPart(content=text)):
             live.text(text)

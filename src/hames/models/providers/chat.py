@@ -1,4 +1,4 @@
-"""The client for every server that speaks Chat Completions, the embedded one included."""
+"""The provider for Chat Completions servers, including the embedded one: the HTTP client and its request bodies."""
 
 import base64
 import json
@@ -23,114 +23,12 @@ from hames.models.tool_calls import wire_name, wire_schema
 
 OPENAI_URL = "https://api.openai.com/v1"
 CHAT_PATH = "/chat/completions"
-
-
-def endpoint(base_url: str | None, path: str) -> URL:
-    """A `base_url` may have a query, and may be given as the whole URL for chat."""
-    base = URL(base_url or OPENAI_URL)
-    return base.with_path(base.raw_path.rstrip("/").removesuffix(CHAT_PATH) + path, encoded=True, keep_query=True)
-
-
-def headers_for(spec: ModelSpec) -> dict[str, str]:
-    """A key from the environment goes to OpenAI alone."""
-    is_openai = spec.base_url is None and spec.provider != "local"
-    key = spec.api_key or (is_openai and os.environ.get("OPENAI_API_KEY", "").strip())
-    own = {"User-Agent": "hames"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    return own | {name.title(): value for name, value in spec.headers.items()}
-
-
-def proxy_for(url: URL) -> URL | None:
-    """aiohttp's own lookup costs every request a trip to a thread."""
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
-        return None
-    return URL(proxy if "://" in proxy else f"http://{proxy}")
-
-
-def build_body(spec: ModelSpec, request: Request) -> JsonObject:
-    body: JsonObject = {"model": spec.model, "messages": [_message(each, request.files) for each in request.messages]}
-    if request.tools:
-        body["tools"] = [_tool(tool) for tool in request.tools]
-    if request.output_schema is not None:
-        body["response_format"] = _response_format(request.output_schema, request.dialect.output_mode)
-    if request.temperature is not None:
-        body["temperature"] = request.temperature
-    if request.live:
-        body["stream"] = True
-        if request.dialect.stream_options:
-            body["stream_options"] = {"include_usage": True}
-    body |= spec.extra_body
-    if request.max_tokens is not None:
-        body[request.dialect.max_tokens_field] = request.max_tokens
-    return body
-
-
-def _message(message: Message, files: Mapping[str, File]) -> JsonObject:
-    if len(message) == 2:  # a role and content are the same on the wire, and most messages have no more
-        return message
-    wire = {"role": message["role"], "content": message["content"]}
-    if message["role"] == "tool":
-        wire["tool_call_id"] = message["tool_call_id"]
-    if attached := message.get("files"):
-        wire["content"] = [
-            *(_file(files[each["file"]]) for each in attached),
-            {"type": "text", "text": wire["content"]},
-        ]
-    private = message.get("private", {})
-    if calls := message.get("tool_calls"):
-        extras = private.get("calls") or [{}] * len(calls)
-        wire["content"] = wire["content"] or None
-        wire["tool_calls"] = [_call(call) | extra for call, extra in zip(calls, extras, strict=True)]
-    fields: JsonObject = private.get("fields", {})
-    return wire | fields
-
-
-def _call(call: JsonObject) -> JsonObject:
-    function = {"name": wire_name(call["name"]), "arguments": json_text(call["args"])}
-    return {"id": call["id"], "type": "function", "function": function}
-
-
-def _file(file: File) -> JsonObject:
-    url = f"data:{file.content_type};base64,{base64.b64encode(file.data).decode()}"
-    if file.content_type.startswith("image/"):
-        return {"type": "image_url", "image_url": {"url": url}}
-    return {"type": "file", "file": {"filename": file.name, "file_data": url}}
-
-
-def _tool(tool: ToolDefinition) -> JsonObject:
-    parameters = wire_schema(tool["input_schema"])
-    function = {"name": wire_name(tool["name"]), "description": tool["description"], "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-def _response_format(schema: JsonObject, mode: str) -> JsonObject:
-    if mode == "json":
-        return {"type": "json_object"}
-    strict = schema.get("type") == "object" and _is_closed(schema)
-    return {"type": "json_schema", "json_schema": {"name": "output", "schema": schema, "strict": strict}}
-
-
-def _is_closed(node: Json) -> bool:
-    """Strict mode refuses an object that has optional fields or allows others."""
-    if isinstance(node, list):
-        return all(map(_is_closed, node))
-    if not isinstance(node, dict):
-        return True
-    kind = node.get("type")
-    if kind == "object" or (isinstance(kind, list) and "object" in kind):
-        required = set(node.get("required", ()))
-        if node.get("additionalProperties") is not False or required != set(node.get("properties", ())):
-            return False
-    return all(map(_is_closed, node.values()))
-
-
 MAX_EXCERPT_CHARS = 200
-MAX_KEPT_BYTES = 4096  # of a reply that was neither JSON nor events
+MAX_KEPT_BYTES = 4096  # How much to record of a reply that is neither JSON nor an event stream.
 
 
 class ChatClient:
-    """`embedded` starts the embedded server if need be, and gives its base URL."""
+    """`embedded` starts the embedded server if necessary, and returns its base URL."""
 
     def __init__(self, spec: ModelSpec, clock: Clock, embedded: Callable[[], Awaitable[str]] | None = None) -> None:
         self._spec = spec
@@ -142,7 +40,7 @@ class ChatClient:
         self._proxy = None if embedded else proxy_for(self._url)
         self._headers = {"Content-Type": "application/json"} | headers_for(spec)
         if embedded:
-            self._headers["Connection"] = "close"  # it now and then drops a connection that is kept after a stream
+            self._headers["Connection"] = "close"  # This server sometimes drops a kept-alive connection after a stream.
 
     async def prepare(self) -> None:
         if self._embedded:
@@ -180,17 +78,13 @@ class ChatClient:
         return self._session
 
     async def _receive(self, response: aiohttp.ClientResponse, request: Request) -> JsonObject:
-        """Servers ignore `stream` and mislabel what they send, so the first bytes say which kind of reply it is."""
-        body = bytearray()
+        """Detect a stream from the first bytes, because some servers ignore `stream` or send a wrong content type."""
+        body = b""
         while not body.strip() and (chunk := await response.content.readany()):
-            body = bytearray(chunk.removeprefix(b"\xef\xbb\xbf"))
+            body = chunk.removeprefix(b"\xef\xbb\xbf")
         if response.status < 300 and not body.lstrip().startswith(b"{"):
-            return await self._receive_stream(response, request, bytes(body))
-        while chunk := await response.content.readany():
-            body += chunk
-            if len(body) > MAX_REPLY_BYTES:
-                raise failure("reply_too_large", f"the reply is over {MAX_REPLY_BYTES:,} bytes")
-        text = request.raw_reply = body.decode("utf-8", "replace")
+            return await self._receive_stream(response, request, body)
+        text = request.raw_reply = (await read_body(response, MAX_REPLY_BYTES, body)).decode("utf-8", "replace")
         if response.status >= 300:
             moved = f"redirected to {response.headers.get('Location')}" if response.status < 400 else None
             raise refusal(response.status, moved or text, response.headers, self._clock.now())
@@ -218,7 +112,7 @@ class ChatClient:
         raise ValueError("neither JSON nor events")
 
     async def _next_chunk(self, response: aiohttp.ClientResponse, stream: ChatStream) -> bytes:
-        """A model may take long to begin, so only silence after that is a stall."""
+        """A model may be slow to start, so silence counts as a stall only after the first event."""
         try:
             async with self._clock.timeout(self._spec.stall_timeout if stream.started else None):
                 return await response.content.readany()
@@ -230,7 +124,7 @@ class ChatClient:
             raise failure("stream_stalled", f"the stream was silent for {self._spec.stall_timeout:g} s") from None
 
     def _transport_failure(self, error: Exception, request: Request) -> ModelError:
-        # Not the error's own text, which may quote the URL's query or the proxy's password.
+        # The error's own text is not used, because it may contain the URL's query or the proxy's password.
         cause = getattr(error, "os_error", error)
         reason = getattr(cause, "strerror", None) or type(cause).__name__
         if request.status is not None:
@@ -239,7 +133,114 @@ class ChatClient:
         return failure("unreachable", f"no reply from {self._shown_url}{through}: {reason}")
 
 
+def endpoint(base_url: str | None, path: str) -> URL:
+    """Return the URL of `path`. `base_url` may have a query, and may already end with the chat path."""
+    base = URL(base_url or OPENAI_URL)
+    return base.with_path(base.raw_path.rstrip("/").removesuffix(CHAT_PATH) + path, encoded=True, keep_query=True)
+
+
+def headers_for(spec: ModelSpec) -> dict[str, str]:
+    """A key from the environment is sent only to OpenAI, never to a custom base_url."""
+    is_openai = spec.base_url is None and spec.provider != "local"
+    key = spec.api_key or (is_openai and os.environ.get("OPENAI_API_KEY", "").strip())
+    own = {"User-Agent": "hames"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    return own | {name.title(): value for name, value in spec.headers.items()}
+
+
+def proxy_for(url: URL) -> URL | None:
+    """Find the proxy here, because aiohttp's own lookup runs in a thread for every request."""
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
+        return None
+    return URL(proxy if "://" in proxy else f"http://{proxy}")
+
+
+async def read_body(response: aiohttp.ClientResponse, max_bytes: int, already_read: bytes = b"") -> bytes:
+    body = bytearray(already_read)
+    while chunk := await response.content.readany():
+        body += chunk
+        if len(body) > max_bytes:
+            raise failure("reply_too_large", f"the reply is over {max_bytes:,} bytes")
+    return bytes(body)
+
+
+def build_body(spec: ModelSpec, request: Request) -> JsonObject:
+    body: JsonObject = {"model": spec.model, "messages": [_message(each, request.files) for each in request.messages]}
+    if request.tools:
+        body["tools"] = [_tool(tool) for tool in request.tools]
+    if request.output_schema is not None:
+        body["response_format"] = _response_format(request.output_schema, request.dialect.output_mode)
+    if request.temperature is not None:
+        body["temperature"] = request.temperature
+    if request.live:
+        body["stream"] = True
+        if request.dialect.stream_options:
+            body["stream_options"] = {"include_usage": True}
+    body |= spec.extra_body
+    if request.max_tokens is not None:
+        body[request.dialect.max_tokens_field] = request.max_tokens
+    return body
+
+
+def _message(message: Message, files: Mapping[str, File]) -> JsonObject:
+    if len(message) == 2:  # Most messages have only a role and content, and need no conversion.
+        return message
+    wire = {"role": message["role"], "content": message["content"]}
+    if message["role"] == "tool":
+        wire["tool_call_id"] = message["tool_call_id"]
+    if attached := message.get("files"):
+        file_parts = [_file(files[each["file"]]) for each in attached]
+        wire["content"] = [*file_parts, {"type": "text", "text": wire["content"]}]
+    private = message.get("private", {})
+    if calls := message.get("tool_calls"):
+        extras = private.get("calls") or [{}] * len(calls)
+        wire["content"] = wire["content"] or None
+        wire["tool_calls"] = [_call(call) | extra for call, extra in zip(calls, extras, strict=True)]
+    fields: JsonObject = private.get("fields", {})
+    return wire | fields
+
+
+def _call(call: JsonObject) -> JsonObject:
+    function = {"name": wire_name(call["name"]), "arguments": json_text(call["args"])}
+    return {"id": call["id"], "type": "function", "function": function}
+
+
+def _file(file: File) -> JsonObject:
+    url = f"data:{file.content_type};base64,{base64.b64encode(file.data).decode()}"
+    if file.content_type.startswith("image/"):
+        return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "file", "file": {"filename": file.name, "file_data": url}}
+
+
+def _tool(tool: ToolDefinition) -> JsonObject:
+    parameters = wire_schema(tool["input_schema"])
+    function = {"name": wire_name(tool["name"]), "description": tool["description"], "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _response_format(schema: JsonObject, mode: str) -> JsonObject:
+    if mode == "json":
+        return {"type": "json_object"}
+    strict = schema.get("type") == "object" and _is_closed(schema)
+    return {"type": "json_schema", "json_schema": {"name": "output", "schema": schema, "strict": strict}}
+
+
+def _is_closed(node: Json) -> bool:
+    """Whether strict mode accepts the schema. It refuses objects with optional or additional properties."""
+    if isinstance(node, list):
+        return all(map(_is_closed, node))
+    if not isinstance(node, dict):
+        return True
+    kind = node.get("type")
+    if kind == "object" or (isinstance(kind, list) and "object" in kind):
+        required = set(node.get("required", ()))
+        if node.get("additionalProperties") is not False or required != set(node.get("properties", ())):
+            return False
+    return all(map(_is_closed, node.values()))
+
+
 def _encode(body: JsonObject) -> bytes:
     data = encode(body)
-    # Raw lone surrogates, which start with this byte, are not UTF-8. As escapes they are still JSON.
+    # Lone surrogates start with this byte and are not valid UTF-8, so they are sent as JSON escapes.
     return data.decode("utf-8", "surrogatepass").encode("utf-8", "backslashreplace") if b"\xed" in data else data

@@ -1,4 +1,4 @@
-"""Reads a Chat Completions reply, whole or streamed, in all the ways that servers bend it. There is no I/O here."""
+"""Parses whole and streamed Chat Completions replies, allowing for the quirks of many servers. It does no I/O."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from hames.models.outputs import json_text
 from hames.models.provider import MAX_REPLY_BYTES, Completion, RawCall
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
+_TEXT_FIELDS = ("content", "refusal", *REASONING_FIELDS)
 _PRIVATE_FIELDS = (*REASONING_FIELDS, "reasoning_details", "extra_content")
 _STOP_REASONS = {
     "length": "length",
@@ -20,10 +21,11 @@ _STOP_REASONS = {
     "sensitive": "content_filter",
 }
 _ABORTED = ("error", "abort", "insufficient_system_resource", "network_error")
+MAX_EVENT_LINES = 1000
 
 
 def read_reply(reply: JsonObject) -> Completion:
-    """A reply of another shape raises one of `MALFORMED`."""
+    """Parse a whole reply. A reply of an unexpected shape raises one of `failures.MALFORMED`."""
     if reply.get("error") or reply.get("object") == "error":
         raise refusal(None, reply)
     choice = reply["choices"][0]
@@ -86,12 +88,8 @@ def _count(value: Json) -> int | None:
     return int(value) if isinstance(value, int | float) and 0 <= value < 2**40 else None
 
 
-MAX_EVENT_LINES = 1000
-_TEXT_FIELDS = ("content", "refusal", *REASONING_FIELDS)
-
-
 class ChatStream:
-    """Feed it the bytes of server-sent events, cut anywhere."""
+    """Assembles a reply from server-sent events. `feed` accepts their bytes split at any point."""
 
     def __init__(self, live: LiveOutput | None = None) -> None:
         self.started = False
@@ -104,7 +102,7 @@ class ChatStream:
         self._texts: dict[str, list[str]] = {}
         self._other_parts: list[JsonObject] = []
         self._reasoning_details: list[JsonObject] = []
-        self._calls: list[_Call] = []
+        self._calls: list[_StreamedCall] = []
 
     @property
     def is_whole(self) -> bool:
@@ -178,7 +176,7 @@ class ChatStream:
             self._read_call(call)
 
     def _add_reasoning_detail(self, detail: JsonObject) -> None:
-        """A signature covers a whole block, so the pieces of one must be joined."""
+        """Join the pieces of one reasoning block, because its signature covers the whole block."""
         last = self._reasoning_details[-1] if self._reasoning_details else None
         if not last or "data" in detail or any(last.get(key) != detail.get(key) for key in ("type", "index")):
             self._reasoning_details.append(detail)
@@ -191,8 +189,10 @@ class ChatStream:
         function = delta.get("function") or {}
         arguments = function.get("arguments")
         text = arguments if isinstance(arguments, str) else "" if arguments is None else json_text(arguments)
-        piece = _Call(delta.get("index"), delta.get("id") or None, function.get("name") or "", [text] if text else [])
-        call = self._continued_by(piece)
+        piece = _StreamedCall(
+            delta.get("index"), delta.get("id") or None, function.get("name") or "", [text] if text else []
+        )
+        call = self._call_continued_by(piece)
         if call is None and not (piece.id or piece.name or text):
             return
         if call is None or call.is_followed_by(piece):
@@ -204,16 +204,16 @@ class ChatStream:
         if self._live:
             self._live.tool_call(call.name, text)
 
-    def _continued_by(self, piece: "_Call") -> "_Call | None":
-        alike = [call for call in self._calls if piece.index in (None, call.index)]
-        if alike:
-            return next((call for call in reversed(alike) if piece.id and call.id == piece.id), alike[-1])
-        # A few servers count the index up with every chunk.
+    def _call_continued_by(self, piece: "_StreamedCall") -> "_StreamedCall | None":
+        same_index = [call for call in self._calls if piece.index in (None, call.index)]
+        if same_index:
+            return next((call for call in reversed(same_index) if piece.id and call.id == piece.id), same_index[-1])
+        # A few servers increase the index with every chunk of the same call.
         return self._calls[-1] if self._calls and not (piece.id or piece.name or self._calls[-1].is_whole) else None
 
 
 @dataclass(slots=True)
-class _Call:
+class _StreamedCall:
     index: Json
     id: str | None
     name: str
@@ -230,8 +230,8 @@ class _Call:
             return False
         return True
 
-    def is_followed_by(self, piece: "_Call") -> bool:
-        """Whether `piece` starts another call, though it has this one's index or none."""
+    def is_followed_by(self, piece: "_StreamedCall") -> bool:
+        """Whether `piece` starts a new call, even though it has the same index as this call or no index."""
         if piece.name and piece.id and self.id and piece.id != self.id:
             return True
         if piece.name and self.name and piece.name != self.name:
@@ -241,12 +241,12 @@ class _Call:
         repeats = piece.id is not None and piece.id == self.id and piece.arguments == ["".join(self.arguments)]
         return not repeats and (self.arguments != ["{}"] or bool(piece.name))
 
-    def extend(self, piece: "_Call") -> None:
+    def extend(self, piece: "_StreamedCall") -> None:
         self.id = self.id or piece.id
         if piece.name != self.name:
             self.name += piece.name
         if piece.arguments and piece.arguments[0].lstrip().startswith("{") and self.is_whole:
-            self.arguments.clear()  # they were a placeholder, or the server sends the finished call once more
+            self.arguments.clear()  # The old arguments were a placeholder, or the server is resending the call.
         self.arguments += piece.arguments
 
     def to_json(self) -> JsonObject:
