@@ -1,4 +1,4 @@
-"""The command line. Each module in `commands` is one command or group, and is imported only when it is asked for."""
+"""The command line's entry point. Each module in `commands` is one command or group, imported only when it is used."""
 
 import importlib
 import sys
@@ -19,8 +19,8 @@ Options, before or after the command:
   --project DIR  The project folder; by default the current one.
   --json         Write one JSON document to standard output.
   --version      Show the version."""
-# The options that may stand before the command, and how many words each takes up.
-_LEADING = {"--json": 1, "--project": 2, "--url": 2, "--key": 2, "--user": 2, "--role": 2, "--tenant": 2}
+# The options that may come before the command, each with the number of words that it takes up.
+_LEADING_OPTIONS = {"--json": 1, "--project": 2, "--url": 2, "--key": 2, "--user": 2, "--role": 2, "--tenant": 2}
 
 
 def main() -> NoReturn:
@@ -32,7 +32,7 @@ def main() -> NoReturn:
 
 def _dispatch(words: list[str]) -> int:
     leading: list[list[str]] = []
-    while words and (length := _LEADING.get(_flag(words[0]))):
+    while words and (length := _LEADING_OPTIONS.get(_flag(words[0]))):
         length = 1 if "=" in words[0] else length
         leading, words = [*leading, words[:length]], words[length:]
     modules = {file.stem: file for file in sorted(Path(__file__).with_name("commands").glob("[a-z]*.py"))}
@@ -47,7 +47,7 @@ def _dispatch(words: list[str]) -> int:
 
     name, *rest = words
     end = rest.index("--") if "--" in rest else len(rest)
-    # They move to the end, past any subcommand, and must not thereby override a later value.
+    # Leading options move to the end, past any subcommand, where they must not override a value that was typed later.
     overridden = set(map(_flag, rest[:end])) - {"--role"}
     moved = [word for option in leading if _flag(option[0]) not in overridden for word in option]
     return invoke(name, list(modules), rest[:end] + moved + rest[end:])

@@ -18,23 +18,23 @@ class Example:
 
     @property
     def summary(self) -> str:
-        """The first paragraph of its README."""
+        """The first paragraph of the example's README."""
         return next((" ".join(part.split()) for part in self._readme().split("\n\n") if not part.startswith("#")), "")
 
     @property
     def first_commands(self) -> list[str]:
-        """The first block of shell commands in its README."""
+        """The first block of shell commands in the example's README."""
         block = re.search(r"```sh\n(.*?)```", self._readme(), re.DOTALL)
         return block[1].splitlines() if block else []
 
     def copy_to(self, target: Path) -> list[Path]:
-        """Returns its files' relative paths. If any would replace a different file, nothing is written."""
+        """Copy the files and return their relative paths. If one would replace a different file, write nothing."""
         paths = sorted(path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
         paths = [path for path in paths if _LEFT_BY_RUNS.isdisjoint(path.parts)]
-        if taken := [path.as_posix() for path in paths if _differs(target / path, self.folder / path)]:
-            raise Conflict(f"{target} already has {', '.join(taken)}. Nothing was written; name another folder")
+        if conflicts := [path.as_posix() for path in paths if _differs(target / path, self.folder / path)]:
+            raise Conflict(f"{target} already has {', '.join(conflicts)}. Nothing was written; name another folder")
         try:
-            # hames.toml comes last, so that a folder which has one is whole.
+            # hames.toml is copied last, so that a folder that has one is complete.
             for path in sorted(paths, key=lambda path: path.name == "hames.toml"):
                 (target / path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self.folder / path, target / path)

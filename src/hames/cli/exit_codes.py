@@ -1,4 +1,4 @@
-"""What the command line exits with, besides 0."""
+"""The command line's exit codes, other than 0 for success."""
 
 FAILED = 1
 BAD_USAGE = 2

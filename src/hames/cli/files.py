@@ -1,12 +1,9 @@
-"""Files on their way into a run and out of it."""
+"""Reads the files that go into a run, and saves the files in its output."""
 
 import mimetypes
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Annotated
-
-import typer
 
 from hames.errors import UsageError
 from hames.journal.values import File, Json, JsonObject, is_file
@@ -14,7 +11,6 @@ from hames.runs.interface import Runs
 
 MAX_INPUT_BYTES = 100 * 2**20
 MAX_NAME_BYTES = 200
-OutOption = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Save the output's files here.")]
 
 
 def read_file(path: Path) -> File:
@@ -29,7 +25,7 @@ def read_file(path: Path) -> File:
 
 
 def make_folder(folder: Path | None) -> None:
-    """Before the run, so that a bad --out costs nothing."""
+    """Call this before the run starts, so that a bad --out fails before any work is done."""
     try:
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
@@ -46,17 +42,17 @@ def files_in(value: Json) -> Iterator[JsonObject]:
 
 
 async def save_files(runs: Runs, output: Json, folder: Path) -> list[Path]:
-    """A name comes from data, so it never leaves `folder`, and never replaces a file with other contents."""
+    """Save the output's files. Their names are untrusted, so none may leave `folder` or replace a different file."""
     saved = []
     for file in files_in(output):
         data = await runs.download(file)
-        path = next(path for path in _candidates(folder, str(file["name"])) if _is_free_for(path, data))
+        path = next(path for path in _candidate_paths(folder, str(file["name"])) if _is_free_for(path, data))
         path.write_bytes(data)
         saved.append(path)
     return list(dict.fromkeys(saved))
 
 
-def _candidates(folder: Path, name: str) -> Iterator[Path]:
+def _candidate_paths(folder: Path, name: str) -> Iterator[Path]:
     plain = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "_", re.split(r"[/\\]", name)[-1]).lstrip(".")
     first = PurePosixPath(plain.encode()[-MAX_NAME_BYTES:].decode(errors="ignore") or "file")
     yield folder / first

@@ -1,4 +1,4 @@
-"""Following a run until it ends or needs someone, and saying how it went."""
+"""Follows a run until it ends or needs someone: shows progress, asks for approvals and reports the result."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hames.cli import report
+from hames.cli.command import Invocation
 from hames.cli.exit_codes import FAILED, NEEDS_SOMEONE
 from hames.cli.files import files_in, make_folder, save_files
-from hames.cli.invocation import Invocation
 from hames.cli.progress import STYLES, ProgressDisplay
-from hames.cli.report import failure_of
 from hames.errors import Conflict, Forbidden
 from hames.journal.values import JsonObject
 from hames.runs.interface import Runs
@@ -31,7 +30,7 @@ async def act_and_follow(
     starts: bool = False,
     detach: bool = False,
 ) -> int:
-    """`act` starts or steers a run, and gives its id. Returns the exit code."""
+    """Call `act`, which starts or steers a run and returns its id. Then follow the run and return the exit code."""
     make_folder(out)
     since = event_time_now()
     with interruptible(call) as followed:
@@ -53,13 +52,13 @@ async def steer_and_follow(
 
 
 async def follow(call: Invocation, runs: Runs, id: str, since: float) -> JsonObject:
-    """Show progress from the time `since` and, at a terminal, ask for each approval."""
+    """Show the run's progress after the time `since` and, on a terminal, ask for each approval."""
     progress = ProgressDisplay(call.terminal, since)
     asked: set[str] = set()
     while True:
         animation = asyncio.create_task(progress.animate())
         try:
-            run = await runs.follow(id, progress.hear)
+            run = await runs.follow(id, progress.on_event)
         finally:
             animation.cancel()
             await asyncio.wait([animation])
@@ -70,7 +69,7 @@ async def follow(call: Invocation, runs: Runs, id: str, since: float) -> JsonObj
 async def conclude(call: Invocation, runs: Runs, run: JsonObject, out: Path | None, *, only_id: bool = False) -> None:
     terminal = call.terminal
     terminal.note(report.headline(run), STYLES.get(run["status"]))
-    for line in report.explanation(call, run, await failure_of(runs, run)):
+    for line in report.explanation(call, run, await report.failure_of(runs, run)):
         terminal.note(line)
     terminal.result(run, run["id"] if only_id else "" if run["output"] is None else report.as_text(run["output"]))
     if out:
@@ -85,7 +84,7 @@ async def save_output(call: Invocation, runs: Runs, run: JsonObject, out: Path) 
 
 
 async def ask_next_approval(call: Invocation, runs: Runs, run: JsonObject, asked: set[str]) -> bool:
-    """False if there is none to ask for. `asked` gains its id, so that one put off until later is not asked again."""
+    """Ask for an approval that is not yet in `asked`, and add its id there. Return False if nothing can be asked."""
     wait = next((each for each in run["waits"] if each["kind"] == "approval" and each["id"] not in asked), None)
     if wait is None or not call.terminal.can_ask:
         return False
@@ -97,13 +96,13 @@ async def ask_next_approval(call: Invocation, runs: Runs, run: JsonObject, asked
     try:
         if (approved := _ANSWERS[answer]) is not None:
             await runs.approve(run["id"], wait["id"], approved, None)
-    except (Conflict, Forbidden) as error:  # it timed out, or was answered elsewhere, while the question stood
+    except (Conflict, Forbidden) as error:  # For example, the wait timed out or was answered elsewhere meanwhile.
         call.terminal.note(error.message, "yellow")
     return True
 
 
 def event_time_now() -> float:
-    """No later than the time of any event to come, although those are cut to milliseconds."""
+    """Return a time that is no later than any future event's, although event times are cut to milliseconds."""
     return time.time() - 0.001
 
 
@@ -113,12 +112,15 @@ def exit_code(run: JsonObject) -> int:
 
 @dataclass(slots=True)
 class Followed:
-    id: str | None = None  # the run's, once there is one
+    id: str | None = None  # The run's id, once the run exists.
 
 
 @contextlib.contextmanager
 def interruptible(call: Invocation) -> Iterator[Followed]:
-    """The first signal cancels this task, so open the engine inside: it hands the run back. A second does not wait."""
+    """Cancel this task on the first SIGINT or SIGTERM, and exit at once on the second.
+
+    Open the engine inside this block, so that the cancellation closes it and it releases the run.
+    """
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
     followed = Followed()
@@ -130,20 +132,17 @@ def interruptible(call: Invocation) -> Iterator[Followed]:
         received.append(number)
         loop.call_soon_threadsafe(task.cancel)
 
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous_handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield followed
     except asyncio.CancelledError:
         if not received:
             raise
-        _say_how_to_go_on(call, followed.id)
-        os._exit(128 + received[0])  # a tool's thread that is still blocked would hold up an ordinary exit
+        hint = f" To go on: {call.spell('resume', followed.id)}" if followed.id else ""
+        call.terminal.note(f"\nInterrupted.{hint}")
+        if call.terminal.json:
+            call.terminal.result({"error": {"code": "interrupted", "message": "interrupted", "run": followed.id}})
+        os._exit(128 + received[0])  # An ordinary exit would wait for a tool's thread that is still blocked.
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
-
-
-def _say_how_to_go_on(call: Invocation, id: str | None) -> None:
-    call.terminal.note("\nInterrupted." + (f" To go on: {call.spell('resume', id)}" if id else ""))
-    if call.terminal.json:
-        call.terminal.result({"error": {"code": "interrupted", "message": "interrupted", "run": id}})

@@ -1,4 +1,4 @@
-"""Live progress: a line as each task ends and, at a terminal, a status line with those under way."""
+"""Live progress: a line when each task ends and, on a terminal, a status line with the running tasks."""
 
 import asyncio
 import itertools
@@ -24,17 +24,17 @@ _ENDINGS = (Kind.SCOPE_DONE, Kind.SCOPE_FAILED, Kind.STEP_DONE, Kind.STEP_FAILED
 
 
 class ProgressDisplay:
-    """Events from before `since` only tell it what is under way."""
+    """Events older than `since` print no line. They only tell the display which tasks are running."""
 
     def __init__(self, terminal: Terminal, since: float) -> None:
         self._terminal = terminal
         self._since = since
         self._next_seq = 0
-        self._started_at: dict[str, float] = {}  # of the tasks under way
+        self._started_at: dict[str, float] = {}  # Only running tasks have an entry.
         self._items_done: dict[str, int] = {}
-        self._displays: dict[str, str] = {}  # what each task's latest tool call says for people
+        self._displays: dict[str, str] = {}  # The display text of each task's latest tool call.
 
-    def hear(self, event: JournalEvent) -> None:
+    def on_event(self, event: JournalEvent) -> None:
         if event["seq"] < self._next_seq:
             return
         self._next_seq = event["seq"] + 1
@@ -47,36 +47,36 @@ class ProgressDisplay:
         if kind in _ENDINGS and path == task:
             took_s = at - self._started_at.pop(task) if task in self._started_at else data.get("took", 0)
             detail = f"{_detail(data, took_s)}  {one_line(self._displays.pop(task, ''))}"
-            self._say(at, "failed" if "error" in data else data.get("status", "succeeded"), task, detail)
+            self._print_line(at, "failed" if "error" in data else data.get("status", "succeeded"), task, detail)
         elif kind in (Kind.SCOPE_DONE, Kind.SCOPE_FAILED) and paths.shown(path).count("[") == 1 and "/" not in path:
             self._items_done[task] = self._items_done.get(task, 0) + 1
         elif kind == Kind.WAIT_OPENED and not data.get("hidden"):
-            self._say(at, "waiting", paths.shown(path), _awaited(data))
+            self._print_line(at, "waiting", paths.shown(path), _describe_wait(data))
         elif kind in (Kind.SCOPE_STARTED, Kind.INTENT) and path == task and task not in self._started_at:
             self._started_at[task] = at
             if not self._terminal.is_live:
-                self._say(at, "running", task, "")
+                self._print_line(at, "running", task, "")
 
     async def animate(self) -> None:
-        """Keeps the status line fresh until it is cancelled."""
+        """Redraw the status line until this coroutine is cancelled."""
         try:
             for frame in itertools.cycle("|/-\\") if self._terminal.is_live else ():
-                under_way = map(self._describe, itertools.islice(self._started_at, 20))
-                self._terminal.status(f"  {frame} {', '.join(under_way)}")
+                running = map(self._describe, itertools.islice(self._started_at, 20))
+                self._terminal.status(f"  {frame} {', '.join(running)}")
                 await asyncio.sleep(FRAME_S)
         finally:
             self._terminal.status("")
 
     def _describe(self, task: str) -> str:
         items = f", {self._items_done[task]} done" if task in self._items_done else ""
-        return f"{task} ({duration(max(time.time() - self._started_at[task], 0))}{items})"
+        return f"{task} ({_duration(max(time.time() - self._started_at[task], 0))}{items})"
 
-    def _say(self, at: float, status: str, task: str, detail: str) -> None:
+    def _print_line(self, at: float, status: str, task: str, detail: str) -> None:
         if at >= self._since:
             self._terminal.note(f"  {status:<10} {one_line(task)}  {detail}".rstrip(), STYLES.get(status))
 
 
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
@@ -86,12 +86,12 @@ def duration(seconds: float) -> str:
 def _detail(data: JsonObject, took_s: float) -> str:
     if "error" in data:
         return one_line(data["error"].get("message", ""))
-    return "" if data.get("status") == "skipped" else duration(took_s)
+    return "" if data.get("status") == "skipped" else _duration(took_s)
 
 
-def _awaited(wait: JsonObject) -> str:
+def _describe_wait(wait: JsonObject) -> str:
     if wait["kind"] == "timer" and wait.get("until"):
-        return f"for {duration(max(wait['until'] - time.time(), 0))}"
+        return f"for {_duration(max(wait['until'] - time.time(), 0))}"
     if wait["kind"] == "timer":
         return one_line(wait["shown"].get("message", ""))
     return {"signal": "for a signal", "approval": "for approval"}.get(wait["kind"], "for someone to resolve it")

@@ -1,12 +1,12 @@
-"""A run in words: how it ended, what it waits for, and the commands that take it further."""
+"""Describes a run as text: how it ended, where it failed, what it waits for, and which commands continue it."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hames.cli.invocation import Invocation
-from hames.cli.terminal import as_json, one_line, table
+from hames.cli.command import Invocation
+from hames.cli.terminal import as_json, dollars, one_line, table
 from hames.errors import HamesError
 from hames.journal import paths
 from hames.journal.events import JournalEvent, Kind
@@ -14,7 +14,16 @@ from hames.journal.values import Json, JsonObject
 from hames.runs.interface import Runs
 
 MAX_WAITS_SHOWN = 10
-_ROUTINE_FIELDS = ("id", "kind", "path", "since", "signal", "message", "traceback")
+_UNLISTED_WAIT_FIELDS = ("id", "kind", "path", "since", "signal", "message", "traceback")
+_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
+_LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3[^/]*/")
+
+
+@dataclass(frozen=True, slots=True)
+class FailureHints:
+    frame: str | None = None
+    may_be_in_definitions: bool = False  # A retry uses today's Python code, but not today's definition files.
+    fork_at: str | None = None
 
 
 def as_text(value: Json) -> str:
@@ -28,8 +37,8 @@ def headline(run: JsonObject) -> str:
     return f"Run {run['id']} {verb}{run['status']}" + (f" ({'; '.join(notes)})." if notes else ".")
 
 
-def explanation(call: Invocation, run: JsonObject, failure: "FailureHints") -> Iterator[str]:
-    """Why the run gave no output, and what to type next."""
+def explanation(call: Invocation, run: JsonObject, failure: FailureHints) -> Iterator[str]:
+    """Yield lines that say why the run has no output, and which command to type next."""
     if (error := run["error"]) and run["status"] == "failed":
         yield f"Error{' in ' + error['path'] if error['path'] else ''} ({error['code']}): {error['message']}"
     if failure.frame:
@@ -41,7 +50,7 @@ def explanation(call: Invocation, run: JsonObject, failure: "FailureHints") -> I
         yield f"There are {more} more waits: {call.spell('show', run['id'], options=['--json'])}"
     if run["status"] == "failed":
         yield f"To go on from the failed step: {call.spell('retry', run['id'])}"
-        if failure.may_lie_in_files:
+        if failure.may_be_in_definitions:
             fork = failure.fork_at and call.spell("fork", run["id"], options=["--at", failure.fork_at])
             remedy = f": {fork}" if fork else ", start a new run."
             yield f"A retry uses the definition files that the run started with. To use today's{remedy}"
@@ -50,7 +59,7 @@ def explanation(call: Invocation, run: JsonObject, failure: "FailureHints") -> I
 
 
 def describe_wait(wait: JsonObject) -> Iterator[str]:
-    """Whoever approves must see all that they approve, so nothing is shortened."""
+    """Yield lines that describe a wait. Long values are not cut, since an approver must see all that they approve."""
     what = {
         "approval": "needs approval",
         "signal": f"waits for the signal {wait.get('signal')!r}",
@@ -62,12 +71,12 @@ def describe_wait(wait: JsonObject) -> Iterator[str]:
     if frame := own_frame(wait.get("traceback", "")):
         yield f"  at {frame}"
     for name, value in wait.items():
-        if name not in _ROUTINE_FIELDS and value not in (None, {}):
+        if name not in _UNLISTED_WAIT_FIELDS and value not in (None, {}):
             text = as_json(value)
             yield f"  {name}: {text if len(text) > 100 else one_line(value)}".replace("\n", "\n  ")
 
 
-def details(call: Invocation, run: JsonObject, failure: "FailureHints") -> str:
+def details(call: Invocation, run: JsonObject, failure: FailureHints) -> str:
     fields = ("id", "name", "version", "status", "stop_reason", "user", "thread", "created_at", "ended_at")
     facts = [*((name, run.get(name)) for name in fields), ("usage", _usage(run["usage"]))]
     sections = [
@@ -80,14 +89,14 @@ def details(call: Invocation, run: JsonObject, failure: "FailureHints") -> str:
 
 
 def moment(run: JsonObject, events: list[JournalEvent]) -> str:
-    """A run as it stood at one of its steps."""
+    """Describe the state of a run at one of its steps, for `hames show --at`."""
     at = run["at"]
     facts = [("id", run["id"]), ("at", at["path"]), ("time", at["time"]), ("usage", _usage(run["usage"]))]
     tasks = [(name, status, at["values"].get(name)) for name, status in run["tasks"].items()]
     sections = [table(fact for fact in facts if fact[1]), table([("TASK", "STATUS", "VALUE"), *tasks])]
     for step in at["steps"]:
         fields = (f"{name}: {as_json(step[name])}" for name in ("request", "output", "error") if name in step)
-        frame = frame_at(events, step["path"]) if "error" in step else None
+        frame = _frame_of(_last_outcome(events, step["path"])) if "error" in step else None
         sections.append("\n".join([f"{step['path']} ({step['type']})", *fields, *([f"  at {frame}"] if frame else [])]))
     return "\n\n".join(sections)
 
@@ -111,40 +120,24 @@ def _commands(call: Invocation, id: str, wait: JsonObject) -> list[str]:
 def _usage(usage: JsonObject) -> str:
     if not (usage["input_tokens"] or usage["output_tokens"]):
         return ""
-    cost = "" if usage["usd"] is None else f", ${usage['usd']:.4f}"
+    cost = "" if usage["usd"] is None else f", {dollars(usage['usd'])}"
     return f"{usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out{cost}"
-
-
-_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
-_LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3[^/]*/")
-
-
-@dataclass(frozen=True, slots=True)
-class FailureHints:
-    frame: str | None = None
-    may_lie_in_files: bool = False  # which a retry does not read again, unlike Python code
-    fork_at: str | None = None
 
 
 async def failure_of(runs: Runs, run: JsonObject) -> FailureHints:
     if run["status"] == "failed" and run["error"]:
-        with suppress(HamesError):  # a run is still shown when its archive is out of reach
+        with suppress(HamesError):  # The run must still be shown when its archive cannot be reached.
             return _read_failure(run, await runs.events(run["id"]))
     return FailureHints()
 
 
-def frame_at(events: list[JournalEvent], path: str) -> str | None:
-    """Where the user's code raised, if that is how the task or call at `path` last ended."""
-    return _frame_of(_last_outcome(events, path))
-
-
 def own_frame(traceback: str) -> str | None:
-    """The innermost frame that is neither Hames's nor a library's. The traceback may come from another machine."""
+    """Return the innermost frame outside Hames and libraries. The traceback may come from another machine."""
     frames = _FRAME.findall(traceback)
     # The kernel caught the exception, so its frame tells where Hames is installed.
-    ours = tuple(file.rpartition("kernel/")[0] for file, _, _ in frames if "/hames/kernel/" in file)
+    hames_folders = tuple(file.rpartition("kernel/")[0] for file, _, _ in frames if "/hames/kernel/" in file)
     for file, line, function in reversed(frames):
-        if not (file.startswith(ours) or _LIBRARY.search(file)):
+        if not (file.startswith(hames_folders) or _LIBRARY.search(file)):
             return f"{file}:{line}, in {function}"
     return None
 

@@ -1,4 +1,4 @@
-"""Values typed on the command line: JSON arguments, and `-p K=V`."""
+"""Parses values typed on the command line: JSON arguments, and `-p K=V` params."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from hames.journal.values import File, Json, JsonObject
 
 
 def parse_json(text: str, what: str) -> Json:
-    """JSON, or `@FILE` for the JSON in a file."""
+    """Parse `text` as JSON or, if it is `@FILE`, the contents of that file."""
     try:
         return _loads(_contents(read_file(Path(text[1:]))) if text.startswith("@") else text)
     except (ValueError, RecursionError) as error:
@@ -20,7 +20,7 @@ def parse_json(text: str, what: str) -> Json:
 
 
 def parse_params(pairs: list[str], document: str | None, schema: JsonObject | None) -> JsonObject:
-    """Each `K=V` goes over what `document` holds."""
+    """Merge the `K=V` pairs into the JSON object in `document`. A pair overrides a key of the same name."""
     params = {} if document is None else parse_json(document, "--params")
     if not isinstance(params, dict):
         raise UsageError("--params must be a JSON object", code="bad_params")
@@ -31,11 +31,11 @@ def parse_params(pairs: list[str], document: str | None, schema: JsonObject | No
             raise UsageError(f"-p takes K=V or K=@FILE, not {pair!r}", code="bad_params")
         is_file = text.startswith("@") and not text.startswith("@@")
         given.setdefault(name, []).append(read_file(Path(text[1:]).expanduser()) if is_file else text.removeprefix("@"))
-    return params | {name: _typed(values, field_schema(schema, name)) for name, values in given.items()}
+    return params | {name: _fit_to_schema(values, field_schema(schema, name)) for name, values in given.items()}
 
 
-def _typed(values: list[str | File], schema: Json) -> Json:
-    """The plainest reading that the schema takes. If it takes none, the one that its complaint will help most with."""
+def _fit_to_schema(values: list[str | File], schema: Json) -> Json:
+    """Return the simplest reading that fits the schema or, if none fits, the one whose error will be most helpful."""
     readings = [_readings(value) for value in values]
     as_lists = [[each[min(rank, len(each) - 1)] for each in readings] for rank in range(3)]
     candidates = [*readings[0], *as_lists] if len(values) == 1 else [*as_lists, *readings[-1]]
@@ -44,7 +44,7 @@ def _typed(values: list[str | File], schema: Json) -> Json:
 
 
 def _readings(value: str | File) -> list[Json]:
-    """A file, then its text, then the JSON that the text spells, as far as each can be had."""
+    """List the possible readings of a value, simplest first: as a file, as text, and as the JSON in that text."""
     readings: list[Json] = [value]
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(value, File):
@@ -59,5 +59,5 @@ def _contents(file: File) -> str:
 
 def _loads(text: str) -> Json:
     value = json.loads(text)
-    json.dumps(value, allow_nan=False)  # NaN and 1e999 parse, but are no JSON
+    json.dumps(value, allow_nan=False)  # Python parses NaN and 1e999, but they are not valid JSON values.
     return value

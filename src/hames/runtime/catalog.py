@@ -1,4 +1,4 @@
-"""One version of a project's definitions, joined with its Python objects: all that can be run by name."""
+"""A `Catalog` joins one version of a project's definitions with its Python objects, and finds a `Runnable` by name."""
 
 import functools
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -31,14 +31,14 @@ from hames.workflows.program import run_workflow
 @dataclass(frozen=True, slots=True)
 class Runnable:
     name: str
-    kind: str  # workflow, agent, python, tool or plan
-    run: Callable[[Services, Scope, JsonObject], Awaitable[Finish]]  # given {params, message}
+    kind: str  # One of workflow, agent, python, tool and plan.
+    run: Callable[[Services, Scope, JsonObject], Awaitable[Finish]]  # The last argument is {params, message}.
     version: str | None = None
     description: str = ""
-    params: JsonObject | None = None  # a schema
+    params: JsonObject | None = None  # A JSON Schema.
     tasks: list[str] = field(default_factory=list)
     spec: WorkflowSpec | AgentSpec | None = None
-    source: object = None  # the Python workflow or agent, if it is one
+    source: object = None  # The Python workflow or agent that this was made from, if any.
 
 
 class Catalog:
@@ -51,7 +51,7 @@ class Catalog:
         hub: ToolHub,
         versions: Mapping[str, str] | None = None,
     ) -> None:
-        """`versions` says what a bare name means, where a rollout has decided that."""
+        """`versions` maps a name to the version that a rollout has chosen for it."""
         self.project = project
         self.objects = objects
         self.discovered = discovered
@@ -61,9 +61,9 @@ class Catalog:
         self._versions = versions or {}
         self._variants: dict[bytes, Catalog] = {}
         agents = {spec.name: spec for spec in (*project.agents, *(agent.spec for agent in objects.agents.values()))}
-        agents |= {
-            name: spec for name in agents if (spec := project.agents.get(self._held(name))) and name in self._versions
-        }
+        for name in self._versions:
+            if name in agents and (chosen := project.agents.get(self._with_chosen_version(name))):
+                agents[name] = chosen
         gate = Gate.of(hub, project, list(objects.tools.values()), objects.hooks, discovered)
         gate.built_in["embed"] = embed_tool(MediaModels(models))
         gate.versions = {
@@ -75,27 +75,24 @@ class Catalog:
 
     @functools.cached_property
     def snapshot(self) -> Blob:
-        """All that a run needs to finish on these definitions. Python code and hames.toml are always today's."""
+        """What a run needs to finish on these definitions. Python code and hames.toml are always today's."""
         return Blob.of(encode({"sources": dict(self.project.sources), "discovered": self.discovered}))
 
     def find(self, ref: str) -> Runnable:
-        """A workflow or an agent, as `name` or `name@version`."""
+        """Find a workflow or an agent by `name` or `name@version`."""
         if ref not in self._found:
-            self._found[ref] = self._look_up(self._held(ref))
+            self._found[ref] = self._look_up(self._with_chosen_version(ref))
         return self._found[ref]
 
     def versions(self, name: str, *, tool: bool = False) -> list[str]:
-        """Those that a rollout can choose between, lowest first."""
+        """List the versions that a rollout can choose between, lowest first."""
         if tool:
-            found = [each.version for each in Registry(self.services.tools.tools).versions(name)]
-        else:
-            found = [
-                each.version for each in self.project.workflows.versions(name) or self.project.agents.versions(name)
-            ]
-        return [version for version in found if version]
+            return [each.version for each in Registry(self.services.tools.tools).versions(name) if each.version]
+        specs = self.project.workflows.versions(name) or self.project.agents.versions(name)
+        return [spec.version for spec in specs if spec.version]
 
     def for_run(self, started: JsonObject) -> "Catalog":
-        """With the `versions` and the one `model` that a run's start may name."""
+        """Return this catalog with the `versions` and the single `model` that the run's start event names, if any."""
         versions, model = started.get("versions"), started.get("model")
         if not (versions or model):
             return self
@@ -105,7 +102,7 @@ class Catalog:
         return self._variants[key]
 
     def find_to_resume(self, ref: str) -> Runnable:
-        """As `find`, but it raises if a Python tool or a model that the definition names has gone since."""
+        """Like `find`, but raise if the definition names a Python tool or a model that no longer exists."""
         runnable = self.find(ref)
         if self.problems and runnable.spec and runnable.name not in self.objects.agents:
             file = self.project.file_of(runnable.spec)
@@ -118,7 +115,7 @@ class Catalog:
 
     @property
     def problems(self) -> list[Problem]:
-        """What is wrong between the definitions."""
+        """The errors that involve several definitions, such as a reference to a missing tool."""
         return self._findings[0]
 
     @property
@@ -138,18 +135,18 @@ class Catalog:
         agents = [*services.agents, *_labels(project.agents)]
         workflows = [*self.objects.workflows, *_labels(project.workflows)]
         problems, warnings = check_project(project, Known(tools, agents, workflows, services.models.names()))
-        of_tools = [Problem("", "", message) for message in gate.warnings()]
-        return [*problems, *gate.problems(), *self._clashes()], [*warnings, *of_tools]
+        tool_warnings = [Problem("", "", message) for message in gate.warnings()]
+        return [*problems, *gate.problems(), *self._name_clashes()], [*warnings, *tool_warnings]
 
     def _names(self) -> list[str]:
         return sorted({*self.objects.workflows, *self.services.agents, *(spec.name for spec in self.project.workflows)})
 
-    def _clashes(self) -> Iterator[Problem]:
+    def _name_clashes(self) -> Iterator[Problem]:
         for spec in (*self.project.workflows, *self.project.agents):
             if spec.name in self.objects.workflows or spec.name in self.objects.agents:
                 yield Problem(self.project.file_of(spec), "name", f"a Python file defines {spec.name!r} too")
 
-    def _held(self, ref: str) -> str:
+    def _with_chosen_version(self, ref: str) -> str:
         version = self._versions.get(ref)
         return label_of(ref, version) if version and version in self.versions(ref) else ref
 
@@ -162,13 +159,13 @@ class Catalog:
         if workflow := self.project.workflows.get(ref):
             return _from_workflow(workflow)
         if spec := self.project.agents.get(ref):
-            return from_agent(spec)
+            return _from_agent(spec)
         raise NotFound(unknown("workflow or agent", ref, self._names()))
 
     async def invoke(self, services: Services, scope: Scope, ref: str, request: JsonObject) -> Finish:
         if isinstance(agent := services.agent_objects.get(ref.partition("@")[0]), PythonAgent):
             runnable = self.find(ref) if agent is self.objects.agents.get(agent.spec.name) else from_agent_object(agent)
-        else:  # A file means the project's tools and agents, whatever objects its caller has.
+        else:  # A definition file uses the project's tools and agents, whatever Python objects its caller has.
             runnable, services = self.find(ref), self.services
         if ref in self._versions:
             scope.note({"type": "version", "name": ref, "version": runnable.version})
@@ -176,7 +173,7 @@ class Catalog:
         return await runnable.run(services, scope, request | {"params": params})
 
     async def run_plan(self, services: Services, scope: Scope, params: JsonObject) -> Json:
-        from hames.workflows.planner import run_plan  # Most processes plan nothing, and start sooner without it.
+        from hames.workflows.planner import run_plan  # Imported late, since most processes never plan.
 
         return await run_plan(services, scope, **params)
 
@@ -199,8 +196,8 @@ def _with_models_of(objects: PythonObjects, models: ModelPipeline) -> ModelPipel
 
 
 def from_agent_object(agent: PythonAgent) -> Runnable:
-    """It runs with its own tools, model and agents, though others of their names may be known."""
-    runnable = from_agent(agent.spec)
+    """The agent runs with its own tools, model and sub-agents, even if the project has others of the same names."""
+    runnable = _from_agent(agent.spec)
 
     def run(services: Services, scope: Scope, request: JsonObject) -> Awaitable[Finish]:
         return runnable.run(services.including(agent), scope, request)
@@ -217,7 +214,7 @@ def from_function(workflow: PythonWorkflow) -> Runnable:
 
 
 def from_tool(name: str, version: str | None) -> Runnable:
-    """One direct call, as a run."""
+    """Make a run that consists of one direct call of a tool."""
 
     async def run(services: Services, scope: Scope, request: JsonObject) -> Finish:
         async def call(task: Scope) -> Json:
@@ -243,9 +240,9 @@ def _from_workflow(spec: WorkflowSpec) -> Runnable:
     return Runnable(spec.name, "workflow", run, spec.version, spec.description, spec.params, tasks, spec)
 
 
-def from_agent(spec: AgentSpec) -> Runnable:
+def _from_agent(spec: AgentSpec) -> Runnable:
     def run(services: Services, scope: Scope, request: JsonObject) -> Awaitable[Finish]:
-        from hames.agents.loop import run_agent  # most processes run no agent, and start sooner without it
+        from hames.agents.loop import run_agent  # Imported late, since most processes run no agent.
 
         return run_agent(services, scope, spec, request["params"], request.get("message"))
 

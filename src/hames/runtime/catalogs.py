@@ -1,4 +1,4 @@
-"""Today's catalog, and those of the snapshots that unfinished runs started with."""
+"""Loads and caches catalogs: one of today's definitions, and one for each snapshot that a run started with."""
 
 import asyncio
 import functools
@@ -20,7 +20,7 @@ MAX_SNAPSHOTS_IN_MEMORY = 32
 
 
 class Catalogs:
-    """With no folder there is no project, and only the given objects are known."""
+    """Without a folder there is no project, and only the `given` Python objects are known."""
 
     def __init__(
         self,
@@ -45,34 +45,34 @@ class Catalogs:
 
     @property
     def objects(self) -> PythonObjects:
-        """What could be imported. A broken file must not keep other runs from going on."""
-        return self._python[0]
+        """The Python objects that could be imported. A broken file must not stop the runs that do not use it."""
+        return self._imported[0]
 
     def names_for_python_runs(self) -> list[str]:
-        """What can stand in for the Python object that a run was started with, once its process has gone."""
+        """List the names that can replace the Python object that a run started with, once its process has ended."""
         return [*self.objects.workflows, *(self._today.services.agents if self._today else self.objects.agents)]
 
     async def today(self) -> Catalog:
         if self._today is None:
             async with self._loading:
-                self._today = self._today or await self._load(*self._python)
+                self._today = self._today or await self._load(*self._imported)
         return self._today
 
     async def reload(self) -> Catalog:
         """If the files are broken, this raises and the last good catalog stays."""
         async with self._loading:
-            python = self._import()
-            self._today = await self._load(*python)
-            self._python, self._offline = python, None
+            imported = self._import()
+            self._today = await self._load(*imported)
+            self._imported, self._offline = imported, None
             self._snapshots.clear()
         return self._today
 
     async def offline(self, discovered: JsonObject) -> Catalog:
-        """Today's files, with what MCP servers offered at some other time."""
+        """Load today's files with MCP tools that were `discovered` earlier, without contacting the MCP servers."""
         if self._today and self._today.discovered == discovered:
             return self._today
         if self._offline is None or self._offline.discovered != discovered:
-            self._offline = await self._load(*self._python, discovered)
+            self._offline = await self._load(*self._imported, discovered)
         return self._offline
 
     async def store_snapshot(self, catalog: Catalog) -> str:
@@ -88,11 +88,11 @@ class Catalogs:
         if digest not in self._snapshots:
             async with self._loading:
                 if digest not in self._snapshots:
-                    self._remember(digest, await self._store.blobs.get(SNAPSHOT_TENANT, digest))
+                    self._cache_snapshot(digest, await self._store.blobs.get(SNAPSHOT_TENANT, digest))
         return self._snapshots[digest]
 
     @functools.cached_property
-    def _python(self) -> tuple[PythonObjects, list[Problem]]:
+    def _imported(self) -> tuple[PythonObjects, list[Problem]]:
         return self._import()
 
     def _import(self) -> tuple[PythonObjects, list[Problem]]:
@@ -111,7 +111,7 @@ class Catalogs:
             raise DefinitionError(problems)
         return catalog
 
-    def _remember(self, digest: str, snapshot: bytes) -> None:
+    def _cache_snapshot(self, digest: str, snapshot: bytes) -> None:
         stored = decode(snapshot)
         project = load_project(self._folder or Path.cwd(), self._settings, stored["sources"])
         if len(self._snapshots) >= MAX_SNAPSHOTS_IN_MEMORY:

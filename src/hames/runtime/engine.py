@@ -1,4 +1,4 @@
-"""`Engine` opens and wires a project's store, models, tools and worker. `runs.service` is what acts on them."""
+"""`Engine` opens and connects a project's store, models, tools and worker. `RunService` acts on runs through it."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -24,7 +24,7 @@ from hames.tools.hub import ToolHub
 
 
 class Engine:
-    """With no folder it reads no file, and its store is in memory."""
+    """Without a folder, the engine reads no project files and its store is in memory by default."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Engine:
         random: Random | None = None,
         streams: bool = False,
     ) -> None:
-        """With `streams`, every model reply is streamed, since a follower may come in the middle of one."""
+        """With `streams`, every model reply is streamed, since a follower may join in the middle of a reply."""
         self.folder = Path(folder or ".").resolve()
         if not self.folder.is_dir():
             raise UsageError(f"there is no project folder {self.folder}")
@@ -84,7 +84,7 @@ class Engine:
         await self._opened.aclose()
 
     async def catalog(self) -> Catalog:
-        """Today's definitions, or a `DefinitionError` with all that is wrong with them."""
+        """Return today's definitions, or raise a `DefinitionError` that lists all their problems."""
         return await self.catalogs.today()
 
     async def reload(self) -> Catalog:

@@ -1,4 +1,4 @@
-"""Workflows, agents, tools and hooks that are defined in Python, sorted by kind."""
+"""Imports a project's Python files, and collects the workflows, agents, tools and hooks that they define."""
 
 import hashlib
 import importlib.machinery
@@ -19,7 +19,7 @@ from hames.tools.python import PythonTool
 
 
 class PythonAgent:
-    """What the runtime needs of a `hames.Agent`, which lives a layer above."""
+    """The part of `hames.Agent` that the runtime needs. That class is in a higher layer, so it cannot be imported."""
 
     spec: AgentSpec
     tools: Sequence[object]
@@ -28,7 +28,7 @@ class PythonAgent:
 
 @dataclass(slots=True)
 class PythonObjects:
-    """Of two with one name and version, the later one counts."""
+    """Python objects by kind. A later object replaces an earlier one of the same name (and, for a tool, version)."""
 
     workflows: dict[str, PythonWorkflow] = field(default_factory=dict)
     agents: dict[str, PythonAgent] = field(default_factory=dict)
@@ -36,10 +36,10 @@ class PythonObjects:
     hooks: list[Hook] = field(default_factory=list)
 
     def add(self, values: Iterable[object]) -> None:
-        """Values of any other kind are passed over."""
+        """Add the workflows, tools, hooks and agents among `values`, and ignore everything else."""
         for value in values:
             if isinstance(value, PythonWorkflow):
-                _ = value.signature  # so that a bad one is reported with its file
+                _ = value.signature  # Read it now, so that a bad signature is reported with its file.
                 self.workflows[value.name] = value
             elif isinstance(value, PythonTool):
                 self.tools[value.spec.name, value.spec.version] = value
@@ -47,7 +47,7 @@ class PythonObjects:
                 self.hooks.append(value)
             elif isinstance(value, PythonAgent) and self.agents.get(value.spec.name) is not value:
                 self.agents[value.spec.name] = value
-                # What it holds itself comes last, and so wins over what its agents hold under the same names.
+                # The agent's own tools are added last, so they replace its sub-agents' tools of the same names.
                 self.add(each for each in value.tools if isinstance(each, PythonAgent))
                 self.add(each for each in value.tools if not isinstance(each, PythonAgent))
                 self.agents |= {each.spec.name: each for each in (*value.tools, value) if isinstance(each, PythonAgent)}
@@ -59,7 +59,7 @@ class PythonObjects:
 
 
 def import_files(folder: Path, files: Sequence[Path]) -> tuple[PythonObjects, list[Problem]]:
-    """The objects at the top level of each file, and a problem for each file that cannot be imported."""
+    """Return the objects at the top level of each file, and a problem for each file that cannot be imported."""
     objects, problems = PythonObjects(), []
     if files and str(folder) not in sys.path:
         sys.path.append(str(folder))
@@ -69,12 +69,12 @@ def import_files(folder: Path, files: Sequence[Path]) -> tuple[PythonObjects, li
         try:
             objects.add(list(vars(sys.modules.get(name) or _execute(name, file)).values()))
         except (Exception, SystemExit) as error:
-            problems.append(_describe(error, file, folder))
+            problems.append(_import_problem(error, file, folder))
     return objects, problems
 
 
 def _package_for(folder: Path, files: Sequence[Path]) -> str:
-    """A package over the folder, so that relative imports work. An edit gives a new one, which imports afresh."""
+    """Make the folder a package, so that relative imports work. An edit changes its name, forcing a new import."""
     digest = hashlib.sha256(bytes(folder))
     for file in files:
         digest.update(file.read_bytes())
@@ -90,7 +90,7 @@ def _execute(name: str, file: Path) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__, module.__package__ = str(file), name.rpartition(".")[0]
     try:
-        # Compiled here, since cached bytecode misses an edit of the same length within one second.
+        # Compile the source here, since cached bytecode misses an edit that keeps the length and is within one second.
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
     except BaseException:
         del sys.modules[name]
@@ -98,7 +98,7 @@ def _execute(name: str, file: Path) -> ModuleType:
     return module
 
 
-def _describe(error: BaseException, file: Path, folder: Path) -> Problem:
+def _import_problem(error: BaseException, file: Path, folder: Path) -> Problem:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
     message = error.message if isinstance(error, HamesError) else f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError) and error.filename == str(file):

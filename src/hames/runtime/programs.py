@@ -1,4 +1,4 @@
-"""From a stored run to the program that the kernel advances, on the definitions that the run started with."""
+"""Builds the program that the kernel advances for a stored run, from the definitions that the run started with."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -45,21 +45,21 @@ class ProgramLoader:
             return Secrets()
 
     async def output_schema(self, run: RunRecord, tool: str) -> JsonObject | None:
-        """What the output of one of the run's tools must fit."""
+        """Return the output schema of one of the run's tools, or None if the tool or its schema is missing."""
         try:
             return (await self._catalogs.of_snapshot(run.snapshot)).services.tools.find(tool).output_schema
         except (UsageError, ToolError):
             return None
 
     async def _grants(self, started: JsonObject) -> list[Iterable[str]]:
-        """A run acts with the permissions that its starter had then and still has."""
+        """A run has only the permissions that its starter had at the start and still has now."""
         roles_now = await self._store.keys.roles_of_holder(started["key"]) if "key" in started else None
         limits = (started["roles"] or None, roles_now)
         return [_Permissions(self._todays_settings, roles) for roles in limits if roles is not None]
 
 
 class _Permissions:
-    """They are looked up at each check, so that reloaded roles reach the runs in flight."""
+    """The permissions of some roles. They are looked up at each check, so reloaded roles apply to runs in flight."""
 
     def __init__(self, todays_settings: Callable[[], Settings], roles: Iterable[str]) -> None:
         self._todays_settings = todays_settings

@@ -1,4 +1,4 @@
-"""`@hames.workflow`: an async function as a program."""
+"""`@hames.workflow`, which turns an async function into a durable program."""
 
 import functools
 import inspect
@@ -18,7 +18,7 @@ Function = Callable[..., Awaitable[Any]]
 
 
 class PythonWorkflow:
-    """Calling it with another workflow's context runs it inline, as any function."""
+    """A decorated workflow function. Called with another workflow's context, it runs inline like any function."""
 
     def __init__(self, function: Function, name: str | None, version: str | None) -> None:
         if not inspect.iscoroutinefunction(function) or not inspect.signature(function).parameters:
@@ -27,28 +27,27 @@ class PythonWorkflow:
                 code="bad_definition",
             )
         functools.update_wrapper(self, function)
-        self.function = function
+        self.function: Function = function
         self.name = name or function.__name__
         self.version = version
         self.description = inspect.getdoc(function) or ""
 
     def __call__(self, ctx: Context, *args: Any, **kwargs: Any) -> Awaitable[Any]:
-        result: Awaitable[Any] = self.function(ctx, *args, **kwargs)
-        return result
+        return self.function(ctx, *args, **kwargs)
 
-    # Read on first use, since an annotation may name a class that is defined further down.
+    # This is computed on first use, since an annotation may name a class that is defined later in the file.
     @functools.cached_property
     def signature(self) -> Signature:
-        """Of its params, which are the parameters after the context."""
+        """The signature of the workflow's params, which are the function's parameters after the context."""
         whole = inspect.signature(self.function)
         first, *params = whole.parameters.values()
         if not _takes_context(self.function, first):
             message = f"the workflow {self.name} lacks its ctx: put `ctx: hames.Context` first, before `{first}`"
             raise UsageError(message, code="bad_definition")
-        described: Any = functools.wraps(self.function)(lambda: None)
-        described.__signature__ = whole.replace(parameters=params)
-        described.__annotations__ = {each.name: each.annotation for each in params if each.annotation is not each.empty}
-        return Signature(described)
+        stand_in: Any = functools.wraps(self.function)(lambda: None)
+        stand_in.__signature__ = whole.replace(parameters=params)
+        stand_in.__annotations__ = {each.name: each.annotation for each in params if each.annotation is not each.empty}
+        return Signature(stand_in)
 
     async def run(self, services: Services, scope: Scope, params: JsonObject) -> Json:
         run, signature = scope.run, self.signature
@@ -59,7 +58,7 @@ class PythonWorkflow:
         except Exception as error:
             is_bug = isinstance(error, BadArguments) or not isinstance(error, HamesError)
             if is_bug and not run.state.retries and scope.has_history():
-                # The run got further than this before, so the code has changed. Mending it lets the run go on.
+                # The run once got further than this, so the code has changed. Fixing the code lets the run continue.
                 scope.diverge(f"the code now fails before its recorded steps: {error!r}")
             raise
 
@@ -67,10 +66,10 @@ class PythonWorkflow:
 def _takes_context(function: Function, parameter: inspect.Parameter) -> bool:
     if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
         return False
-    alone = SimpleNamespace(__annotations__={"first": parameter.annotation})
+    holder = SimpleNamespace(__annotations__={"first": parameter.annotation})
     try:
-        hint = get_type_hints(alone, getattr(inspect.unwrap(function), "__globals__", {}))["first"]
-    except NameError:  # imported only for type checkers
+        hint = get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))["first"]
+    except NameError:  # The annotation names something that is imported only for type checkers.
         return True
     return hint in (parameter.empty, Any, Context, Context | None)
 

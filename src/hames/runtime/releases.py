@@ -1,4 +1,4 @@
-"""Steering rollouts: what is checked against today's definitions before a rollout changes."""
+"""Starts, changes and ends rollouts, and checks their names and versions against today's definitions."""
 
 from hames.definitions.wording import unknown
 from hames.errors import Conflict, DefinitionError, NotFound, UsageError
@@ -7,11 +7,9 @@ from hames.runtime.engine import Engine
 
 
 async def hold(engine: Engine, name: str, version: str | None, *, tool: bool = False) -> None:
-    """Keep new runs on one version, so that a higher one can be added without getting any."""
+    """Keep new runs on one version, so that a higher version can be added without getting any runs."""
     kind, versions = await _versions(engine, name, tool, version)
-    await engine.rollouts.begin(
-        _new(engine, name, kind, version or await _served(engine, name, versions) or versions[-1])
-    )
+    await engine.rollouts.begin(await _new_rollout(engine, name, kind, version, versions))
 
 
 async def start(
@@ -24,12 +22,12 @@ async def start(
     sticky: str = "user",
     tool: bool = False,
 ) -> None:
-    """By default `stable` is the version that is held, or else the highest other one."""
+    """Send a share of new runs to `canary`. `stable` defaults to the version that is held, or the highest other one."""
     kind, versions = await _versions(engine, name, tool, canary, stable)
     others = [version for version in versions if version != canary]
     if not others or stable == canary:
         raise UsageError(f"a rollout needs two versions of {name}, each in a definition of its own")
-    rollout = _new(engine, name, kind, stable or await _served(engine, name, others) or others[-1])
+    rollout = await _new_rollout(engine, name, kind, stable, others)
     rollout.canary, rollout.state, rollout.share, rollout.sticky = canary, "running", share, sticky
     await engine.rollouts.begin(rollout)
 
@@ -44,7 +42,7 @@ async def set_share(engine: Engine, name: str, share: float) -> None:
 
 
 async def conclude(engine: Engine, name: str, state: str) -> None:
-    """A promotion can be rolled back, and a rollback overruled."""
+    """Promote or roll back the canary. Either decision can be reversed later."""
 
     def change(rollout: Rollout) -> None:
         if rollout.canary is None:
@@ -55,10 +53,10 @@ async def conclude(engine: Engine, name: str, state: str) -> None:
 
 
 async def lost_versions(engine: Engine) -> list[str]:
-    """A warning for each version that is to get runs, and that the project no longer has."""
+    """Return a warning for each version that should get runs but is no longer in the project."""
     try:
         catalog = await engine.catalog()
-    except DefinitionError:  # broken files must not stand in the way of a rollback
+    except DefinitionError:  # Broken files must not prevent a rollback.
         return []
     return [
         f"the project has no version {version} of {rollout.name}, so its runs get the highest that there is"
@@ -68,13 +66,11 @@ async def lost_versions(engine: Engine) -> list[str]:
     ]
 
 
-def _new(engine: Engine, name: str, kind: str, stable: str) -> Rollout:
+async def _new_rollout(engine: Engine, name: str, kind: str, stable: str | None, choices: list[str]) -> Rollout:
+    if not stable:
+        current = await engine.rollouts.current()
+        stable = next((each.serves for each in current if each.name == name and each.serves in choices), choices[-1])
     return Rollout(engine.host.token(), name, kind, stable, engine.host.clock.now())
-
-
-async def _served(engine: Engine, name: str, among: list[str]) -> str | None:
-    current = await engine.rollouts.current()
-    return next((each.serves for each in current if each.name == name and each.serves in among), None)
 
 
 async def _versions(engine: Engine, name: str, tool: bool, *needed: str | None) -> tuple[str, list[str]]:
@@ -87,6 +83,6 @@ async def _versions(engine: Engine, name: str, tool: bool, *needed: str | None) 
         raise UsageError(
             f"{name} has no versions: a rollout is between tools or definition files that give a `version`"
         )
-    if strange := next((version for version in needed if version not in (None, *versions)), None):
-        raise NotFound(f"{name} has no version {strange!r}; it has {', '.join(versions)}")
+    if missing := next((version for version in needed if version not in (None, *versions)), None):
+        raise NotFound(f"{name} has no version {missing!r}; it has {', '.join(versions)}")
     return kinds[name], versions

@@ -1,4 +1,4 @@
-"""Picks up changed definitions. Broken ones are reported, and the last good ones stay."""
+"""Reloads the definitions when their files change. If the new ones are broken, the last good ones stay in use."""
 
 import asyncio
 import logging
@@ -15,17 +15,17 @@ from hames.runtime.engine import Engine
 Stamps: TypeAlias = dict[Path, tuple[int, int, int]]
 
 POLL_S = 0.5
-RETRY_BROKEN_S = 5  # the cure may be a file that nothing has read yet
+RETRY_BROKEN_S = 5  # The fix may be a new file that is not watched, because nothing has read it yet.
 _SUFFIXES = (*DEFINITION_SUFFIXES, ".py")
 
 log = logging.getLogger("hames.server")
 
 
 class Reloader:
-    """Make it before the definitions are first loaded."""
+    """Create the reloader before the definitions are first loaded, so that it misses no edit."""
 
     def __init__(self, engine: Engine) -> None:
-        self.problems: list[str] = []  # why the files as they are now are not in use
+        self.problems: list[str] = []  # Why the files on disk are not in use.
         self._engine = engine
         self._seen: Stamps | None = None
         self._made_at_ns = time.time_ns()
@@ -38,7 +38,7 @@ class Reloader:
 
     async def check(self) -> None:
         project = (await self._engine.catalog()).project
-        # Taken before loading, so that an edit made meanwhile shows as a change next time.
+        # Take the stamps before loading, so that an edit made during the load is seen as a change next time.
         stamps = await asyncio.to_thread(_stamps, project.folder, list(project.sources))
         if self._seen is None:
             self._seen = {path: stamp for path, stamp in stamps.items() if stamp[0] < self._made_at_ns}
@@ -70,7 +70,7 @@ class Reloader:
 def _stamps(folder: Path, sources: Iterable[str]) -> Stamps:
     paths = [folder / source for source in ("hames.toml", ".env", *sources)]
     stamps = {}
-    with suppress(OSError):  # a folder went while it was listed, and the next look sees the result
+    with suppress(OSError):  # A folder was removed while it was listed. The next check sees the result.
         paths += [path for kind in KINDS for path in (folder / kind).rglob("*") if path.suffix.lower() in _SUFFIXES]
     for path in paths:
         with suppress(OSError):

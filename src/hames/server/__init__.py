@@ -1,1 +1,1 @@
-"""Long-lived processes: the HTTP API, its workers and their background duties."""
+"""Long-lived processes: the HTTP API, its workers and their background tasks."""

@@ -28,21 +28,7 @@ from hames.server.routes import (
 from hames.server.shapes import Problem
 from hames.server.state import ServerState
 
-ROUTES = (
-    runs,
-    changes,
-    events,
-    stats,
-    waits,
-    definitions,
-    tools,
-    files,
-    sync,
-    chat,
-    mcp,
-    health,
-    console,
-)
+ROUTES = (runs, changes, events, stats, waits, definitions, tools, files, sync, chat, mcp, health, console)
 
 
 def create_app(server: ServerState) -> FastAPI:
@@ -51,10 +37,10 @@ def create_app(server: ServerState) -> FastAPI:
         version=version("hames"),
         default_response_class=JsonResponse,
         generate_unique_id_function=lambda route: route.name,
-        docs_url=None,  # these pages load scripts from other hosts
+        docs_url=None,  # The documentation pages would load scripts from other hosts.
         redoc_url=None,
         redirect_slashes=False,
-        strict_content_type=False,  # a key is never a cookie, so no other site can post in a user's name
+        strict_content_type=False,  # Keys are never cookies, so another site cannot post in a user's name.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.server = server
@@ -62,12 +48,12 @@ def create_app(server: ServerState) -> FastAPI:
     problems.handle_errors(app)
     for module in ROUTES:
         app.include_router(module.router)
-    app.openapi = partial(_describe, app)  # type: ignore[method-assign]
+    app.openapi = partial(_openapi_document, app)  # type: ignore[method-assign]
     return app
 
 
-def _describe(app: FastAPI) -> JsonObject:
-    """The OpenAPI document, with what the auth middleware and the error handlers add to every route."""
+def _openapi_document(app: FastAPI) -> JsonObject:
+    """Build the OpenAPI document, including what the auth middleware and the error handlers add to the routes."""
     if app.openapi_schema:
         return app.openapi_schema
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)

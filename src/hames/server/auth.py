@@ -1,5 +1,7 @@
-"""What every request passes before its route. A route under /v1 cannot be left open by mistake, and no body is read
-for a caller without a key."""
+"""The auth middleware, which checks a request's key and limits the size of its body before any route runs.
+
+So no route under /v1 or /mcp can be left open by mistake, and none reads a body for a caller without a key.
+"""
 
 import asyncio
 import re
@@ -32,19 +34,19 @@ class AuthMiddleware:
         self._server = server
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["path"] = _keeping_escaped_slashes(scope["raw_path"])
+        scope["path"] = _decode_path(scope["raw_path"])
         request, limits = Request(scope), self._server.engine.settings.server
         is_upload = scope["path"] == UPLOADS
         larger_limits = {UPLOADS: limits.max_upload_bytes, SYNC: limits.max_sync_bytes}
         try:
             if is_guarded(scope["path"]):
                 request.state.caller = await self._authenticate(request)
-            receive = _limited(request, receive, larger_limits.get(scope["path"], limits.max_body_bytes))
+            receive = _limit_body(request, receive, larger_limits.get(scope["path"], limits.max_body_bytes))
         except (HamesError, HTTPException) as error:
             await (await answer_error(request, error))(scope, receive, send)
             return
         if request.headers.get("content-type", "").startswith("application/x-www-form") and not is_upload:
-            MutableHeaders(scope=scope)["content-type"] = "application/json"  # what `curl -d` means by it
+            MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` labels JSON as a form.
         await self._app(scope, receive, send)
 
     async def _authenticate(self, request: Request) -> Caller:
@@ -71,25 +73,25 @@ def bearer_token(request: Request) -> str:
 
 
 def header_text(value: str | None) -> str | None:
-    """A name in a header is UTF-8, percent-encoded where the client allows only ASCII."""
+    """Decode a name in a header. The name is UTF-8, and is percent-encoded if the client allows only ASCII."""
     try:
         return value and unquote(value.encode("latin-1"), errors="strict")
     except UnicodeError as error:
         raise UsageError("a header that holds a name must be UTF-8") from error
 
 
-def _keeping_escaped_slashes(raw_path: bytes) -> str:
-    """Ids and names may hold a slash. Routes see %2F and %25 as they came, and `Segment` decodes them."""
+def _decode_path(raw_path: bytes) -> str:
+    """Decode a path except for %2F and %25, since ids and names may hold a slash. `Segment` decodes those two later."""
     return "/".join(unquote(part).replace("%", "%25").replace("/", "%2F") for part in raw_path.split(b"/"))
 
 
-def _limited(request: Request, receive: Receive, limit_bytes: int) -> Receive:
+def _limit_body(request: Request, receive: Receive, limit_bytes: int) -> Receive:
     too_large = HTTPException(413, f"the body is over the limit of {limit_bytes:,} bytes")
     if int(request.headers.get("content-length", 0)) > limit_bytes:
         raise too_large
     received = 0
 
-    async def counting() -> Message:
+    async def counting_receive() -> Message:
         nonlocal received
         message = await receive()
         received += len(message.get("body", b""))
@@ -97,4 +99,4 @@ def _limited(request: Request, receive: Receive, limit_bytes: int) -> Receive:
             raise too_large
         return message
 
-    return counting
+    return counting_receive

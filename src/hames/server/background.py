@@ -1,4 +1,4 @@
-"""What every `serve` and `worker` process does in the background, beside advancing runs."""
+"""The background tasks that every `serve` and `worker` process runs, besides advancing runs."""
 
 import asyncio
 import logging
@@ -44,7 +44,7 @@ async def fire_schedules(server: ServerState) -> None:
     while True:
         workflows = (await engine.catalog()).project.workflows
         await scheduler.fire_due((each.name, each.schedule) for each in workflows if each.schedule)
-        await clock.sleep(1 - clock.now() % 1)  # cron's times are whole seconds
+        await clock.sleep(1 - clock.now() % 1)  # Schedules fire on whole seconds.
 
 
 async def check_tool_health(server: ServerState) -> None:
@@ -53,7 +53,7 @@ async def check_tool_health(server: ServerState) -> None:
     async def todays_tools() -> tuple[list[Tool], Secrets]:
         try:
             gate = (await engine.catalog()).services.tools
-        except UsageError:  # The definitions are broken for now, which whoever starts a run is told.
+        except UsageError:  # The definitions are broken. Anyone who starts a run gets that error.
             return [], Secrets()
         return gate.tools, gate.secrets
 
@@ -73,7 +73,8 @@ async def sync_finished_runs(server: ServerState) -> None:
         await keep_sending(server.engine.store, settings, server.engine.host.clock)
 
 
-# Each runs in every process, so it must bear company. One that has nothing to do returns; one that raises starts again.
+# Every process runs these tasks, so each must be safe to run concurrently.
+# A task that has nothing to do returns. A task that raises is restarted.
 TASKS: tuple[BackgroundTask, ...] = (
     reload_definitions,
     fire_schedules,
@@ -86,7 +87,7 @@ TASKS: tuple[BackgroundTask, ...] = (
 
 @asynccontextmanager
 async def running_background_tasks(server: ServerState) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(_keep_up(task, server)) for task in TASKS]
+    tasks = [asyncio.create_task(_run_with_restarts(task, server)) for task in TASKS]
     try:
         yield
     finally:
@@ -95,7 +96,7 @@ async def running_background_tasks(server: ServerState) -> AsyncIterator[None]:
         await asyncio.wait(tasks)
 
 
-async def _keep_up(task: BackgroundTask, server: ServerState) -> None:
+async def _run_with_restarts(task: BackgroundTask, server: ServerState) -> None:
     while True:
         try:
             return await task(server)

@@ -1,4 +1,4 @@
-"""What routes ask for."""
+"""The FastAPI dependencies and parameter types that the routes share."""
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ from hames.store.records import RunRecord
 
 MAX_WARNINGS = 10
 
-Segment = Annotated[str, AfterValidator(unquote)]  # The auth middleware leaves a path's escaped slashes as they came.
+Segment = Annotated[str, AfterValidator(unquote)]  # The auth middleware leaves %2F and %25 in a path undecoded.
 WaitSeconds = Annotated[
     float,
     Query(
@@ -35,7 +35,7 @@ WaitSeconds = Annotated[
 
 
 class RequestContext:
-    """One request: the process that serves it, and who makes it."""
+    """What a route needs for one request: the server, the caller, and the run service that acts as that caller."""
 
     def __init__(self, request: Request, cleanup: ExitStack) -> None:
         self.request = request
@@ -46,17 +46,17 @@ class RequestContext:
         self._cleanup = cleanup
 
     def watch(self) -> Watch:
-        """Refused if the tenant has too many open, so ask before changing anything."""
+        """This raises if the tenant has too many streams open, so call it before changing anything."""
         return Watch(self.server, self.request, self._cleanup)
 
 
 class RunReply:
-    """Answers with a run, after `?wait=`. Make it before changing anything, as it may be refused."""
+    """Replies with a run after `?wait=`. Create it before changing anything, since `RequestContext.watch` may raise."""
 
-    def __init__(self, call: RequestContext, wait_s: float) -> None:
-        self._runs = call.runs
+    def __init__(self, ctx: RequestContext, wait_s: float) -> None:
+        self._runs = ctx.runs
         self._wait_s = min(wait_s, MAX_WAIT_S)
-        self._watch = call.watch() if wait_s else None
+        self._watch = ctx.watch() if wait_s else None
 
     async def __call__(self, id: str) -> JsonResponse:
         return JsonResponse(await self.view(id))
@@ -68,14 +68,14 @@ class RunReply:
         return await view(self._runs.engine, run)
 
 
-async def _call(request: Request) -> AsyncIterator[RequestContext]:
+async def _request_context(request: Request) -> AsyncIterator[RequestContext]:
     _warn_of_unknown_parameters(request)
-    with ExitStack() as cleanup:  # closes after the response has been sent
+    with ExitStack() as cleanup:  # The stack closes after the response has been sent.
         yield RequestContext(request, cleanup)
 
 
 def _warn_of_unknown_parameters(request: Request) -> None:
-    """They are not refused, since clients of release 0.1.0 may send some."""
+    """Unknown query parameters get a warning and not an error, since clients of release 0.1.0 may send some."""
     current_warnings.set(())
     if request.query_params:
         known = _query_parameters(request.scope["route"].dependant)
@@ -87,17 +87,17 @@ def _query_parameters(dependant: Dependant) -> set[str]:
     return {field.alias for field in dependant.query_params}.union(*map(_query_parameters, dependant.dependencies))
 
 
-ThisRequest = Annotated[RequestContext, Depends(_call)]
+ThisRequest = Annotated[RequestContext, Depends(_request_context)]
 
 
-async def _reply(call: ThisRequest, wait_s: WaitSeconds = 0) -> RunReply:
-    return RunReply(call, wait_s)
+async def _reply(ctx: ThisRequest, wait_s: WaitSeconds = 0) -> RunReply:
+    return RunReply(ctx, wait_s)
 
 
-async def _visible_run(call: ThisRequest, id: Segment) -> RunRecord:
-    return await call.runs.find(id)
+async def _visible_run(ctx: ThisRequest, id: Segment) -> RunRecord:
+    return await ctx.runs.find(id)
 
 
 Reply = Annotated[RunReply, Depends(_reply)]
-# A run that the caller does not see is a 404, whatever else is wrong with the request.
+# A run that the caller may not see gives a 404, whatever else is wrong with the request.
 VisibleRun = Annotated[RunRecord, Depends(_visible_run)]

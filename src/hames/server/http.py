@@ -1,35 +1,45 @@
-"""Serves the application with uvicorn, on the process's own event loop."""
+"""Serves the application with uvicorn on the process's own event loop, and gives each request an id."""
 
 import asyncio
 import contextlib
+import logging
+import re
+import secrets
 import socket
 from collections.abc import AsyncIterator, Callable, Generator
 
 import uvicorn
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hames.server.app import create_app
-from hames.server.request_ids import with_request_ids
 from hames.server.state import ServerState
+from hames.telemetry.logs import current_request_id
 
-# Longer than clients and proxies keep an idle connection, so that none posts on one that is being closed.
+# This outlasts the idle timeouts of clients and proxies, so that none posts on a connection that is being closed.
 KEEP_ALIVE_S = 75
-LAST_ANSWERS_S = 2
-# uvloop accepts one connection for each socket in a turn of the loop, so under load newcomers would wait for seconds.
-ACCEPTS_A_TURN = 32
+LAST_RESPONSES_S = 2
+# uvloop accepts one connection per socket in each turn of the loop. With one socket, new clients would wait for
+# seconds under load, so the listener is duplicated.
+ACCEPTS_PER_TURN = 32
+REQUEST_ID_HEADER = "x-request-id"
+_VALID_REQUEST_ID = re.compile(r"[A-Za-z0-9._:=-]{1,128}")
+
+log = logging.getLogger("hames.server")
 
 
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        """The process handles signals: runs must drain before requests are cut off."""
+        """Leave signals to the process, because runs must drain before requests are cut off."""
         yield
 
 
 @contextlib.asynccontextmanager
 async def serving(state: ServerState, listener: socket.socket) -> AsyncIterator[Callable[[], None]]:
-    """Gives a function that stops new requests. Those that are open get their answers as the block ends."""
+    """Serve HTTP, and yield a function that stops new requests. Open requests are answered when the block ends."""
     config = uvicorn.Config(
-        with_request_ids(create_app(state)),
+        _with_request_ids(create_app(state)),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -39,9 +49,9 @@ async def serving(state: ServerState, listener: socket.socket) -> AsyncIterator[
         timeout_keep_alive=KEEP_ALIVE_S,
     )
     server = _Server(config)
-    # dup() applies this mode to the socket of every process, and one that met a blocking socket would hang in accept().
+    # dup() applies this mode to every process that shares the socket, and a blocking socket would hang in accept().
     listener.setblocking(False)
-    sockets = [listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))]
+    sockets = [listener, *(listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))]
     task = asyncio.create_task(server.serve(sockets))
 
     def stop_accepting() -> None:
@@ -52,9 +62,31 @@ async def serving(state: ServerState, listener: socket.socket) -> AsyncIterator[
     finally:
         stop_accepting()
         state.closing = True
-        await asyncio.wait([task], timeout=LAST_ANSWERS_S)
-        for connection in list(server.server_state.connections):  # of clients that do not read
+        await asyncio.wait([task], timeout=LAST_RESPONSES_S)
+        for connection in list(server.server_state.connections):  # These clients are not reading their responses.
             connection.transport.abort()
         for request in list(server.server_state.tasks):
             request.cancel()
         await task
+
+
+def _with_request_ids(app: ASGIApp) -> ASGIApp:
+    """Give each request an id, which appears in its response, its log lines and the runs that it starts.
+
+    This wraps the whole application, so that the response to a crash has the id too.
+    """
+
+    async def app_with_ids(scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope).get(REQUEST_ID_HEADER, "")
+        id = given if _VALID_REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
+        current_request_id.set(id)
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (REQUEST_ID_HEADER.encode(), id.encode())]
+                log.debug("%s %r: %d", scope["method"], scope["path"], message["status"])
+            await send(message)
+
+        await app(scope, receive, send_with_id)
+
+    return app_with_ids

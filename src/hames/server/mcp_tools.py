@@ -1,4 +1,4 @@
-"""Workflows and agents as MCP tools."""
+"""Serves workflows and agents as MCP tools."""
 
 from importlib.metadata import version
 from typing import Any
@@ -30,19 +30,19 @@ class Turn(Body):
 
 
 class McpResponse(Response):
-    """Each request gets a server of its own, which knows only its caller."""
+    """Answers one request with a new MCP server, which knows only that request's caller."""
 
-    def __init__(self, call: RequestContext, body: bytes) -> None:
+    def __init__(self, ctx: RequestContext, body: bytes) -> None:
         super().__init__()
         self._unread: list[Message] = [{"type": "http.request", "body": body}]
-        self._call = call
+        self._ctx = ctx
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def replay() -> Message:
             return self._unread.pop() if self._unread else await receive()
 
         server = Server("hames", version=_VERSION, on_list_tools=self._list_tools, on_call_tool=self._call_tool)
-        limit_bytes = self._call.engine.settings.server.max_body_bytes
+        limit_bytes = self._ctx.engine.settings.server.max_body_bytes
         manager = StreamableHTTPSessionManager(
             server, json_response=True, stateless=True, max_request_body_size=limit_bytes
         )
@@ -50,12 +50,11 @@ class McpResponse(Response):
             await manager.handle_request(scope, replay, send)
 
     async def _list_tools(self, *_: object) -> types.ListToolsResult:
-        return types.ListToolsResult(
-            tools=[
-                types.Tool(name=entry.name, description=entry.description or None, input_schema=_input_schema(entry))
-                for entry in await self._call.runs.definitions()
-            ]
-        )
+        tools = [
+            types.Tool(name=entry.name, description=entry.description or None, input_schema=_input_schema(entry))
+            for entry in await self._ctx.runs.definitions()
+        ]
+        return types.ListToolsResult(tools=tools)
 
     async def _call_tool(self, _: object, request: types.CallToolRequestParams) -> types.CallToolResult:
         try:
@@ -65,15 +64,14 @@ class McpResponse(Response):
         return _result(text, run, is_error=run["status"] in ("failed", "cancelled"))
 
     async def _run(self, name: str, arguments: JsonObject) -> tuple[JsonObject, str]:
-        call = self._call
-        entry, watch = await call.runs.definition(name), call.watch()
+        entry, watch = await self._ctx.runs.definition(name), self._ctx.watch()
         if entry.kind == "agent":
             turn = _as_turn(arguments)
-            started = await call.runs.start(name, turn.params, message=turn.message, thread=turn.thread)
+            started = await self._ctx.runs.start(name, turn.params, message=turn.message, thread=turn.thread)
         else:
-            started = await call.runs.start(name, arguments)
+            started = await self._ctx.runs.start(name, arguments)
         follower = await watch.until_rest(started, MAX_WAIT_S)
-        run = await view(call.engine, follower.run)
+        run = await view(self._ctx.engine, follower.run)
         return run, in_words(run, await follower.holding_up())
 
 
@@ -99,6 +97,6 @@ def _as_turn(arguments: JsonObject) -> Turn:
 
 
 def _result(text: str, run: JsonObject | None, is_error: bool) -> types.CallToolResult:
-    # The library refuses lone surrogates, which models do produce.
+    # The MCP library refuses lone surrogates, which models sometimes produce.
     text, run = decode(encode([text, run]).decode("utf-8", "replace").encode())
     return types.CallToolResult(content=[types.TextContent(text=text)], structured_content=run, is_error=is_error)

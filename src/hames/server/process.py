@@ -23,23 +23,23 @@ from hames.server.state import ServerState
 from hames.telemetry.logs import log_to_stderr
 
 HEAD_START_S = 0.5
-GC_THRESHOLDS = (200_000, 20, 20)  # runs in flight are many live objects, which the defaults walk too often
+GC_THRESHOLDS = (200_000, 20, 20)  # Runs in flight hold many live objects, which the defaults scan too often.
 EXIT_WITHIN_S = 2
 
 log = logging.getLogger("hames.server")
 
 
 def run_process(folder: Path, listener: socket.socket | None, on_ready: Callable[[str | None], None]) -> None:
-    """With no listener it only works. `on_ready` gets the admin key, if this is the store's first server."""
+    """Without a listener, serve no HTTP. `on_ready` gets the admin key if this is the store's first server."""
     with asyncio.Runner(loop_factory=_new_loop) as runner:
-        runner.run(_live(folder, listener, on_ready))
-    # Python waits for its threads as it exits, and a tool that outlasted the grace may never return.
+        runner.run(_main(folder, listener, on_ready))
+    # Python waits for its threads when it exits, and a tool that outlasted the grace period may never return.
     deadline = threading.Timer(EXIT_WITHIN_S, os._exit, [0])
     deadline.daemon = True
     deadline.start()
 
 
-async def _live(folder: Path, listener: socket.socket | None, on_ready: Callable[[str | None], None]) -> None:
+async def _main(folder: Path, listener: socket.socket | None, on_ready: Callable[[str | None], None]) -> None:
     stop = _stop_on_signals()
     settings = load_settings(folder)
     log_to_stderr(settings.telemetry, Secrets(settings.secrets, settings.public))
@@ -51,13 +51,13 @@ async def _live(folder: Path, listener: socket.socket | None, on_ready: Callable
         engine.worker.take_all_runs()
         first_key = None
         if listener:
-            # Runs that a dead process left go first, and then go on while a thread loads the web framework.
+            # Resume the runs of a dead process first. They continue while a thread imports the web framework.
             await engine.worker.catch_up(HEAD_START_S)
             with needs_extra("server", "hames serve"):
                 http = await asyncio.to_thread(importlib.import_module, "hames.server.http")
             stop_accepting = await serving.enter_async_context(http.serving(server, listener))
             first_key = await engine.store.keys.create_first("default", ADMIN, [ADMIN])
-        gc.freeze()  # modules live for good, and walking them would make each full collection a pause
+        gc.freeze()  # Modules are never freed, and scanning them would make each full collection a long pause.
         gc.set_threshold(*GC_THRESHOLDS)
         gc.enable()
         on_ready(first_key)
@@ -75,7 +75,7 @@ def _stop_on_signals() -> asyncio.Event:
 
     def on_signal(number: int, _: object) -> None:
         if number == signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
+            signal.signal(number, signal.SIG_DFL)  # A second Ctrl-C exits at once.
         loop.call_soon_threadsafe(stop.set)
 
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -85,7 +85,7 @@ def _stop_on_signals() -> asyncio.Event:
 
 def _new_loop() -> asyncio.AbstractEventLoop:
     if sys.platform != "win32":
-        with contextlib.suppress(ModuleNotFoundError):  # a worker needs no extra
+        with contextlib.suppress(ModuleNotFoundError):  # A worker must run without the extra that has uvloop.
             import uvloop
 
             return uvloop.new_event_loop()

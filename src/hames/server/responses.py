@@ -1,4 +1,4 @@
-"""JSON and server-sent events on the wire."""
+"""Builds responses: JSON with warnings, pages, server-sent events, and a run's result as text."""
 
 import json
 from collections.abc import AsyncIterator, Mapping
@@ -12,37 +12,36 @@ from hames.journal.values import Json, JsonObject
 PAGE_BYTES = 4 * 2**20
 KEEP_ALIVE = b": keep-alive\n\n"
 
-
 current_warnings: ContextVar[tuple[str, ...]] = ContextVar("warnings", default=())
 
 
 def warn(text: str) -> None:
-    """Add to the `warnings` of this request's answer."""
+    """Add a warning to the `warnings` of this request's response."""
     current_warnings.set((*current_warnings.get(), text))
 
 
 async def page_of(items: AsyncIterator[tuple[str, list[Json]]], limit: int) -> "JsonResponse":
-    """`items` gives a cursor and the items up to it, once more than `limit` if there is a further page.
+    """Build a page of at most `limit` groups. Large items end a page early, so that neither side needs much memory.
 
-    Large items end a page early, so that neither side needs much memory.
+    `items` yields each group of items with its cursor. If there is a further page, it must yield `limit` + 1 groups.
     """
     bodies: list[bytes] = []
-    size_bytes, count, last, following = 0, 0, None, None
+    size_bytes, count, last_cursor, next_cursor = 0, 0, None, None
     async for cursor, group in items:
         if count == limit or size_bytes >= PAGE_BYTES:
-            following = last
+            next_cursor = last_cursor
             break
         encoded = list(map(to_bytes, group))
         bodies += encoded
-        size_bytes, count, last = size_bytes + sum(map(len, encoded)), count + 1, cursor
-    return JsonResponse(b'{"items":[%b],"next":%b}' % (b",".join(bodies), to_bytes(following)))
+        size_bytes, count, last_cursor = size_bytes + sum(map(len, encoded)), count + 1, cursor
+    return JsonResponse(b'{"items":[%b],"next":%b}' % (b",".join(bodies), to_bytes(next_cursor)))
 
 
 def to_bytes(value: Json | bytes) -> bytes:
-    """Bytes are JSON that is encoded already."""
+    """Encode a value as JSON. A `bytes` value is JSON that is already encoded."""
     if isinstance(value, bytes):
         return value
-    # A lone surrogate has no UTF-8, and its backslash form is also its escape in JSON.
+    # A lone surrogate has no UTF-8 form. Its backslash form is also its JSON escape.
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace")
 
 
@@ -55,7 +54,7 @@ class JsonResponse(JSONResponse):
     def render(self, content: Json) -> bytes:
         if warnings := current_warnings.get():
             body = to_bytes(content)
-            # It is added to the encoded object, since a page is encoded already.
+            # The warnings are spliced into the encoded object, since a page arrives here already encoded.
             return body[:-1] + b',"warnings":%b}' % to_bytes(warnings) if body.startswith(b'{"') else body
         return to_bytes(content)
 
@@ -70,17 +69,13 @@ class EventStream(StreamingResponse):
         super().__init__(chunks, status_code, {**unbuffered, **(headers or {})})
 
 
-def as_text(value: Json) -> str:
-    return value if isinstance(value, str) else to_bytes(value).decode()
-
-
 def in_words(run: JsonObject, earlier: JsonObject | None = None) -> str:
-    """Its output, or why there is none. `earlier` is a turn of its thread that holds it up."""
+    """Return the run's output as text, or say why it has none. `earlier` is the turn that the run is queued behind."""
     if run["status"] == "succeeded":
-        return as_text(run["output"])
+        return run["output"] if isinstance(run["output"], str) else to_bytes(run["output"]).decode()
     if run["status"] in ENDED:
         return f"Run {run['id']} ended as {run['status']}: {run['error']['message']}"
-    needs = [_need(wait) for wait in (earlier or run)["waits"] if wait["kind"] != "timer"]
+    needs = [_describe_need(wait) for wait in (earlier or run)["waits"] if wait["kind"] != "timer"]
     if not needs:
         reasons = [wait["message"] for wait in run["waits"] if wait.get("message")]
         return f"Run {run['id']} " + (f"is waiting: {'; '.join(reasons)}." if reasons else "is still under way.")
@@ -90,7 +85,7 @@ def in_words(run: JsonObject, earlier: JsonObject | None = None) -> str:
     return f"Run {run['id']} {waiting}, and will go on by itself after that."
 
 
-def _need(wait: JsonObject) -> str:
+def _describe_need(wait: JsonObject) -> str:
     if wait["kind"] == "approval":
         return f"approval of {wait.get('tool') or wait['path']}"
     if wait["kind"] == "signal":

@@ -1,4 +1,4 @@
-"""The JSON that several routes share, as the OpenAPI document shows it."""
+"""The request and response models that several routes share, as the OpenAPI document shows them."""
 
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -13,8 +13,6 @@ TaskStatus = Literal[
 Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9a-f]{32}$", description="The `next` of the page before")]
 PageSize = Annotated[int, Query(ge=1, le=500)]
-
-
 Warnings = Annotated[list[str], Field(description="If there are any, such as a query parameter that was ignored")]
 
 
@@ -22,7 +20,7 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-# A route answers with a subclass, whose name is the one that generated clients get.
+# Each route declares its own subclass, because generated clients use the subclass's name.
 class Page(BaseModel, Generic[Item]):
     items: list[Item]
     next: str | None = Field(description="Pass it as `cursor` for more; null on the last page")

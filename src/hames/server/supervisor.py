@@ -1,4 +1,4 @@
-"""`--workers N`: N processes on one listening socket, under a parent that only replaces those that die."""
+"""Opens the listening socket and starts the processes. With several, a parent only replaces those that die."""
 
 import gc
 import logging
@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from hames.errors import HamesError, UsageError
 
-OnReady: TypeAlias = Callable[[str | None], None]  # given the admin key, if this is the store's first server
+OnReady: TypeAlias = Callable[[str | None], None]  # The argument is the admin key, if this is the store's first server.
 
 BACKLOG = 2048
 REPLACE_AFTER_S = 1
@@ -31,12 +31,12 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}", code="cannot_listen") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Accepted connections inherit this option.
     return listener
 
 
 def run_processes(folder: Path, listener: socket.socket | None, count: int, on_ready: OnReady) -> int:
-    """Returns the exit code."""
+    """Run `count` processes until they are stopped, and return the exit code."""
     if count > 1:
         return _Supervisor(folder, listener).run(count, on_ready)
     _work(folder, listener, on_ready)
@@ -52,7 +52,7 @@ class _Supervisor:
         self._stopping = False
 
     def run(self, count: int, on_ready: OnReady) -> int:
-        """Returns the exit code. The first child starts alone, so that a broken project is reported once."""
+        """Return the exit code. The first child starts alone, so that a broken project is reported only once."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._stop)
         reading, writing = self._context.Pipe(duplex=False)
@@ -64,13 +64,13 @@ class _Supervisor:
             first.join()
             return 0 if self._stopping else first.exitcode or 1
         while not self._stopping:
-            self._keep(count)
+            self._replace_dead_children(count)
         self._stop()
         for child in self._children:
             child.join()
         return 0
 
-    def _keep(self, count: int) -> None:
+    def _replace_dead_children(self, count: int) -> None:
         while len(self._children) < count and not self._stopping:
             self._spawn(None)
         wait([child.sentinel for child in self._children], timeout=REPLACE_AFTER_S)
@@ -80,7 +80,7 @@ class _Supervisor:
             time.sleep(REPLACE_AFTER_S)
 
     def _spawn(self, ready: Connection | None) -> BaseProcess:
-        child = self._context.Process(target=_be_a_child, args=(self._folder, self._listener, ready))
+        child = self._context.Process(target=_child_main, args=(self._folder, self._listener, ready))
         child.start()
         self._children.append(child)
         return child
@@ -88,12 +88,12 @@ class _Supervisor:
     def _stop(self, *_: object) -> None:
         self._stopping = True
         if self._listener:
-            self._listener.close()  # frees the port for the next version while this one drains
+            self._listener.close()  # This frees the port for the next server while this one drains.
         for child in self._children:
             child.terminate()
 
 
-def _be_a_child(folder: Path, listener: socket.socket | None, ready: Connection | None) -> None:
+def _child_main(folder: Path, listener: socket.socket | None, ready: Connection | None) -> None:
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         _work(folder, listener, lambda key: ready.send_bytes((key or "").encode()) if ready else None)
@@ -103,8 +103,8 @@ def _be_a_child(folder: Path, listener: socket.socket | None, ready: Connection 
 
 
 def _work(folder: Path, listener: socket.socket | None, on_ready: OnReady) -> None:
-    gc.disable()  # until the process is ready: imports make many objects and little garbage
-    from hames.server.process import run_process  # which a parent has no use for
+    gc.disable()  # Imports make many objects and little garbage. The process enables collection when it is ready.
+    from hames.server.process import run_process  # A supervising parent does not need this import.
 
     run_process(folder, listener, on_ready)
 

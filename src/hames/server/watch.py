@@ -1,4 +1,4 @@
-"""Following a run for a request, which may have to end before the run does."""
+"""Follows a run for a request, which may have to end before the run does."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -16,7 +16,7 @@ MAX_WAIT_S = 300
 
 
 class Watch:
-    """It counts against its tenant's streams until `cleanup` closes."""
+    """A watch counts towards its tenant's limit of streams until `cleanup` closes."""
 
     def __init__(self, server: ServerState, request: Request, cleanup: ExitStack) -> None:
         cleanup.enter_context(server.pressure.stream(request.state.caller.tenant))
@@ -28,7 +28,7 @@ class Watch:
         return self._cleanup.enter_context(Follower(self._server.engine, run, advance=False, after_seq=after_seq))
 
     async def updates(self, follower: Follower) -> AsyncIterator[tuple[Update, bool]]:
-        """Each comes with whether a keep-alive is due. They end with the client, its key or the server."""
+        """Yield (update, keep-alive is due) until the client leaves, its key is revoked or the server stops."""
         loop = asyncio.get_running_loop()
         checked_at = loop.time()
         while True:
@@ -46,7 +46,7 @@ class Watch:
                 return
 
     async def until_rest(self, run: RunRecord, limit_s: float) -> Follower:
-        """Return once the run is at rest, or after `limit_s`."""
+        """Return when the run has ended or needs someone, or after `limit_s`."""
         follower = self.follow(run)
         with suppress(TimeoutError):
             async with asyncio.timeout(limit_s):

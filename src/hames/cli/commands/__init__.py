@@ -1,1 +1,1 @@
-"""One module for each command, named like it. See `hames.cli.command` for how to write one."""
+"""Each module is the command of the same name. See `hames.cli.command` for how to write one."""

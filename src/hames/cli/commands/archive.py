@@ -1,9 +1,7 @@
 """Move finished runs from the store to the archive."""
 
-from hames.cli.command import command
-from hames.cli.invocation import Invocation
+from hames.cli.command import AgeOption, Invocation, command, time_before
 from hames.cli.terminal import counted
-from hames.cli.upkeep import AgeOption, existing_store, time_before
 from hames.errors import UsageError
 
 
@@ -12,7 +10,7 @@ async def main(call: Invocation, older_than: AgeOption = None) -> None:
     from hames.store.archive.mover import archive_runs
     from hames.store.maintenance.erasure import delete_erased_objects
 
-    async with existing_store(call) as (store, settings):
+    async with call.existing_store() as (store, settings):
         if settings.archive.url is None:
             raise UsageError("there is no archive: set url under [archive] in hames.toml", code="no_archive")
         moved = await archive_runs(store, time_before(settings.archive.after if older_than is None else older_than))

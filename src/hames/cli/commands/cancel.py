@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import RunArgument, client_command
+from hames.cli.command import Invocation, RunArgument, client_command
 from hames.cli.following import steer_and_follow
-from hames.cli.invocation import Invocation
 
 
 @client_command

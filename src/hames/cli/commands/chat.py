@@ -10,10 +10,8 @@ from typing import Annotated, TypeAlias
 import typer
 
 from hames.cli import report
-from hames.cli.command import ParamOption, client_command
+from hames.cli.command import Invocation, ParamOption, client_command
 from hames.cli.following import ask_next_approval, exit_code, interruptible
-from hames.cli.invocation import Invocation
-from hames.cli.report import failure_of
 from hames.cli.terminal import Terminal, harmless, one_line
 from hames.cli.values import parse_params
 from hames.errors import Conflict, UsageError
@@ -22,7 +20,7 @@ from hames.journal.paths import OWN_TURN
 from hames.journal.values import JsonObject
 from hames.runs.interface import LiveEvent, Runs
 
-# It follows a run as `Runs.follow` does, and also hands over its live output.
+# A function that follows a run like `Runs.follow`, and also passes its live output to a callback.
 Follow: TypeAlias = Callable[[str, Callable[[JournalEvent], None], Callable[[LiveEvent], None]], Awaitable[JsonObject]]
 
 
@@ -54,17 +52,17 @@ class _Chat:
         self._runs = runs
         self._follow_live = follow
         self._terminal = call.terminal
-        self._streamed = "", ""  # the latest model call that spoke, and what it has said
+        self._streamed = "", ""  # The path of the latest model call that streamed, and its text so far.
         self._mid_line = False
         self._next_seq = 0
 
     @property
     def is_held_up(self) -> bool:
-        """Any further message would only queue behind a turn that waits for someone."""
+        """True if the last turn waits for someone, so that a new message would only queue behind it."""
         return bool(self.turns) and self.turns[-1]["status"] not in ENDED
 
     async def pick_up(self, thread: str) -> None:
-        """Finish the turns that are still open or, with none, show the last reply."""
+        """Finish the thread's open turns. If there are none, show the last reply."""
         latest = await self._runs.newest(100, thread=thread)
         for run in reversed(latest):
             if run["status"] not in ENDED and not self.is_held_up:
@@ -81,28 +79,28 @@ class _Chat:
                 break
         self.turns.append(run)
         if run["status"] != "succeeded":
-            explanation = report.explanation(self._call, run, await failure_of(self._runs, run))
+            explanation = report.explanation(self._call, run, await report.failure_of(self._runs, run))
             self._terminal.note("\n".join([report.headline(run), *explanation]), "yellow")
         elif not self._terminal.json and run["output"] != self._streamed[1]:
             self._terminal.result(run, report.as_text(run["output"]))
 
     async def _follow(self, id: str) -> JsonObject:
-        """Ctrl-C cancels the turn, and the conversation goes on."""
+        """Follow one turn. Ctrl-C cancels only the turn, and the conversation continues."""
         loop, cancels = asyncio.get_running_loop(), []
 
         async def cancel() -> None:
-            with contextlib.suppress(Conflict):  # it ended first
+            with contextlib.suppress(Conflict):  # The turn has already ended.
                 await self._runs.cancel(id)
 
         before = signal.signal(
             signal.SIGINT, lambda *_: cancels.append(asyncio.run_coroutine_threadsafe(cancel(), loop))
         )
         try:
-            return await self._follow_live(id, self._hear_event, self._hear_live)
+            return await self._follow_live(id, self._on_event, self._on_live)
         finally:
             signal.signal(signal.SIGINT, before)
 
-    def _hear_live(self, live: LiveEvent) -> None:
+    def _on_live(self, live: LiveEvent) -> None:
         if self._terminal.json or not OWN_TURN.fullmatch(live["path"]):
             return
         if live["kind"] == "restart" or live["path"] != self._streamed[0]:
@@ -112,7 +110,7 @@ class _Chat:
             self._streamed, self._mid_line = (live["path"], self._streamed[1] + live["text"]), True
             print(harmless(live["text"]), end="", file=self._terminal.stdout, flush=True)
 
-    def _hear_event(self, event: JournalEvent) -> None:
+    def _on_event(self, event: JournalEvent) -> None:
         is_new, self._next_seq = event["seq"] >= self._next_seq, max(self._next_seq, event["seq"] + 1)
         if is_new and event["kind"] == Kind.STEP_DONE and (shown := event["data"].get("detail", {}).get("display")):
             self._end_line()
@@ -126,7 +124,7 @@ class _Chat:
 
 @contextlib.asynccontextmanager
 async def _connect(call: Invocation, agent: str) -> AsyncIterator[tuple[Runs, Follow]]:
-    """A server's replies come whole."""
+    """Open the runs, with a function to follow one. Only a local run streams its replies."""
     if call.url:
         async with call.runs() as remote:
             yield remote, lambda id, on_event, _: remote.follow(id, on_event)
@@ -138,7 +136,7 @@ async def _connect(call: Invocation, agent: str) -> AsyncIterator[tuple[Runs, Fo
 
 
 async def _read_message(terminal: Terminal) -> str | None:
-    """None at the end of the input."""
+    """Return the user's next message, or None at the end of the input."""
     if terminal.can_ask:
         return await terminal.ask("> ")
     line = await asyncio.to_thread(sys.stdin.buffer.readline)

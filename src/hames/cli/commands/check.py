@@ -3,9 +3,8 @@
 import dataclasses
 import json
 
-from hames.cli.command import command
+from hames.cli.command import Invocation, command
 from hames.cli.exit_codes import BAD_USAGE
-from hames.cli.invocation import Invocation
 from hames.cli.terminal import counted
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import JsonObject
@@ -13,7 +12,7 @@ from hames.journal.values import JsonObject
 
 @command
 async def main(call: Invocation) -> int:
-    problems, warnings, found = await _examine(call)
+    problems, warnings, found = await _check_project(call)
     for problem in problems:
         call.terminal.note(f"error: {problem}", "red")
     for warning in warnings:
@@ -25,7 +24,7 @@ async def main(call: Invocation) -> int:
     return BAD_USAGE if problems else 0
 
 
-async def _examine(call: Invocation) -> tuple[list[Problem], list[Problem], JsonObject]:
+async def _check_project(call: Invocation) -> tuple[list[Problem], list[Problem], JsonObject]:
     from hames.definitions.settings import read_settings
     from hames.models.prices import price_warnings
     from hames.store.store import IN_MEMORY

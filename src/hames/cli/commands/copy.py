@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import command
-from hames.cli.invocation import Invocation
+from hames.cli.command import Invocation, command
 from hames.cli.terminal import counted
-from hames.cli.upkeep import existing_store
 from hames.clock import Clock
 from hames.errors import UsageError
 
@@ -22,7 +20,7 @@ async def main(
     if not url.startswith(POSTGRES_SCHEMES):
         raise UsageError("the URL must start with postgresql://", code="bad_store")
     clock = Clock()
-    async with existing_store(call) as (old, _), await open_store(url, call.folder, clock) as new:
+    async with call.existing_store() as (old, _), await open_store(url, call.folder, clock) as new:
         rows = await copy_to_postgres(old, new, clock.now())
     call.terminal.result({"rows": rows}, f"Copied {counted(rows['runs'], 'run')}: {sum(rows.values()):,} rows in all.")
     call.terminal.note("Now set `store` in hames.toml. Do not use the SQLite store again: its runs would go on twice.")

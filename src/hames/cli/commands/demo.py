@@ -6,10 +6,9 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import command
+from hames.cli.command import Invocation, command
 from hames.cli.examples import DEMO, find_example
 from hames.cli.following import act_and_follow
-from hames.cli.invocation import Invocation
 from hames.extras import needs_extra
 from hames.runs.interface import Runs
 
@@ -28,7 +27,7 @@ async def main(
         import pptx  # noqa: F401
 
     call = dataclasses.replace(call, folder=FOLDER if call.folder == Path() else call.folder)
-    # A second time, the folder is used as it is, with whatever was changed in it.
+    # An existing demo folder is used as it is, so that the user's changes are kept.
     if not (call.folder / "hames.toml").exists():
         find_example(DEMO).copy_to(call.folder)
     call.terminal.note(f"The demo is the project in {call.folder}; its README.md says what else to try.")

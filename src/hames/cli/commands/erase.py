@@ -4,11 +4,10 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import command
-from hames.cli.invocation import Invocation
+from hames.cli.command import Invocation, command
 from hames.cli.terminal import counted
-from hames.cli.upkeep import existing_store
 from hames.errors import NotFound, UsageError
+from hames.journal.values import require_label
 
 
 @command
@@ -21,15 +20,14 @@ async def main(
     tenant: Annotated[str, typer.Option(metavar="T", help="The tenant of that run or user.")] = "default",
     actor: Annotated[str | None, typer.Option("--user", hidden=True)] = None,
 ) -> None:
-    from hames.journal.values import require_label
     from hames.store.maintenance.erasure import erase_run, erase_user
 
-    if actor is not None:  # elsewhere it names who acts, so it may be here out of habit
+    if actor is not None:  # In other commands --user names who acts, so it may be typed here out of habit.
         raise UsageError("erase takes no --user; name a run or, to erase all that a user has, --all-of USER")
     if (run is None) == (user is None):
         raise UsageError("name either a run or --all-of USER")
     require_label(tenant, "a tenant's name")
-    async with existing_store(call) as (store, _):
+    async with call.existing_store() as (store, _):
         if user is not None:
             erased = await erase_user(store, tenant, require_label(user, "a user's name"))
             text = f"Erased {counted(erased, 'run')} of {user}, and any threads, files and keys."

@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hames.cli.command import TenantOption, command
+from hames.cli.command import Invocation, TenantOption, command
 from hames.cli.exit_codes import FAILED
-from hames.cli.invocation import Invocation
 from hames.cli.terminal import dollars, one_line, percent, seconds, spread, table, tokens
 from hames.dispatch.worker import WorkerSettings
 from hames.errors import UsageError
@@ -72,9 +71,8 @@ async def main(
     call.terminal.result(report, table(_rows(report)))
     last = report["variants"][-1]
     if threshold is not None and not last["pass_rate"] >= threshold:
-        call.terminal.note(
-            f"{last['label']} passes {percent(last['pass_rate'])}; the threshold is {percent(threshold)}.", "red"
-        )
+        message = f"{last['label']} passes {percent(last['pass_rate'])}; the threshold is {percent(threshold)}."
+        call.terminal.note(message, "red")
         return FAILED
     return 0
 
@@ -82,23 +80,23 @@ async def main(
 def _rows(report: JsonObject) -> Iterator[list[str]]:
     variants = report["variants"]
     rows: dict[str, Callable[[JsonObject], Any]] = {
-        "": lambda each: each["label"],
-        "passed": lambda each: f"{each['passed']} of {each['runs']} ({percent(each['pass_rate'])})",
-        "95% interval": lambda each: spread(each["interval"]),
-        "against the first": lambda each: _against(each["against_first"]),
-        "stable cases": lambda each: percent(each["stability"]),
-        "tokens a run": lambda each: tokens(each["tokens"]),
-        "cost a run": lambda each: dollars(each["usd"]),
-        "latency p50": lambda each: seconds(each["p50_s"]),
-        "latency p95": lambda each: seconds(each["p95_s"]),
+        "": lambda variant: variant["label"],
+        "passed": lambda variant: f"{variant['passed']} of {variant['runs']} ({percent(variant['pass_rate'])})",
+        "95% interval": lambda variant: spread(variant["interval"]),
+        "against the first": lambda variant: _comparison(variant["against_first"]),
+        "stable cases": lambda variant: percent(variant["stability"]),
+        "tokens a run": lambda variant: tokens(variant["tokens"]),
+        "cost a run": lambda variant: dollars(variant["usd"]),
+        "latency p50": lambda variant: seconds(variant["p50_s"]),
+        "latency p95": lambda variant: seconds(variant["p95_s"]),
     }
     for title, cell in rows.items():
-        if any(cells := [cell(each) for each in variants]):
+        if any(cells := [cell(variant) for variant in variants]):
             yield [title, *cells]
-    for scorer in dict.fromkeys(name for each in variants for name in each["scores"]):
+    for scorer in dict.fromkeys(name for variant in variants for name in variant["scores"]):
         title = "judge (model-labelled)" if scorer == "judge" and report["model_labelled"] else scorer
-        yield [f"score: {title}", *(percent(each["scores"].get(scorer)) for each in variants)]
+        yield [f"score: {title}", *(percent(variant["scores"].get(scorer)) for variant in variants)]
 
 
-def _against(first: JsonObject | None) -> str:
+def _comparison(first: JsonObject | None) -> str:
     return f"{first['better']} better, {first['worse']} worse (p = {first['p_value']:.2g})" if first else ""

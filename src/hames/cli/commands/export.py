@@ -7,11 +7,9 @@ from urllib.parse import quote
 
 import typer
 
-from hames.cli.command import TenantOption, command
+from hames.cli.command import Invocation, TenantOption, command, time_before
 from hames.cli.files import make_folder
-from hames.cli.invocation import Invocation
 from hames.cli.terminal import counted
-from hames.cli.upkeep import time_before
 from hames.errors import NotFound, UsageError
 from hames.evals.datasets import as_case
 from hames.evals.recording import Recording
@@ -56,10 +54,9 @@ async def main(
         if not records:
             raise NotFound("no run fits")
         export = _Export(call, engine, redact or [])
-        written = await (export.runs(records, to) if format == "run" else export.lines(records, to, format))
-    call.terminal.result(
-        {"runs": len(records), "files": list(map(str, written))}, f"Wrote {counted(len(records), 'run')} to {to}."
-    )
+        written = await (export.write_runs(records, to) if format == "run" else export.write_lines(records, to, format))
+    document = {"runs": len(records), "files": list(map(str, written))}
+    call.terminal.result(document, f"Wrote {counted(len(records), 'run')} to {to}.")
     if not runs and len(records) == limit:
         call.terminal.note(f"These are the newest {limit:,}; --limit takes more.")
 
@@ -70,29 +67,28 @@ class _Export:
         self._engine = engine
         self._redact = Redactor(rules) if rules else None
 
-    async def runs(self, records: list[RunRecord], to: Path) -> list[Path]:
+    async def write_runs(self, records: list[RunRecord], to: Path) -> list[Path]:
         is_file = to.suffix == ".json"
         if is_file and len(records) > 1:
             raise UsageError(f"{len(records):,} runs take a file each, so --to must name a folder, not {to}")
-        return [await self._write_run(record, to, is_file) for record in records]
+        files = []
+        for record in records:
+            recording = await self._recording(record)
+            file = to if is_file else to / f"{quote(recording.run.id, safe='')[:240]}.json"
+            files.append(_save(file, json.dumps(recording.to_json(), ensure_ascii=False, indent=1) + "\n"))
+            if self._redact and (difference := (await replay_today(self._engine, recording)).difference):
+                self._terminal.note(f"warning: {file} does not replay: {difference}", "yellow")
+        return files
 
-    async def lines(self, records: list[RunRecord], to: Path, format: Format) -> list[Path]:
+    async def write_lines(self, records: list[RunRecord], to: Path, format: Format) -> list[Path]:
         lines: list[JsonObject] = []
         for record in records:
             recording = await self._recording(record)
             lines += [as_case(recording)] if format == "dataset" else as_chats(recording)
         if not lines:
             raise NotFound("none of these runs has a model's reply to learn from")
-        lines = longest(lines) if format == "chat" else lines  # each turn of a conversation repeats those before it
+        lines = longest(lines) if format == "chat" else lines  # Each turn of a chat repeats the earlier turns.
         return [_save(to, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))]
-
-    async def _write_run(self, record: RunRecord, to: Path, is_file: bool) -> Path:
-        recording = await self._recording(record)
-        file = to if is_file else to / f"{quote(recording.run.id, safe='')[:240]}.json"
-        _save(file, json.dumps(recording.to_json(), ensure_ascii=False, indent=1) + "\n")
-        if self._redact and (difference := (await replay_today(self._engine, recording)).difference):
-            self._terminal.note(f"warning: {file} does not replay: {difference}", "yellow")
-        return file
 
     async def _recording(self, record: RunRecord) -> Recording:
         recording = await recording_of(self._engine, record)
@@ -102,7 +98,7 @@ class _Export:
 
 
 def _save(file: Path, text: str) -> Path:
-    """A lone surrogate becomes the escape that JSON has for it."""
+    """Write JSON text to a file. A lone surrogate has no UTF-8 form, so it is written as its JSON escape."""
     make_folder(file.parent)
     file.write_text(text, "utf-8", "backslashreplace")
     return file

@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import RunArgument, VersionOption, client_command
-from hames.cli.files import OutOption
+from hames.cli.command import Invocation, OutOption, RunArgument, VersionOption, client_command
 from hames.cli.following import act_and_follow
-from hames.cli.invocation import Invocation
 from hames.cli.terminal import one_line
 from hames.cli.values import parse_json
 from hames.journal import paths
@@ -27,12 +25,12 @@ async def main(
     id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The new run's id.")] = None,
     out: OutOption = None,
 ) -> int:
-    asked: JsonObject = {"at": at, "id": id, "version": version, "model": model, "redo_effects": redo_effects}
+    request: JsonObject = {"at": at, "id": id, "version": version, "model": model, "redo_effects": redo_effects}
     if output is not None:
-        asked["output"] = parse_json(output, "--output")
+        request["output"] = parse_json(output, "--output")
 
     async def act(runs: Runs) -> str:
-        forked = (await runs.fork(run, asked)).id
+        forked = (await runs.fork(run, request)).id
         call.terminal.note(f"Run {forked} goes on from {at} of run {run}")
         if done := (await runs.events(forked))[0]["data"]["data"]:
             listed = one_line(", ".join(paths.shown(effect["path"]) for effect in done))

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from hames.cli.command import command
-from hames.cli.invocation import Invocation
+from hames.cli.command import Invocation, command
 from hames.errors import UsageError
 
 
@@ -23,6 +22,5 @@ async def main(
         spec = (await engine.catalog()).find(name).spec
     if not isinstance(spec, WorkflowSpec):
         raise UsageError(f"{name} finds its steps as it runs; only a workflow file has a graph")
-    call.terminal.result(
-        drawing.as_json(spec), drawing.as_mermaid(spec) if format == "mermaid" else drawing.as_text(spec)
-    )
+    draw = drawing.as_mermaid if format == "mermaid" else drawing.as_text
+    call.terminal.result(drawing.as_json(spec), draw(spec))

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import command
+from hames.cli.command import Invocation, command
 from hames.cli.examples import DEMO, examples, find_example
-from hames.cli.invocation import Invocation
 
 
 @command

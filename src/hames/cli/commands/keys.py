@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import command
-from hames.cli.invocation import Invocation
+from hames.cli.command import Invocation, command
 from hames.cli.terminal import table
 from hames.clock import iso_time
+from hames.journal.values import require_label
 from hames.runs.caller import local_caller
 
 app = typer.Typer()
@@ -24,12 +24,9 @@ async def create(
     ] = None,
 ) -> None:
     """Print a new key. It cannot be shown again."""
-    from hames.journal.values import require_label
-
     async with call.engine() as engine:
-        owner = local_caller(
-            engine.settings, require_label(user, "--user"), roles or (), require_label(tenant, "--tenant")
-        )
+        user, tenant = require_label(user, "--user"), require_label(tenant, "--tenant")
+        owner = local_caller(engine.settings, user, roles or (), tenant)
         key = await engine.store.keys.create(owner.tenant, owner.user, owner.roles)
     call.terminal.result({"key": key}, key)
     if not roles and call.terminal.is_live:
@@ -42,8 +39,6 @@ async def list_keys(
     call: Invocation, tenant: Annotated[str | None, typer.Option(metavar="T", help="Only this tenant's.")] = None
 ) -> None:
     """Show each key's id, owner and roles."""
-    from hames.journal.values import require_label
-
     async with call.engine(makes_store=False) as engine:
         keys = await engine.store.keys.all(tenant and require_label(tenant, "--tenant"))
     listed = [
@@ -60,9 +55,7 @@ async def list_keys(
 async def revoke(
     call: Invocation, id: Annotated[str, typer.Argument(metavar="ID", help="The key's id, or the key itself.")]
 ) -> None:
-    """Make a key useless, in every process at once."""
-    from hames.journal.values import require_label
-
+    """Revoke a key. It stops working in every process at once."""
     id = require_label(id.removeprefix("hames_").partition("_")[0], "a key's id")
     async with call.engine(makes_store=False) as engine:
         await engine.store.keys.revoke(id)

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import client_command
-from hames.cli.invocation import Invocation
+from hames.cli.command import Invocation, client_command
 from hames.cli.terminal import table
 from hames.definitions.wording import unknown
 from hames.errors import Forbidden, UsageError
@@ -24,20 +23,21 @@ async def main(
     thread: Annotated[str | None, typer.Option(metavar="T", help="Only this conversation.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="At most this many.")] = 50,
 ) -> None:
-    if strange := set(status or ()) - set(STATUSES):
-        raise UsageError(unknown("status", min(strange), STATUSES))
+    if invalid := set(status or ()) - set(STATUSES):
+        raise UsageError(unknown("status", min(invalid), STATUSES))
 
     async def seen_by(viewer: Invocation) -> list[JsonObject]:
-        async with viewer.runs() as client:
-            return await client.newest(limit, statuses=status or (), name=name, thread=thread, user=call.user)
+        async with viewer.runs() as runs:
+            return await runs.newest(limit, statuses=status or (), name=name, thread=thread, user=call.user)
 
     try:
-        runs = await seen_by(call)
+        found = await seen_by(call)
     except Forbidden:
         if not call.user or call.roles:
             raise
-        runs = await seen_by(replace(call, user=None))  # a key that may not act for a user may still read their runs
-    rows = [(run["id"], run["name"], run["status"], run["user"], run["created_at"]) for run in runs]
-    call.terminal.result(runs, table([("ID", "NAME", "STATUS", "USER", "STARTED"), *rows]) if runs else "")
-    if len(runs) in (0, limit):
-        call.terminal.note(f"These are the newest {limit}; --limit shows more." if runs else "There are no runs.")
+        # A key that may not act for a user may still be allowed to read that user's runs.
+        found = await seen_by(replace(call, user=None))
+    rows = [(run["id"], run["name"], run["status"], run["user"], run["created_at"]) for run in found]
+    call.terminal.result(found, table([("ID", "NAME", "STATUS", "USER", "STARTED"), *rows]) if found else "")
+    if len(found) in (0, limit):
+        call.terminal.note(f"These are the newest {limit}; --limit shows more." if found else "There are no runs.")

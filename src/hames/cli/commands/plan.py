@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import IdOption, client_command
+from hames.cli.command import IdOption, Invocation, client_command
 from hames.cli.following import conclude, event_time_now, exit_code, follow, interruptible
-from hames.cli.invocation import Invocation
 from hames.errors import UsageError
 from hames.journal.events import JournalEvent, Kind
 from hames.journal.values import JsonObject
@@ -31,8 +30,10 @@ async def main(
         raise UsageError("hames plan works on the local project; on a server, run a workflow with a plan task")
     if not goal.strip():
         raise UsageError("the goal is empty")
-    if save:
-        _require_free(save)
+    if save and save.suffix not in (".yaml", ".yml"):
+        raise UsageError(f"a plan is saved as YAML; name the file {save.stem}.yaml")
+    if save and save.exists():
+        raise UsageError(f"{save} exists already")
     since = event_time_now()
     with interruptible(call) as followed:
         async with call.local_runs(makes_store=True) as runs:
@@ -52,13 +53,6 @@ def _plan_in(events: list[JournalEvent]) -> JsonObject | None:
     return next((event["data"]["output"]["output"] for event in written), None)
 
 
-def _require_free(path: Path) -> None:
-    if path.suffix not in (".yaml", ".yml"):
-        raise UsageError(f"a plan is saved as YAML; name the file {path.stem}.yaml")
-    if path.exists():
-        raise UsageError(f"{path} exists already")
-
-
 def _save(path: Path, plan: JsonObject, goal: str, model: str | None) -> None:
     from ruamel.yaml import YAML
 
@@ -66,8 +60,8 @@ def _save(path: Path, plan: JsonObject, goal: str, model: str | None) -> None:
 
     name = re.sub(r"\W+", "_", path.stem)
     writer, text = YAML(), io.StringIO()
-    writer.width = 2**20  # a folded line could hide a ${NAME} from the escape below
+    writer.width = 2**20  # A wrapped line could hide a ${NAME} from the escaping below.
     writer.dump(as_workflow(plan, name=name, goal=goal, model=model), text)
     path.parent.mkdir(parents=True, exist_ok=True)
-    # What a model wrote must not read the environment once it is a definition.
+    # Escape ${NAME}, so that text written by a model cannot read the environment when it is loaded as a definition.
     path.write_text(re.sub(r"\$(?=\{[A-Za-z_]\w*(:-[^}]*)?\})", "$$", text.getvalue(), flags=re.A), "utf-8")

@@ -1,9 +1,7 @@
 """Reject what a run asks to do, then follow it."""
 
-from hames.cli.command import CommentOption, RunArgument, WaitArgument, client_command
-from hames.cli.files import OutOption
+from hames.cli.command import CommentOption, Invocation, OutOption, RunArgument, WaitArgument, client_command
 from hames.cli.following import steer_and_follow
-from hames.cli.invocation import Invocation
 
 
 @client_command

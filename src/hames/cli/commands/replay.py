@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import TenantOption, VersionOption, command
+from hames.cli.command import Invocation, TenantOption, VersionOption, command
 from hames.cli.exit_codes import FAILED
-from hames.cli.invocation import Invocation
 from hames.cli.terminal import counted
 from hames.runs.recordings import recording_of, replay_file, replay_today
 

@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import RunArgument, WaitArgument, client_command
-from hames.cli.files import OutOption
+from hames.cli.command import Invocation, OutOption, RunArgument, WaitArgument, client_command
 from hames.cli.following import steer_and_follow
-from hames.cli.invocation import Invocation
 from hames.cli.values import parse_json
 from hames.errors import UsageError
 from hames.runs.interface import Resolution, Runs

@@ -1,9 +1,7 @@
 """Follow a run, taking it over if its worker died."""
 
-from hames.cli.command import RunArgument, client_command
-from hames.cli.files import OutOption
+from hames.cli.command import Invocation, OutOption, RunArgument, client_command
 from hames.cli.following import steer_and_follow
-from hames.cli.invocation import Invocation
 
 
 @client_command

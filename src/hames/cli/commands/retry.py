@@ -1,9 +1,7 @@
 """Go on with a failed or cancelled run from the steps that failed."""
 
-from hames.cli.command import RunArgument, client_command
-from hames.cli.files import OutOption
+from hames.cli.command import Invocation, OutOption, RunArgument, client_command
 from hames.cli.following import steer_and_follow
-from hames.cli.invocation import Invocation
 
 
 @client_command

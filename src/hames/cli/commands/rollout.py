@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from hames.cli.command import command
-from hames.cli.invocation import Invocation
+from hames.cli.command import Invocation, command
 from hames.cli.terminal import dollars, percent, seconds, spread, table, tokens
 from hames.errors import NotFound
 from hames.journal.values import JsonObject
@@ -28,7 +27,7 @@ async def hold(
     version: Annotated[str | None, typer.Argument(metavar="[VERSION]", help="By default the one in use.")] = None,
     tool: ToolOption = False,
 ) -> None:
-    """Keep new runs on one version, whatever higher ones are added."""
+    """Keep new runs on one version, even when higher versions are added."""
     await _steer(call, name, lambda engine: releases.hold(engine, name, version, tool=tool))
 
 
@@ -121,15 +120,7 @@ def _describe(rollout: JsonObject) -> str:
 
 
 def _row(title: str, arm: JsonObject) -> list[object]:
-    failures = (
-        [f"{arm['failed']} ({percent(arm['failure_rate'])})", spread(arm["interval"])] if arm["runs"] else ["", ""]
-    )
-    return [
-        title,
-        arm["version"],
-        arm["runs"],
-        *failures,
-        tokens(arm["tokens"]),
-        dollars(arm["usd"]),
-        seconds(arm["mean_s"]),
-    ]
+    failed = f"{arm['failed']} ({percent(arm['failure_rate'])})" if arm["runs"] else ""
+    interval = spread(arm["interval"]) if arm["runs"] else ""
+    averages = tokens(arm["tokens"]), dollars(arm["usd"]), seconds(arm["mean_s"])
+    return [title, arm["version"], arm["runs"], failed, interval, *averages]

@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import IdOption, ParamOption, client_command
-from hames.cli.files import OutOption
+from hames.cli.command import IdOption, Invocation, OutOption, ParamOption, client_command
 from hames.cli.following import act_and_follow
-from hames.cli.invocation import Invocation
 from hames.cli.values import parse_params
 from hames.runs.interface import Runs
 

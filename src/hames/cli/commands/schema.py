@@ -4,14 +4,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from hames.cli.command import command
-from hames.cli.invocation import Invocation
+from hames.cli.command import Invocation, command
 
 
 @command
 def main(
-    call: Invocation,
-    kind: Annotated[Literal["settings", "workflow", "agent", "tool"], typer.Argument(metavar="KIND")],
+    call: Invocation, kind: Annotated[Literal["settings", "workflow", "agent", "tool"], typer.Argument(metavar="KIND")]
 ) -> None:
     from hames.definitions.schema.editors import editor_schema
 

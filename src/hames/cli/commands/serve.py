@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import command
-from hames.cli.invocation import Invocation
+from hames.cli.command import Invocation, command
 
 WorkersOption = Annotated[int | None, typer.Option(min=1, max=256, metavar="N", help="Processes; by default one.")]
 

@@ -5,11 +5,9 @@ from typing import Annotated
 import typer
 
 from hames.cli import report
-from hames.cli.command import RunArgument, client_command
-from hames.cli.files import OutOption, make_folder
+from hames.cli.command import Invocation, OutOption, RunArgument, client_command
+from hames.cli.files import make_folder
 from hames.cli.following import save_output
-from hames.cli.invocation import Invocation
-from hames.cli.report import failure_of
 
 
 @client_command
@@ -23,7 +21,7 @@ async def main(
     async with call.runs() as runs:
         found = await runs.show(run)
         if at is None:
-            text = None if call.terminal.json else report.details(call, found, await failure_of(runs, found))
+            text = None if call.terminal.json else report.details(call, found, await report.failure_of(runs, found))
             call.terminal.result(found, text)
         else:
             from hames.evals.moments import state_at

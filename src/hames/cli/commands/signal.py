@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import RunArgument, client_command
-from hames.cli.files import OutOption
+from hames.cli.command import Invocation, OutOption, RunArgument, client_command
 from hames.cli.following import steer_and_follow
-from hames.cli.invocation import Invocation
 from hames.cli.values import parse_json
 
 

@@ -4,11 +4,9 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import command
+from hames.cli.command import Invocation, command
 from hames.cli.exit_codes import FAILED
-from hames.cli.invocation import Invocation
 from hames.cli.terminal import counted
-from hames.cli.upkeep import existing_store
 from hames.definitions.base import check_url
 from hames.definitions.settings import SyncSettings
 from hames.errors import UsageError
@@ -23,8 +21,8 @@ async def main(
 ) -> int:
     from hames.sync.sending import send_finished_runs
 
-    async with existing_store(call) as (store, settings):
-        chosen = _choose(url, settings.sync)
+    async with call.existing_store() as (store, settings):
+        chosen = _settings_for(url, settings.sync)
         chosen = chosen.model_copy(update={"tenant": tenant or chosen.tenant})
         report = await send_finished_runs(store, chosen, again=again)
     lines = [f"Sent {counted(report.sent, 'run')} to {chosen.url}."]
@@ -33,8 +31,8 @@ async def main(
     return FAILED if report.refused else 0
 
 
-def _choose(url: str | None, configured: SyncSettings | None) -> SyncSettings:
-    """The key in hames.toml goes to no other server than its own."""
+def _settings_for(url: str | None, configured: SyncSettings | None) -> SyncSettings:
+    """Use the configured settings only for their own URL, so that the key in hames.toml reaches no other server."""
     if configured and (url or configured.url).rstrip("/") == configured.url.rstrip("/"):
         return configured
     if url is None:

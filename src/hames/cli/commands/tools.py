@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import IdOption, client_command, command
-from hames.cli.files import OutOption
+from hames.cli.command import IdOption, Invocation, OutOption, client_command, command
 from hames.cli.following import act_and_follow
-from hames.cli.invocation import Invocation
 from hames.cli.terminal import one_line, table
 from hames.cli.values import parse_params
 from hames.journal.values import Json, JsonObject
@@ -40,7 +38,7 @@ async def call_tool(
     id: IdOption = None,
     out: OutOption = None,
 ) -> int:
-    """Make one call through the gate, as a run. Its effect is real."""
+    """Call a tool once, as a run, with the usual checks. Its effect is real."""
 
     async def start(runs: Runs) -> str:
         args = parse_params(pairs or [], params, await runs.tool_schema(name) if pairs else None)
@@ -56,7 +54,7 @@ async def search(
     text: Annotated[str, typer.Argument(metavar="TEXT", help="What a user might ask an agent.")],
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="At most this many.")] = 10,
 ) -> None:
-    """Show what an agent would be offered for TEXT."""
+    """Show which tools an agent would be given for TEXT."""
     from hames.agents.routing import search
 
     async with call.engine(makes_store=call.has_definitions) as engine:

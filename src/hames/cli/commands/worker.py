@@ -1,8 +1,7 @@
 """Advance runs and fire schedules, with no HTTP."""
 
-from hames.cli.command import command
+from hames.cli.command import Invocation, command
 from hames.cli.commands.serve import WorkersOption
-from hames.cli.invocation import Invocation
 
 
 @command

@@ -1,1 +1,1 @@
-"""One router to a module. `hames.server.app` lists them."""
+"""Each module has one router. `hames.server.app` lists them."""

@@ -1,4 +1,4 @@
-"""Forks, and the figures of evals and rollouts."""
+"""Routes to fork a run, and to read the results of evals and rollouts."""
 
 from typing import Annotated, Any
 
@@ -31,29 +31,29 @@ class RolloutPage(Page[dict[str, Any]]):
 
 
 @router.post("/runs/{id}/fork", response_model=Run)
-async def fork_run(call: ThisRequest, run: VisibleRun, reply: Reply, fork: Fork) -> JsonResponse:
-    """Answers with the new run, which has no more permissions than the caller."""
-    forked = await call.runs.fork(run.id, fork.model_dump(exclude_unset=True))
+async def fork_run(ctx: ThisRequest, run: VisibleRun, reply: Reply, fork: Fork) -> JsonResponse:
+    """Fork a run and return the new run, which has no more permissions than the caller."""
+    forked = await ctx.runs.fork(run.id, fork.model_dump(exclude_unset=True))
     return await reply(forked.id)
 
 
 @router.get("/evals", response_model=EvalPage)
-async def list_evals(call: ThisRequest, cursor: Cursor = None, limit: PageSize = 20) -> JsonResponse:
-    """Newest first, each with the figures of its variants."""
-    call.caller.require_overview()
-    found = await newest_evals(call.engine.store, call.caller.tenant, limit + 1, cursor)
+async def list_evals(ctx: ThisRequest, cursor: Cursor = None, limit: PageSize = 20) -> JsonResponse:
+    """List evals, newest first, each with the figures of its variants."""
+    ctx.caller.require_overview()
+    found = await newest_evals(ctx.engine.store, ctx.caller.tenant, limit + 1, cursor)
     return JsonResponse({"items": found[:limit], "next": found[limit - 1]["id"] if len(found) > limit else None})
 
 
 @router.get("/evals/{eval_id}", response_model=dict[str, Any])
-async def get_eval(call: ThisRequest, eval_id: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]) -> JsonResponse:
-    """With the `results` of its runs."""
-    call.caller.require_overview()
-    return JsonResponse(await report_eval(call.engine.store, call.caller.tenant, eval_id))
+async def get_eval(ctx: ThisRequest, eval_id: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]) -> JsonResponse:
+    """Get one eval, with the `results` of its runs."""
+    ctx.caller.require_overview()
+    return JsonResponse(await report_eval(ctx.engine.store, ctx.caller.tenant, eval_id))
 
 
 @router.get("/rollouts", response_model=RolloutPage)
-async def list_rollouts(call: ThisRequest) -> JsonResponse:
-    """With the figures of this tenant's runs."""
-    call.caller.require_overview()
-    return JsonResponse({"items": await call.engine.rollouts.report(call.caller.tenant), "next": None})
+async def list_rollouts(ctx: ThisRequest) -> JsonResponse:
+    """List rollouts, with figures from this tenant's runs."""
+    ctx.caller.require_overview()
+    return JsonResponse({"items": await ctx.engine.rollouts.report(ctx.caller.tenant), "next": None})

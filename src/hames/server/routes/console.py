@@ -1,4 +1,4 @@
-"""The console's files. They hold no data, so they need no key."""
+"""Serves the console's static files. They hold no data, so they need no key."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from hames.errors import NotFound
 router = APIRouter(include_in_schema=False)
 
 _FILES = StaticFiles(directory=Path(hames.__file__).with_name("console"))
-# Not left to the system's table, which on Windows may call a script plain text.
+# The system's table of types is not used, because on Windows it may list scripts as plain text.
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob:; "
@@ -22,7 +22,7 @@ _HEADERS = {
     "Content-Security-Policy": _POLICY,
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",  # so that an upgrade never mixes old modules with new ones
+    "Cache-Control": "no-cache",  # An upgrade must never mix cached old modules with new ones.
 }
 
 

@@ -1,4 +1,4 @@
-"""Who the caller is, and what they may start."""
+"""Routes that describe the caller, the definitions that they may start, and the graphs of workflows."""
 
 from typing import Any
 
@@ -38,35 +38,35 @@ class Definitions(Page[Definition]):
 
 
 @router.get("/me", response_model=Me)
-async def who_am_i(call: ThisRequest) -> JsonResponse:
-    return JsonResponse({name: getattr(call.caller, name) for name in Me.model_fields})
+async def who_am_i(ctx: ThisRequest) -> JsonResponse:
+    return JsonResponse({name: getattr(ctx.caller, name) for name in Me.model_fields})
 
 
 @router.get("/definitions", response_model=Definitions)
-async def list_definitions(call: ThisRequest) -> JsonResponse:
+async def list_definitions(ctx: ThisRequest) -> JsonResponse:
     """The workflows and agents that the caller may start."""
-    items = list(map(_describe, await call.runs.definitions()))
-    problems = call.server.reloader.problems if call.caller.is_admin else []
+    items = list(map(_describe, await ctx.runs.definitions()))
+    problems = ctx.server.reloader.problems if ctx.caller.is_admin else []
     return JsonResponse({"items": items, "next": None, "problems": problems})
 
 
 @router.get("/definitions/{name}", response_model=Definition)
-async def get_definition(call: ThisRequest, name: Segment) -> JsonResponse:
-    return JsonResponse(_describe(await call.runs.definition(name)))
+async def get_definition(ctx: ThisRequest, name: Segment) -> JsonResponse:
+    return JsonResponse(_describe(await ctx.runs.definition(name)))
 
 
 @router.get("/definitions/{name}/graph", response_model=dict[str, Any])
-async def get_graph(call: ThisRequest, name: Segment) -> JsonResponse:
+async def get_graph(ctx: ThisRequest, name: Segment) -> JsonResponse:
     """A workflow file's tasks and edges."""
-    return _graph(await call.runs.definition(name))
+    return _graph(await ctx.runs.definition(name))
 
 
 @router.get("/runs/{id}/graph", response_model=dict[str, Any])
-async def get_run_graph(call: ThisRequest, run: VisibleRun) -> JsonResponse:
+async def get_run_graph(ctx: ThisRequest, run: VisibleRun) -> JsonResponse:
     """The graph of the definition that the run started on."""
     if run.kind != "workflow":
         raise NotFound(f"run {run.id} is not of a workflow file, so it has no graph")
-    return _graph((await call.engine.catalogs.of_snapshot(run.snapshot)).find(label_of(run.name, run.version)))
+    return _graph((await ctx.engine.catalogs.of_snapshot(run.snapshot)).find(label_of(run.name, run.version)))
 
 
 def _describe(entry: Runnable) -> JsonObject:

@@ -1,4 +1,4 @@
-"""A run's journal, as a stream and in pages."""
+"""Routes that read a run's journal: as a stream, in pages, and as a timeline."""
 
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -16,9 +16,9 @@ from hames.server.responses import KEEP_ALIVE, PAGE_BYTES, EventStream, JsonResp
 from hames.server.shapes import Page
 from hames.server.watch import Watch
 from hames.store.records import RunRecord
-from hames.store.store import Store
 
 MAX_SEQ = 2**53
+MAX_EVENTS = 20_000
 
 router = APIRouter(prefix="/v1/runs/{id}", tags=["events"])
 
@@ -35,13 +35,13 @@ class JournalEvent(BaseModel):
 
 @router.get("/events", response_class=Response, responses={200: {"content": {EventStream.media_type: {}}}})
 async def stream_events(
-    call: ThisRequest,
+    ctx: ThisRequest,
     run: VisibleRun,
     last_event_id: Annotated[int | None, Header(ge=-1, le=MAX_SEQ)] = None,
     cursor: After = -1,
 ) -> EventStream:
-    """Each event with its `seq` as its id, and live output such as `token` with no id, until the run ends."""
-    watch = call.watch()
+    """Stream events until the run ends. An event's id is its `seq`. Live output, such as `token`, has no id."""
+    watch = ctx.watch()
     return EventStream(_stream(watch, watch.follow(run, cursor if last_event_id is None else last_event_id)))
 
 
@@ -51,28 +51,22 @@ class JournalPage(Page[JournalEvent]):
 
 @router.get("/journal", response_model=JournalPage)
 async def read_journal(
-    call: ThisRequest, run: VisibleRun, cursor: After = -1, limit: Annotated[int, Query(ge=1, le=10_000)] = 1000
+    ctx: ThisRequest, run: VisibleRun, cursor: After = -1, limit: Annotated[int, Query(ge=1, le=10_000)] = 1000
 ) -> JsonResponse:
-    """Large events end a page before its `limit`; go on until `next` is null."""
-    page = await _read(call.engine.store, run, cursor + 1, limit)
-    items, following = b",".join(body for _, body in page), next_cursor(run, [event for event, _ in page])
-    return JsonResponse(b'{"items":[%b],"next":%b}' % (items, to_bytes(following)))
-
-
-def next_cursor(run: RunRecord, page: list[Event]) -> str | None:
-    return str(page[-1].seq) if page and page[-1].seq + 1 < run.next_seq else None
-
-
-async def _read(store: Store, run: RunRecord, start_seq: int, limit: int) -> list[tuple[Event, bytes]]:
-    """Each event with its JSON. Large fields are loaded an event at a time, until the page reaches `PAGE_BYTES`."""
-    page, size_bytes = [], 0
-    for event in await store.journals.read(run.uid, start_seq, limit):
-        body = to_bytes(describe_event(replace(event, data=await store.blobs.restore(run.tenant, event.data))))
-        page.append((event, body))
-        size_bytes += len(body)
+    """Large events may end a page before its `limit`, so keep reading until `next` is null."""
+    store, bodies, size_bytes = ctx.engine.store, [], 0
+    events = await store.journals.read(run.uid, cursor + 1, limit)
+    for event in events:  # Large fields are loaded for one event at a time, until the page is full.
+        bodies.append(to_bytes(describe_event(replace(event, data=await store.blobs.restore(run.tenant, event.data)))))
+        size_bytes += len(bodies[-1])
         if size_bytes >= PAGE_BYTES:
             break
-    return page
+    cursor_json = to_bytes(_next_cursor(run, events[: len(bodies)]))
+    return JsonResponse(b'{"items":[%b],"next":%b}' % (b",".join(bodies), cursor_json))
+
+
+def _next_cursor(run: RunRecord, page: list[Event]) -> str | None:
+    return str(page[-1].seq) if page and page[-1].seq + 1 < run.next_seq else None
 
 
 async def _stream(watch: Watch, follower: Follower) -> AsyncIterator[bytes]:
@@ -85,9 +79,6 @@ async def _stream(watch: Watch, follower: Follower) -> AsyncIterator[bytes]:
             return
         if keep_alive:
             yield KEEP_ALIVE
-
-
-MAX_EVENTS = 20_000
 
 
 class Outline(BaseModel):
@@ -112,22 +103,22 @@ class OutlinePage(Page[Outline]):
 
 @router.get("/timeline", response_model=OutlinePage)
 async def read_timeline(
-    call: ThisRequest,
+    ctx: ThisRequest,
     run: VisibleRun,
     cursor: After = -1,
     limit: Annotated[int, Query(ge=1, le=MAX_EVENTS)] = MAX_EVENTS,
 ) -> JsonResponse:
-    """Each event in outline. The journal has the whole of it, under the same `seq`."""
-    events = await call.engine.store.journals.read(run.uid, cursor + 1, limit)
+    """List an outline of each event. The journal has the full event under the same `seq`."""
+    events = await ctx.engine.store.journals.read(run.uid, cursor + 1, limit)
     items = [_outline(event, run.created_at) for event in events]
-    return JsonResponse({"items": items, "next": next_cursor(run, events)})
+    return JsonResponse({"items": items, "next": _next_cursor(run, events)})
 
 
 def _outline(event: Event, created_at: float) -> JsonObject:
     data = event.data
-    offset_s = max(round(event.at - created_at, 4), 0)  # what a fork inherits is older than the fork
+    offset_s = max(round(event.at - created_at, 4), 0)  # The events that a fork inherits are older than the fork.
     outline = {"seq": event.seq, "kind": event.kind, "path": event.path, "offset": offset_s}
-    if event.kind == Kind.NOTE:  # its fields are free
+    if event.kind == Kind.NOTE:  # A note may hold any fields, so the names below mean nothing in it.
         return outline
     for name in ("type", "status", "took", "hidden"):
         if value := data.get(name):

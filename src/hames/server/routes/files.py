@@ -23,8 +23,8 @@ _BYTES = "application/octet-stream"
 _CONTENT_TYPE = re.compile(r"[\w.+-]{1,100}/[\w.+-]{1,100}(;[ -~]{0,100}[!-~])?", re.ASCII)
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _FORM = {"schema": {"type": "object", "required": ["file"], "properties": {"file": _BINARY["schema"]}}}
-# What users and tools made must never run as a page of this server.
-_INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox; default-src 'none'"}
+# A browser must never run a file from a user or a tool as a page of this server.
+_DOWNLOAD_HEADERS = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox; default-src 'none'"}
 
 
 class FileValue(BaseModel):
@@ -39,24 +39,26 @@ class FileValue(BaseModel):
     response_model=FileValue,
     openapi_extra={"requestBody": {"content": {"multipart/form-data": _FORM, _BYTES: _BINARY}}},
 )
-async def upload_file(call: ThisRequest, name: Label | None = None) -> JsonResponse:
-    """The body is the file, or a form with one. Put the answer in a run's params."""
-    data, sent_name, content_type = await _read(call.request)
-    value, blob = await asyncio.to_thread(file_to_blob, File(data, name or sent_name or "file", _safe(content_type)))
-    await call.engine.store.blobs.put(call.caller.tenant, uploader(call.caller.user), blob)
+async def upload_file(ctx: ThisRequest, name: Label | None = None) -> JsonResponse:
+    """The body is the file, or a form with one file. Put the response in a run's params to use the file."""
+    data, sent_name, content_type = await _read_upload(ctx.request)
+    file = File(data, name or sent_name or "file", _safe_type(content_type))
+    value, blob = await asyncio.to_thread(file_to_blob, file)
+    await ctx.engine.store.blobs.put(ctx.caller.tenant, uploader(ctx.caller.user), blob)
     return JsonResponse(value)
 
 
 @router.get("/{file}", response_class=Response, responses={200: {"content": {"*/*": _BINARY}}})
-async def download_file(call: ThisRequest, file: Segment, name: Label | None = None) -> Response:
-    """`name` is what a browser saves it as."""
-    content_type = await call.runs.file_type(file)
-    data = await call.engine.store.blobs.get(call.caller.tenant, file)
+async def download_file(ctx: ThisRequest, file: Segment, name: Label | None = None) -> Response:
+    """`name` is the name under which a browser saves the file."""
+    content_type = await ctx.runs.file_type(file)
+    data = await ctx.engine.store.blobs.get(ctx.caller.tenant, file)
     disposition = f"attachment; filename*=UTF-8''{quote(name or file, safe='')}"
-    return Response(data, headers={"Content-Type": _safe(content_type), "Content-Disposition": disposition, **_INERT})
+    headers = {"Content-Type": _safe_type(content_type), "Content-Disposition": disposition, **_DOWNLOAD_HEADERS}
+    return Response(data, headers=headers)
 
 
-async def _read(request: Request) -> tuple[bytes, str | None, str | None]:
+async def _read_upload(request: Request) -> tuple[bytes, str | None, str | None]:
     content_type = request.headers.get("content-type", "")
     if not content_type.startswith("multipart/form-data"):
         return await request.body(), None, None if "x-www-form" in content_type else content_type
@@ -67,5 +69,5 @@ async def _read(request: Request) -> tuple[bytes, str | None, str | None]:
     raise UsageError("the form holds no file")
 
 
-def _safe(content_type: str | None) -> str:
+def _safe_type(content_type: str | None) -> str:
     return content_type if content_type and _CONTENT_TYPE.fullmatch(content_type) else _BYTES

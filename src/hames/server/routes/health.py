@@ -1,4 +1,4 @@
-"""Whether this process can serve, and its metrics. They need no API key, so they name no run, user or tenant."""
+"""The health and metrics endpoints. They need no API key, so they must not name any run, user or tenant."""
 
 import hmac
 from typing import Literal
@@ -22,7 +22,7 @@ class Health(BaseModel):
 
 @router.get("/healthz", response_model=Health)
 async def check_health(request: Request) -> JsonResponse:
-    """503 while the store cannot be written."""
+    """The status is 503 while the store cannot be written to."""
     server: ServerState = request.app.state.server
     await server.engine.store.probe.check()
     return JsonResponse({"status": "ok", "definitions": "broken" if server.reloader.problems else "ok"})

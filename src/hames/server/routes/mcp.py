@@ -1,4 +1,4 @@
-"""The MCP endpoint. The library takes a second to import, so that waits for the first client."""
+"""The MCP endpoint. The MCP library takes a second to import, so it is imported on the first request."""
 
 import asyncio
 import importlib
@@ -16,11 +16,11 @@ _REFUSED = {"description": "A JSON-RPC error, or a problem", "content": _JSON_RP
 
 
 @router.post("/mcp", openapi_extra={"requestBody": _JSON_RPC}, responses={"4XX": _REFUSED})
-async def speak_mcp(call: ThisRequest) -> Response:
+async def speak_mcp(ctx: ThisRequest) -> Response:
     """Streamable HTTP, with no sessions. Each workflow and agent that the caller may start is a tool."""
-    body = await call.request.body()  # here, where one that is too large gets the usual answer
-    if not call.request.headers.get("content-type", "").startswith("application/json"):
+    body = await ctx.request.body()  # Read it here, so that a body that is too large gets the usual error.
+    if not ctx.request.headers.get("content-type", "").startswith("application/json"):
         raise UsageError("an MCP request needs the header `Content-Type: application/json`")
     module = await asyncio.to_thread(importlib.import_module, "hames.server.mcp_tools")
-    response: Response = module.McpResponse(call, body)
+    response: Response = module.McpResponse(ctx, body)
     return response

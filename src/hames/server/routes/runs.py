@@ -25,8 +25,8 @@ class Start(Body):
 
 
 @router.post("", response_model=Run)
-async def start_run(call: ThisRequest, reply: Reply, start: Start) -> JsonResponse:
-    run = await call.runs.start(start.name, start.params, message=start.message, id=start.id, thread=start.thread)
+async def start_run(ctx: ThisRequest, reply: Reply, start: Start) -> JsonResponse:
+    run = await ctx.runs.start(start.name, start.params, message=start.message, id=start.id, thread=start.thread)
     return await reply(run.id)
 
 
@@ -36,7 +36,7 @@ class RunPage(Page[Run]):
 
 @router.get("", response_model=RunPage)
 async def list_runs(
-    call: ThisRequest,
+    ctx: ThisRequest,
     status: Annotated[list[Status] | None, Query()] = None,
     name: Label | None = None,
     user: Label | None = None,
@@ -46,9 +46,9 @@ async def list_runs(
     cursor: Cursor = None,
     limit: PageSize = 50,
 ) -> JsonResponse:
-    """Newest first. `since` and `until` bound the time of creation. Large runs end a page before its `limit`."""
+    """List runs, newest first. `since` and `until` bound the creation time. Large runs may end a page early."""
     wanted = RunFilter(
-        call.caller.tenant,
+        ctx.caller.tenant,
         statuses=status or (),
         name=name,
         user=user,
@@ -57,8 +57,8 @@ async def list_runs(
         until=_timestamp(until),
         before_uid=cursor,
     )
-    runs = await call.runs.records(limit + 1, wanted)
-    return await page_of(((run.uid, [await list_view(call.engine, run)]) for run in runs), limit)
+    runs = await ctx.runs.records(limit + 1, wanted)
+    return await page_of(((run.uid, [await list_view(ctx.engine, run)]) for run in runs), limit)
 
 
 @router.get("/{id}", response_model=Run)
@@ -68,24 +68,24 @@ async def get_run(run: VisibleRun, reply: Reply) -> JsonResponse:
 
 @router.post("/{id}/signals/{name}", response_model=Run)
 async def send_signal(
-    call: ThisRequest, run: VisibleRun, reply: Reply, name: Segment, data: Annotated[Any, FromBody()] = None
+    ctx: ThisRequest, run: VisibleRun, reply: Reply, name: Segment, data: Annotated[Any, FromBody()] = None
 ) -> JsonResponse:
     """The body is the signal's data. A signal that nothing waits for yet is queued."""
-    await call.runs.signal(run.id, name, data)
+    await ctx.runs.signal(run.id, name, data)
     return await reply(run.id)
 
 
 @router.post("/{id}/cancel", response_model=Run)
-async def cancel_run(call: ThisRequest, run: VisibleRun, reply: Reply, force: bool = False) -> JsonResponse:
+async def cancel_run(ctx: ThisRequest, run: VisibleRun, reply: Reply, force: bool = False) -> JsonResponse:
     """Effects in flight get 10 s to end, so that they are not left in doubt. `force` does not wait."""
-    await call.runs.cancel(run.id, force=force)
+    await ctx.runs.cancel(run.id, force=force)
     return await reply(run.id)
 
 
 @router.post("/{id}/retry", response_model=Run)
-async def retry_run(call: ThisRequest, run: VisibleRun, reply: Reply) -> JsonResponse:
-    """Go on from the failed steps, with no more permissions than the caller has."""
-    await call.runs.retry(run.id)
+async def retry_run(ctx: ThisRequest, run: VisibleRun, reply: Reply) -> JsonResponse:
+    """Continue the run from its failed steps, with no more permissions than the caller has."""
+    await ctx.runs.retry(run.id)
     return await reply(run.id)
 
 

@@ -1,4 +1,4 @@
-"""Figures over time, of the runs that the caller sees."""
+"""Statistics over time for the runs that the caller may see."""
 
 import asyncio
 import math
@@ -55,18 +55,18 @@ class Stats(BaseModel):
 
 @router.get("/stats", response_model=Stats)
 async def get_stats(
-    call: ThisRequest,
+    ctx: ThisRequest,
     step: Annotated[int, Query(ge=1, le=31 * DAY_S, description="Seconds to a bucket")] = 3600,
     buckets: Annotated[int, Query(ge=1, le=200, description="The last one holds the present")] = 24,
     name: Label | None = None,
 ) -> JsonResponse:
     """A run counts in the bucket in which it was created."""
-    end = (int(call.engine.host.clock.now()) // step + 1) * step
+    end = (int(ctx.engine.host.clock.now()) // step + 1) * step
     starts = range(max(end - buckets * step, 0), end, step)
-    wanted = RunFilter(call.caller.tenant, name=name, since=float(starts[0]), until=float(end))
-    found = await call.runs.records(MAX_RUNS + 1, wanted, with_evals=False)
+    wanted = RunFilter(ctx.caller.tenant, name=name, since=float(starts[0]), until=float(end))
+    found = await ctx.runs.records(MAX_RUNS + 1, wanted, with_evals=False)
     runs = found[:MAX_RUNS]
-    refusals = await count_failed_steps(call.engine.store.database, [run.uid for run in runs], "content_filter")
+    refusals = await count_failed_steps(ctx.engine.store.database, [run.uid for run in runs], "content_filter")
     stats = await asyncio.to_thread(_stats, runs, refusals, starts)
     return JsonResponse(stats | {"complete": len(found) <= MAX_RUNS})
 

@@ -1,4 +1,4 @@
-"""Where `hames sync` delivers finished runs."""
+"""The endpoint to which `hames sync` sends finished runs."""
 
 import asyncio
 
@@ -25,18 +25,17 @@ class SyncReceipt(BaseModel):
 
 
 @router.get("", response_model=SyncTerms)
-async def get_sync_terms(call: ThisRequest) -> JsonResponse:
-    call.caller.require("runs:sync")
-    return JsonResponse({"tenant": call.caller.tenant, "max_bytes": call.engine.settings.server.max_sync_bytes})
+async def get_sync_terms(ctx: ThisRequest) -> JsonResponse:
+    ctx.caller.require("runs:sync")
+    return JsonResponse({"tenant": ctx.caller.tenant, "max_bytes": ctx.engine.settings.server.max_sync_bytes})
 
 
 @router.post("", response_model=SyncReceipt, openapi_extra={"requestBody": _BODY})
-async def sync_run(call: ThisRequest) -> JsonResponse:
-    """Stores one finished run. To send it again adds nothing."""
-    call.caller.require("runs:sync")  # before the body is read
-    caller = call.caller
-    bundle = await asyncio.to_thread(unpack, await call.request.body(), call.engine.settings.server.max_sync_bytes)
+async def sync_run(ctx: ThisRequest) -> JsonResponse:
+    """Store one finished run. Sending the same run again adds nothing."""
+    caller = ctx.caller
+    caller.require("runs:sync")  # Check this before the body is read.
+    bundle = await asyncio.to_thread(unpack, await ctx.request.body(), ctx.engine.settings.server.max_sync_bytes)
     owner, sender = caller.owner_of_synced(bundle.run.username), caller.via or caller.user
-    return JsonResponse(
-        {"id": await receive(call.engine.store, bundle, tenant=caller.tenant, owner=owner, sender=sender)}
-    )
+    id = await receive(ctx.engine.store, bundle, tenant=caller.tenant, owner=owner, sender=sender)
+    return JsonResponse({"id": id})

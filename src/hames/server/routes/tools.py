@@ -1,4 +1,4 @@
-"""Tools: their health, and calling one directly."""
+"""Routes to list tools with their health, and to call a tool directly."""
 
 from typing import Annotated, Any
 
@@ -17,32 +17,32 @@ class ToolPage(Page[dict[str, Any]]):
 
 
 @router.get("", response_model=ToolPage)
-async def list_tools(call: ThisRequest) -> JsonResponse:
+async def list_tools(ctx: ThisRequest) -> JsonResponse:
     """Each version of each tool that the caller may use or oversee, with its state and recent latency."""
-    return JsonResponse({"items": await call.runs.tools(), "next": None})
+    return JsonResponse({"items": await ctx.runs.tools(), "next": None})
 
 
 @router.get("/{name}", response_model=dict[str, Any])
-async def get_tool(call: ThisRequest, name: Segment) -> JsonResponse:
-    """One that the caller may call directly, with its `input_schema`."""
-    return JsonResponse(vars(await call.runs.tool(name)))
+async def get_tool(ctx: ThisRequest, name: Segment) -> JsonResponse:
+    """Get a tool that the caller may call directly, with its `input_schema`."""
+    return JsonResponse(vars(await ctx.runs.tool(name)))
 
 
 @router.post("/{name}/call", response_model=Run)
 async def call_tool(
-    call: ThisRequest,
+    ctx: ThisRequest,
     name: Segment,
     body: Annotated[dict[str, Any] | None, Body()] = None,
     id: Label | None = None,
     wait_s: WaitSeconds = 60,
 ) -> JsonResponse:
     """The body is the arguments, bare or as `{args}`. The call is a run, and `id` makes it safe to repeat."""
-    reply, tool, args = RunReply(call, wait_s), await call.runs.tool(name), body or {}
+    reply, tool, args = RunReply(ctx, wait_s), await ctx.runs.tool(name), body or {}
     is_wrapped = list(args) == ["args"] and isinstance(args["args"], dict)
     if is_wrapped and "args" not in tool.input_schema.get("properties", ()):
         args = args["args"]
-    run = await reply.view((await call.runs.call_tool(name, args, id=id)).id)
-    # Some show only as the call is made: those that fit the schema, but not the tool's URL, headers or key.
+    run = await reply.view((await ctx.runs.call_tool(name, args, id=id)).id)
+    # Arguments can fit the schema but not the tool's URL, headers or key. Only the call itself finds that out.
     if run["error"] and run["error"]["code"] == BadArguments.code:
         raise BadArguments(run["error"]["message"])
     return JsonResponse(run)

@@ -1,4 +1,4 @@
-"""The inbox of what runs need from people, and the answers."""
+"""Routes to list the waits that need a person, and to answer them."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -44,19 +44,19 @@ class WaitPage(Page[OpenWait]):
 
 @router.get("/waits", response_model=WaitPage)
 async def list_waits(
-    call: ThisRequest,
+    ctx: ThisRequest,
     kind: Annotated[list[Answerable] | None, Query()] = None,
     cursor: Cursor = None,
     limit: PageSize = 100,
 ) -> JsonResponse:
-    """Open waits other than timers, newest run first. `limit` counts runs; go on until `next` is null."""
-    runs = await call.runs.records(limit + 1, RunFilter(call.caller.tenant, needs_answer=True, before_uid=cursor))
+    """List open waits except timers, newest run first. `limit` counts runs. Keep reading until `next` is null."""
+    runs = await ctx.runs.records(limit + 1, RunFilter(ctx.caller.tenant, needs_answer=True, before_uid=cursor))
 
     async def waits_of(run: RunRecord) -> list[JsonObject]:
         about = {"run": run.id, "name": run.name, "user": run.username}
         return [
-            wait | about | {"may_answer": call.caller.may_answer(run.username, wait)}
-            for wait in await open_waits(call.engine, run)
+            wait | about | {"may_answer": ctx.caller.may_answer(run.username, wait)}
+            for wait in await open_waits(ctx.engine, run)
             if (wait["kind"] in kind if kind else wait["kind"] != "timer")
         ]
 
@@ -65,12 +65,12 @@ async def list_waits(
 
 @router.post("/runs/{id}/waits/{wait_id}", response_model=Run)
 async def answer_wait(
-    call: ThisRequest, run: VisibleRun, reply: Reply, wait_id: Segment, answer: Answer
+    ctx: ThisRequest, run: VisibleRun, reply: Reply, wait_id: Segment, answer: Answer
 ) -> JsonResponse:
-    """An answer is used once: a second one, or one to a wait that is over, is a conflict."""
+    """A wait takes one answer. A second answer, or an answer to a wait that has ended, is a conflict."""
     if answer.resolution:
-        for warning in await call.runs.resolve(run.id, wait_id, answer.resolution, answer.output):
+        for warning in await ctx.runs.resolve(run.id, wait_id, answer.resolution, answer.output):
             warn(warning)
     else:
-        await call.runs.approve(run.id, wait_id, bool(answer.approved), answer.comment)
+        await ctx.runs.approve(run.id, wait_id, bool(answer.approved), answer.comment)
     return await reply(run.id)
