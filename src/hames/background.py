@@ -1,4 +1,4 @@
-"""Small writes that nobody waits for."""
+"""Background tasks for small writes that no caller waits for."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class BackgroundTasks:
-    """A lost one costs only a statistic or a cached result, so a failure is logged as "could not `purpose`"."""
+    """A lost write costs only a statistic or a cached result, so a failure is just logged: "could not `purpose`"."""
 
     def __init__(self, log: logging.Logger, purpose: str) -> None:
         self._log = log

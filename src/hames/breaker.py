@@ -11,10 +11,13 @@ from hames.kernel.host import Host
 FRESH_FOR_S = 1.0
 KEPT_S = 24 * 3600
 
+C = TypeVar("C", bound="Circuit")
+T = TypeVar("T")
+
 
 @dataclass(slots=True)
 class Circuit:
-    """The shared state. A policy adds the fields that it decides by."""
+    """The state that processes share. A policy subclasses this to add the fields that it needs."""
 
     degraded: str | None = None  # Why the circuit is open, if it is.
     changed_at: float = 0.0
@@ -24,13 +27,9 @@ class Circuit:
         self.degraded, self.changed_at, self.next_trial_at = degraded, now, now + trial_interval_s
 
 
-C = TypeVar("C", bound=Circuit)
-T = TypeVar("T")
-
-
 class Breaker(Generic[C]):
     def __init__(self, host: Host, key: str, circuit: type[C], announce: Callable[[C, C], None]) -> None:
-        """`announce` gets the shared state before and after each update by this process, so one process alerts."""
+        """`announce` gets the state before and after each update by this process, so only one process alerts."""
         self.status = circuit()
         self._host = host
         self._key = key
@@ -46,7 +45,7 @@ class Breaker(Generic[C]):
         return bool(self._unshared)
 
     def admits_trial(self, interval_s: float) -> bool:
-        """Whether this call may test an open circuit. Others stay away until it ends, or for `interval_s`."""
+        """Whether this call may test an open circuit. If so, others are refused until it ends or `interval_s` is up."""
         now = self._host.clock.now()
         if now < max(self.status.next_trial_at, self._trial_held_until):
             return False
@@ -57,20 +56,20 @@ class Breaker(Generic[C]):
         self._trial_held_until = 0.0
 
     def note(self, change: Callable[[C], None]) -> None:
-        """Change the state here at once, and the shared state with the next `update`."""
+        """Apply a change to the local state now, and to the shared state at the next `update`."""
         change(self.status)
         self._unshared.append(change)
 
     async def refresh(self) -> None:
-        """Learn what other processes have seen, unless that was done a moment ago."""
+        """Load the shared state, unless it was loaded within the last `FRESH_FOR_S`."""
         if self._fresh_until and self._syncing.locked():
-            return  # News is on its way, and no call should wait for it.
+            return  # Another task is already syncing, and this call should not wait for it.
         async with self._syncing:
             if self._host.clock.now() >= self._fresh_until:
                 self._adopt(self._circuit(**await self._host.store.shared.get(self._key) or {}))
 
     async def update(self, change: Callable[[C], T]) -> T:
-        """Apply the noted changes, and then this one, to the shared state."""
+        """Apply the changes queued by `note`, and then `change`, to the shared state."""
         async with self._syncing:
             noted, self._unshared = self._unshared, []
 

@@ -15,7 +15,7 @@ class Timer(Protocol):
 
 
 class Clock:
-    """The real clock. Another one overrides `now` and `call_later`."""
+    """The real clock. A fake clock only needs to override `now` and `call_later`."""
 
     def now(self) -> float:
         """Seconds since the Unix epoch."""
@@ -49,7 +49,7 @@ def iso_time(timestamp: float) -> str:
 
 
 def retry_after_s(header: str, now: float) -> float | None:
-    """The pause that a Retry-After header asks for, in seconds or as a date."""
+    """The seconds to wait according to a Retry-After header, which holds either seconds or a date."""
     if re.fullmatch(r"\d{1,15}(\.\d+)?", header):
         return float(header)
     try:

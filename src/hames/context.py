@@ -16,7 +16,7 @@ from hames.definitions.tools import NamedTool
 from hames.errors import UsageError
 from hames.journal import paths
 from hames.journal.values import File, Json, JsonObject, to_json
-from hames.kernel.scope import Body, Scope, current_scope
+from hames.kernel.scope import Scope, current_scope
 from hames.kernel.steps import Attempt, Step
 from hames.models.outputs import output_type
 from hames.services import Services
@@ -30,7 +30,7 @@ _EFFECTS = get_args(Effect)
 
 
 class Context:
-    """Whatever a workflow's body does that could differ next time goes through here, and is recorded."""
+    """Records everything that a workflow's body does that could give a different result on resume."""
 
     def __init__(self, services: Services, scope: Scope) -> None:
         self._services = services
@@ -59,21 +59,21 @@ class Context:
             raise UsageError(f"the effect of step {name!r} must be read, idempotent or once, not {effect!r}")
         if not callable(function):
             raise UsageError(f"step {name!r} needs a function and its arguments, not the result of calling one")
-        request = {"args": [_recorded(arg) for arg in args]} | ({"kwargs": _recorded(kwargs)} if kwargs else {})
+        request = {"args": [_as_json(arg) for arg in args]} | ({"kwargs": _as_json(kwargs)} if kwargs else {})
 
         def execute(attempt: Attempt) -> Awaitable[object]:
             return attempt.call(function, *args, **kwargs)
 
-        step = Step("function", request, execute, effect, _limit(timeout), retries)
+        step = Step("function", request, execute, effect, _timeout_s(timeout), retries)
         step.needs_thread = not inspect.iscoroutinefunction(function)
-        return await self._scope.step(_name(name), step)
+        return await self._scope.step(_step_name(name), step)
 
     async def tool(self, tool: Any, args: Mapping[str, Any] | None = None) -> Json:
         """Call a tool through the gate. `tool` is a name, `name@version` or a `@hames.tool` function."""
         services, ref = self._resolve(tool)
         scope = self._scope
         given = scope.run.to_json(args or {}, f"the arguments of {ref}")
-        return (await services.tools.call(scope, _name(ref.partition("@")[0]), ref, given)).output
+        return (await services.tools.call(scope, _step_name(ref.partition("@")[0]), ref, given)).output
 
     async def llm(
         self,
@@ -97,8 +97,8 @@ class Context:
         kind, models = output_type(output), self._services.models
         reply = await models.ask(
             self._scope,
-            _name(name),
-            await off_loop(_filled, prompt, values),
+            _step_name(name),
+            await off_loop(_render_prompt, prompt, values),
             model=model if model is None or isinstance(model, str) else models.router.name_of(model),
             system=system,
             files=self._root.run.to_json(files, "files"),
@@ -107,13 +107,13 @@ class Context:
             temperature=temperature,
             max_tokens=max_tokens,
             on_overflow=on_overflow,
-            timeout_s=_limit(timeout),
+            timeout_s=_timeout_s(timeout),
             retries=retries,
         )
         return kind.build(reply)
 
     async def agent(self, agent: Any, message: str, params: Mapping[str, Any] | None = None) -> Json:
-        """Run an agent, by name or as a `hames.Agent`, and give its output. One that stops at a limit raises."""
+        """Run an agent, by name or as a `hames.Agent`, and return its output. Raises if it stops at a limit."""
         services, ref = self._resolve(agent)
 
         async def run(scope: Scope) -> Json:
@@ -123,26 +123,27 @@ class Context:
                 raise finish.error
             return finish.output
 
-        return (await self._scope.child(_name(ref.partition("@")[0]), run, type="agent")).value
+        return (await self._scope.child(_step_name(ref.partition("@")[0]), run, type="agent")).value
 
     async def wait(self, signal: str, *, timeout: Duration | None = None, schema: JsonObject | None = None) -> Json:
-        """The data of the next signal of this name, or `WaitTimeout`. The run is parked meanwhile."""
+        """Return the data of the next signal with this name, or raise `WaitTimeout`. The run is parked meanwhile."""
         if schema is not None and (mistake := written_schema_mistake(schema)):
             raise UsageError(f"the schema of the wait {signal!r} is not a valid JSON Schema: {mistake}")
-        return await self._scope.wait_for_signal(_name(signal), signal, schema=schema, timeout_s=_limit(timeout))
+        name, timeout_s = _step_name(signal), _timeout_s(timeout)
+        return await self._scope.wait_for_signal(name, signal, schema=schema, timeout_s=timeout_s)
 
     async def sleep(self, duration: Duration) -> None:
         await self._scope.sleep("sleep", _seconds(duration))
 
     def now(self) -> datetime:
-        """The time in UTC when the run first came here."""
+        """The time in UTC when the run first reached this call."""
         return datetime.fromtimestamp(self._scope.decide("now", self._root.run.clock.now), UTC)
 
     def patched(self, name: str) -> bool:
         """False in a run that passed this point before the call was added, and True in every other."""
         if name not in self._patches:
-            scope, step = self._scope, f"patched {_name(name)}"
-            # On resume, another branch than the one that recorded the answer may get here first.
+            scope, step = self._scope, f"patched {_step_name(name)}"
+            # On resume, the first branch to get here may not be the branch that recorded the answer.
             earlier = (each for path, each in scope.run.state.outcomes.items() if path.rpartition("/")[2] == step)
             if recorded := next(earlier, None):
                 self._patches[name] = recorded.data["output"]
@@ -151,11 +152,11 @@ class Context:
         return self._patches[name]
 
     async def gather(self, *calls: Awaitable[T]) -> list[T]:
-        """Await the calls side by side. The first failure stops the others and is raised."""
+        """Await the calls concurrently. The first failure stops the others and is raised."""
         try:
-            return await self._branch_out("gather", [functools.partial(_identity, call) for call in calls], None)
+            return await self._branch_out("gather", [functools.partial(lambda x: x, call) for call in calls], None)
         finally:
-            # Calls that a failure kept from starting would warn that they were never awaited.
+            # Close the calls that never started, or Python would warn that they were never awaited.
             for call in calls:
                 if inspect.iscoroutine(call) and inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
                     call.close()
@@ -163,7 +164,7 @@ class Context:
     async def map(
         self, function: Callable[[Item], Awaitable[T]], items: Iterable[Item], *, concurrency: int | None = None
     ) -> list[T]:
-        """`gather` over `function(item)`, with at most `concurrency` under way. Results keep their positions."""
+        """Like `gather` over `function(item)`, with at most `concurrency` at once. Results keep the items' order."""
         calls = [functools.partial(function, item) for item in itertools.islice(items, MAX_MAP_ITEMS + 1)]
         if len(calls) > MAX_MAP_ITEMS:
             raise UsageError(f"ctx.map takes at most {MAX_MAP_ITEMS:,} items", code="too_many_items")
@@ -178,14 +179,11 @@ class Context:
     async def _branch_out(
         self, name: str, calls: Iterable[Callable[[], Awaitable[T]]], concurrency: int | None
     ) -> list[T]:
-        def on_branch(index: int, call: Callable[[], Awaitable[T]]) -> Body[T]:
-            async def body(scope: Scope) -> T:
-                current_scope.set(scope.within(f"[{index}]"))
-                return await call()
+        async def run_branch(index: int, call: Callable[[], Awaitable[T]], scope: Scope) -> T:
+            current_scope.set(scope.within(f"[{index}]"))
+            return await call()
 
-            return body
-
-        bodies = (on_branch(index, call) for index, call in enumerate(calls))
+        bodies = (functools.partial(run_branch, index, call) for index, call in enumerate(calls))
         return await self._scope.within(name).gather_without_doubt(bodies, concurrency=concurrency)
 
     def _resolve(self, target: Any) -> tuple[Services, str]:
@@ -197,12 +195,12 @@ class Context:
         return self._services.including(target), label_of(spec.name, spec.version)
 
 
-def _recorded(argument: object) -> Json:
+def _as_json(argument: object) -> Json:
     """An argument with no JSON form, such as a connection, is passed as it is and recorded by its type."""
     return to_json(argument, "an argument", lambda value, _: f"<{type(value).__name__}>")
 
 
-def _filled(prompt: str, values: Mapping[str, Any] | None) -> str:
+def _render_prompt(prompt: str, values: Mapping[str, Any] | None) -> str:
     if not isinstance(prompt, str):
         raise UsageError(f"a prompt must be text, not a {type(prompt).__name__}")
     if values is None:
@@ -212,13 +210,13 @@ def _filled(prompt: str, values: Mapping[str, Any] | None) -> str:
     return render_text(prompt, names)
 
 
-def _name(name: str) -> str:
+def _step_name(name: str) -> str:
     if not isinstance(name, str) or not name:
         raise UsageError(f"a step's name must be text, not {name!r}")
     return paths.escape(name)
 
 
-def _limit(duration: Duration | None) -> float | None:
+def _timeout_s(duration: Duration | None) -> float | None:
     return None if duration is None else _seconds(duration)
 
 
@@ -227,7 +225,3 @@ def _seconds(duration: Duration) -> float:
         return seconds(duration)
     except ValueError as error:
         raise UsageError(str(error)) from None
-
-
-def _identity(value: T) -> T:
-    return value

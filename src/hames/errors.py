@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+# A key in an error's `details`: the target's error does not say whether the effect took place.
+UNCERTAIN = "may_have_taken_effect"
+
 
 class HamesError(Exception):
     """The base of every error that Hames raises."""
@@ -16,7 +19,7 @@ class HamesError(Exception):
         self.details = details or {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A process pool would rebuild it from its message, which is not what every kind is made from.
+        # By default, pickle calls the class with the message, but some subclasses take other arguments.
         return type(self).__new__, (type(self), *self.args), vars(self)
 
 
@@ -65,7 +68,7 @@ class DefinitionError(UsageError):
 
 
 class StepError(HamesError):
-    """A step failed, and the program may handle it. Raised by an effect, it says that the effect did not happen."""
+    """A step failed, and the program may handle it. An effect raises this to say that it did not take place."""
 
     code = "step_failed"
 
@@ -82,12 +85,8 @@ class StepError(HamesError):
         self.retryable = retryable
         self.retry_after_s = retry_after_s
         self.path: str | None = None
-        # True when the effect took place and only its reply was unusable: nothing may stand in for it.
+        # True if the effect took place and only its reply was unusable. No fallback may then replace the call.
         self.happened = False
-
-
-# In the details of an error that a target gave, if it says nothing of whether the effect took place.
-UNCERTAIN = "may_have_taken_effect"
 
 
 class ToolError(StepError):
@@ -109,7 +108,7 @@ class WaitTimeout(StepError):
 
 
 class OutcomeUnknown(HamesError):
-    """An attempt may or may not have reached its target. The kernel deals with it; an effect's caller never sees it."""
+    """An attempt may or may not have reached its target. The kernel handles this, so programs never see it."""
 
     code = "outcome_unknown"
 
@@ -118,23 +117,23 @@ class RunError(HamesError):
     """A run gave no output: it failed, was cancelled or is blocked. `run` is the run as `hames show` gives it."""
 
     def __init__(self, run: dict[str, Any]) -> None:
-        cause = run["error"] or {"code": run["status"], "message": "; ".join(map(_describe, run["waits"]))}
+        cause = run["error"] or {"code": run["status"], "message": "; ".join(map(_describe_wait, run["waits"]))}
         state = {"failed": "failed", "cancelled": "was cancelled"}.get(run["status"], f"is {run['status']}")
         super().__init__(f"run {run['id']} {state}: {cause['message']}", code=cause["code"])
         self.run = run
 
 
-def _describe(wait: dict[str, Any]) -> str:
+def _describe_wait(wait: dict[str, Any]) -> str:
     return f"{wait['kind']} at {wait['path']}: {wait.get('message', '')}".removesuffix(": ")
 
 
 class ArchiveError(HamesError):
-    """The archive is out of reach, or does not hold what the store says it does."""
+    """The archive is unreachable, or lacks something that the store says it holds."""
 
     code = "archive_unavailable"
 
 
 class StoreUnavailable(HamesError):
-    """The database is locked, full or out of reach. The transaction may have committed, and is tried again."""
+    """The database is locked, full or unreachable. The transaction may have committed, and is retried."""
 
     code = "store_unavailable"

@@ -1,4 +1,4 @@
-"""Optional dependencies are imported on first use, and a missing one names its install command."""
+"""Optional dependencies are imported on first use. If one is missing, the error says how to install it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,6 +1,5 @@
-"""When a failed attempt is made again, and after how long. Every retry loop in Hames uses this."""
+"""Decides whether to retry a failed attempt, and how long to pause first."""
 
-import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from random import Random
@@ -22,20 +21,20 @@ class Backoff:
 
 
 FOR_CALLS = Backoff(0.2, 30)
-FOR_THROTTLED_CALLS = Backoff(1, 120)  # A provider's rate limit takes longer to pass than a hiccup.
+FOR_THROTTLED_CALLS = Backoff(1, 120)  # A provider's rate limit lasts longer than a transient error.
 FOR_THE_STORE = Backoff(0.02, 1)
 FOR_TELEMETRY = Backoff(0.25, 4, growth=4)
 
 
 def is_retryable(error: Exception) -> bool:
-    """A `StepError` says for itself whether it is. Hames's other errors are final, and anything else may pass."""
+    """A `StepError` has its own flag. Unknown outcomes and non-Hames errors are retryable; the rest are final."""
     if isinstance(error, StepError):
         return error.retryable
     return isinstance(error, OutcomeUnknown) or not isinstance(error, HamesError)
 
 
 def pause_after(error: StepError, failures: int, random: Random) -> float:
-    """The pause that the target asked for, if any, plus a growing one. Jitter keeps callers from returning together."""
+    """The pause that the target asked for, plus a backoff. Jitter keeps callers from all retrying at once."""
     is_throttled = error.code == "throttled" and error.retry_after_s is None
     backoff = FOR_THROTTLED_CALLS if is_throttled else FOR_CALLS
     return (error.retry_after_s or 0) + backoff.pause_s(failures) * random.uniform(0.5, 1)
@@ -48,11 +47,11 @@ async def retry(
     when: Callable[[Exception], bool] = is_retryable,
 ) -> T:
     """Call `work` until it succeeds. `pause` is given each error that is retried, and the number of failures so far."""
-    failures = itertools.count(1)
+    failures = 0
     while True:
         try:
             return await work()
         except Exception as error:
-            if (count := next(failures)) > retries or not when(error):
+            if (failures := failures + 1) > retries or not when(error):
                 raise
-            await pause(error, count)
+            await pause(error, failures)

@@ -1,4 +1,4 @@
-"""What a running program may call. The runtime builds one for each snapshot of the definitions."""
+"""The services that a running program may call. The runtime builds a set for each snapshot of the definitions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ class Services:
     project: Project
     models: ModelPipeline
     tools: Gate
-    agents: Mapping[str, AgentSpec]  # those of files and of Python code
+    agents: Mapping[str, AgentSpec]  # Agents from both files and Python code.
     linker: "Linker"
-    agent_objects: Mapping[str, object]  # the Python agents among `agents`
+    agent_objects: Mapping[str, object]  # The objects behind the Python agents in `agents`.
 
     @property
     def media(self) -> MediaModels:
@@ -32,12 +32,12 @@ class Services:
         return await self.linker.invoke(self, scope, ref, request)
 
     def including(self, value: object) -> "Services":
-        """These services, with one more Python tool or agent. It hides any other of its name."""
+        """A copy of these services with one more Python tool or agent, which hides any other of the same name."""
         return self.linker.including(self, value)
 
 
 class Linker(Protocol):
-    """Finds programs by name and takes in Python objects. The catalog does this, a layer above."""
+    """Finds programs by name and registers Python objects. The runtime's catalog, a layer above, implements it."""
 
     async def invoke(self, services: Services, scope: Scope, ref: str, request: JsonObject) -> Finish: ...
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 
 class FairSlots:
-    """A free slot goes to the waiting tenant that holds the fewest. Tenants that hold as many take turns."""
+    """A free slot goes to the waiting tenant that holds the fewest slots. Tenants that are tied take turns."""
 
     def __init__(self, limit: int) -> None:
         self._free = limit
@@ -47,7 +47,7 @@ class FairSlots:
                 self._give(chosen)
                 turn.set_result(None)
             if queue:
-                self._queues[chosen] = queue  # It goes to the back of the line.
+                self._queues[chosen] = queue  # Reinserting moves the tenant to the back of the line.
 
     @asynccontextmanager
     async def held_by(self, tenant: str) -> AsyncIterator[None]:

@@ -14,19 +14,19 @@ from hames.definitions.wording import unknown
 from hames.journal.values import Json, JsonObject
 
 TEMPLATE_NAMES = ("params", "results", "run")
-# A signal of this name is a person's new message to an agent that is at work.
+# A signal with this name carries a person's new message to an agent that is already running.
 REDIRECT_SIGNAL = "message"
 
 
 class ContextSpec(Spec):
     share: float = Field(0.6, gt=0, le=0.95, description="The part of the model's window that a request may fill")
     result_tokens: int = Field(4000, ge=50, description="A longer result becomes a preview and a handle")
-    summary_model: str | None = Field(None, description="By default the agent's own")
+    summary_model: str | None = Field(None, description="By default, the agent's own model")
     recall: int = Field(3, ge=0, le=50, description="The most archived passages that one message brings back")
     vectors: bool = Field(True, description="Search by meaning too, if the memory extra is installed")
     images: bool = Field(True, description="Show the model the images among the params and the results")
     route_above: int = Field(20, ge=1, description="With more tools than this, only some are offered")
-    offer: int = Field(10, ge=1, description="How many are offered then")
+    offer: int = Field(10, ge=1, description="How many tools are offered above route_above")
 
 
 class Reminder(Spec):
@@ -50,7 +50,7 @@ class StageWait(Spec):
 
 class Transition(Spec):
     to: str
-    when: Guard = Field(True, description="With none, it is taken once the stage has nothing more to do")
+    when: Guard = Field(True, description="By default, taken once the stage has nothing more to do")
 
 
 class Stage(Spec):
@@ -123,12 +123,12 @@ class AgentSpec(Spec):
         return self.agent.instructions_file or self.agent.instructions
 
     def stage(self, name: str | None) -> Stage:
-        """The stage of this name, or else the first. An agent with none has one, which holds all its tools."""
+        """The stage with this name, or else the first. An agent without stages gets one that holds all its tools."""
         stages = self.stages or [Stage(name="main", tools=self.agent.tools)]
         return next((stage for stage in stages if stage.name == name), stages[0])
 
     def refs(self, stage: Stage, tools: Iterable[str]) -> dict[str, str]:
-        """What a stage may call, from the name that the model sees to `name` or `name@version`."""
+        """The tools that a stage may call, mapping the name that the model sees to `name` or `name@version`."""
         tools = list(tools)
         own = expand(self.agent.tools, tools)
         chosen = expand(stage.tools, own or tools)
@@ -186,7 +186,7 @@ def is_glob(pattern: str) -> bool:
 
 
 def expand(patterns: Sequence[str], names: Iterable[str]) -> dict[str, str]:
-    """Names and globs, in their order, as a table from plain name to `name` or `name@version`."""
+    """Expand names and globs, in order, into a mapping from plain name to `name` or `name@version`."""
     listed = sorted(names)
     refs: dict[str, str] = {}
     for pattern in patterns:
@@ -205,7 +205,7 @@ def _tool_problems(place: Location, patterns: Sequence[str], known: Known) -> Fi
 
 
 def _name_problems(place: Location, template: Json, results: set[str], known: Known) -> Findings:
-    """A misspelt result matters most under `is defined`, where it would be false for ever."""
+    """Report unknown names. Under `is defined`, a misspelt result would otherwise be silently false for ever."""
     for name, *fields in sorted(references(template)):
         if name not in TEMPLATE_NAMES:
             yield place, unknown("name", name, TEMPLATE_NAMES)

@@ -1,4 +1,4 @@
-"""What every kind of definition is made of."""
+"""What all definitions share: the base model, common field types, versions and known names."""
 
 import math
 import re
@@ -20,19 +20,12 @@ _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|[smhdw])\s*"
 MAX_DURATION_S = 100 * 365 * 86400
 
 
-def header_value(text: str) -> str:
-    text = text.strip()
-    if not (text.isascii() and text.isprintable()):
-        raise ValueError("holds a character that an HTTP header cannot carry")
-    return text
-
-
 class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 def written_fields(model: type[BaseModel]) -> dict[str, Any]:
-    """Each key as users write it, with its type."""
+    """Map each key, as users write it, to its type."""
     return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
 
 
@@ -51,6 +44,13 @@ def seconds(duration: Any) -> float:
     return total
 
 
+def header_value(text: str) -> str:
+    text = text.strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("holds a character that an HTTP header cannot carry")
+    return text
+
+
 def _check_schema(schema: JsonObject) -> JsonObject:
     if mistake := written_schema_mistake(schema):
         raise ValueError(f"not a valid JSON Schema: {mistake}")
@@ -62,8 +62,21 @@ def _as_text(value: Any) -> Any:
 
 
 def as_list(given: Any) -> Any:
-    """Where a list of texts is expected, one may stand alone."""
+    """Accept a single string where a list of strings is expected."""
     return [given] if isinstance(given, str) else given
+
+
+def check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("must be a URL that starts with http:// or https://")
+    if "{" in parts.netloc:
+        raise ValueError("a {placeholder} may not stand in the host")
+    if "{{" in url:
+        raise ValueError("a URL takes an argument as {name}, with single braces")
+    if parts.port == 0:  # Reading `port` also raises ValueError if the port is not a number.
+        raise ValueError("the port may not be 0")
+    return url
 
 
 Text: TypeAlias = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float)]
@@ -77,19 +90,6 @@ Effect: TypeAlias = Literal["read", "idempotent", "once"]
 class BudgetSpec(Spec):
     tokens: int | None = Field(None, gt=0)
     usd: float | None = Field(None, gt=0)
-
-
-def check_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("must be a URL that starts with http:// or https://")
-    if "{" in parts.netloc:
-        raise ValueError("a {placeholder} may not stand in the host")
-    if "{{" in url:
-        raise ValueError("a URL takes an argument as {name}, with single braces")
-    if parts.port == 0:  # reading it raises a ValueError for a port that is no number
-        raise ValueError("the port may not be 0")
-    return url
 
 
 class Versioned(Protocol):
@@ -108,11 +108,11 @@ def label_of(name: str, version: str | None) -> str:
 
 
 class Registry(Generic[Entry]):
-    """Iterating gives the highest version of each name."""
+    """Definitions by name and version. Iterating gives the highest version of each name."""
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self._by_name: dict[str, list[Entry]] = {}
-        for entry in sorted(entries, key=lambda entry: (entry.name, _rank(entry.version))):
+        for entry in sorted(entries, key=lambda entry: (entry.name, _version_key(entry.version))):
             self._by_name.setdefault(entry.name, []).append(entry)
 
     def __iter__(self) -> Iterator[Entry]:
@@ -122,7 +122,7 @@ class Registry(Generic[Entry]):
         return len(self._by_name)
 
     def get(self, ref: str) -> Entry | None:
-        """By `name`, which means the highest version, or by `name@version`."""
+        """Look up `name@version`, or a plain `name`, which means its highest version."""
         name, at, version = ref.partition("@")
         return next((entry for entry in reversed(self.versions(name)) if not at or entry.version == version), None)
 
@@ -130,23 +130,23 @@ class Registry(Generic[Entry]):
         return [each for latest in self for each in self.versions(latest.name)]
 
     def versions(self, name: str) -> list[Entry]:
-        """Lowest first."""
+        """All versions of a name, lowest first."""
         return self._by_name.get(name, [])
 
 
-def _rank(version: str | None) -> tuple[object, ...]:
-    """No version < 1.9 < 1.10.0-rc.1 < 1.10.0."""
+def _version_key(version: str | None) -> tuple[object, ...]:
+    """The sort key for versions: no version < 1.9 < 1.10.0-rc.1 < 1.10.0."""
     release, _, prerelease = (version or "").partition("+")[0].removeprefix("v").partition("-")
-    return _naturally(release), not prerelease, _naturally(prerelease)
+    return _natural_key(release), not prerelease, _natural_key(prerelease)
 
 
-def _naturally(text: str) -> list[tuple[int, str]]:
+def _natural_key(text: str) -> list[tuple[int, str]]:
     return [(int(digits or -1), letters) for digits, letters in re.findall(r"(\d+)|([^\d.]+)", text)]
 
 
 @dataclass(frozen=True, slots=True)
 class Known:
-    """What definitions may refer to, as `name` and as `name@version`."""
+    """The names that definitions may refer to, both as `name` and as `name@version`."""
 
     tools: Collection[str]
     agents: Collection[str]
@@ -154,6 +154,6 @@ class Known:
     models: Collection[str]
 
     def has_tool(self, ref: str) -> bool:
-        """`name.*` stands for the tools of a server that could not be asked."""
+        """An entry `name.*` matches any tool of a server whose tools could not be listed."""
         families = (f"{ref[:position]}.*" for position, sign in enumerate(ref) if sign == ".")
         return ref in self.tools or any(family in self.tools for family in families)

@@ -13,10 +13,10 @@ S = TypeVar("S", bound=Spec)
 
 
 def from_keywords(spec: type[S], keywords: Mapping[str, Any], owner: str) -> S:
-    """A mistake is a `UsageError` that starts with `owner`."""
+    """Build a spec from keyword arguments. A mistake raises a `UsageError` whose message starts with `owner`."""
     keys = written_fields(spec)
-    if strange := sorted(keywords.keys() - keys.keys()):
-        raise UsageError(f"{owner}: {unknown('key', strange[0], keys)}", code="bad_definition")
+    if unknown_keys := sorted(keywords.keys() - keys.keys()):
+        raise UsageError(f"{owner}: {unknown('key', unknown_keys[0], keys)}", code="bad_definition")
     try:
         return spec.model_validate(keywords)
     except ValidationError as error:
@@ -28,6 +28,6 @@ def explain_invalid(error: ValidationError) -> str:
 
 
 def list_invalid(error: ValidationError) -> list[str]:
-    """Without the values, which may be secrets."""
+    """Describe each validation error, leaving out the input values because they may be secrets."""
     mistakes = [(".".join(map(str, each["loc"])), each["msg"].removeprefix("Value error, ")) for each in error.errors()]
     return [f"{place}: {message}" if place else message for place, message in mistakes]

@@ -1,4 +1,4 @@
-"""The `[models.NAME.local]` table: how the embedded llama.cpp runs a model."""
+"""The `[models.NAME]` tables of hames.toml: providers, limits, prices, fallbacks and embedded llama.cpp options."""
 
 from collections.abc import Mapping
 from typing import Literal, Self, TypeAlias
@@ -11,6 +11,13 @@ from hames.definitions.loading.locations import Findings
 from hames.journal.values import JsonObject
 
 Quantization: TypeAlias = Literal["q4_0", "q8_0", "f16"]
+ProviderName: TypeAlias = Literal["openai", "local", "anthropic", "google", "openai-responses", "bedrock"]
+OutputMode: TypeAlias = Literal["schema", "json", "prompt"]
+OnOverflow: TypeAlias = Literal["fail", "truncate", "summarize"]
+
+EMBEDDED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+EMBEDDED_WINDOW = 8192
+ASSUMED_WINDOW = 128_000
 
 
 class LocalOptions(Spec):
@@ -28,15 +35,6 @@ class LocalOptions(Spec):
         if (self.speculative == "draft") != (self.draft is not None):
             raise ValueError('speculative = "draft" and draft go together')
         return self
-
-
-ProviderName: TypeAlias = Literal["openai", "local", "anthropic", "google", "openai-responses", "bedrock"]
-OutputMode: TypeAlias = Literal["schema", "json", "prompt"]
-OnOverflow: TypeAlias = Literal["fail", "truncate", "summarize"]
-
-EMBEDDED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-EMBEDDED_WINDOW = 8192
-ASSUMED_WINDOW = 128_000
 
 
 class Price(Spec):
@@ -66,9 +64,9 @@ class ModelSpec(Spec):
     output_retries: int = Field(2, ge=0, le=100)
     temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
     max_tokens: int | None = Field(None, gt=0)
-    stream: bool | None = None  # None: when someone is watching
+    stream: bool | None = None  # None means stream only when a client is watching.
     output_mode: OutputMode = "schema"
-    tool_calls: Literal["native", "schema"] | None = None  # None: through a schema for the embedded model only
+    tool_calls: Literal["native", "schema"] | None = None  # None means "schema" for the embedded model only.
     max_image_edge: int = Field(1568, ge=16, description="Pictures are scaled down to this many pixels a side")
     price: Price | None = None
     extra_body: JsonObject = Field({})
@@ -110,7 +108,7 @@ class ModelSpec(Spec):
 
 
 def fallback_problems(entries: Mapping[str, ModelSpec]) -> Findings:
-    """Each `fallback` that names no entry or leads back to its own."""
+    """Report each `fallback` that names an unknown model or forms a cycle."""
     for name, spec in entries.items():
         if spec.fallback is not None and spec.fallback not in entries:
             yield ("models", name, "fallback"), f"unknown model {spec.fallback!r}; there are {', '.join(entries)}"

@@ -18,14 +18,33 @@ from hames.definitions.tools import Url
 from hames.errors import DefinitionError, Problem
 from hames.permissions import EVERYTHING
 
+SETTINGS_FILES = ("hames.toml", "hames.yaml", "hames.yml")
+DEFAULT_STORE = "sqlite:///.hames/hames.db"
+DEFAULT_POOL = "default"
+MEBIBYTE = 2**20
 ADMIN = "admin"  # This role always exists, and may do everything.
+
+
+def _check_address(address: str) -> str:
+    if not re.fullmatch(r"[^@\s,<>]+@[\w.-]+", address):
+        raise ValueError(f"{address!r} is not one email address; give several as a list")
+    return address
+
+
+Pool: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+Severity: TypeAlias = Literal["info", "warning", "error", "critical"]
+Rate: TypeAlias = Annotated[float, Field(ge=0, le=1)]
+Addresses: TypeAlias = Annotated[
+    list[Annotated[str, AfterValidator(_check_address)]],
+    BeforeValidator(as_list, json_schema_input_type=str | list[str]),
+]
 
 
 class ToolSettings(Spec):
     timeout: Duration = Field(60, gt=0, description="For each attempt, unless a tool or a task says otherwise")
-    max_reply_bytes: int = Field(10 * 2**20, gt=0, le=32 * 2**20)
+    max_reply_bytes: int = Field(10 * MEBIBYTE, gt=0, le=32 * MEBIBYTE)
     concurrency: int = Field(256, ge=1, description="Calls in flight to one tool, in each process")
-    blocking_concurrency: int = Field(64, ge=1, description="The same, where a call takes a thread or a process")
+    blocking_concurrency: int = Field(64, ge=1, description="The same limit, if a call needs a thread or process")
     window: Duration = Field(10, gt=0, description="The breaker judges calls in windows at least this long")
     window_calls: int = Field(5, ge=1, description="A window stays open until it has this many calls")
     slow_windows: int = Field(3, ge=1, description="Windows in a row over the p95 that degrade a tool")
@@ -57,9 +76,6 @@ class SmtpSettings(Spec):
         return self
 
 
-MEBIBYTE = 2**20
-
-
 class ServerSettings(Spec):
     host: str = "127.0.0.1"
     port: int = Field(8700, ge=0, le=65535, description="0 picks a free port")
@@ -74,14 +90,10 @@ class ServerSettings(Spec):
     shutdown_grace: Duration = Field(25.0, description="How long steps in flight may take to finish after SIGTERM")
 
 
-DEFAULT_POOL = "default"
-Pool = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
-
-
 class TemporalSettings(Spec):
     address: str = Field(min_length=1, description="The Temporal server, as host:port")
     namespace: str = "default"
-    task_queue: str = Field("hames", min_length=1, description="Starts every queue's and workflow's name")
+    task_queue: str = Field("hames", min_length=1, description="The prefix of every queue and workflow name")
     api_key: str | None = Field(None, repr=False)
     tls: bool | None = Field(None, description="By default, on if there is an API key or a certificate")
     tls_ca: str | None = Field(None, description="A PEM file with the authority that signed the server's certificate")
@@ -132,22 +144,6 @@ class ArchiveSettings(Spec):
         return self
 
 
-Severity: TypeAlias = Literal["info", "warning", "error", "critical"]
-
-
-def _check_address(address: str) -> str:
-    if not re.fullmatch(r"[^@\s,<>]+@[\w.-]+", address):
-        raise ValueError(f"{address!r} is not one email address; give several as a list")
-    return address
-
-
-Rate: TypeAlias = Annotated[float, Field(ge=0, le=1)]
-Addresses: TypeAlias = Annotated[
-    list[Annotated[str, AfterValidator(_check_address)]],
-    BeforeValidator(as_list, json_schema_input_type=str | list[str]),
-]
-
-
 class TelemetrySettings(Spec):
     otlp_endpoint: Url | None = Field(None, description="An OTLP/HTTP receiver, such as http://localhost:4318")
     otlp_headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
@@ -165,7 +161,7 @@ class AlertSettings(Spec):
     webhook_headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
     email: Addresses = Field([], description="Each alert is sent to these addresses, through [smtp]")
     min_severity: Severity = "warning"
-    repeat_after: Duration = Field(3600, description="The same alert is sent no more often, unless it was resolved")
+    repeat_after: Duration = Field(3600, description="The least time between repeats of an unresolved alert")
 
     def problems(self, smtp: SmtpSettings) -> Findings:
         if self.email and not (smtp.host or smtp.outbox):
@@ -179,10 +175,6 @@ class SyncSettings(Spec):
     interval: Duration = Field(30, gt=0, description="How often a worker sends what has finished")
 
 
-SETTINGS_FILES = ("hames.toml", "hames.yaml", "hames.yml")
-DEFAULT_STORE = "sqlite:///.hames/hames.db"
-
-
 def _with_default_model(entries: Any) -> Any:
     return {"default": {"provider": "local"}} | entries if isinstance(entries, dict) else entries
 
@@ -193,7 +185,7 @@ class Role(Spec):
 
 class Settings(Spec):
     store: str = Field(DEFAULT_STORE, repr=False, description="sqlite:///PATH or postgresql://...; HAMES_STORE wins")
-    public: list[str] = Field([], description="Variables that are no secrets, and so are not masked")
+    public: list[str] = Field([], description="Variables that are not secrets, and so are not masked")
     models: Annotated[dict[str, ModelSpec], BeforeValidator(_with_default_model)] = Field({}, validate_default=True)
     smtp: SmtpSettings = Field(default_factory=SmtpSettings)
     egress: EgressSettings = Field(default_factory=EgressSettings)
@@ -211,12 +203,12 @@ class Settings(Spec):
 
     @property
     def secrets(self) -> dict[str, str]:
-        """The `${NAME}`s that the file read."""
+        """The values of the `${NAME}` variables that the settings file uses."""
         return self._secrets
 
     @property
     def for_replay(self) -> bool:
-        """Nothing will be executed, so the project's variables need not be set."""
+        """True if nothing will be executed, so that the project's variables need not be set."""
         return self._for_replay
 
     def permissions_of(self, roles: Iterable[str]) -> tuple[str, ...]:
@@ -233,7 +225,7 @@ def load_settings(folder: Path, *, for_replay: bool = False) -> Settings:
 
 
 def read_settings(folder: Path, *, for_replay: bool = False) -> tuple[Settings, list[Problem]]:
-    """If there are problems, the settings lack the bad keys: they serve to check the other files, never to run."""
+    """If there are problems, the settings lack the bad keys. Use them only to check other files, never to run."""
     sources = Sources(folder)
     try:
         environment = read_environment(folder, for_replay=for_replay)
@@ -241,14 +233,14 @@ def read_settings(folder: Path, *, for_replay: bool = False) -> tuple[Settings, 
     except DefinitionError as error:
         return Settings(), error.problems
     if (store := environment.get("HAMES_STORE")) and isinstance(document.content, dict):
-        document.content.pop("store", None)  # what it replaces may name a variable that is not set here
-    reading = validate(Settings, document, environment, Origin(document.path, sources))
-    settings = reading.spec or Settings()
+        document.content.pop("store", None)  # The overridden value may name a variable that is not set here.
+    parsed = validate(Settings, document, environment, Origin(document.path, sources))
+    settings = parsed.spec or Settings()
     settings = settings.model_copy(update={"store": store or settings.store})
     settings._for_replay = for_replay
     settings.secrets.update(environment.secrets)
-    if reading.problems:
-        return settings, reading.problems
+    if parsed.problems:
+        return settings, parsed.problems
     findings = [*fallback_problems(settings.models), *settings.alerts.problems(settings.smtp)]
     return settings, describe(document, findings, environment.secrets)
 

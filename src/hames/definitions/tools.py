@@ -1,4 +1,4 @@
-"""A tool's file."""
+"""A tool's file, and the policy keys that tool files share with Python tools."""
 
 import re
 import shlex
@@ -20,8 +20,8 @@ UNDECLARED_EFFECT = (
     'no effect is declared, so it is "once": a call whose outcome is unknown blocks its run. '
     'Declare effect = "read", "idempotent" or "once"'
 )
-# The kinds of tool that each of these keys applies to.
-_KEYS_OF_KINDS = {
+# The kinds of tool that each key applies to.
+_KINDS_BY_KEY = {
     "method": ("endpoint",),
     "encoding": ("endpoint",),
     "headers": ("endpoint", "openapi", "mcp"),
@@ -63,7 +63,7 @@ Command: TypeAlias = Annotated[
 
 class Approval(Spec):
     when: Guard = True
-    permission: str | None = Field(None, description="Whoever holds it may answer")
+    permission: str | None = Field(None, description="The permission needed to answer")
     timeout: Duration | None = None
     message: Template | None = None
 
@@ -92,7 +92,7 @@ class HealthCheck(Spec):
 
 class Fallback(Spec):
     tool: str | None = None
-    cache: Duration | None = Field(None, gt=0, description="How long a result may stand in")
+    cache: Duration | None = Field(None, gt=0, description="How long a cached result may be used as a fallback")
     value: Template = None
 
     @model_validator(mode="after")
@@ -109,7 +109,7 @@ class Sandbox(Spec):
 
 
 class Policy(Spec):
-    """What governs a call, whatever carries it."""
+    """The rules for calling a tool, whatever its transport."""
 
     description: str = ""
     effect: Effect | None = None
@@ -139,13 +139,13 @@ class Policy(Spec):
         for key in ("key", "reconcile"):
             if self.effect == "read" and getattr(self, key) is not None:
                 yield (key,), f"a read has no effect for {key} to protect"
-        before = ("args", "run")
-        yield from _unknown_names(("key",), self.key, before)
-        yield from _unknown_names(("bind",), self.bind, before)
-        yield from _unknown_names(("approval",), [approval.when, approval.message], before)
-        yield from _unknown_names(("ok_when",), self.ok_when, (*before, "output"))
-        yield from _unknown_names(("display",), self.display, (*before, "output"))
-        yield from _unknown_names(("fallback", "value"), fallback.value, (*before, "error"))
+        before_call = ("args", "run")
+        yield from _unknown_names(("key",), self.key, before_call)
+        yield from _unknown_names(("bind",), self.bind, before_call)
+        yield from _unknown_names(("approval",), [approval.when, approval.message], before_call)
+        yield from _unknown_names(("ok_when",), self.ok_when, (*before_call, "output"))
+        yield from _unknown_names(("display",), self.display, (*before_call, "output"))
+        yield from _unknown_names(("fallback", "value"), fallback.value, (*before_call, "error"))
 
 
 def _unknown_names(place: tuple[str, ...], template: Any, names: tuple[str, ...]) -> Findings:
@@ -154,7 +154,7 @@ def _unknown_names(place: tuple[str, ...], template: Any, names: tuple[str, ...]
 
 
 class NamedTool(Policy):
-    """All that a Python tool declares, and what tool files share with it."""
+    """Everything that a Python tool declares. Tool files have these keys too."""
 
     name: str = Field(pattern=NAME)
     version: Text | None = Field(None, pattern=VERSION)
@@ -197,7 +197,7 @@ class ToolSpec(NamedTool):
     headers: dict[HeaderName, Template] = Field({})
     command: Command | None = None
     mcp: Command | None = Field(None, description="A server's URL, or the command that starts it")
-    trusted: bool = Field(False, description="Believe what the server says of its tools' effects")
+    trusted: bool = Field(False, description="Trust the effects that the server declares for its tools")
     optional: bool = Field(False, description="Go on without the server when it is down")
     openapi: FileDocument | None = None
     base_url: Url | None = None
@@ -207,7 +207,7 @@ class ToolSpec(NamedTool):
 
     @property
     def folder(self) -> str:
-        """That of its file, relative to the project."""
+        """The folder of the tool's file, relative to the project."""
         return self._folder
 
     @property
@@ -228,13 +228,12 @@ class ToolSpec(NamedTool):
             self._folder = info.context.folder
         if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
             raise ValueError(f"give exactly one of {', '.join(KINDS)}")
-        for key, kinds in _KEYS_OF_KINDS.items():
+        for key, kinds in _KINDS_BY_KEY.items():
             if key in self.model_fields_set and self.kind not in kinds:
                 raise ValueError(f"{key} goes with {' or '.join(kinds)}, not with {self.kind}")
         if self.mcp and (references(self.headers) or (self.env if self.mcp_url else self.headers)):
-            raise ValueError(
-                "an MCP server takes headers (with no templates) if it is a URL, and env if it is a command"
-            )
+            message = "an MCP server takes headers (with no templates) if it is a URL, and env if it is a command"
+            raise ValueError(message)
         for policy in self.overrides.values():
             self._require_host_to_wait_for(policy)
         return self

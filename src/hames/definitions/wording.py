@@ -1,4 +1,4 @@
-"""Pieces of error messages."""
+"""Helpers that build error messages about definitions."""
 
 import difflib
 import re
@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 MAX_LISTED = 12
-# Odd spaces, curly quotes and full-width signs, as word processors and input methods put in.
+# Unusual spaces, curly quotes and full-width signs, which word processors and input methods insert.
 _LOOKALIKE = re.compile("[\u00a0\u2000-\u200b\u2018\u2019\u201c\u201d\u202f\u3000\uff02\uff0c\uff1a\uff1d]")
 
 
@@ -15,7 +15,7 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown `word`: the nearest known one or, with none near, a few of them."""
+    """A suffix for a message about an unknown `word`. It suggests the nearest known word, or else lists a few."""
     options = sorted({each for each in known if not each.endswith(".*") and ("@" in word or "@" not in each)})
     if meant := nearest(word, options):
         return f"; did you mean '{meant}'?"
@@ -28,7 +28,7 @@ def arrows(names: Sequence[str]) -> str:
 
 
 def lookalike(text: str) -> str:
-    """The end of a syntax error's message, if `text` has a sign that only looks right."""
+    """A suffix for a syntax error's message, if `text` has a character that only looks like an ASCII one."""
     found = _LOOKALIKE.search(text)
     return f"; mind the {unicodedata.name(found[0]).lower()} (U+{ord(found[0]):04X}) in it" if found else ""
 

@@ -1,4 +1,4 @@
-"""Large fields leave their event and become content-addressed blobs, so each is stored once and read on demand."""
+"""Large event fields are moved into content-addressed blobs, so each is stored once and read only on demand."""
 
 import hashlib
 import itertools
@@ -17,9 +17,9 @@ LARGE_BYTES = 256 * 1024
 PAGE_BYTES = 64 * 1024
 PAGE_LEVELS = 4
 
-# The fold reads none of these, so it never needs a blob.
+# `RunState` reads none of these fields, so it never needs a blob.
 _SPILLABLE = ("request", "output", "detail", "data")
-_ABOUT_MASKING = (MARKER, "masked")
+_MASKING_FIELDS = (MARKER, "masked")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class Blob:
     digest: str
     data: bytes = field(repr=False)
     content_type: str
-    compressed: bytes | None = field(default=None, repr=False, compare=False)  # if that was done ahead of its commit
+    compressed: bytes | None = field(default=None, repr=False, compare=False)  # Set if compressed before the commit.
 
     @classmethod
     def of(cls, data: bytes, content_type: str = "application/json") -> "Blob":
@@ -35,17 +35,17 @@ class Blob:
 
 
 def file_to_blob(file: File) -> tuple[JsonObject, Blob]:
-    """A file's value, and the blob that it names."""
+    """Return the JSON value that stands for a file, and the blob that the value refers to."""
     blob = Blob.of(file.data, file.content_type)
     return {"file": blob.digest, "name": file.name, "content_type": file.content_type, "size": len(file.data)}, blob
 
 
 class TooLargeToHash(Exception):
-    """The files of a value are over the `max_bytes` of `to_json_with_files`."""
+    """The files in a value exceed the `max_bytes` given to `to_json_with_files`."""
 
 
 def to_json_with_files(value: object, field: str, files: list[Blob], max_bytes: float = math.inf) -> Json:
-    """As `to_json`, with each `File` or bytes turned into a file's value and added to `files`."""
+    """Like `to_json`, but each `File` or bytes becomes a file value, and its blob is appended to `files`."""
 
     def keep(part: object, field: str) -> Json:
         nonlocal max_bytes
@@ -87,21 +87,21 @@ def spill(data: JsonObject, itemized: Sequence[str] = ()) -> tuple[JsonObject, l
 
 
 def _paginate(items: list[Json]) -> list[bytes]:
-    """Older items share larger pages, so that a step names few however long its list is.
+    """Split a list into pages. Older items share larger pages, so even a long list needs few references.
 
-    The first item stands alone, since it is a system prompt that may change.
+    The first item gets its own page, because it is a system prompt that may change.
     """
     first, *pages = map(encode, items)
     newest: list[bytes] = []
     for _ in range(PAGE_LEVELS):
-        *full, unfinished = _groups(pages)
+        *full, unfinished = _group_pages(pages)
         newest = unfinished + newest
-        pages = [page for group in full for page in _joined(group)]
+        pages = [page for group in full for page in _merge_if_small(group)]
     return [first, *pages, *newest]
 
 
-def _groups(pages: list[bytes]) -> list[list[bytes]]:
-    """Content decides where a group ends, so a change to one page leaves the groups after it as they were."""
+def _group_pages(pages: list[bytes]) -> list[list[bytes]]:
+    """Group pages. Boundaries depend on content, so a change to one page does not shift the later groups."""
     groups: list[list[bytes]] = [[]]
     for page in pages:
         groups[-1].append(page)
@@ -110,7 +110,7 @@ def _groups(pages: list[bytes]) -> list[list[bytes]]:
     return groups
 
 
-def _joined(group: list[bytes]) -> list[bytes]:
+def _merge_if_small(group: list[bytes]) -> list[bytes]:
     return [b",".join(group)] if sum(map(len, group)) <= PAGE_BYTES else group
 
 
@@ -132,7 +132,7 @@ def restore(data: JsonObject, contents: Mapping[str, bytes]) -> JsonObject:
 
 
 def only(data: JsonObject, *names: str) -> JsonObject:
-    """The named fields alone, so that restoring them loads no other field's blob."""
-    kept = {name: data[name] for name in (*names, *_ABOUT_MASKING) if name in data}
+    """Keep only the named fields, so that restoring the result loads no other field's blob."""
+    kept = {name: data[name] for name in (*names, *_MASKING_FIELDS) if name in data}
     references = {name: target for name, target in data.get(REFERENCES, {}).items() if name.partition(".")[0] in names}
     return kept | {REFERENCES: references} if references else kept

@@ -14,6 +14,7 @@ MAX_MESSAGE_CHARS = 4000
 ENDED = ("succeeded", "failed", "cancelled")
 PARKED = ("waiting", "blocked")
 BLOCKING_WAITS = ("in_doubt", "diverged", "crashing")
+_ERROR_CLASSES: dict[str, type[StepError]] = {"tool": ToolError, "model": ModelError, "wait": WaitTimeout}
 
 
 class Kind(StrEnum):
@@ -50,9 +51,19 @@ class Event:
 
 @dataclass(slots=True)
 class UnmaskedEvent(Event):
-    """An event as a program sees it, where that differs from what is stored."""
+    """An event with its secrets restored, as a program sees it. `stored` is the masked data."""
 
     stored: JsonObject
+
+
+class JournalEvent(TypedDict):
+    """An event as the API returns it."""
+
+    seq: int
+    kind: str
+    path: str
+    at: str
+    data: JsonObject  # `journal.payloads` has its type for each kind.
 
 
 def stored_data(event: Event) -> JsonObject:
@@ -60,13 +71,10 @@ def stored_data(event: Event) -> JsonObject:
 
 
 def unmasked(event: Event, secrets: Secrets) -> Event:
-    """A run's start is stored as it was sent, so there is nothing to undo in it."""
+    """Restore an event's secrets. A run's start event is stored as it was sent, so it needs no unmasking."""
     if event.kind == Kind.RUN_STARTED or (data := secrets.unmask(event.data)) is event.data:
         return event
     return UnmaskedEvent(event.seq, event.kind, event.path, event.at, data, secrets.with_control_fields(event.data))
-
-
-_ERROR_CLASSES: dict[str, type[StepError]] = {"tool": ToolError, "model": ModelError, "wait": WaitTimeout}
 
 
 def error_to_json(error: BaseException, path: str) -> JsonObject:
@@ -75,7 +83,7 @@ def error_to_json(error: BaseException, path: str) -> JsonObject:
     described = {
         "code": known.code,
         "message": shorten(known.message, MAX_MESSAGE_CHARS),
-        "path": _origin(error) or path,
+        "path": _failed_step_path(error) or path,
     }
     extras = {
         "details": to_json(known.details, "details", lambda value, _: repr(value)),
@@ -102,7 +110,7 @@ def error_from_json(described: JsonObject) -> StepError:
     return error
 
 
-def _origin(error: BaseException | None) -> str | None:
+def _failed_step_path(error: BaseException | None) -> str | None:
     seen = set()
     while error and id(error) not in seen:
         if isinstance(error, StepError) and error.path is not None:
@@ -110,13 +118,3 @@ def _origin(error: BaseException | None) -> str | None:
         seen.add(id(error))
         error = error.__cause__ or error.__context__
     return None
-
-
-class JournalEvent(TypedDict):
-    """An event as callers get it."""
-
-    seq: int
-    kind: str
-    path: str
-    at: str
-    data: JsonObject  # `journal.payloads` has its type for each kind.

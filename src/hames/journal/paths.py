@@ -7,9 +7,8 @@ together make what a user thinks of as a single task or call.
 import re
 from collections.abc import Iterator
 
-OWN_TURN = re.compile(r"turn#\d+")  # a model call of the run's agent, and not a sub-agent's or a summary
-
-REDO = ":redo"  # ends the path of an approval to do an effect that may have been done before
+OWN_TURN = re.compile(r"turn#\d+")  # A model call by the run's own agent, not by a sub-agent or for a summary.
+REDO = ":redo"  # Ends the path of an approval to repeat an effect that may already have happened.
 
 _BOUNDARY = re.compile(r"[/\[:]")
 _RESERVED = re.compile(r"[/\[\]:#%\x00-\x1f\ud800-\udfff]")
@@ -18,12 +17,12 @@ _TRAILING_PARTS = re.compile(r"(:[^/\[:]*)+$")
 
 
 def escape(name: str) -> str:
-    """Make a user's text safe as one name in a path."""
+    """Escape a user's text so that it is a single name in a path."""
     return _RESERVED.sub(lambda found: f"%{ord(found[0]):02X}", name)
 
 
 def join(path: str, name: str) -> str:
-    """The empty name is the scope's own path."""
+    """Append a name to a path. An empty name gives the path itself."""
     return path + name if not path or name[:1] in "[:" else f"{path}/{name}"
 
 
@@ -46,10 +45,10 @@ def top(path: str) -> str:
 
 
 def in_any_item(path: str) -> str:
-    """The same for a step in each item of a scope."""
+    """Remove the item indexes, so that the same step in different items gets the same path."""
     return _ITEM.sub("[]", path)
 
 
 def shown(path: str) -> str:
-    """The task or call that a step is a part of."""
+    """The path that users see: that of the task or call which this step is a part of."""
     return _TRAILING_PARTS.sub("", path)

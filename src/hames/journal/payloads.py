@@ -1,7 +1,7 @@
 """What each kind of event holds. These fields are a stored format.
 
 In the store an event may also have `$blobs`, which stands for its large fields, and `secrets`, which says what is
-masked. A field named `mail` holds the `seq` of the signal, answer, cancel or retry that the event used up.
+masked. A field named `mail` holds the `seq` of the signal, answer, cancel or retry that the event consumed.
 """
 
 from typing import NotRequired, TypeAlias
@@ -14,7 +14,7 @@ from hames.journal.values import Json, JsonObject
 
 class Authored(TypedDict):
     by: str
-    via: NotRequired[str]  # The user of the application's key that acted for them.
+    via: NotRequired[str]  # The user who owns the application key that acted on behalf of `by`.
 
 
 class StartContext(TypedDict, total=False):
@@ -22,14 +22,14 @@ class StartContext(TypedDict, total=False):
 
     key: str  # The id of the API key.
     request_id: str | None
-    versions: dict[str, str]  # What rollouts chose for each name.
-    rollouts: list[str]  # Those that count this run's end.
-    model: str | None  # The one model that a fork or an eval puts every question to.
-    agent: bool  # It runs an agent, although its kind is `python`.
+    versions: dict[str, str]  # The version that a rollout chose for each name.
+    rollouts: list[str]  # The rollouts that count this run's result.
+    model: str | None  # The model that a fork or an eval uses for every model call.
+    agent: bool  # True if the run executes an agent, although its kind is `python`.
     fork: JsonObject
     eval: JsonObject
     data: list[JsonObject]  # The recorded answers of a fork or an eval.
-    memory: list[JsonObject]  # The history that an eval's case brings.
+    memory: list[JsonObject]  # The conversation history that comes with an eval's case.
     secrets: JsonObject  # What is masked in the request's `previous`.
     via: str
 
@@ -39,7 +39,7 @@ class RunStarted(StartContext):
     by: str
     roles: list[str]
     permissions: list[str]
-    tasks: list[str]  # Those that a workflow file declares.
+    tasks: list[str]  # The tasks that a workflow file declares.
 
 
 class RunResumed(TypedDict, total=False):
@@ -74,7 +74,7 @@ class ScopeFailed(TypedDict):
 
 
 class ScopeRetried(ScopeFailed, total=False):
-    """At the empty path, the whole run is retried."""
+    """A scope is retried. If the event's path is empty, the whole run is retried."""
 
     mail: int
     permissions: list[str]
@@ -86,18 +86,18 @@ class Intent(TypedDict):
     effect: str
     key: str
     shared: NotRequired[bool]  # The key is the same across a tenant's runs.
-    until: NotRequired[float]  # The call cannot land after this time.
+    until: NotRequired[float]  # The call cannot take effect after this time.
 
 
 class Withdrawn(TypedDict):
-    """The intent led to nothing."""
+    """The intent is withdrawn, because its effect did not take place."""
 
     reason: str
     mail: NotRequired[int]
 
 
 class Ending(TypedDict, total=False):
-    """It has either an `output` or an `error`. The `request` is left out if an intent or a wait has it."""
+    """How a step ended: with an `output` or an `error`. `request` is left out if an intent or a wait holds it."""
 
     request: JsonObject
     output: Json
@@ -110,11 +110,11 @@ class StepEnded(Ending):
     type: str
     took: NotRequired[float]
     usage: NotRequired[JsonObject]
-    instant: NotRequired[bool]  # A choice made on the spot, which takes no turn on resume.
+    instant: NotRequired[bool]  # True for a `Scope.decide` choice, which a resume does not replay in order.
 
 
 class WaitStep(TypedDict, total=False):
-    """What a wait has if the program asked for it. The kernel's own waits have at most an `until`."""
+    """The fields of a wait that the program asked for. The kernel's own waits have at most an `until`."""
 
     type: str
     request: JsonObject
@@ -129,7 +129,7 @@ class WaitOpened(WaitStep):
 
 
 class WaitClosed(TypedDict, total=False):
-    """Nobody waits for it any more."""
+    """The run no longer waits here."""
 
     mail: int
 
@@ -162,7 +162,7 @@ class MailRefused(TypedDict):
 
 
 class Note(TypedDict):
-    """It is only for whoever reads the record. A `version` note has a name and a version, and a `fork` a message."""
+    """Information for readers only. A `version` note has a name and a version, and a `fork` note has a message."""
 
     type: str
     name: NotRequired[str]

@@ -1,7 +1,7 @@
 """Masking: a secret is stored as its `${NAME}`, and comes back exactly as it was. The tokens are a stored format.
 
 - Only values are masked. Names, paths, permissions and other control fields are stored as they are.
-- A token says how the secret was spelled, as in `${NAME|url}`, or which part of it a cut left, as in `${NAME|first20}`.
+- A token says how the secret was encoded, as in `${NAME|url}`, or which part survived a cut, as in `${NAME|first20}`.
 - Text that only looks like a token has its `$` stored as `${$}`.
 - A masked record lists, under `secrets`, the variables that each field holds. No other field is ever unmasked.
 """
@@ -20,7 +20,7 @@ from hames.journal.values import Json, JsonObject, encode, is_file
 MARKER = "secrets"
 # Masking a shorter value would garble ordinary text that happens to contain it.
 MIN_SECRET_CHARS = 6
-# Enough to notice a change, and too few to confirm a guess.
+# This many hex digits are enough to notice a changed value, and too few to confirm a guess.
 FINGERPRINT_DIGITS = 4
 
 _Change: TypeAlias = Callable[[str], str]
@@ -38,7 +38,7 @@ _ENCODINGS: dict[str, _Change] = {
 }
 # A tool's result is JSON text inside a message, which is JSON text again inside a provider's raw reply.
 _CHAINS = [(*first, *["json"] * nesting) for nesting in range(3) for first in [(), *((name,) for name in _ENCODINGS)]]
-# What stands beside a text that was cut short: see `shorten`, and the agents' `clip` and `page`.
+# The marks next to text that was cut short, by `shorten` or by the agents' `clip` and `page`.
 _CUT_MARKS = re.compile(r"\.\.\.| \[\.\.\.\]|(?:\n|\\+n)\[Characters ")
 _DOLLAR = "${$}"
 
@@ -52,7 +52,7 @@ _CONTROL_PARTS = {
     "error": ("code", "path", "class"),
     "shown": ("tool", "signal", "permission", "schema", "key", "blocked_by"),
 }
-# The words that give Hames's own values their shape. A variable that is set to "output" must not hide them.
+# The keys and words in Hames's own values. They are never masked, even if a variable is set to "output".
 _OWN_WORDS = frozenset(
     """args assistant attempts content content_type context defence description details display happened input_schema
     input_tokens max_tokens message messages output output_mode output_schema output_tokens problems provider raw_reply
@@ -70,7 +70,7 @@ class _Span(NamedTuple):
 
 
 class Secrets:
-    """`public` variables are not masked. They are still put back into records from before they became public."""
+    """Masks and unmasks records. `public` variables are not masked, but are still restored in older records."""
 
     def __init__(self, variables: Mapping[str, str] | None = None, public: Collection[str] = ()) -> None:
         self._values = {name: value for name, value in (variables or {}).items() if len(value) >= MIN_SECRET_CHARS}
@@ -79,24 +79,24 @@ class Secrets:
             for name, value in self._values.items():
                 if name not in public:
                     self._spellings.setdefault(_spelled(value, chain), (name, chain))
-        # The longest goes first, since one secret may contain another.
+        # The longest spelling is tried first, since one secret may contain another.
         self._whole = re.compile("|".join(map(re.escape, sorted(self._spellings, key=len, reverse=True))) or "(?!)")
         self._starts = {encode(text[:MIN_SECRET_CHARS])[1:-1] for text in self._spellings}
         self._ends = {encode(text[-MIN_SECRET_CHARS:])[1:-1] for text in self._spellings}
         self._has_public = any(name in public for name in self._values)
 
     def may_change(self, encoded: bytes) -> bool:
-        """A quick test of a record's JSON. If it is false, `mask` would return the record as it is."""
+        """A quick test on a record's JSON. If it returns false, `mask` would leave the record unchanged."""
         return b"${" in encoded or self._may_hold(encoded)
 
     def mask(self, record: JsonObject) -> JsonObject:
-        """An event's data, or another record of that form, as it is stored."""
+        """Return the form in which an event's data, or a record of the same shape, is stored."""
         masked, marker = dict(record), {}
         for field in record.keys() - _CONTROL_FIELDS:
             if names := self._names_in(field, record[field]):
                 masked[field] = _map_field(field, record[field], functools.partial(self._mask_text, names))
                 marker[field] = {name: self._fingerprint(name) for name in names}
-        # An empty marker tells this record from one of format 1, in which `${NAME}` may be a mask.
+        # An empty marker distinguishes this record from format 1, where any `${NAME}` may be a masked secret.
         return masked | {MARKER: dict(sorted(marker.items()))} if marker or b"${" in encode(record) else record
 
     def unmask(self, record: JsonObject, *, even_changed: bool = False) -> JsonObject:
@@ -106,45 +106,45 @@ class Secrets:
         clear = {field: value for field, value in record.items() if field != MARKER}
         for field in record[MARKER].keys() & record.keys():
             names = record[MARKER][field]
-            known = self._known(names, even_changed)
-            clear[field] = _map_field(field, record[field], functools.partial(_unmask_text, _tokens(names), known))
+            restore = functools.partial(_unmask_text, _token_pattern(names), self._known(names, even_changed))
+            clear[field] = _map_field(field, record[field], restore)
         return clear
 
     def changed(self, record: JsonObject, field: str) -> list[str]:
-        """The variables in a stored record's field that have another value by now, or none."""
+        """The variables masked in a stored record's field that have since changed or are no longer set."""
         names = record.get(MARKER, {}).get(field) or (field == "output" and record.get("masked")) or {}
         return sorted(names.keys() - self._known(names, even_changed=False).keys())
 
     def redact(self, value: Json) -> Json:
-        """A plain `${NAME}` for each secret, anywhere. It cannot be undone, so it is for logs and other displays."""
+        """Replace every secret with a plain `${NAME}`. This cannot be undone, so use it only for logs and displays."""
         return _map_text(value, self._redact_text, ()) if self._spellings and self._may_hold(encode(value)) else value
 
     def is_split_at(self, text: str, position: int) -> bool:
         return any(span.start < position < span.end for span in self._spans(text))
 
     def same(self, recorded: Json, current: Json, changed: Collection[str] = ()) -> bool:
-        """Whether two values are equal, wherever either has `${NAME}` for a variable's value.
+        """Whether two values are equal, treating `${NAME}` as equal to that variable's value.
 
-        The value that a `changed` variable had is unknown, so its `${NAME}` matches any text.
+        The old value of a `changed` variable is unknown, so its `${NAME}` matches any text.
         """
         if recorded == current:
             return True
-        every = Secrets(self._values) if self._has_public else self
-        recorded, current = every.redact(recorded), every.redact(current)
-        return recorded == current or (bool(changed) and _fits(recorded, current, _tokens(changed)))
+        with_public = Secrets(self._values) if self._has_public else self
+        recorded, current = with_public.redact(recorded), with_public.redact(current)
+        return recorded == current or (bool(changed) and _fits(recorded, current, _token_pattern(changed)))
 
     def with_control_fields(self, record: JsonObject) -> JsonObject:
-        """A stored record, with the names, paths and permissions back that format 1 masked along with its values."""
+        """Restore the names, paths and permissions in a stored record, which format 1 masked along with values."""
         if MARKER in record:
             return record
-        mended: JsonObject = {field: self.expand(record[field]) for field in ("name", "by", "via") if field in record}
+        restored: JsonObject = {field: self.expand(record[field]) for field in ("name", "by", "via") if field in record}
         for field in _CONTROL_PARTS.keys() & record.keys():
             parts = {part: self.expand(record[field][part]) for part in _CONTROL_PARTS[field] if part in record[field]}
-            mended[field] = record[field] | parts
-        return record | mended
+            restored[field] = record[field] | parts
+        return record | restored
 
     def expand(self, value: Json) -> Json:
-        """Put each variable in place of its `${NAME}`. Use it only on what format 1 is known to have masked."""
+        """Replace each `${NAME}` with its value. Use this only on what format 1 is known to have masked."""
         return _map_text(value, functools.partial(_expand_text, self._values), ())
 
     def _unmask_format_1(self, record: JsonObject, even_changed: bool) -> JsonObject:
@@ -207,12 +207,10 @@ class Secrets:
         return spans
 
     def _pieces_beside(self, text: str, mark_start: int, mark_end: int) -> Iterator[_Span]:
-        """The start of a secret just before a cut mark, and the end of one just after it."""
+        """Find the start of a secret just before a cut mark, and the end of a secret just after it."""
         for spelling, (name, chain) in self._spellings.items():
-            before, after = (
-                text[max(mark_start - len(spelling), 0) : mark_start],
-                text[mark_end : mark_end + len(spelling)],
-            )
+            before = text[max(mark_start - len(spelling), 0) : mark_start]
+            after = text[mark_end : mark_end + len(spelling)]
             sizes = range(len(spelling) - 1, MIN_SECRET_CHARS - 1, -1)
             if spelling[:MIN_SECRET_CHARS] in before:
                 for size in (size for size in sizes if before.endswith(spelling[:size])):
@@ -223,7 +221,7 @@ class Secrets:
 
 
 def shorten(text: str, limit: int) -> str:
-    """The start of a text. The dots show the cut, and let masking find a secret that it went through."""
+    """Cut a text to `limit`. The dots show the cut, and let masking find a secret that was cut in two."""
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
@@ -231,7 +229,7 @@ def _token(name: str, filters: Iterable[str]) -> str:
     return f"${{{'|'.join((name, *filters))}}}"
 
 
-def _tokens(names: Iterable[str]) -> re.Pattern[str]:
+def _token_pattern(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile(rf"\$\{{(?:\$|({'|'.join(map(re.escape, names))})((?:\|\w+)*))\}}")
 
 
@@ -264,7 +262,7 @@ def _fits(pattern: Json, value: Json, wildcard: re.Pattern[str]) -> bool:
         return len(pattern) == len(value) and all(_fits(*pair, wildcard) for pair in zip(pattern, value, strict=True))
     if isinstance(pattern, str) and isinstance(value, str):
         *before, last = map(re.escape, wildcard.split(pattern)[::3])
-        # Each piece is looked for once, so that a long text cannot make this slow.
+        # Atomic groups search for each piece only once, so a long text cannot make this slow.
         middle = "".join(f"(?>.*?{piece})" for piece in before[1:])
         return bool(re.fullmatch(f"{before[0]}{middle}.*{last}" if before else last, value, re.DOTALL))
     return bool(pattern == value)

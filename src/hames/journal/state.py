@@ -1,12 +1,12 @@
 """The state of a run, as a pure fold over its events.
 
 - A path has at most one outcome. An outcome closes the path's intent and its wait.
-- Mail stays until an event names it as used.
+- Mail (a signal, answer, cancel or retry) stays until a later event says that it consumed the mail.
 - An ended run keeps only its `in_doubt` waits.
-- A retry forgets the failure that ended the scope, and later ones that nothing handled. Earlier ones were handled.
+- A retry forgets the failure that ended the scope, and later failures that nothing handled. It keeps earlier ones.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 
 from hames.journal import paths
@@ -21,12 +21,12 @@ class RunState:
         self.started: Event
         self.ended: Event | None = None
         self.outcomes: dict[str, Event] = {}
-        self.requests: dict[str, Event] = {}  # the event that holds what each step asked
-        self.intents: dict[str, Event] = {}  # open ones
-        self.effects: dict[str, int] = {}  # effects that the program must reach again, by their intent's seq
-        self.scopes: dict[str, Event] = {}  # every scope that started
-        self.waits: dict[str, Event] = {}  # open ones
-        self.mail: dict[int, Event] = {}  # unused, in order of arrival
+        self.requests: dict[str, Event] = {}  # The event that holds each step's request.
+        self.intents: dict[str, Event] = {}  # Only the open intents.
+        self.effects: dict[str, int] = {}  # The effects that a resume must reach again, with their intent's seq.
+        self.scopes: dict[str, Event] = {}  # Every scope that has started.
+        self.waits: dict[str, Event] = {}  # Only the open waits.
+        self.mail: dict[int, Event] = {}  # Mail that is not yet consumed, in order of arrival.
         self.retries: dict[str, list[Event]] = {}
         self.charges: list[tuple[str, Usage]] = []
         self.usage = NO_USAGE
@@ -58,21 +58,20 @@ class RunState:
 
     def _start_scope(self, event: Event) -> None:
         self.scopes[event.path] = event
-        self._show(event, "running")
+        self._set_task_status(event, "running")
 
     def _finish_scope(self, event: Event) -> None:
         self.outcomes[event.path] = event
-        self._show(event, event.data.get("status", "failed"))
+        self._set_task_status(event, event.data.get("status", "failed"))
 
     def _intend(self, event: Event) -> None:
         self.intents[event.path] = self.requests[event.path] = event
         self.effects.setdefault(event.path, event.seq)
-        self._show(event, "running")
+        self._set_task_status(event, "running")
 
     def _withdraw(self, event: Event) -> None:
-        for table in (self.intents, self.requests, self.waits):
+        for table in (self.intents, self.requests, self.waits, self.effects):
             table.pop(event.path, None)
-        self.effects.pop(event.path, None)
 
     def _finish_step(self, event: Event) -> None:
         path, data = event.path, event.data
@@ -86,13 +85,13 @@ class RunState:
             self.usage += charge
         if "error" in data and not data["error"].get("happened"):
             self.effects.pop(path, None)
-        self._show(event, "failed" if "error" in data else "succeeded")
+        self._set_task_status(event, "failed" if "error" in data else "succeeded")
 
     def _open_wait(self, event: Event) -> None:
         self.waits[event.path] = event
         if "type" in event.data:
             self.requests[event.path] = event
-            self._show(event, "running")
+            self._set_task_status(event, "running")
 
     def _close_wait(self, event: Event) -> None:
         if self.requests.get(event.path) is self.waits.pop(event.path, None):
@@ -111,12 +110,10 @@ class RunState:
                 for seq, mail in self.mail.items()
                 if seq > event.data["mail"] or mail.kind not in (Kind.CANCEL, Kind.RETRY)
             }
-            self.requests = {path: asked for path, asked in self.requests.items() if self._is_live(path)}
+            live = self.outcomes.keys() | self.intents.keys()
+            self.requests = {path: request for path, request in self.requests.items() if path in live}
         if cause := self._cause(event.data["error"]):
             self._forget_failures(event.path, cause)
-
-    def _is_live(self, path: str) -> bool:
-        return path in self.outcomes or path in self.intents
 
     def _cause(self, error: JsonObject) -> Event | None:
         return self.outcomes.get(error["path"])
@@ -133,14 +130,14 @@ class RunState:
             if event.kind == Kind.SCOPE_FAILED or not event.data["error"].get("happened"):
                 self.outcomes.pop(event.path, None)
                 self.requests.pop(event.path, None)
-                self._show(event, "pending")
-        # What a handler did about the failure, such as a notice, is not expected to happen again.
+                self._set_task_status(event, "pending")
+        # The effects of a failure handler, such as a notification, are not expected to happen again.
         self.effects = {
             path: seq for path, seq in self.effects.items() if seq < cause.seq or not paths.is_inside(path, scope)
         }
 
-    def _show(self, event: Event, status: str) -> None:
-        """Track the tasks that a workflow file declares, or else the outermost steps."""
+    def _set_task_status(self, event: Event, status: str) -> None:
+        """Update `tasks`, which tracks the tasks that a workflow file declares, or else the outermost steps."""
         if self.declares_tasks:
             if event.path in self.tasks:
                 self.tasks[event.path] = status
@@ -148,26 +145,23 @@ class RunState:
             self.tasks[name] = status
 
 
-_HANDLERS = {
-    str(kind): handler
-    for kind, handler in {
-        Kind.RUN_STARTED: RunState._start,
-        Kind.RUN_RESUMED: RunState._resume,
-        Kind.RUN_PARKED: RunState._park,
-        Kind.RUN_ENDED: RunState._end,
-        Kind.SCOPE_STARTED: RunState._start_scope,
-        Kind.SCOPE_DONE: RunState._finish_scope,
-        Kind.SCOPE_FAILED: RunState._finish_scope,
-        Kind.SCOPE_RETRIED: RunState._retry,
-        Kind.INTENT: RunState._intend,
-        Kind.WITHDRAWN: RunState._withdraw,
-        Kind.STEP_DONE: RunState._finish_step,
-        Kind.STEP_FAILED: RunState._finish_step,
-        Kind.WAIT_OPENED: RunState._open_wait,
-        Kind.WAIT_CLOSED: RunState._close_wait,
-        Kind.SIGNAL: RunState._receive,
-        Kind.ANSWER: RunState._receive,
-        Kind.CANCEL: RunState._receive,
-        Kind.RETRY: RunState._receive,
-    }.items()
+_HANDLERS: dict[str, Callable[[RunState, Event], None]] = {
+    Kind.RUN_STARTED: RunState._start,
+    Kind.RUN_RESUMED: RunState._resume,
+    Kind.RUN_PARKED: RunState._park,
+    Kind.RUN_ENDED: RunState._end,
+    Kind.SCOPE_STARTED: RunState._start_scope,
+    Kind.SCOPE_DONE: RunState._finish_scope,
+    Kind.SCOPE_FAILED: RunState._finish_scope,
+    Kind.SCOPE_RETRIED: RunState._retry,
+    Kind.INTENT: RunState._intend,
+    Kind.WITHDRAWN: RunState._withdraw,
+    Kind.STEP_DONE: RunState._finish_step,
+    Kind.STEP_FAILED: RunState._finish_step,
+    Kind.WAIT_OPENED: RunState._open_wait,
+    Kind.WAIT_CLOSED: RunState._close_wait,
+    Kind.SIGNAL: RunState._receive,
+    Kind.ANSWER: RunState._receive,
+    Kind.CANCEL: RunState._receive,
+    Kind.RETRY: RunState._receive,
 }

@@ -1,4 +1,4 @@
-"""What people see of a run's state: the part of a run's JSON that its journal decides."""
+"""Builds the part of a run's JSON that comes from its journal: output, error, tasks, waits and usage."""
 
 from collections.abc import Iterable
 
@@ -8,12 +8,12 @@ from hames.journal.events import ENDED, Event, stored_data
 from hames.journal.state import RunState
 from hames.journal.values import JsonObject
 
-# A Python workflow may take thousands of steps; its summary names the latest.
+# A Python workflow may take thousands of steps, so its summary lists only the latest.
 MAX_UNDECLARED_TASKS = 100
 
 
 def summarize(state: RunState) -> JsonObject:
-    """Values are masked, as they are stored. A large output stays a blob reference."""
+    """Values stay masked, as they are in the store. A large output stays a blob reference."""
     ended = stored_data(state.ended) if state.ended else {}
     waits = [wait for wait in state.waits.values() if not wait.data.get("hidden")]
     return {
@@ -27,7 +27,7 @@ def summarize(state: RunState) -> JsonObject:
 
 
 def needs_answer(waits: Iterable[JsonObject]) -> bool:
-    """Whether a person must act on one of these waits. A timer ends by itself, unless another run holds it up."""
+    """Whether a person must act on any of these waits. A timer ends by itself, unless another run blocks it."""
     return any(wait["kind"] != "timer" or "blocked_by" in wait for wait in waits)
 
 

@@ -1,4 +1,4 @@
-"""Values are JSON. This module turns Python objects into it, and says which field it cannot."""
+"""The values in a journal: converting Python objects to JSON, encoding and checking it, files, and token usage."""
 
 import dataclasses
 import json
@@ -22,12 +22,13 @@ Json: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Any]
 
 MAX_VALUE_BYTES = 32 * 1024 * 1024
-MAX_DEPTH = 200  # of a value that comes from outside
-_MAX_STORED_DEPTH = 250  # Hames puts such a value a few levels deep into its own
-MAX_DIGITS = 4300  # Python refuses to read a longer integer
+MAX_DEPTH = 200  # The nesting limit for a value that comes from outside Hames.
+_MAX_STORED_DEPTH = 250  # Higher, because Hames nests such a value a few levels deep in its own records.
+MAX_DIGITS = 4300  # Python refuses to parse a longer integer.
 _TOO_MANY_DIGITS = 10**MAX_DIGITS
 _SURELY_SMALL_CHARS = MAX_VALUE_BYTES // 8
 _DIGEST = re.compile(r"[0-9a-f]{64}")
+_LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
 
 _PART = core_schema.definition_reference_schema("json")
 _PLAIN_PARTS: dict[Any, core_schema.CoreSchema] = {
@@ -37,19 +38,41 @@ _PLAIN_PARTS: dict[Any, core_schema.CoreSchema] = {
     list: core_schema.list_schema(_PART),
     dict: core_schema.dict_schema(core_schema.str_schema(strict=True), _PART),
 }
-# Copies what is JSON already, and raises for all else, where the encoder would guess.
+# Copies a value that is already plain JSON. It raises for anything else, whereas the encoder would guess.
 _copy_plain = pydantic_core.SchemaValidator(
     core_schema.definitions_schema(_PART, [core_schema.tagged_union_schema(_PLAIN_PARTS, type, ref="json")])
 ).validate_python
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class File:
     """Bytes with a name and a type. A step that returns one yields the value `{file, name, content_type, size}`."""
 
     data: bytes = dataclasses.field(repr=False)
     name: str = "file"
     content_type: str = "application/octet-stream"
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float | None = None  # None means that some call had no known price, which differs from a price of 0.
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        costs = [part.usd for part in (self, other) if part.tokens or part.usd is not None]
+        usd = None if not costs or None in costs else sum(cost or 0.0 for cost in costs)
+        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, usd)
+
+    def to_json(self) -> JsonObject:
+        return {"input_tokens": self.input_tokens, "output_tokens": self.output_tokens, "usd": self.usd}
+
+
+NO_USAGE = Usage()
 
 
 class BadValue(StepError):
@@ -61,7 +84,7 @@ def is_file(value: Json) -> bool:
 
 
 def encode(value: Json) -> bytes:
-    """For what is JSON already. Models do produce lone surrogates, which only the slower encoder lets through."""
+    """Encode a plain JSON value. Models do produce lone surrogates, which only the slower encoder accepts."""
     try:
         return pydantic_core.to_json(value)
     except pydantic_core.PydanticSerializationError:
@@ -76,8 +99,13 @@ def decode(body: bytes) -> Json:
 
 
 def _integer(digits: str) -> int | str:
-    """Format 1 stored integers that Python cannot read back. They come as text."""
+    """Format 1 stored integers too long for Python to parse. They are returned as text."""
     return digits if len(digits.lstrip("-")) > MAX_DIGITS else int(digits)
+
+
+def copy(value: Json) -> Json:
+    """Deep-copy a value that is already JSON."""
+    return decode(encode(value)) if isinstance(value, dict | list) else value
 
 
 def refuse(value: object, field: str) -> Json:
@@ -85,7 +113,7 @@ def refuse(value: object, field: str) -> Json:
 
 
 def to_json(value: object, field: str = "value", otherwise: Callable[[object, str], Json] = refuse) -> Json:
-    """A copy of `value` as it reads back from a journal. `otherwise` gets each part that has no encoding."""
+    """Copy `value` as it would read back from a journal. `otherwise` converts each part that has no JSON form."""
     if value is None or type(value) is bool or (type(value) is str and len(value) < _SURELY_SMALL_CHARS):
         return value
     try:
@@ -98,7 +126,7 @@ def to_json(value: object, field: str = "value", otherwise: Callable[[object, st
 
 
 def require_shallow(value: Json, field: str) -> None:
-    """Refuse a value from outside that Hames could not put inside its own."""
+    """Refuse a value from outside that is nested too deeply to fit inside Hames's own records."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         if not (containers := [each for each in level if type(each) in (dict, list)]):
@@ -108,7 +136,7 @@ def require_shallow(value: Json, field: str) -> None:
 
 
 def files_in(value: Json) -> Iterator[JsonObject]:
-    """Each file's value in `value`."""
+    """Yield every file value inside `value`."""
     unseen = [value]
     while unseen:
         item = unseen.pop()
@@ -117,6 +145,24 @@ def files_in(value: Json) -> Iterator[JsonObject]:
                 yield item
         elif isinstance(item, dict | list):
             unseen += reversed(item.values() if isinstance(item, dict) else item)
+
+
+def is_label(text: str) -> bool:
+    return bool(_LABEL.fullmatch(text))
+
+
+def require_label(text: str, what: str) -> str:
+    if not is_label(text):
+        raise UsageError(f"{what} must be 1 to 200 characters, with no control characters")
+    return text
+
+
+def checked_json(value: object, field: str) -> Json:
+    try:
+        require_shallow(plain := to_json(value, field), field)
+        return plain
+    except BadValue as error:
+        raise UsageError(error.message, code=error.code) from error
 
 
 def _convert(value: Any, field: str, otherwise: Callable[[object, str], Json], depth: int) -> Json:
@@ -159,51 +205,3 @@ def _key(key: object, field: str) -> Json:
     if simple is None or isinstance(simple, int | float):
         return json.dumps(simple)
     return simple if isinstance(simple, str) else refuse(key, f"a key of {field}")
-
-
-def copy(value: Json) -> Json:
-    """Of what is JSON already."""
-    return decode(encode(value)) if isinstance(value, dict | list) else value
-
-
-_LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
-
-
-def is_label(text: str) -> bool:
-    return bool(_LABEL.fullmatch(text))
-
-
-def require_label(text: str, what: str) -> str:
-    if not is_label(text):
-        raise UsageError(f"{what} must be 1 to 200 characters, with no control characters")
-    return text
-
-
-def checked_json(value: object, field: str) -> Json:
-    try:
-        require_shallow(plain := to_json(value, field), field)
-        return plain
-    except BadValue as error:
-        raise UsageError(error.message, code=error.code) from error
-
-
-@dataclass(frozen=True, slots=True)
-class Usage:
-    input_tokens: int = 0
-    output_tokens: int = 0
-    usd: float | None = None  # None: some call had no price, which is not a price of 0
-
-    @property
-    def tokens(self) -> int:
-        return self.input_tokens + self.output_tokens
-
-    def __add__(self, other: "Usage") -> "Usage":
-        costs = [part.usd for part in (self, other) if part.tokens or part.usd is not None]
-        usd = None if not costs or None in costs else sum(cost or 0.0 for cost in costs)
-        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, usd)
-
-    def to_json(self) -> JsonObject:
-        return {"input_tokens": self.input_tokens, "output_tokens": self.output_tokens, "usd": self.usd}
-
-
-NO_USAGE = Usage()

@@ -21,7 +21,7 @@ _ARROWS = {"depends": "-->", "option": "-.->|option|", "reminder": "-.->|reminde
 
 
 def as_json(spec: WorkflowSpec) -> JsonObject:
-    """A node's `level` is its column: one more than that of any node with an edge to it."""
+    """A node's `level` is its column, which is one more than the highest level among its predecessors."""
     graph = spec.graph
     edges = [edge for node in graph.nodes.values() for edge in _edges(node, graph)]
     levels = _levels(graph, edges)
@@ -30,7 +30,7 @@ def as_json(spec: WorkflowSpec) -> JsonObject:
 
 
 def as_text(spec: WorkflowSpec) -> str:
-    """A line for each task. Those with the same number can run side by side."""
+    """Draw a line for each task. Tasks with the same number can run concurrently."""
     drawn = as_json(spec)
     sources: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for edge in drawn["edges"]:
@@ -48,10 +48,8 @@ def as_text(spec: WorkflowSpec) -> str:
 
 def as_mermaid(spec: WorkflowSpec) -> str:
     drawn = as_json(spec)
-    ids = {
-        name: name if _MERMAID_ID.fullmatch(name) else f"task-{number}"
-        for number, name in enumerate(spec.graph.nodes, 1)
-    }
+    numbered = enumerate(spec.graph.nodes, 1)
+    ids = {name: name if _MERMAID_ID.fullmatch(name) else f"task-{number}" for number, name in numbered}
     lines = []
     for node in drawn["nodes"]:
         label = "<br/>".join(map(_mermaid_text, (node["name"], _kind(node), *_notes(node))))

@@ -1,4 +1,4 @@
-"""What a task's type is handed to do its work."""
+"""The performers: one function for each task type, which does that type's work. `PERFORMERS` lists them all."""
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -34,7 +34,11 @@ from hames.services import Services
 
 T = TypeVar("T", bound=Task, covariant=True)
 
-STEP = ":call"  # a part of its task, so errors and waits show the task's own path
+STEP = ":call"  # A ":part" of its task, so that errors and waits show the task's own path.
+_TONES = ["positive", "neutral", "negative"]
+_TONE_SCHEMA = {"type": "object", "properties": {"tone": {"enum": _TONES}}, "required": ["tone"]}
+# Matches a URL whose host ends before any template begins, so that data cannot influence the host.
+_WRITTEN_HOST = re.compile(r"https?://[^/?#{]+([/?#]|\Z)", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -43,40 +47,20 @@ class TaskInput(Generic[T]):
     scope: Scope
     graph: Graph
     task: T
-    given: JsonObject  # the task's `inputs`, rendered; they are data from here on
+    given: JsonObject  # The task's `inputs` after rendering. They are never rendered again.
 
     def text(self, key: str) -> str | None:
         return None if getattr(self.task, key) is None else as_text(self.given[key])
 
+    def table(self, key: str) -> JsonObject:
+        table = self.given[key]
+        if not isinstance(table, dict):
+            raise StepError(f"{key} must be a table, not {shorten(str(self.text(key)), 100)}", code="bad_value")
+        return table
 
-async def llm(call: TaskInput[LlmTask]) -> Json:
+
+async def _llm(call: TaskInput[LlmTask]) -> Json:
     return await _ask(call, call.text("system"), call.task.output_schema)
-
-
-async def image(call: TaskInput[ImageTask]) -> Json:
-    given = call.given["image"]
-    files = given if isinstance(given, list) else [given]
-    if not (files and all(map(is_file, files))):
-        message = f"image must be a file or a list of files, not {shorten(str(call.text('image')), 100)}"
-        raise StepError(message, code="bad_value")
-    # Whatever a file is labelled, the model layer then reads it as a picture or refuses it.
-    files = [file if is_picture(file) else file | {"content_type": "image/*"} for file in files]
-    return await _ask(call, call.text("system"), call.task.output_schema, files)
-
-
-async def decision(call: TaskInput[DecisionTask]) -> Json:
-    task = call.task
-    options = list(dict.fromkeys(task.options or ()))
-    most = min(task.max or len(options), len(options))
-    if task.next_steps is None:
-        system = "\n\n".join(filter(None, (call.text("system"), _menu(call, options, most))))
-        steps = (await _ask(call, system, _choice_schema(options, task.min, most)))["next_steps"]
-    else:
-        steps = call.given["next_steps"]
-    chosen = _read_steps(steps, options)
-    if not task.min <= len(chosen) <= most:
-        raise StepError(f"it chose {chosen}, and must choose {_bounds(task.min, most)}", code="bad_decision")
-    return {"next_steps": chosen}
 
 
 async def _ask(
@@ -99,6 +83,34 @@ async def _ask(
     )
 
 
+async def _image(call: TaskInput[ImageTask]) -> Json:
+    given = call.given["image"]
+    files = given if isinstance(given, list) else [given]
+    if not (files and all(map(is_file, files))):
+        message = f"image must be a file or a list of files, not {shorten(str(call.text('image')), 100)}"
+        raise StepError(message, code="bad_value")
+    # Label every file as a picture, so that the model layer either reads it as a picture or refuses it.
+    files = [file if is_picture(file) else file | {"content_type": "image/*"} for file in files]
+    return await _ask(call, call.text("system"), call.task.output_schema, files)
+
+
+async def _decision(call: TaskInput[DecisionTask]) -> Json:
+    task = call.task
+    options = list(dict.fromkeys(task.options or ()))
+    most = min(task.max or len(options), len(options))
+    if task.next_steps is None:
+        system = "\n\n".join(filter(None, (call.text("system"), _menu(call, options, most))))
+        choice = {"type": "array", "items": {"type": "string", "enum": options}, "minItems": task.min, "maxItems": most}
+        schema = {"type": "object", "properties": {"next_steps": choice}, "required": ["next_steps"]}
+        steps = (await _ask(call, system, schema))["next_steps"]
+    else:
+        steps = call.given["next_steps"]
+    chosen = _read_steps(steps, options)
+    if not task.min <= len(chosen) <= most:
+        raise StepError(f"it chose {chosen}, and must choose {_bounds(task.min, most)}", code="bad_decision")
+    return {"next_steps": chosen}
+
+
 def _menu(call: TaskInput[DecisionTask], options: list[str], most: int) -> str:
     lines = [f"- {name}: {call.graph.nodes[name].task.description}".removesuffix(": ") for name in options]
     return "\n".join([f"Choose {_bounds(call.task.min, most)} of these as next_steps:", *lines])
@@ -108,16 +120,10 @@ def _bounds(least: int, most: int) -> str:
     return f"exactly {most}" if least == most else f"{least} to {most}"
 
 
-def _choice_schema(options: list[str], least: int, most: int) -> JsonObject:
-    steps = {"type": "array", "items": {"type": "string", "enum": options}, "minItems": least, "maxItems": most}
-    return {"type": "object", "properties": {"next_steps": steps}, "required": ["next_steps"]}
-
-
 def _read_steps(steps: Json, options: list[str]) -> list[str]:
     """A template may give one name in place of a list, and null or blank text for none."""
-    names = [
-        step.strip() if isinstance(step, str) else step for step in (steps if isinstance(steps, list) else [steps])
-    ]
+    listed = steps if isinstance(steps, list) else [steps]
+    names = [step.strip() if isinstance(step, str) else step for step in listed]
     names = [name for name in names if name not in (None, "")]
     for name in names:
         if name not in options:
@@ -126,22 +132,18 @@ def _read_steps(steps: Json, options: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-_TONES = ["positive", "neutral", "negative"]
-_TONE_SCHEMA = {"type": "object", "properties": {"tone": {"enum": _TONES}}, "required": ["tone"]}
-
-
-async def audio(call: TaskInput[AudioTask]) -> Json:
+async def _audio(call: TaskInput[AudioTask]) -> Json:
     task, media = call.task, call.services.media
     options: JsonObject = {"model": task.model, "timeout_s": task.timeout, "retries": task.retries}
     if task.text is not None:
-        return await media.speak(call.scope, STEP, call.text("text") or "", voice=_given(call, "voice"), **options)
+        return await media.speak(call.scope, STEP, call.text("text") or "", voice=_option(call, "voice"), **options)
     if not is_file(recording := call.given["audio"]):
         raise StepError(f"audio must be a file, not {shorten(str(call.text('audio')), 100)}", code="bad_value")
-    transcript = await media.transcribe(call.scope, STEP, recording, language=_given(call, "language"), **options)
+    transcript = await media.transcribe(call.scope, STEP, recording, language=_option(call, "language"), **options)
     return transcript | {"tone": await _tone(call, transcript["text"])} if task.tone else transcript
 
 
-def _given(call: TaskInput[AudioTask], key: str) -> str | None:
+def _option(call: TaskInput[AudioTask], key: str) -> str | None:
     """A template that gives null leaves the choice to the model."""
     return None if call.given[key] is None else call.text(key)
 
@@ -162,34 +164,16 @@ async def _tone(call: TaskInput[AudioTask], words: str) -> JsonObject | None:
     return {"label": rated["tone"], "from": "words"}
 
 
-# The host ends before any template begins, so no data can have a say in it.
-_WRITTEN_HOST = re.compile(r"https?://[^/?#{]+([/?#]|\Z)", re.IGNORECASE)
-
-
-class Performer(NamedTuple):
-    perform: Callable[[TaskInput[Any]], Awaitable[Json]]
-    is_call: bool = False  # it makes one call, and applies the task's `timeout` and `retries` to that call's attempts
-    is_read: bool = False  # it changes nothing, so a result that fails its `assert` may be asked for again
-
-
 async def _tool(call: TaskInput[ToolTask]) -> Json:
-    task, args = call.task, _table(call, "args")
-    result = await call.services.tools.call(
-        call.scope, STEP, task.tool, args, timeout_s=task.timeout, retries=task.retries
-    )
+    task, tools, args = call.task, call.services.tools, call.table("args")
+    result = await tools.call(call.scope, STEP, task.tool, args, timeout_s=task.timeout, retries=task.retries)
     return result.output
 
 
-async def _agent(call: TaskInput[AgentTask]) -> Json:
-    return await _invoke(call, call.task.agent, call.text("message"))
-
-
-async def _workflow(call: TaskInput[WorkflowTask]) -> Json:
-    return await _invoke(call, call.task.workflow, None)
-
-
-async def _invoke(call: TaskInput[Task], name: str, message: str | None) -> Json:
-    finish = await call.services.invoke(call.scope, name, {"params": _table(call, "params"), "message": message})
+async def _invoke(call: TaskInput[AgentTask | WorkflowTask]) -> Json:
+    task = call.task
+    name, message = (task.agent, call.text("message")) if isinstance(task, AgentTask) else (task.workflow, None)
+    finish = await call.services.invoke(call.scope, name, {"params": call.table("params"), "message": message})
     if finish.error:
         raise finish.error
     return finish.output
@@ -246,23 +230,22 @@ async def _email_send(call: TaskInput[EmailTask]) -> Json:
     )
 
 
-def _table(call: TaskInput[Task], key: str) -> JsonObject:
-    table = call.given[key]
-    if not isinstance(table, dict):
-        raise StepError(f"{key} must be a table, not {shorten(str(call.text(key)), 100)}", code="bad_value")
-    return table
+class Performer(NamedTuple):
+    perform: Callable[[TaskInput[Any]], Awaitable[Json]]
+    is_call: bool = False  # It makes one call, and applies the task's `timeout` and `retries` to that call.
+    is_read: bool = False  # It changes nothing, so it may run again if its result fails the task's `assert`.
 
 
 PERFORMERS = {
-    "llm": Performer(llm, is_call=True, is_read=True),
-    "image": Performer(image, is_call=True, is_read=True),
-    "audio": Performer(audio, is_call=True, is_read=True),
-    "decision": Performer(decision, is_call=True, is_read=True),
+    "llm": Performer(_llm, is_call=True, is_read=True),
+    "image": Performer(_image, is_call=True, is_read=True),
+    "audio": Performer(_audio, is_call=True, is_read=True),
+    "decision": Performer(_decision, is_call=True, is_read=True),
     "tool": Performer(_tool, is_call=True),
     "http_get": Performer(_http_get, is_call=True, is_read=True),
     "email_send": Performer(_email_send, is_call=True),
-    "agent": Performer(_agent),
-    "workflow": Performer(_workflow),
+    "agent": Performer(_invoke),
+    "workflow": Performer(_invoke),
     "plan": Performer(_plan),
     "wait": Performer(_wait),
     "sleep": Performer(_sleep),

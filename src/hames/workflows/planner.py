@@ -1,6 +1,6 @@
-"""A model writes a workflow for a goal. It is checked as a file is, shown for approval, and then run.
+"""The planner: a model writes a workflow for a goal, which is checked like a file, shown for approval, and run.
 
-Its steps, whose names are part of the stored format: `:tools`, `plan`, `review` and the scope `run`.
+The names of its steps are part of the stored format: `:tools`, `plan`, `review` and the scope `run`.
 """
 
 import re
@@ -30,8 +30,8 @@ from hames.workflows.program import run_workflow
 
 MAX_TASKS = 50
 MAX_TOOLS_SHOWN = 30
-TOOLS_SHARE = 0.4  # of the model's window
-# A plan may reach the world only through tools, since only those have permissions.
+TOOLS_SHARE = 0.4  # The share of the model's context window that tool definitions may fill.
+# A plan may have effects only through tools, because only tools are covered by permissions.
 TASK_TYPES = ["tool", "llm", "value"]
 INSTRUCTIONS = """\
 Write a plan that reaches the user's goal, as JSON with a list of tasks. Each task has a `name` (one word) \
@@ -98,14 +98,14 @@ async def run_plan(
 
 
 def as_workflow(plan: JsonObject, *, name: str = "plan", goal: str = "", model: str | None = None) -> JsonObject:
-    """What a workflow file for this plan holds."""
+    """Convert a plan to the content of a workflow file."""
     dag = {"name": name, "description": goal} | ({"output": plan["output"]} if plan.get("output") else {})
     tasks = [task | {"model": model} if model and task["type"] == "llm" else task for task in plan["tasks"]]
     return {"dag": dag, "tasks": tasks}
 
 
 async def _choose_tools(gate: Gate, goal: str, patterns: Sequence[str], tokens: int, attempt: Attempt) -> JsonObject:
-    """Those that the plan may use, and the ones among them that its author is told of."""
+    """Choose the tools that the plan may use, and the subset that is shown to the model."""
     run = attempt.run
     await gate.refresh()
     described = {ref: gate.describe(ref) for ref in expand(patterns, gate.names()).values()}
@@ -132,10 +132,6 @@ def _problems(services: Services, usable: list[str], model: str | None, plan: Js
         for index, task in enumerate(spec.tasks)
         if isinstance(task, ToolTask)
         for violation in services.tools.check_args(task.tool, task.args)
-        if not _is_computed(task.args, violation.field)
+        # An argument that comes from a template can only be checked when the task runs.
+        if not is_template(as_text(task.args.get(re.split(r"[.\[]", violation.field)[0], "")))
     ]
-
-
-def _is_computed(args: JsonObject, field: str) -> bool:
-    """What a template gives can only be checked when the task runs."""
-    return is_template(as_text(args.get(re.split(r"[.\[]", field)[0], "")))

@@ -1,4 +1,4 @@
-"""Which tasks are ready, and which are skipped. There is no I/O here, and each edge is visited once.
+"""Runs a workflow. `Scheduling` decides which tasks come next, with no I/O, and `run_workflow` executes them.
 
 - A task is ready when all its dependencies have ended.
 - It is skipped if a task that it needs was skipped or, with `join = "any"`, if all its dependencies were.
@@ -25,6 +25,10 @@ from hames.kernel.scope import Scope
 from hames.services import Services
 from hames.workflows.task import TaskRun, describe_task, retries_around, skip
 
+MAX_NESTING = 16
+# A workflow that calls itself twice doubles in width at each level, long before it reaches `MAX_NESTING`.
+WIDE_NESTING, MAX_WIDTH = 5, 2000
+
 
 class Ended(NamedTuple):
     node: Node
@@ -44,7 +48,7 @@ class Scheduling:
         return [self._graph.nodes[name] for name, unmet in self._unmet.items() if not unmet]
 
     def record(self, ended: Ended) -> list[Node]:
-        """Returns the tasks that this makes ready."""
+        """Record that a task ended, and return the tasks that are now ready. Each edge is visited only once."""
         task = ended.node.task
         self.values[task.name] = ended.value
         if ended.status == "skipped":
@@ -74,14 +78,9 @@ def _choices(value: Json) -> Iterator[str]:
             yield from (step for step in steps if isinstance(step, str))
 
 
-MAX_NESTING = 16
-# A workflow that calls itself twice doubles at each level, long before any branch of it is too deep.
-WIDE_NESTING, MAX_WIDTH = 5, 2000
-
-
 async def run_workflow(services: Services, scope: Scope, spec: WorkflowSpec, params: JsonObject) -> Finish:
-    """`spec` has no problems, and `params` are checked."""
-    if refusal := _past_limits(scope, spec.name):
+    """The caller must already have checked `spec` and `params`."""
+    if refusal := _nesting_error(scope, spec.name):
         return Finish(error=refusal)
     if budget := spec.dag.budget:
         scope.limit_budget(tokens=budget.tokens, usd=budget.usd)
@@ -97,12 +96,11 @@ async def run_workflow(services: Services, scope: Scope, spec: WorkflowSpec, par
     return Finish(output)
 
 
-def _past_limits(scope: Scope, name: str) -> StepError | None:
+def _nesting_error(scope: Scope, name: str) -> StepError | None:
     depth = scope.path.count("/") + 1
     if depth > MAX_NESTING:
-        return StepError(
-            f"workflow {name!r} is nested more than {MAX_NESTING} deep, which is the limit", code="too_deep"
-        )
+        message = f"workflow {name!r} is nested more than {MAX_NESTING} deep, which is the limit"
+        return StepError(message, code="too_deep")
     if depth > WIDE_NESTING and scope.run.branch_count > MAX_WIDTH:
         message = f"workflow {name!r} is nested {depth} deep, where the limit is {MAX_WIDTH:,} tasks under way at once"
         return StepError(message, code="too_deep")
@@ -115,61 +113,59 @@ class _WorkflowRun:
         self._root = root
         self._state = root.run.state
         self._graph = spec.graph
-        self._progress = Scheduling(self._graph, params)
+        self._scheduling = Scheduling(self._graph, params)
 
     async def run(self, scope: Scope) -> Json:
-        progress = self._progress
-        ready = progress.first()
+        scheduling = self._scheduling
+        ready = scheduling.first()
         async with scope.branches() as running:
             while ready or running:
-                if len(ready) == 1 and not running:  # nothing runs beside it, so it needs no branch of its own
+                if len(ready) == 1 and not running:  # A task that runs alone needs no branch of its own.
                     ended = await self._run_task(ready[0], scope)
                 else:
                     for node in ready:
                         running.start(partial(self._run_task, node))
                     ended = await running.next()
-                ready = progress.record(ended)
+                ready = scheduling.record(ended)
         for name, role in self._graph.handlers.items():
             if role == "reminder":
                 await self.close_handler(scope, name)
         return await off_loop(self._output)
 
     async def close_handler(self, scope: Scope, name: str) -> None:
-        """Show it as skipped, unless it has run."""
+        """Mark a reminder or failure handler as skipped, unless it has already run."""
         with contextlib.suppress(StepError):
             await scope.child(name, skip, type=self._graph.nodes[name].task.type)
 
     async def handle_failure(self, name: str, error: HamesError) -> None:
-        """The handler's own failure is recorded, and the workflow still fails for its first reason."""
+        """Run the `on_failure` task. If it fails too, that is recorded, but the workflow keeps its original error."""
         scope, node = self._root, self._graph.nodes[name]
         await scope.wait_for_resolutions()
         name = self._name_since_retry(name)
-        # Recorded, since a resume may stop the tasks beside the failed one at another point.
-        seen = scope.decide(
-            f"{name}:seen",
-            lambda: {
-                "error": describe_error(error_to_json(error, scope.path)),
-                "tasks": self._tasks(self._graph.nodes),
-            },
-        )
+
+        def snapshot() -> JsonObject:
+            return {"error": describe_error(error_to_json(error, scope.path)), "tasks": self._tasks(self._graph.nodes)}
+
+        # Record what the handler sees, because a resume may stop the other tasks at a different point.
+        seen = scope.decide(f"{name}:seen", snapshot)
         for source in node.bindings.values():
             if source in seen["tasks"] and seen["tasks"][source]["status"] in ("succeeded", "degraded"):
-                self._progress.values[source] = await scope.run.output_at(self._path(source))
+                self._scheduling.values[source] = await scope.run.output_at(self._path(source))
         with contextlib.suppress(StepError):
             await self._task_run(node, {"run": scope.run.facts() | seen}).run(scope, name)
 
     async def _run_task(self, node: Node, scope: Scope, item: JsonObject | None = None) -> Ended:
         name = node.task.name
-        if self._progress.skips(node):
+        if self._scheduling.skips(node):
             return Ended(node, *await scope.child(name, skip, type=node.task.type))
         more = {"run": self._run_facts(node.dependencies)} if node.reads_run else {}
         return Ended(node, *await self._task_run(node, more | (item or {})).run(scope, name))
 
     def _task_run(self, node: Node, more_names: JsonObject) -> TaskRun:
-        return TaskRun(self._services, self._graph, node.task, self._progress.names(node) | more_names, self._remind)
+        return TaskRun(self._services, self._graph, node.task, self._scheduling.names(node) | more_names, self._remind)
 
     async def _remind(self, scope: Scope, name: str, item: JsonObject) -> None:
-        """Each reminder is recorded inside its wait, which goes on if it fails. The first gives the task its status."""
+        """Run a reminder inside its wait, which continues even if it fails. The first one sets the task's status."""
         node = self._graph.nodes[name]
         try:
             status = (await self._run_task(node, scope, item)).status
@@ -181,11 +177,11 @@ class _WorkflowRun:
             marker.mark(status)
 
         if status != "skipped":
-            among_tasks = self._root.on_branch_of(scope)
-            await among_tasks.child(name, show_status, type=node.task.type)
+            workflow_scope = self._root.on_branch_of(scope)
+            await workflow_scope.child(name, show_status, type=node.task.type)
 
     def _output(self) -> Json:
-        graph, values = self._graph, self._progress.values
+        graph, values = self._graph, self._scheduling.values
         tasks = {name: values.get(name) for name in graph.nodes}
         if graph.output is None:
             return tasks

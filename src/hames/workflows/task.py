@@ -1,4 +1,4 @@
-"""Runs one task. The keys that any task takes nest around its performer, from the outside in:
+"""Runs one task. The keys that all task types share wrap the task's performer in this order, outermost first:
 
     for_each > on_error > retries > condition > timeout > assert > repeat_until > approval > remind
 
@@ -28,6 +28,8 @@ from hames.services import Services
 from hames.tools.approvals import require_approval
 from hames.workflows.performers import PERFORMERS, STEP, TaskInput, only_reads
 
+TRY = ":try"  # The inner scope that a task's `fallback` and `retries` apply to.
+
 
 async def skip(scope: Scope) -> None:
     scope.mark("skipped")
@@ -39,12 +41,12 @@ class TaskRun:
     graph: Graph
     task: Task
     names: JsonObject
-    remind: Callable[[Scope, str, JsonObject], Awaitable[None]]  # runs the named task, given a wait's item and index
+    remind: Callable[[Scope, str, JsonObject], Awaitable[None]]  # Runs a reminder, given the wait's item and index.
 
     def run(self, scope: Scope, name: str) -> Awaitable[Finished]:
-        return self._recorded(scope, name, self._with_fallback if self.task.for_each is None else self._for_each)
+        return self._in_child_scope(scope, name, self._with_fallback if self.task.for_each is None else self._for_each)
 
-    async def _recorded(self, scope: Scope, name: str, body: Body[Json]) -> Finished:
+    async def _in_child_scope(self, scope: Scope, name: str, body: Body[Json]) -> Finished:
         try:
             return await scope.child(name, body, type=self.task.type)
         except StepError:
@@ -63,8 +65,8 @@ class TaskRun:
         return await scope.gather(bodies, concurrency=self.task.concurrency)
 
     async def _item(self, index: int, item: Json, scope: Scope) -> Json:
-        one = replace(self, names=self.names | {"item": item, "index": index})
-        return (await self._recorded(scope, f"[{index}]", one._with_fallback)).value
+        item_run = replace(self, names=self.names | {"item": item, "index": index})
+        return (await self._in_child_scope(scope, f"[{index}]", item_run._with_fallback)).value
 
     async def _with_fallback(self, scope: Scope) -> Json:
         task = self.task
@@ -90,7 +92,7 @@ class TaskRun:
         try:
             return await scope.limit_time(None if PERFORMERS[task.type].is_call else task.timeout, self._asserted)
         except StepError as error:
-            # An error with a path is a failed step's, such as that of a tool whose own code is "rejected".
+            # An error with a path comes from a failed step, such as a tool whose own error code is "rejected".
             if error.code != "rejected" or error.path is not None:
                 raise
             return await skip(scope)
@@ -99,15 +101,15 @@ class TaskRun:
         task = self.task
         for tries in count(1):
             output = await (self._perform(scope, self.names) if task.repeat_until is None else self._repeat(scope))
-            if task.assertion is None or await off_loop(guard, task.assertion, self._judging(output)):
+            if task.assertion is None or await off_loop(guard, task.assertion, self._with_output(output)):
                 return output
             if tries >= self._tries_allowed(scope):
                 break
-        message = task.assert_message and await off_loop(render_text, task.assert_message, self._judging(output))
+        message = task.assert_message and await off_loop(render_text, task.assert_message, self._with_output(output))
         raise StepError(message or f"assert failed: {as_text(task.assertion)}", code="assert_failed")
 
     def _tries_allowed(self, scope: Scope) -> int:
-        """A read whose result fails its `assert` is made again: `retries` times, and afresh when the run is retried."""
+        """A read-only task that fails its `assert` gets `retries` more tries. Retrying the run renews its tries."""
         if not only_reads(self.services, self.task):
             return 1
         errors = [event.data["error"] for event in retries_around(scope.run.state, scope.path)]
@@ -118,14 +120,13 @@ class TaskRun:
         task, output = self.task, None
         for _ in range(task.max_repeats):
             output = await self._perform(scope.within(":round"), self.names | {task.name: output})
-            if await off_loop(guard, task.repeat_until, self._judging(output)):
+            if await off_loop(guard, task.repeat_until, self._with_output(output)):
                 return output
-        message = (
-            f"after {task.max_repeats} rounds (max_repeats) it is still not true that {as_text(task.repeat_until)}"
-        )
+        until = as_text(task.repeat_until)
+        message = f"after {task.max_repeats} rounds (max_repeats) it is still not true that {until}"
         raise StepError(message, code="max_repeats")
 
-    def _judging(self, output: Json) -> JsonObject:
+    def _with_output(self, output: Json) -> JsonObject:
         return self.names | {"output": output, self.task.name: output}
 
     async def _perform(self, scope: Scope, names: JsonObject) -> Json:
@@ -152,7 +153,7 @@ class TaskRun:
         pause_s = reminder.after or reminder.every
         while pause_s:
             await scope.sleep(":remind", pause_s, hidden=True)
-            # After a time with no worker up, a reminder can come due together with the end of its wait.
+            # If no worker was running for a while, a reminder can come due just as its wait times out.
             if scope.decide(":due", partial(_still_waits, scope)):
                 await self.remind(scope, reminder.task, item)
             pause_s = reminder.every
@@ -161,9 +162,6 @@ class TaskRun:
 def _still_waits(scope: Scope) -> bool:
     wait = scope.run.state.waits.get(scope.path + STEP)
     return wait is not None and scope.run.clock.now() < (wait.data["until"] or math.inf)
-
-
-TRY = ":try"  # the scope inside a task that its fallback or its retries stand around
 
 
 def describe_task(state: RunState, path: str) -> JsonObject:
@@ -177,7 +175,7 @@ def describe_task(state: RunState, path: str) -> JsonObject:
 
 
 def retries_around(state: RunState, path: str) -> list[Event]:
-    """Each time that this scope, one around it or the whole run was retried."""
+    """The retry events of this scope, the scopes around it and the whole run."""
     return [event for scope in {"", *paths.ancestors(path), path} for event in state.retries.get(scope, ())]
 
 

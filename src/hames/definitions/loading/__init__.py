@@ -1,1 +1,1 @@
-"""From a project's files to checked definitions."""
+"""Loads a project's files and turns them into checked definitions."""

@@ -1,4 +1,4 @@
-"""TOML, YAML and JSON text as plain JSON, with the line that each key stands on."""
+"""Parses TOML, YAML and JSON into plain JSON, and finds the line of each key for error messages."""
 
 import functools
 import json
@@ -17,7 +17,11 @@ from hames.errors import DefinitionError, Problem
 from hames.journal.values import Json
 
 _DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[A-Za-z0-9_-]++|"[^"\n.]*+"|'[^'\n.]*+')[ \t]*+)++""")
-_HOPELESS_DOTS = 1000
+_MAX_KEY_DOTS = 1000
+_STRING = r'''"""(?:[^\\]|\\.)*?"{3,5}|\'\'\'.*?\'{3,5}|"(?:[^"\\]|\\.)*+"|'[^']*'|\#[^\n]*'''
+_KEY = r"""(?:[\w \t.-]|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*')++"""
+_START = re.compile(rf"(?:\s|#[^\n]*)*+(?:(?P<open>\[\[?)(?P<table>{_KEY})\]\]?|(?P<key>{_KEY})=)")
+_VALUE_PART = re.compile(rf"{_STRING}|[\[\]{{}}\n]", re.S)
 
 
 @dataclass
@@ -36,7 +40,7 @@ class Document:
         return self.find_lines()
 
     def _spell(self, location: Location) -> str:
-        """An entry of a list goes by its name, if it has one: `tasks[rate].model`."""
+        """Format a location. A list entry is shown by its name if it has one, as in `tasks[rate].model`."""
         text = ""
         for length, part in enumerate(location, 1):
             name = value_at(self.content, (*location[:length], "name"))
@@ -57,7 +61,7 @@ def value_at(content: Json, location: Location, otherwise: Any = None) -> Any:
 
 
 def parse_document(path: str, text: str) -> Document:
-    """The format goes by the end of `path`. Raises a `DefinitionError`."""
+    """Parse `text` in the format that the extension of `path` indicates, or raise a `DefinitionError`."""
     try:
         content, find_lines = _parse(path, text)
         return Document(path, _as_json(content, ()), find_lines)
@@ -70,14 +74,14 @@ def parse_document(path: str, text: str) -> Document:
 
 def _parse(path: str, text: str) -> tuple[Any, Callable[[], dict[Location, int]]]:
     if path.lower().endswith((".yaml", ".yml")):
-        from hames.definitions.loading.yaml import parse_yaml  # slow to import, and many projects have no YAML
+        from hames.definitions.loading.yaml import parse_yaml  # It is slow to import, and many projects have no YAML.
 
         return parse_yaml(text)
     try:
         if path.lower().endswith(".toml"):
-            if any(key[0].count(".") > _HOPELESS_DOTS for key in _DOTTED_KEY.finditer(text)):
-                raise RecursionError  # tomllib would take minutes over it
-            return tomllib.loads(text, parse_float=Decimal), lambda: toml_lines(text)
+            if any(key[0].count(".") > _MAX_KEY_DOTS for key in _DOTTED_KEY.finditer(text)):
+                raise RecursionError  # tomllib would take minutes to parse such a key.
+            return tomllib.loads(text, parse_float=Decimal), lambda: _toml_lines(text)
         return json.loads(text), dict
     except json.JSONDecodeError as error:
         raise Malformed(f"not valid JSON: {error.msg}", error.lineno, error.colno) from None
@@ -101,23 +105,18 @@ def _as_json(value: Any, location: Location) -> Json:
     return value.isoformat() if isinstance(value, date | time) else value
 
 
-_STRING = r'''"""(?:[^\\]|\\.)*?"{3,5}|\'\'\'.*?\'{3,5}|"(?:[^"\\]|\\.)*+"|'[^']*'|\#[^\n]*'''
-_KEY = r"""(?:[\w \t.-]|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*')++"""
-_START = re.compile(rf"(?:\s|#[^\n]*)*+(?:(?P<open>\[\[?)(?P<table>{_KEY})\]\]?|(?P<key>{_KEY})=)")
-_VALUE_PART = re.compile(rf"{_STRING}|[\[\]{{}}\n]", re.S)
-
-
-def toml_lines(text: str) -> dict[tuple[str | int, ...], int]:
-    lines: dict[tuple[str | int, ...], int] = {}
-    lengths: dict[tuple[str | int, ...], int] = {}  # of each array of tables so far
-    table: tuple[str | int, ...] = ()
+def _toml_lines(text: str) -> dict[Location, int]:
+    """Find the line of each key in valid TOML, since tomllib does not report positions."""
+    lines: dict[Location, int] = {}
+    lengths: dict[Location, int] = {}  # The length so far of each array of tables.
+    table: Location = ()
     position, line = 0, 1
     while start := _START.match(text, position):
         line += start[0].count("\n")
         if start["key"]:
-            location = (*table, *_keys(start["key"]))
+            location = (*table, *_split_key(start["key"]))
         else:
-            location = table = _enter(_keys(start["table"]), start["open"] == "[[", lengths)
+            location = table = _table_location(_split_key(start["table"]), start["open"] == "[[", lengths)
         for length in range(1, len(location) + 1):
             lines.setdefault(location[:length], line)
         position = _end_of_value(text, start.end()) if start["key"] else start.end()
@@ -125,7 +124,7 @@ def toml_lines(text: str) -> dict[tuple[str | int, ...], int]:
     return lines
 
 
-def _keys(dotted: str) -> list[str]:
+def _split_key(dotted: str) -> list[str]:
     if re.fullmatch(r"[\w \t-]+", dotted):
         return [dotted.strip()]
     keys, table = [], tomllib.loads(f"{dotted} = 0")
@@ -135,8 +134,8 @@ def _keys(dotted: str) -> list[str]:
     return keys
 
 
-def _enter(keys: list[str], is_array: bool, lengths: dict[tuple[str | int, ...], int]) -> tuple[str | int, ...]:
-    location: tuple[str | int, ...] = ()
+def _table_location(keys: list[str], is_array: bool, lengths: dict[Location, int]) -> Location:
+    location: Location = ()
     for count, key in enumerate(keys, 1):
         location = (*location, key)
         if is_array and count == len(keys):

@@ -1,4 +1,4 @@
-"""`${NAME}` and `${NAME:-default}` in definitions. What they put in is never expanded or rendered again."""
+"""Expands `${NAME}` and `${NAME:-default}` in definitions. The inserted values are never expanded or rendered."""
 
 import io
 import json
@@ -12,7 +12,7 @@ from hames.journal.secrets import MIN_SECRET_CHARS
 
 _VARIABLE = re.compile(r"\$(?P<escaped>\$)?(?P<rest>\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\})", re.A)
 _SLOT = re.compile("\0(\\d+)\0")
-_TELLING_CHARS = 24
+_REVEALING_CHARS = 24
 _SCALAR = re.compile(r"-?\d+(\.\d+)?|true|false")
 
 
@@ -29,7 +29,7 @@ class Expanded(str):
         return text
 
     def as_template(self) -> str:
-        """The same text, with those parts spelled so that a template takes them as data."""
+        """The same text, with the environment's values escaped so that a template treats them as data."""
         return "".join(map(self._fill_part, split(self._outline)))
 
     def _fill_part(self, part: str | Tag) -> str:
@@ -41,15 +41,15 @@ class Expanded(str):
 
 
 class Environment:
-    """The process's variables over those of a .env file. `secrets` holds the ones that were asked for.
+    """The process's variables, which override those of a .env file. `secrets` holds the variables that were used.
 
-    With `makes_up`, a variable that is not set gets a value all the same. That is for a replay, which sends nothing:
-    the value fits where a URL or a key is expected, and a request holds it as the `${NAME}` that was recorded.
+    With `for_replay`, an unset variable gets a made-up value, which is safe because a replay sends nothing. The value
+    is valid as a URL or a key, and masking turns it back into the `${NAME}` that was recorded.
     """
 
-    def __init__(self, dotenv: str = "", *, makes_up: bool = False) -> None:
-        self.made_up: dict[str, str] = {}  # each name, and what to tell if its value does not fit
-        self._makes_up = makes_up
+    def __init__(self, dotenv: str = "", *, for_replay: bool = False) -> None:
+        self.made_up: dict[str, str] = {}  # For each made-up variable, the error to show if its value is invalid.
+        self._for_replay = for_replay
         self._values = {**_parse_dotenv(dotenv), **os.environ}
         self.secrets: dict[str, str] = {}
 
@@ -74,7 +74,7 @@ class Environment:
             return default
         if value is None:
             message = f"${{{name}}} is not set; set it in the environment or .env, or write ${{{name}:-default}}"
-            if not self._makes_up:
+            if not self._for_replay:
                 raise ValueError(message)
             value, self.made_up[name] = f"http://{name}.invalid", message
         self.secrets[name] = value
@@ -82,9 +82,9 @@ class Environment:
 
 
 def without_secrets(message: str, secrets: dict[str, str]) -> str:
-    """A message may quote a value cut short or in another case, so any long enough start of a secret is masked."""
+    """Mask secrets in a message. It may truncate them or change their case, so long prefixes are masked too."""
     for name, value in secrets.items():
-        for length in range(min(len(value), len(message)), min(len(value), _TELLING_CHARS) - 1, -1):
+        for length in range(min(len(value), len(message)), min(len(value), _REVEALING_CHARS) - 1, -1):
             if length >= MIN_SECRET_CHARS and value[:length].lower() in message.lower():
                 message = re.sub(re.escape(value[:length]), f"${{{name}}}", message, flags=re.I)
     return message

@@ -1,13 +1,10 @@
-"""Places in a definition file, and what all of its parsers share."""
+"""Locations in a definition file, and what the file parsers share."""
 
 from collections.abc import Iterator
 from typing import TypeAlias
 
 Location: TypeAlias = tuple[str | int, ...]
-
-
 Findings: TypeAlias = Iterator[tuple[Location, str]]
-
 
 MAX_NESTING = 64
 
@@ -20,5 +17,5 @@ class Malformed(Exception):
 
 
 def is_version(location: Location) -> bool:
-    """A version is text as it is written: as a number, 1.10 would be 1.1."""
+    """Whether a location holds a version. Versions are read as text, because the number 1.10 would become 1.1."""
     return location in (("version",), ("dag", "version"), ("agent", "version"))

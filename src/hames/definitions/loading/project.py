@@ -1,4 +1,4 @@
-"""A project folder: its workflows, agents and tools, and all that is wrong with them."""
+"""Loads the workflows, agents and tools in a project folder, and finds their problems."""
 
 import itertools
 import os
@@ -23,44 +23,47 @@ from hames.errors import DefinitionError, Problem
 
 Definition: TypeAlias = WorkflowSpec | AgentSpec | ToolSpec
 
-# For each folder: what its files hold, and the table with their name and version.
+# For each folder: the spec class of its files, and the table that holds their name and version.
 KINDS: dict[str, tuple[type[Definition], Location]] = {
     "workflows": (WorkflowSpec, ("dag",)),
     "agents": (AgentSpec, ("agent",)),
     "tools": (ToolSpec, ()),
 }
 DEFINITION_SUFFIXES = (".toml", ".yaml", ".yml")
+_TASK_HEADER = re.compile(r"^[ \t]*+\[\[[ \t]*+tasks[ \t]*+\]\]", re.MULTILINE)
 
 
 class Project:
-    """The registries hold the sound definitions. Those with `problems` are only kept to be checked further."""
+    """The registries hold only valid definitions. Files with problems are kept only so that checks can continue."""
 
     def __init__(self, folder: Path, settings: Settings, snapshot: Mapping[str, str] | None = None) -> None:
-        """Reads the folder or, given a run's snapshot of `sources`, no file but .env."""
+        """Read the folder. Given a run's snapshot of `sources`, read that instead, and only .env from the disk."""
         self.folder = folder
         self.settings = settings
         environment, sources = read_environment(folder, for_replay=settings.for_replay), Sources(folder, snapshot)
         paths = _definition_paths(_files(folder) if snapshot is None else snapshot)
-        self.readings = _without_attachments([_read(path, sources, environment) for path in paths], sources)
+        files = [_read(path, sources, environment) for path in paths]
+        # An OpenAPI document may sit beside the tool that names it, and is not a broken definition.
+        self.files = [file for file in files if not (file.problems and file.document.path in sources.attached)]
         self.sources = sources.texts
         self.secrets = environment.secrets
-        _report_duplicates(self.readings)
-        sound = [reading.spec for reading in self.readings if not reading.problems]
-        self.workflows = Registry(spec for spec in sound if isinstance(spec, WorkflowSpec))
-        self.agents = Registry(spec for spec in sound if isinstance(spec, AgentSpec))
-        self.tools = Registry(spec for spec in sound if isinstance(spec, ToolSpec))
+        _report_duplicates(self.files)
+        valid = [file.spec for file in self.files if not file.problems]
+        self.workflows = Registry(spec for spec in valid if isinstance(spec, WorkflowSpec))
+        self.agents = Registry(spec for spec in valid if isinstance(spec, AgentSpec))
+        self.tools = Registry(spec for spec in valid if isinstance(spec, ToolSpec))
 
     @property
     def problems(self) -> list[Problem]:
-        """What is wrong within single files."""
-        return [problem for reading in self.readings for problem in reading.problems]
+        """The problems found within single files. `check_project` also checks references between files."""
+        return [problem for file in self.files for problem in file.problems]
 
     def file_of(self, spec: object) -> str:
-        return next((reading.document.path for reading in self.readings if reading.spec is spec), "")
+        return next((file.document.path for file in self.files if file.spec is spec), "")
 
 
 def load_project(folder: Path, settings: Settings, sources: Mapping[str, str] | None = None) -> Project:
-    """A project whose every file is sound, or a `DefinitionError`."""
+    """Load a project, or raise a `DefinitionError` if any file has a problem."""
     project = Project(folder, settings, sources)
     if project.problems:
         raise DefinitionError(project.problems)
@@ -68,23 +71,23 @@ def load_project(folder: Path, settings: Settings, sources: Mapping[str, str] | 
 
 
 def check_project(project: Project, known: Known) -> tuple[list[Problem], list[Problem]]:
-    """The problems, those within single files included, and the warnings."""
-    broken = [reading.document for reading in project.readings if reading.problems]
+    """Return all problems, both within files and between them, and the warnings."""
+    broken = [file.document for file in project.files if file.problems]
     refs = {kind: {*getattr(known, kind), *_possible_refs(broken, kind)} for kind in KINDS}
     known = Known(**refs, models=known.models)
     problems, warnings, calls = [], [], CallGraph(project.workflows)
-    for reading in project.readings:
-        document, spec = reading.document, reading.spec
-        found = [each for each in (spec.problems(known) if spec else ()) if not reading.is_consequence(*each)]
+    for file in project.files:
+        document, spec = file.document, file.spec
+        found = [each for each in (spec.problems(known) if spec else ()) if not file.is_consequence(*each)]
         found += calls.endless(spec) if isinstance(spec, WorkflowSpec) else ()
-        problems += by_line(reading.problems + describe(document, found, project.secrets))
-        if spec and not (found or reading.problems):
+        problems += by_line(file.problems + describe(document, found, project.secrets))
+        if spec and not (found or file.problems):
             warnings += describe(document, spec.warnings(), project.secrets)
     return problems, warnings
 
 
 def python_files(folder: Path) -> list[Path]:
-    """A script that a tool runs as its `command` is left out: it belongs in the sandbox, not in the worker."""
+    """The Python files to import. A script that a tool runs as its `command` is left out: it runs in the sandbox."""
     files = _files(folder)
     found = [folder / path for path in files if path.endswith(".py")]
     scripts = command_scripts(folder, _definition_paths(files)) if found else ()
@@ -92,7 +95,7 @@ def python_files(folder: Path) -> list[Path]:
 
 
 def _files(folder: Path) -> list[str]:
-    """All in the three folders and below them, less names that start with `_` or `.`."""
+    """Every file under the definition folders, except files and folders whose names start with `_` or `.`."""
     found = []
     for kind in KINDS:
         for parent, folders, names in os.walk(folder / kind):
@@ -112,24 +115,19 @@ def _definition_paths(paths: Iterable[str]) -> list[str]:
 def _read(path: str, sources: Sources, environment: Environment) -> ParsedFile[Any]:
     try:
         if path.startswith("workflows/"):
-            refuse_too_many_tasks(path, sources.read(path))
+            _refuse_too_many_tasks(path, sources.read(path))
         document = sources.parse(path)
     except DefinitionError as error:
         return ParsedFile(Document(path, None), problems=error.problems)
     return validate(KINDS[_kind(document)][0], document, environment, Origin(path, sources))
 
 
-def _without_attachments(readings: list[ParsedFile[Any]], sources: Sources) -> list[ParsedFile[Any]]:
-    """An OpenAPI document may lie beside the tool that names it."""
-    return [reading for reading in readings if not (reading.problems and reading.document.path in sources.attached)]
-
-
-def _report_duplicates(readings: list[ParsedFile[Any]]) -> None:
-    """Workflows and agents are started by name alone, so they share their names."""
+def _report_duplicates(files: list[ParsedFile[Any]]) -> None:
+    """Workflows and agents are started by name alone, so they share one namespace."""
     first_of_version: dict[tuple[bool, str, str | None], Document] = {}
     first_of_name: dict[tuple[bool, str], Document] = {}
-    for reading in readings:
-        document, spec = reading.document, reading.spec
+    for file in files:
+        document, spec = file.document, file.spec
         if spec is None:
             continue
         is_tool = isinstance(spec, ToolSpec)
@@ -139,11 +137,11 @@ def _report_duplicates(readings: list[ParsedFile[Any]]) -> None:
             other = namesake
         if other is not document:
             message = f"duplicate name: {other.path} defines {spec.name!r} too"
-            reading.problems.append(document.problem((*KINDS[_kind(document)][1], "name"), message))
+            file.problems.append(document.problem((*KINDS[_kind(document)][1], "name"), message))
 
 
 def _possible_refs(documents: list[Document], kind: str) -> Iterator[str]:
-    """A file that is broken must not make every use of it look wrong too."""
+    """The names that broken files may define, so that references to them are not reported as problems too."""
     for document in documents:
         if _kind(document) == kind:
             table = value_at(document.content, KINDS[kind][1])
@@ -156,14 +154,11 @@ def _kind(document: Document) -> str:
     return document.path.partition("/")[0]
 
 
-# Refuses a workflow file at the first task too many, since parsing all of a large one takes many seconds.
-#
-# Whatever is in doubt here, such as a syntax error or an inline array in TOML, is left to the parser and the spec.
+def _refuse_too_many_tasks(path: str, text: str) -> None:
+    """Stop at the first task over the limit, because parsing the whole of a large file takes many seconds.
 
-_TASK_HEADER = re.compile(r"^[ \t]*+\[\[[ \t]*+tasks[ \t]*+\]\]", re.MULTILINE)
-
-
-def refuse_too_many_tasks(path: str, text: str) -> None:
+    Unclear cases, such as a syntax error or an inline array in TOML, are left to the parser and the spec.
+    """
     if line := _excess_in_toml(path, text) if path.lower().endswith(".toml") else _excess_in_yaml(text):
         raise DefinitionError([Problem(path, f"line {line}, tasks", TOO_MANY_TASKS)])
 
@@ -171,14 +166,14 @@ def refuse_too_many_tasks(path: str, text: str) -> None:
 def _excess_in_toml(path: str, text: str) -> int | None:
     if header := next(itertools.islice(_TASK_HEADER.finditer(text), MAX_TASKS, None), None):
         start = text[: header.end()]
-        with suppress(DefinitionError):  # some of the headers may stand inside a string
+        with suppress(DefinitionError):  # Some of the matched headers may be inside a string.
             if value_at(parse_document(path, start).content, ("tasks", MAX_TASKS)) is not None:
                 return start.count("\n") + 1
     return None
 
 
 def _excess_in_yaml(text: str) -> int | None:
-    if text.count("-") + text.count(",") < MAX_TASKS:  # each entry of a list takes one or the other
+    if text.count("-") + text.count(",") < MAX_TASKS:  # Every list entry needs a dash or a comma.
         return None
     from ruamel.yaml import YAML, events
     from ruamel.yaml.error import YAMLError

@@ -1,4 +1,4 @@
-"""The text of a project's files, from disk or from a run's snapshot, and fields that name a further file."""
+"""Reads a project's files from disk or from a run's snapshot, and defines the fields that name another file."""
 
 import posixpath
 import shlex
@@ -24,7 +24,7 @@ class Sources:
 
     def __init__(self, folder: Path, snapshot: Mapping[str, str] | None = None) -> None:
         self.texts = dict(snapshot or {})
-        self.attached: set[str] = set()  # the files that definitions name
+        self.attached: set[str] = set()  # The files that definitions refer to.
         self._folder = folder if snapshot is None else None
         self._documents: dict[str, Document] = {}
 
@@ -50,7 +50,7 @@ class Origin:
 
     @property
     def folder(self) -> str:
-        """Relative to the project."""
+        """The file's folder, relative to the project."""
         return posixpath.dirname(self.path) or "."
 
     def resolve(self, path: str) -> str:
@@ -58,9 +58,9 @@ class Origin:
 
 
 def read_environment(folder: Path, *, for_replay: bool = False) -> Environment:
-    # A folder called .env is somebody's virtual environment.
+    # A directory named .env is a Python virtual environment, so it is ignored.
     dotenv = _read_text(folder, ".env", MAX_FILE_BYTES) if (folder / ".env").is_file() else ""
-    return Environment(dotenv, makes_up=for_replay)
+    return Environment(dotenv, for_replay=for_replay)
 
 
 def _read_text(folder: Path, path: str, max_bytes: int) -> str:
@@ -106,16 +106,13 @@ def _read_document(path: Any, info: ValidationInfo) -> Document:
         raise ValueError(error.message) from None
 
 
-# Users write a path, and the field holds what is in the file. `${NAME}` means nothing there.
+# Users write a path, and the field holds that file's content. `${NAME}` is not expanded in the content.
 FileTemplate: TypeAlias = Annotated[str, BeforeValidator(_read_template)]
 FileDocument: TypeAlias = Annotated[Document, PlainValidator(_read_document, json_schema_input_type=str)]
 
 
-_COMMAND_KEYS = ("command", "mcp")
-
-
 def command_scripts(folder: Path, definitions: Iterable[str]) -> set[Path]:
-    """What the words of these files' commands name. A file's faults are reported when it is loaded, and not here."""
+    """The paths that the commands in these tool files mention. Errors are ignored, since loading reports them."""
     sources, named = Sources(folder), set()
     for path in definitions:
         with suppress(DefinitionError, ValueError):
@@ -125,6 +122,6 @@ def command_scripts(folder: Path, definitions: Iterable[str]) -> set[Path]:
 
 
 def _words(content: object) -> list[str]:
-    commands = [value_at(content, (key,)) for key in _COMMAND_KEYS]
+    commands = [value_at(content, (key,)) for key in ("command", "mcp")]
     lists = [shlex.split(command) if isinstance(command, str) else command for command in commands]
     return [word for words in lists if isinstance(words, list) for word in words if isinstance(word, str)]

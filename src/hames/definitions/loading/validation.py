@@ -1,4 +1,4 @@
-"""Turns a document into a spec, or into every problem that it has, in words for its author."""
+"""Validates a document into a spec, and describes all of its problems in words meant for the file's author."""
 
 import re
 import typing
@@ -39,7 +39,7 @@ _WORDING = {
 
 @dataclass
 class ParsedFile(Generic[Model]):
-    """If there are `problems`, `spec` is what is left without the bad keys. It serves to find more, never to run."""
+    """If there are `problems`, `spec` lacks the bad keys. Use it only to find more problems, never to run."""
 
     document: Document
     spec: Model | None = None
@@ -47,7 +47,7 @@ class ParsedFile(Generic[Model]):
     left_out: list[Location] = field(default_factory=list)
 
     def is_consequence(self, location: Location, message: str) -> bool:
-        """Whether a finding about `spec` may only be due to a key that was left out."""
+        """Whether a finding about `spec` might be caused only by a key that was left out."""
         return any(
             location[: len(gap)] == gap or (location[: len(gap) - 1] == gap[:-1] and str(gap[-1]) in message)
             for gap in self.left_out
@@ -55,27 +55,26 @@ class ParsedFile(Generic[Model]):
 
 
 def validate(model: type[Model], document: Document, environment: Environment, origin: Origin) -> ParsedFile[Model]:
-    reading: ParsedFile[Model] = ParsedFile(document)
+    parsed: ParsedFile[Model] = ParsedFile(document)
     unset: dict[Location, str] = {}
     content = _expand({} if document.content is None else document.content, (), environment, unset)
     found = dict(unset)
     for _ in range(MAX_REPAIRS):
         try:
-            reading.spec = model.model_validate(content, context=origin)
+            parsed.spec = model.model_validate(content, context=origin)
             break
         except ValidationError as error:
             details = error.errors(include_url=False)[:MAX_PROBLEMS]
         mistakes = list(_mistakes(model, content, details))
-        fresh = [
-            each for each in mistakes if not (each.is_implied or reading.is_consequence(each.location, each.message))
-        ]
+        direct = [each for each in mistakes if not each.is_implied]
+        fresh = [each for each in direct if not parsed.is_consequence(each.location, each.message)]
         found = _by_location(fresh) | found
-        for mistake in mistakes:
-            reading.left_out += _repair(content, mistake)
+        for mistake in direct:
+            parsed.left_out += _repair(content, mistake)
     found = {location: _made_up_at(document, location, environment) or message for location, message in found.items()}
-    reading.problems = by_line(describe(document, found.items(), environment.secrets))
-    reading.left_out += unset
-    return reading
+    parsed.problems = by_line(describe(document, found.items(), environment.secrets))
+    parsed.left_out += unset
+    return parsed
 
 
 def describe(document: Document, findings: Iterable[tuple[Location, str]], secrets: dict[str, str]) -> list[Problem]:
@@ -87,7 +86,7 @@ def by_line(problems: list[Problem]) -> list[Problem]:
 
 
 def _made_up_at(document: Document, location: Location, environment: Environment) -> str | None:
-    """A value that was made up and does not fit is no fault of the file's."""
+    """If the value here uses a made-up variable, return a message that blames the unset variable and not the file."""
     written = str(value_at(document.content, location)) if environment.made_up else ""
     return next((message for name, message in environment.made_up.items() if f"${{{name}}}" in written), None)
 
@@ -108,8 +107,8 @@ def _expand(value: Json, location: Location, environment: Environment, unset: di
 class _Mistake:
     location: Location
     message: str
-    meant: str | None = None  # the key that a misspelt one stands for
-    is_implied: bool = False  # a key is missing because it is misspelt
+    meant: str | None = None  # The key that the author probably meant, if this one is misspelt.
+    is_implied: bool = False  # True if a key is reported as missing only because it is misspelt.
 
 
 def _mistakes(model: type[BaseModel], content: Json, details: list[ErrorDetails]) -> Iterator[_Mistake]:
@@ -126,7 +125,7 @@ def _mistakes(model: type[BaseModel], content: Json, details: list[ErrorDetails]
 
 
 def _by_location(mistakes: list[_Mistake]) -> dict[Location, str]:
-    """A key that takes one of several types has a mistake for each."""
+    """Join the messages for each location. A key that accepts several types has one mistake for each type."""
     messages: dict[Location, dict[str, None]] = {}
     for mistake in mistakes:
         messages.setdefault(mistake.location, {})[mistake.message] = None
@@ -134,7 +133,7 @@ def _by_location(mistakes: list[_Mistake]) -> dict[Location, str]:
 
 
 def _location(detail: ErrorDetails, content: Json) -> Location:
-    """Pydantic's location, less the parts that name a branch of a union or stand for a shorthand."""
+    """Pydantic's location, without the parts that are not in the file, such as the name of a union's branch."""
     location: Location = ()
     for part in detail["loc"]:
         if value_at(content, (*location, part), _ABSENT) is not _ABSENT:
@@ -173,13 +172,14 @@ def _holds_model(annotation: Any) -> bool:
 
 
 def _repair(content: Json, mistake: _Mistake) -> list[Location]:
-    """Take a mistake out of the way, so that it hides no others. Returns what had to be left out."""
+    """Remove a mistake from `content`, so that it hides no others. Return the locations that were left out."""
     location = mistake.location
-    if mistake.is_implied:
-        return []
     while location and (isinstance(location[-1], int) or value_at(content, location, _ABSENT) is _ABSENT):
         if location[:-1] == ("tasks",) and value_at(content, location, _ABSENT) is not _ABSENT:
-            return _stand_in_for_task(content, location)
+            # Other tasks may refer to this task, so a placeholder keeps its name and its position.
+            name = value_at(content, (*location, "name"), f"task_{location[1]}")
+            content["tasks"][location[1]] = {"name": name, "type": "value", "value": None}
+            return [location]
         location = location[:-1]
     if not location:
         return [mistake.location] if mistake.location else []
@@ -188,11 +188,4 @@ def _repair(content: Json, mistake: _Mistake) -> list[Location]:
     if mistake.meant and mistake.meant not in table:
         table[mistake.meant] = value
         return [(*location[:-1], mistake.meant)]
-    return [location]
-
-
-def _stand_in_for_task(content: Json, location: Location) -> list[Location]:
-    """Other tasks name this one, so it keeps its name and its place."""
-    name = value_at(content, (*location, "name"), f"task_{location[1]}")
-    content["tasks"][location[1]] = {"name": name, "type": "value", "value": None}
     return [location]

@@ -1,8 +1,8 @@
-"""YAML 1.2 as plain JSON. Keys and dates stay text, and aliases cannot blow a small file up."""
+"""Parses YAML 1.2 into plain JSON. Keys and dates stay text, and the expansion of aliases is limited."""
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import ruamel.yaml
@@ -39,13 +39,13 @@ def parse_yaml(text: str) -> tuple[Json, Callable[[], dict[Location, int]]]:
         reason = ", ".join(filter(None, (error.context, error.problem)))
         hint = f"; {_QUOTE_TEMPLATES}" if "{{" in text.split("\n")[min(mark.line, text.count("\n"))] else ""
         raise Malformed(f"not valid YAML: {reason}{hint}", mark.line + 1, mark.column + 1) from None
-    # ruamel.yaml asserts on a %YAML directive that it does not know.
+    # ruamel.yaml raises AssertionError for a %YAML directive that it does not know.
     except (YAMLError, AssertionError, ValueError, OverflowError) as error:
         raise Malformed(f"not valid YAML: {str(error).splitlines()[0]}") from None
 
 
 def _compose_quickly(text: str) -> Any:
-    """With the C parser of the `openapi` extra. It has no depth limit and terse errors, so doubt goes to the other."""
+    """Try the C parser of the `openapi` extra. It has no depth limit and poor errors, so return None if in doubt."""
     if len(text) >= _LARGE_CHARS and ruamel.yaml.__with_libyaml__:
         with contextlib.suppress(YAMLError, ValueError):
             events = YAML(typ="safe").parse(text)
@@ -92,27 +92,23 @@ class _Reader:
             raise RecursionError
 
     def _entries(self, table: Node, depth: int) -> dict[str, tuple[Node, Node]]:
-        """A table's own keys, over those that it merges in with `<<`."""
+        """A table's entries. Its own keys override the keys that it merges in with `<<`."""
         own: dict[str, tuple[Node, Node]] = {}
         merged: dict[str, tuple[Node, Node]] = {}
         for key, item in table.value:
             if not isinstance(key, ScalarNode):
                 raise _malformed(key, f"a key must be text; {_QUOTE_TEMPLATES}")
             if key.tag == f"{_STANDARD}merge":
-                for other in self._merged(item, depth):
+                for other in item.value if isinstance(item, SequenceNode) else [item]:
+                    if not isinstance(other, MappingNode):
+                        raise _malformed(other, "<< merges tables only")
+                    self._count(other, depth)
                     merged = self._entries(other, depth + 1) | merged
             elif key.value in own:
                 raise _malformed(key, f"the key {key.value!r} is given twice")
             else:
                 own[key.value] = key, item
         return merged | own
-
-    def _merged(self, node: Node, depth: int) -> Iterator[Node]:
-        for table in node.value if isinstance(node, SequenceNode) else [node]:
-            if not isinstance(table, MappingNode):
-                raise _malformed(table, "<< merges tables only")
-            self._count(table, depth)
-            yield table
 
 
 def _malformed(node: Node, message: str) -> Malformed:

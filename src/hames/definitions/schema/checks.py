@@ -1,4 +1,4 @@
-"""JSON Schema: checking values, params, and the schemas that users write. No schema can make Hames fetch anything."""
+"""Checks values and params against JSON Schemas, and checks users' schemas. Remote references are never fetched."""
 
 import copy
 import functools
@@ -14,9 +14,27 @@ from hames.journal.values import MAX_DEPTH, Json, JsonObject, decode, encode
 MAX_VIOLATIONS = 10
 MAX_REASON_CHARS = 300
 
+_RIGHT_SHAPE = "fields go under properties, as in {type: object, properties: {amount: {type: number}}}"
+_TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
+_HOLD_SCHEMAS = {
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+}
+_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
+_DEFINITIONS = {"$defs", "definitions"}
+_CHECKS = {
+    *_HOLD_SCHEMAS,
+    *_HOLD_NAMED_SCHEMAS,
+    *("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "format", "pattern", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minItems", "maxItems", "uniqueItems", "required", "dependentRequired", "minProperties", "maxProperties"),
+}
+_HOLD_ANYTHING = {*_DEFINITIONS, "default", "example", "examples", "contentSchema"}
+
 
 class Violation(NamedTuple):
-    field: str  # such as items[0].amount; empty for the value as a whole
+    field: str  # Such as items[0].amount. It is empty for the value as a whole.
     reason: str
 
     def __str__(self) -> str:
@@ -28,7 +46,7 @@ def violations(schema: Json, value: Json) -> list[Violation]:
     try:
         return _collect(validator, value)
     except UnicodeEncodeError:
-        # The validator takes no lone surrogate; a stand-in of the same length changes no verdict.
+        # The validator rejects lone surrogates. Replacing each with one character keeps the same verdict.
         return _collect(validator, decode(encode(value).decode("utf-8", "surrogatepass").encode("utf-8", "replace")))
 
 
@@ -37,7 +55,7 @@ def explain(found: list[Violation]) -> str:
 
 
 def schema_mistake(schema: Json) -> str | None:
-    """Why this is no valid JSON Schema, if it is not."""
+    """Return why `schema` is not a valid JSON Schema, or None if it is valid."""
     try:
         _compile(encode(schema))
     except jsonschema_rs.ValidationError as error:
@@ -69,27 +87,8 @@ def _describe(error: jsonschema_rs.ValidationError) -> Violation:
     return Violation(field, reason)
 
 
-_RIGHT_SHAPE = "fields go under properties, as in {type: object, properties: {amount: {type: number}}}"
-_TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
-_HOLD_SCHEMAS = {
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
-    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
-}
-_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
-_DEFINITIONS = {"$defs", "definitions"}
-_CHECKS = {
-    *_HOLD_SCHEMAS,
-    *_HOLD_NAMED_SCHEMAS,
-    *("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "format", "pattern", "minLength", "maxLength"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    *("minItems", "maxItems", "uniqueItems", "required", "dependentRequired", "minProperties", "maxProperties"),
-}
-_HOLD_ANYTHING = {*_DEFINITIONS, "default", "example", "examples", "contentSchema"}
-
-
 def written_schema_mistake(schema: Json) -> str | None:
-    """As `schema_mistake`, but stricter: for a schema that a user wrote, and so can mend."""
+    """A stricter `schema_mistake`, for schemas that a user wrote and can therefore fix."""
     if isinstance(schema, dict) and schema and _CHECKS.isdisjoint(schema):
         return f"it checks nothing; {_RIGHT_SHAPE}"
     if stray := next(_stray_fields(schema, ""), None):
@@ -121,7 +120,7 @@ def _is_field(key: str, value: Json) -> bool:
 
 
 def check_params(schema: JsonObject | None, params: Json) -> JsonObject:
-    """`params` with the schema's defaults applied, or a `UsageError` that names each bad field."""
+    """Return `params` with the schema's defaults applied, or raise a `UsageError` that names each bad field."""
     if not isinstance(params, dict):
         raise UsageError("bad params: they must be a JSON object", code="bad_params")
     if not schema:
@@ -135,7 +134,7 @@ def check_params(schema: JsonObject | None, params: Json) -> JsonObject:
 
 
 def field_schema(schema: JsonObject | None, name: str) -> Json:
-    """A schema that the value of one param must meet; true if it may be anything."""
+    """The schema for the value of one param, or True if any value is allowed."""
     root = schema or {}
     parts = list(_parts(root, root))
     declared = [part["properties"][name] for part in parts if name in part.get("properties", {})]
@@ -159,7 +158,7 @@ def _with_defaults(schema: Json, value: Json, root: JsonObject, depth: int) -> J
 
 
 def _parts(schema: Json, root: JsonObject) -> Iterator[JsonObject]:
-    """A schema, and those that it takes in through `allOf` and a local `$ref`."""
+    """Yield a schema and every schema that it includes through `allOf` or a local `$ref`."""
     pending, seen = [schema], set()
     while pending:
         part = pending.pop(0)

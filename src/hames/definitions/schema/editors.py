@@ -1,4 +1,4 @@
-"""JSON Schemas of the files that users write, for completion and hints in editors. `hames check` has the last word."""
+"""JSON Schemas of the files that users write, for completion in editors. `hames check` is the full check."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ FILES: dict[str, type[BaseModel]] = {
     "tool": ToolSpec,
 }
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
-# What a table may be shortened to.
+# The types that users may write in place of each table.
 _SHORTHANDS = {"Approval": ["string", "boolean"], "Sandbox": ["boolean"], "StageWait": ["string"]}
 
 
@@ -45,19 +45,15 @@ def editor_schema(kind: str) -> JsonObject:
     models = [model, *(TASK_TYPES.values() if model is WorkflowSpec else ())]
     tables = models_json_schema([(each, "validation") for each in models], schema_generator=_AsWritten)[1]["$defs"]
     for name, table in tables.items():
-        _as_written(name, table)
+        table.pop("description", None)  # Class docstrings are for Hames's developers, not for users.
+        if name in _SHORTHANDS:
+            table["type"] = ["object", *_SHORTHANDS[name]]
+        if name == "ModelSpec":
+            del table["required"]  # The embedded model needs no `model` key.
     root = tables.pop(model.__name__)
     if model is WorkflowSpec:
         root["properties"]["tasks"]["items"] = _any_task()
     return {"$schema": _AsWritten.schema_dialect, **root, "title": f"Hames {kind}", "$defs": tables}
-
-
-def _as_written(name: str, table: JsonObject) -> None:
-    table.pop("description", None)  # a class's docstring is for whoever works on Hames
-    if name in _SHORTHANDS:
-        table["type"] = ["object", *_SHORTHANDS[name]]
-    if name == "ModelSpec":
-        del table["required"]  # the embedded model needs no name
 
 
 def _any_task() -> Json:

@@ -1,1 +1,1 @@
-"""Templates: sandboxed Jinja. Other packages use `render`; the rest is its machinery."""
+"""Sandboxed Jinja templates. `render` is the entry point, and the other modules implement it."""

@@ -1,4 +1,7 @@
-"""Date filters. Dates are ISO 8601 text, as everywhere in JSON; a number is seconds since 1970. None reads a clock."""
+"""Evaluates templates with MiniJinja, over read-only views of JSON data, and defines Hames's own filters.
+
+The date filters take ISO 8601 text, or a number of seconds since 1970. None of them reads a clock.
+"""
 
 import calendar
 import functools
@@ -14,63 +17,12 @@ _EXACT_UNITS = ("weeks", "days", "hours", "minutes", "seconds")
 _DATE_CHARS = len("2026-01-31")
 
 
-def date(value: Any, format: str = "%Y-%m-%d") -> str:
-    return _parse(value).strftime(format)
-
-
-def date_add(value: Any, years: int = 0, months: int = 0, **amounts: float) -> str:
-    if strange := sorted(amounts.keys() - _EXACT_UNITS):
-        raise ValueError(f"date_add takes years, months, {', '.join(_EXACT_UNITS)}, not {strange[0]!r}")
-    moment = _parse(value)
-    year, month = divmod((moment.year + years) * 12 + moment.month - 1 + months, 12)
-    day = min(moment.day, calendar.monthrange(year, month + 1)[1])
-    return _spell_like(value, moment.replace(year=year, month=month + 1, day=day) + timedelta(**amounts))
-
-
-def start_of(value: Any, unit: str) -> str:
-    day = _parse(value).replace(hour=0, minute=0, second=0, microsecond=0)
-    starts = {
-        "day": day,
-        "week": day - timedelta(days=day.weekday()),
-        "month": day.replace(day=1),
-        "quarter": day.replace(month=day.month - (day.month - 1) % 3, day=1),
-        "year": day.replace(month=1, day=1),
-    }
-    if unit not in starts:
-        raise ValueError(f"start_of takes {', '.join(starts)}, not {unit!r}")
-    return _spell_like(value, starts[unit])
-
-
-def timezone(value: Any, name: str) -> str:
-    return _parse(value).astimezone(ZoneInfo(name)).isoformat()
-
-
-def timestamp(value: Any) -> float:
-    return _parse(value).timestamp()
-
-
-FILTERS: list[Callable[..., Any]] = [date, date_add, start_of, timezone, timestamp]
-
-
-def _parse(value: Any) -> datetime:
-    try:
-        moment = datetime.fromtimestamp(value, UTC) if type(value) in (int, float) else datetime.fromisoformat(value)
-    except (TypeError, ValueError):
-        raise ValueError(f"{str(value)[:80]!r} is not a date such as 2026-01-31 or 2026-01-31T09:30:00Z") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-def _spell_like(value: Any, moment: datetime) -> str:
-    stays_a_date = isinstance(value, str) and len(value) == _DATE_CHARS and moment.time() == datetime.min.time()
-    return moment.date().isoformat() if stays_a_date else moment.isoformat()
-
-
 class TemplateError(Exception):
     """A template could not be rendered."""
 
 
 class Undefined(TemplateError):
-    """It read something that is not there. The argument is how the template spells it, if that is known."""
+    """The template read a value that does not exist. The argument is the expression that it read, if known."""
 
 
 class OutOfFuel(TemplateError):
@@ -78,7 +30,7 @@ class OutOfFuel(TemplateError):
 
 
 class _View:
-    """MiniJinja can call any public method of an object, so it never gets the data itself."""
+    """Wraps a list or a dict. MiniJinja can call any public method of an object, so it never gets the data itself."""
 
     __slots__ = ("_data", "_missed")
 
@@ -124,7 +76,7 @@ class _Table(_View):
 
 
 def as_text(value: Any) -> str:
-    """Text as it is, and all else as JSON."""
+    """Return text unchanged, and any other value as JSON."""
     return value if isinstance(value, str) else _to_json(value)
 
 
@@ -143,17 +95,16 @@ def evaluate(program: str, names: dict[str, Any], keeps_type: bool, fuel: int) -
 
 
 def free_names(source: str, variables: set[str]) -> set[str]:
-    """The names that a template needs from outside; it is only parsed. A task may be called `range`, so a built-in
-    function's name counts if it is among the `variables`."""
+    """The names that a template needs from outside. A built-in such as `range` counts if it is in `variables`."""
     environment = _environment(None)
     try:
+        # A task may have the same name as a built-in function.
         return environment.undeclared_variables_in_str(source) - (environment.globals.keys() - variables)
     except UnicodeEncodeError:
         raise TemplateError("it holds half of a surrogate pair") from None
     except minijinja.TemplateError as error:
-        raise TemplateError(
-            f"{error.detail} (line {error.line} of the template)" if "\n" in source else error.detail
-        ) from None
+        detail = f"{error.detail} (line {error.line} of the template)" if "\n" in source else error.detail
+        raise TemplateError(detail) from None
 
 
 @functools.lru_cache(maxsize=256)
@@ -200,10 +151,60 @@ def _missing(spelling: str) -> None:
     raise Undefined(spelling)
 
 
-def _ordered(value: Any, rival: Any, spelling: str) -> Any:
-    kinds = {float if type(side) is int else type(side) for side in (value, rival)}
+def _ordered(value: Any, other: Any, spelling: str) -> Any:
+    kinds = {float if type(side) is int else type(side) for side in (value, other)}
     if kinds not in ({float}, {str}, {_List}):
-        raise TemplateError(
-            f"{spelling} is {_to_json(value)[:80]}, which is neither more nor less than {_to_json(rival)[:80]}"
-        )
+        ours, theirs = _to_json(value)[:80], _to_json(other)[:80]
+        raise TemplateError(f"{spelling} is {ours}, which is neither more nor less than {theirs}")
     return value
+
+
+def date(value: Any, format: str = "%Y-%m-%d") -> str:
+    return _parse(value).strftime(format)
+
+
+def date_add(value: Any, years: int = 0, months: int = 0, **amounts: float) -> str:
+    if unknown_units := sorted(amounts.keys() - _EXACT_UNITS):
+        raise ValueError(f"date_add takes years, months, {', '.join(_EXACT_UNITS)}, not {unknown_units[0]!r}")
+    moment = _parse(value)
+    year, month = divmod((moment.year + years) * 12 + moment.month - 1 + months, 12)
+    day = min(moment.day, calendar.monthrange(year, month + 1)[1])
+    return _format_like(value, moment.replace(year=year, month=month + 1, day=day) + timedelta(**amounts))
+
+
+def start_of(value: Any, unit: str) -> str:
+    day = _parse(value).replace(hour=0, minute=0, second=0, microsecond=0)
+    starts = {
+        "day": day,
+        "week": day - timedelta(days=day.weekday()),
+        "month": day.replace(day=1),
+        "quarter": day.replace(month=day.month - (day.month - 1) % 3, day=1),
+        "year": day.replace(month=1, day=1),
+    }
+    if unit not in starts:
+        raise ValueError(f"start_of takes {', '.join(starts)}, not {unit!r}")
+    return _format_like(value, starts[unit])
+
+
+def timezone(value: Any, name: str) -> str:
+    return _parse(value).astimezone(ZoneInfo(name)).isoformat()
+
+
+def timestamp(value: Any) -> float:
+    return _parse(value).timestamp()
+
+
+FILTERS: list[Callable[..., Any]] = [date, date_add, start_of, timezone, timestamp]
+
+
+def _parse(value: Any) -> datetime:
+    try:
+        moment = datetime.fromtimestamp(value, UTC) if type(value) in (int, float) else datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{str(value)[:80]!r} is not a date such as 2026-01-31 or 2026-01-31T09:30:00Z") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _format_like(value: Any, moment: datetime) -> str:
+    stays_a_date = isinstance(value, str) and len(value) == _DATE_CHARS and moment.time() == datetime.min.time()
+    return moment.date().isoformat() if stays_a_date else moment.isoformat()

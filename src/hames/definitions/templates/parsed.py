@@ -1,4 +1,8 @@
-"""One template, parsed once. It is rendered the cheapest way that is safe for it."""
+"""Parses a template once, and renders it in the cheapest safe way: by lookup, in process, or in the sandbox.
+
+MiniJinja lets an undefined name pass through a list or a filter, and it orders null and text against numbers. Hames
+forbids both, so templates are rewritten to check each read. Each printed value goes through `_show`, which knows JSON.
+"""
 
 import contextlib
 import functools
@@ -25,9 +29,12 @@ from hames.definitions.templates.tokens import (
 from hames.definitions.wording import suggest
 
 MAX_TAGS = 10_000
-# A template that needs more than this moves to the sandbox, where limits grow with its data.
+# A template that needs more fuel than this moves to the sandbox, where the limits grow with its data.
 INLINE_FUEL = 50_000
 _FILE_STATEMENTS = ("include", "import", "from", "extends")
+# Without loops or these multipliers, each expression runs once, so a template's cost is bounded by its data.
+_MULTIPLIERS = frozenset({"*", "range", "batch", "slice"})
+_STRAIGHT_STATEMENTS = (None, "if", "elif", "else", "endif")
 
 
 class Parsed:
@@ -42,12 +49,12 @@ class Parsed:
         variables = {str(operand.chain[0]) for found in self.operands for operand in found if operand.chain}
         self.names = engine.free_names(source, variables) - {"null"}
         _refuse_unknown_functions(tags)
-        # A YAML block or a prompt file adds a final line break that its author did not mean.
+        # A YAML block or a prompt file adds a final line break that the author did not intend.
         self.is_expression = bool(tags) and not tags[0].statement and parts in ([tags[0]], [tags[0], "\n"])
         parts = parts[:1] if self.is_expression else parts
         self.reads = [operand for found in self.operands for operand in found if self.is_free(operand)]
-        self._program = rewrite(parts)
-        self._is_bounded = all(map(is_bounded, tags))
+        self._program = "".join(part if isinstance(part, str) else _rewrite_tag(part) for part in parts)
+        self._is_bounded = all(map(_is_bounded, tags))
         self._pieces = self._text_and_chains(parts)
 
     def is_free(self, operand: Operand) -> bool:
@@ -60,7 +67,7 @@ class Parsed:
             raise TemplateError(self._explain(str(undefined), names)) from None
 
     def _text_and_chains(self, parts: list[str | Tag]) -> list[str | Operand] | None:
-        """Most templates only put values into text, which needs no engine."""
+        """Split a template that only inserts values, and so needs no engine. Return None for any other template."""
         reads = {id(read.tag): read for read in self.reads if (read.start, read.end) == (0, len(read.tag.tokens))}
         pieces: list[str | Operand] = []
         for part in parts:
@@ -124,8 +131,12 @@ def _refuse_unknown_functions(tags: list[Tag]) -> None:
             raise TemplateError(f"unknown {kind} '{name}'")
 
 
+def _is_bounded(tag: Tag) -> bool:
+    return tag.statement in _STRAIGHT_STATEMENTS and not any(token.text in _MULTIPLIERS for token in tag.tokens)
+
+
 def _follow(chain: Chain, value: Any) -> tuple[Any, int]:
-    """The last value along `chain` that exists, and how many links lead to it."""
+    """Follow `chain` as far as it exists. Return the value reached and the number of links followed."""
     for depth, link in enumerate(chain):
         try:
             value = value[link]
@@ -138,51 +149,33 @@ def _describe_absence(chain: Chain, holder: Any, depth: int) -> str:
     absent = f"{spell(chain[: depth + 1])} is undefined"
     if isinstance(holder, Mapping):
         return absent + suggest(str(chain[depth]), holder)
-    found = f"a list of {len(holder)}" if isinstance(holder, list) else engine.as_text([holder])[1:-1][:80]
+    found = f"a list of {len(holder)}" if isinstance(holder, list) else as_text([holder])[1:-1][:80]
     return f"{absent}: {spell(chain[:depth])} is {found}"
-
-
-# Rewrites a template so that MiniJinja keeps Hames's rules.
-#
-# By itself it lets an undefined name pass through a list or a filter, and it orders null and text against numbers.
-# So each read gets a check, and each printed value goes through `_show`, which knows JSON.
-
-# Without these an expression runs once and names each value once, so its cost is bounded by its data.
-_MULTIPLIERS = frozenset({"*", "range", "batch", "slice"})
-_STRAIGHT_STATEMENTS = (None, "if", "elif", "else", "endif")
-
-
-def rewrite(parts: list[str | Tag]) -> str:
-    return "".join(part if isinstance(part, str) else _rewrite_tag(part) for part in parts)
-
-
-def is_bounded(tag: Tag) -> bool:
-    return tag.statement in _STRAIGHT_STATEMENTS and not any(token.text in _MULTIPLIERS for token in tag.tokens)
 
 
 def _rewrite_tag(tag: Tag) -> str:
     body = _with_checked_reads(tag)
     if tag.statement:
         return f"{tag.opener}{body}{tag.closer}"
-    # An undefined value is printed as it is: that fails, unless it is the empty `else` of an inline `if`.
+    # An undefined value bypasses `_show`. Printing it fails, unless it is the missing `else` of an inline `if`.
     return f"{{%{tag.opener[2:]} set _v = ({body}) %}}{{{{ _show(_v) if _v is defined else _v {tag.closer}"
 
 
 def _with_checked_reads(tag: Tag) -> str:
     texts = [str(token) for token in tag.tokens]
     found = operands(tag)
-    rivals = {operand.start: rival for operand, rival in neighbours(found, ORDERINGS)}
+    compared_with = {operand.start: other for operand, other in neighbours(found, ORDERINGS)}
     for operand in reversed(found):
         if operand.chain and not operand.may_be_undefined:
-            texts[operand.start : operand.end] = [tag.tokens[operand.start].space, _checked(operand, rivals)]
+            texts[operand.start : operand.end] = [tag.tokens[operand.start].space, _checked(operand, compared_with)]
     return "".join(texts)
 
 
-def _checked(operand: Operand, rivals: dict[int, Operand]) -> str:
+def _checked(operand: Operand, compared_with: dict[int, Operand]) -> str:
     if not (operand.stands_alone and {*operand.before(), *operand.after()} & {*ORDERINGS}):
         return _defined(operand)
-    rival = rivals.get(operand.start, operand)
-    return f" _ordered({_defined(operand)}, {_defined(rival)}, {_quoted(operand)})"
+    other = compared_with.get(operand.start, operand)
+    return f" _ordered({_defined(operand)}, {_defined(other)}, {_quoted(operand)})"
 
 
 def _defined(operand: Operand) -> str:

@@ -1,4 +1,4 @@
-"""Templates: sandboxed Jinja, as a whole value or anywhere inside its lists and tables."""
+"""Renders, checks and inspects templates. A template may be a whole value, or any string inside a list or table."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -29,7 +29,7 @@ _SEARCHED_CHARS = 20_000
 
 
 def render(value: Json, names: Mapping[str, Json]) -> Json:
-    """`names` holds plain JSON. The result may share parts with it, and is never rendered again."""
+    """`names` must hold plain JSON. The result may share objects with `names`, and is never rendered again."""
     if isinstance(value, str):
         try:
             return parse(value).render(names) if is_template(value) else value
@@ -41,7 +41,7 @@ def render(value: Json, names: Mapping[str, Json]) -> Json:
 
 
 def render_text(value: Json, names: Mapping[str, Json]) -> str:
-    """For prompts and messages: a result that is not text becomes JSON."""
+    """Render a prompt or a message. A result that is not text is encoded as JSON."""
     return as_text(render(value, names))
 
 
@@ -57,7 +57,7 @@ def is_template(text: str) -> bool:
 
 
 def mistake(value: Json) -> str | None:
-    """Why a template in `value` cannot be parsed, if one cannot."""
+    """Return why a template in `value` cannot be parsed, or None if all of them can."""
     for source in _sources(value):
         try:
             parse(source)
@@ -67,7 +67,7 @@ def mistake(value: Json) -> str | None:
 
 
 def references(value: Json) -> set[tuple[str, ...]]:
-    """Each name that `value` reads, with the fields that it reads of it, up to the first index."""
+    """Each name that `value` reads, with the fields that follow it, up to the first list index."""
     found: set[tuple[str, ...]] = set()
     for parsed in _parsed(value):
         chains = {_fields(read.chain) for read in parsed.reads}
@@ -76,8 +76,7 @@ def references(value: Json) -> set[tuple[str, ...]]:
 
 
 def compared_literals(value: Json) -> dict[tuple[str, ...], set[Any]]:
-    """For each chain of fields, the literals that `==`, `!=` or `in [...]` compares it with, and the numbers that `<`
-    and its like do."""
+    """The literals that each chain of fields is compared with. For `<` and other orderings, only numbers count."""
     found: dict[tuple[str, ...], set[Any]] = defaultdict(set)
     for parsed in _parsed(value):
         for read, literal in _comparisons(parsed):
@@ -93,7 +92,7 @@ def truth_values(value: Json) -> set[tuple[str, ...]]:
 
 
 def checked(value: Json) -> Json:
-    """What a template field holds: no leading dots, the environment's values as plain text, and sound syntax."""
+    """Validate a template field: escape the environment's values, check the syntax, and drop leading dots."""
     value = _map_text(value, lambda text: text.as_template() if isinstance(text, Expanded) else text)
     if reason := mistake(value):
         raise ValueError(reason)

@@ -1,7 +1,7 @@
-"""A child process for templates that loop or multiply.
+"""A child process that renders templates which loop or multiply.
 
-Fuel does not stop them all: a list that holds itself twice, sixty times over, hangs or crashes MiniJinja on the way
-out. Here the operating system bounds processor time and memory, and a death costs one render.
+MiniJinja's fuel limit does not stop them all: returning a list that is doubled sixty times hangs or crashes it. In the
+child, the operating system limits CPU time and memory, and a crash fails only one render.
 """
 
 import asyncio
@@ -23,19 +23,18 @@ from hames.definitions.templates.engine import OutOfFuel, TemplateError, Undefin
 
 MEBIBYTE = 2**20
 MAX_RESULT_BYTES = 32 * MEBIBYTE
-# Each limit is a base, plus a share for the data that the template names.
+# Each limit is a base amount, plus an amount that grows with the data that the template reads.
 CPU_S, CPU_S_PER_MEBIBYTE, CPU_S_PER_ITEM = 0.4, 0.05, 25e-6
 MEMORY_BYTES, MEMORY_BYTES_PER_MEBIBYTE = 256 * MEBIBYTE, 64 * MEBIBYTE
 FUEL_PER_CPU_S = 20_000_000
 TOO_COSTLY = "stopped: it loops or allocates far more than its data calls for"
-
 
 T = TypeVar("T")
 _may_block: ContextVar[bool] = ContextVar("may_block", default=True)
 
 
 class _WouldBlock(BaseException):
-    """It is no `Exception`, so that it gets past the handlers between a template and `off_loop`."""
+    """Not an `Exception`, so that it passes the error handlers between a template and `off_loop`."""
 
 
 async def off_loop(function: Callable[..., T], *args: object) -> T:
@@ -75,7 +74,7 @@ class TemplateProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the parent; the child ends when its input does
+                start_new_session=True,  # Only the parent gets Ctrl-C. The child exits when its input closes.
             )
         assert self._child.stdin and self._child.stdout
         reply = b""
@@ -102,7 +101,7 @@ def sandbox() -> TemplateProcess:
 
 @functools.cache
 def _sandbox_of(pid: int) -> TemplateProcess:
-    """It holds no state between renders, so a process needs only one; a forked process must not share its pipes."""
+    """The child is stateless, so one per process is enough. The cache is by pid, as forks must not share pipes."""
     return TemplateProcess()
 
 
@@ -111,12 +110,12 @@ def _line(value: Any) -> bytes:
 
 
 def _limit(memory_bytes: int, cpu_s: float) -> None:
-    """Where the system has no such limits, as on Windows, only fuel bounds a template."""
+    """Set the child's resource limits. On systems without them, such as Windows, only fuel limits a template."""
     with contextlib.suppress(ImportError):
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(ValueError):  # macOS cannot bound memory; processor time still bounds it there
+        with contextlib.suppress(ValueError):  # macOS cannot limit memory, but the CPU limit still applies.
             resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, resource.getrlimit(resource.RLIMIT_AS)[1]))
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
 

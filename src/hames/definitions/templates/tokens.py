@@ -1,4 +1,7 @@
-"""Splits a template into text and tags, and a tag into tokens. Joined again, they give the template back."""
+"""Splits a template into text and tags, and a tag into tokens, and finds the variables and literals in a tag.
+
+Nothing is lost in splitting: joining the parts gives the template back.
+"""
 
 import ast
 import itertools
@@ -23,12 +26,20 @@ _TOKEN = re.compile(
       | (?P<symbol>[=!<>]=|//|\*\*|\S))""",
     re.S | re.X,
 )
+ORDERINGS = ("<", "<=", ">", ">=")
+_BINDS_TIGHTER = frozenset({"|", "~", "+", "-", "*", "/", "//", "%", "**", ".", "is"})
+_TOLERATE_UNDEFINED = [
+    *(("|", name) for name in ("default", "d")),
+    *(("is", *negation, name) for negation in ((), ("not",)) for name in ("defined", "undefined")),
+]
+
+Chain: TypeAlias = tuple[str | int, ...]  # A variable and the keys read from it, such as `order.items[0]`.
 
 
 class Token(NamedTuple):
     kind: Literal["string", "number", "name", "symbol"]
     text: str
-    space: str = ""  # what stands before it
+    space: str = ""  # The whitespace before the token.
 
     def __str__(self) -> str:
         return self.space + self.text
@@ -62,7 +73,7 @@ class Tag:
 
 
 def split(source: str) -> Iterator[str | Tag]:
-    """Comments and raw blocks count as text."""
+    """Yield a template's text and tags in order. Comments and raw blocks count as text."""
     text_start = position = 0
     while start := _START.search(source, position):
         position = start.end()
@@ -109,19 +120,9 @@ def _ends_operand(tokens: list[Token], tag: Tag) -> bool:
     return tokens[-1].kind != "symbol" or tokens[-1].text in (")", "]", "}", ".")
 
 
-Chain: TypeAlias = tuple[str | int, ...]
-
-ORDERINGS = ("<", "<=", ">", ">=")
-_BINDS_TIGHTER = frozenset({"|", "~", "+", "-", "*", "/", "//", "%", "**", ".", "is"})
-_TOLERATE_UNDEFINED = [
-    *(("|", name) for name in ("default", "d")),
-    *(("is", *negation, name) for negation in ((), ("not",)) for name in ("defined", "undefined")),
-]
-
-
 @dataclass(frozen=True, slots=True)
 class Operand:
-    """Tokens `start` to `end` of a tag: a chain or, if that is empty, a literal."""
+    """Tokens `start` to `end` of a tag. They are a variable's `chain`, or a literal if `chain` is empty."""
 
     tag: Tag
     start: int
@@ -147,12 +148,12 @@ class Operand:
 
     @property
     def stands_alone(self) -> bool:
-        """Whether a comparison beside it sees this very value."""
+        """Whether an adjacent comparison applies to this operand itself, and not to a larger expression."""
         return not (_BINDS_TIGHTER & {*self.before(), *self.after()} or self.after() in (("[",), ("(",)))
 
     @property
     def is_truth_value(self) -> bool:
-        """Whether it is all that a guard, an `if`, a `not`, an `and` or an `or` looks at."""
+        """Whether this operand is the whole condition of a guard, or of an `if`, `not`, `and` or `or`."""
         before, after = "".join(self.before()), "".join(self.after())
         return before in ("", "not", "and", "or", "if", "elif") and after in ("", "and", "or", "else")
 
@@ -164,7 +165,7 @@ def operands(tag: Tag) -> list[Operand]:
         operand = Operand(tag, position, position + 1, ())
         token = tag.tokens[position]
         if token.kind == "name" and not token.is_literal and _is_variable(operand):
-            operand = _extend(tag, position)
+            operand = _read_chain(tag, position)
         if operand.chain or (token.is_literal and operand.before() != (".",)):
             found.append(operand)
         position = operand.end
@@ -172,7 +173,7 @@ def operands(tag: Tag) -> list[Operand]:
 
 
 def neighbours(found: list[Operand], operators: tuple[str, ...]) -> Iterator[tuple[Operand, Operand]]:
-    """Both orders of each two operands that one of `operators` compares directly."""
+    """Yield each pair of operands that one of `operators` compares directly, in both orders."""
     for left, right in itertools.pairwise(found):
         adjacent = right.start == left.end + 1 and left.after()[0] in operators
         if adjacent and left.stands_alone and right.stands_alone:
@@ -206,7 +207,7 @@ def spell(chain: Chain) -> str:
 
 
 def _expression_start(tag: Tag) -> int:
-    """Where a tag has done naming things and starts to read them."""
+    """The position of the first token that the tag reads, after any names that it defines."""
     texts = [token.text for token in tag.tokens]
     if tag.statement in (None, "if", "elif", "with"):
         return 1 if tag.statement else 0
@@ -227,7 +228,7 @@ def _is_variable(word: Operand) -> bool:
     )
 
 
-def _extend(tag: Tag, start: int) -> Operand:
+def _read_chain(tag: Tag, start: int) -> Operand:
     chain: list[str | int] = [tag.tokens[start].text]
     end = start + 1
     while True:

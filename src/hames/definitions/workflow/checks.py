@@ -1,4 +1,4 @@
-"""Finds what is wrong with a workflow as a whole: names that lead nowhere, cycles, and tasks that cannot run."""
+"""Checks a workflow as a whole, for unknown names, cycles, and tasks that can never run."""
 
 import graphlib
 from collections.abc import Collection, Sequence

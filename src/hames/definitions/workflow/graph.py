@@ -1,6 +1,6 @@
-"""A workflow in its explicit form: every default filled in, every name bound and every edge spelled out.
+"""A workflow's graph, with all defaults, names and edges resolved, and the output schemas inferred for `llm` tasks.
 
-It is built from any tasks, however wrong. A name that is no task makes no edge; `workflows_checks` reports it.
+The graph can be built even from invalid tasks. An unknown task name makes no edge, and `checks` reports it.
 """
 
 import re
@@ -14,35 +14,38 @@ from hames.journal.values import Json, JsonObject
 
 Chain = tuple[str, ...]
 
+_EACH = "[]"  # In a chain, this stands for the items of a list.
+_ONE_CHAIN = re.compile(r"\{\{\s*[\w.]+\s*\}\}")
+
 
 class Read(NamedTuple):
     """A name that a template reads, with the fields after it."""
 
     slot: Slot
     chain: Chain
-    literals: Collection[Json]  # what it is compared with; True if a guard takes it as a truth value
+    literals: Collection[Json]  # The literals that it is compared with, or True if a guard uses it as a boolean.
 
 
 @dataclass(slots=True)
 class Node:
-    """The dicts of names are sets that keep their order."""
+    """A task and its edges. The dicts with None values are ordered sets of task names."""
 
     task: Task
     reads: list[Read] = field(default_factory=list)
-    bindings: dict[str, str] = field(default_factory=dict)  # each name in its templates, and the task behind it
-    needs: dict[str, None] = field(default_factory=dict)  # the dependencies that skip it when they are skipped
-    dependencies: dict[str, None] = field(default_factory=dict)  # all that end before it starts
+    bindings: dict[str, str] = field(default_factory=dict)  # Maps each name in its templates to the task behind it.
+    needs: dict[str, None] = field(default_factory=dict)  # The dependencies whose skipping also skips this task.
+    dependencies: dict[str, None] = field(default_factory=dict)  # Every task that must end before this one starts.
     dependents: list[str] = field(default_factory=list)
-    decisions: list[str] = field(default_factory=list)  # those that may choose it
+    decisions: list[str] = field(default_factory=list)  # The decisions that may choose this task.
     reads_run: bool = False
     inferred_schema: JsonObject | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Graph:
-    nodes: dict[str, Node]  # in the file's order
-    handlers: dict[str, str]  # tasks that run as "on_failure" or as a "reminder", and at no other time
-    output: Json  # a template
+    nodes: dict[str, Node]  # In the file's order.
+    handlers: dict[str, str]  # The tasks that run only in a role, which is "on_failure" or "reminder".
+    output: Json  # The template for the workflow's output.
     output_reads: list[Read]
 
 
@@ -51,10 +54,10 @@ def build_graph(tasks: Sequence[Task], output: Json, on_failure: str | None) -> 
     waits = [(nodes[task.name], task.remind.task) for task in tasks if isinstance(task, WaitTask) and task.remind]
     handlers = {reminder: "reminder" for _, reminder in waits} | ({on_failure: "on_failure"} if on_failure else {})
     graph = Graph(nodes, handlers, output, list(_reads([Slot(("output",), output)])))
-    above = "params"
+    previous = "params"
     for node in nodes.values():
-        _bind(node, nodes, above)
-        above = node.task.name
+        _bind(node, nodes, previous)
+        previous = node.task.name
     for wait, reminder in waits:
         if reminder in nodes:
             wait.dependencies |= {name: None for name in nodes[reminder].dependencies if name != wait.task.name}
@@ -75,7 +78,7 @@ def _reads(slots: Iterable[Slot]) -> Iterator[Read]:
             yield Read(slot, chain, compared.get(chain, ()))
 
 
-def _bind(node: Node, nodes: dict[str, Node], above: str) -> None:
+def _bind(node: Node, nodes: dict[str, Node], previous: str) -> None:
     task = node.task
     node.reads = list(_reads(task.slots()))
     watched: list[str] = []
@@ -84,14 +87,14 @@ def _bind(node: Node, nodes: dict[str, Node], above: str) -> None:
         if name in slot.locals:
             continue
         if name == "input":
-            node.bindings[name] = task.depends_on[0] if task.depends_on else above
+            node.bindings[name] = task.depends_on[0] if task.depends_on else previous
         elif name == "run":
             node.reads_run = True
             watched += chain[2:3] if chain[1:2] == ("tasks",) else ()
         elif name in nodes or name == "params":
             node.bindings[name] = name
     node.needs = {name: None for name in (*task.depends_on, *node.bindings.values()) if name in nodes}
-    # Asking how a task ended waits for it, and "skipped" is a fair answer.
+    # Reading `run.tasks.NAME` waits for that task, but does not skip this one if that task was skipped.
     node.dependencies = node.needs | {name: None for name in watched if name in nodes}
 
 
@@ -112,7 +115,7 @@ def _fill_defaults(node: Node, graph: Graph) -> None:
 
 
 def _default_body(node: Node, graph: Graph) -> str:
-    # Bound under names of their own, since a task's name may be one that no template can spell.
+    # Bind each dependency to an alias, because a task's name may not be a valid name in a template.
     sources = {f"_dependency{number}": name for number, name in enumerate(node.needs)}
     node.bindings |= sources
     parts = [("" if len(sources) == 1 else f"{name}:\n") + "{{ " + alias + " }}" for alias, name in sources.items()]
@@ -123,7 +126,7 @@ def _default_body(node: Node, graph: Graph) -> str:
 
 
 def _default_options(decision: Node, graph: Graph) -> list[str]:
-    """The tasks on demand, less those that end before this decision can start."""
+    """The on-demand tasks, except those that must end before this decision can start."""
     earlier, unvisited = {decision.task.name}, [decision]
     while unvisited:
         found = unvisited.pop().dependencies.keys() - earlier
@@ -133,10 +136,6 @@ def _default_options(decision: Node, graph: Graph) -> list[str]:
     return [name for name in on_demand if name not in earlier and name not in graph.handlers]
 
 
-_EACH = "[]"  # in a chain, stands for the items of a list
-_ONE_CHAIN = re.compile(r"\{\{\s*[\w.]+\s*\}\}")
-
-
 @dataclass(slots=True)
 class _Shape:
     fields: dict[str, "_Shape"] = field(default_factory=dict)
@@ -144,6 +143,7 @@ class _Shape:
 
 
 def infer_schemas(graph: Graph) -> dict[str, JsonObject]:
+    """For `llm` tasks that declare no output schema, infer one from the fields that templates read."""
     shapes = {
         name: _Shape()
         for name, node in graph.nodes.items()
@@ -184,7 +184,7 @@ def _start_of(read: Read, node: Node, items: Chain) -> Chain:
 
 
 def _items_chain(node: Node) -> Chain:
-    """What `item` stands for, if `for_each` is no more than a task or a field of one."""
+    """The chain that `item` stands for, if `for_each` is just a task's name or one of its fields."""
     template = node.task.for_each
     if isinstance(template, str) and _ONE_CHAIN.fullmatch(template):
         for name, *fields in references(template):
@@ -199,7 +199,7 @@ def _schema(shape: _Shape) -> JsonObject:
         return {"type": "array", "items": _schema(shape.fields[_EACH])}
     kinds = {type(literal) for literal in shape.literals}
     if str in kinds:
-        # Being compared with "" asks whether there is any text, not which.
+        # A comparison with "" only tests for empty text, so by itself it does not make an enum.
         choices = {literal for literal in shape.literals if isinstance(literal, str)}
         return {"type": "string"} | ({"enum": [*sorted(choices - {"other"}), "other"]} if any(choices) else {})
     if kinds & {int, float}:

@@ -1,7 +1,6 @@
-"""Finds workflows that call each other without end. Recursion that a task can skip, or get over, is allowed."""
+"""Finds workflows that call each other endlessly. A call that can be skipped, or continues on error, is allowed."""
 
 from collections import deque
-from collections.abc import Iterator
 
 from hames.definitions.base import Registry
 from hames.definitions.loading.locations import Findings
@@ -17,37 +16,36 @@ class CallGraph:
         self._certain: dict[int, list[tuple[int, WorkflowSpec]]] = {}
 
     def endless(self, spec: WorkflowSpec) -> Findings:
-        for position, called in self._always_made_by(spec):
-            if way := self._way(called, spec):
-                message = f"the calls never end: {arrows([spec.name, *way])}; give one of them a condition"
+        for position, called in self._certain_calls(spec):
+            if path := self._shortest_path(called, spec):
+                message = f"the calls never end: {arrows([spec.name, *path])}; give one of them a condition"
                 yield ("tasks", position, "workflow"), message
 
-    def _way(self, start: WorkflowSpec, goal: WorkflowSpec) -> list[str] | None:
-        """The shortest, by calls that are always made."""
-        ways, seen = deque([(start, [start.name])]), {id(start)}
-        while ways:
-            spec, way = ways.popleft()
+    def _shortest_path(self, start: WorkflowSpec, goal: WorkflowSpec) -> list[str] | None:
+        """The shortest path from `start` to `goal`, following only calls that are always made."""
+        queue, seen = deque([(start, [start.name])]), {id(start)}
+        while queue:
+            spec, path = queue.popleft()
             if spec is goal:
-                return way
-            for _, called in self._always_made_by(spec):
+                return path
+            for _, called in self._certain_calls(spec):
                 if id(called) not in seen:
                     seen.add(id(called))
-                    ways.append((called, [*way, called.name]))
+                    queue.append((called, [*path, called.name]))
         return None
 
-    def _always_made_by(self, spec: WorkflowSpec) -> list[tuple[int, WorkflowSpec]]:
-        """Each with its task's position."""
-        if id(spec) not in self._certain:
-            self._certain[id(spec)] = list(self._find(spec))
-        return self._certain[id(spec)]
-
-    def _find(self, spec: WorkflowSpec) -> Iterator[tuple[int, WorkflowSpec]]:
+    def _certain_calls(self, spec: WorkflowSpec) -> list[tuple[int, WorkflowSpec]]:
+        """The workflows that `spec` always calls, each with the position of the calling task."""
+        if id(spec) in self._certain:
+            return self._certain[id(spec)]
+        calls = self._certain[id(spec)] = []
         skippable = _skippable(spec.graph)
         for position, task in enumerate(spec.tasks):
             if isinstance(task, WorkflowTask) and task.name not in skippable and task.on_error == "fail":
                 has_items = task.for_each is None or (isinstance(task.for_each, list) and task.for_each)
                 if has_items and (called := self._workflows.get(task.workflow)):
-                    yield position, called
+                    calls.append((position, called))
+        return calls
 
 
 def _skippable(graph: Graph) -> set[str]:

@@ -73,7 +73,7 @@ class DagSpec(Spec):
 
 
 class WorkflowSpec(Spec):
-    """`dag` and `tasks` are as written. Programs run `graph`, and only once `problems` has found none."""
+    """`dag` and `tasks` are as the user wrote them. Programs run `graph`, and only if `problems` finds nothing."""
 
     dag: DagSpec
     tasks: Annotated[list[AnyTask], Field(min_length=1), BeforeValidator(_refuse_too_many)]
@@ -112,10 +112,10 @@ class WorkflowSpec(Spec):
 
     def problems(self, known: Known) -> Findings:
         found = itertools.chain(self._schedule_problems(), Checks(self.tasks, self.graph).problems(known))
-        return _at_most_enough(found)
+        return _limited(found)
 
     def warnings(self) -> Findings:
-        return _at_most_enough(Checks(self.tasks, self.graph).warnings(self.params))
+        return _limited(Checks(self.tasks, self.graph).warnings(self.params))
 
     def _schedule_problems(self) -> Findings:
         if self.schedule:
@@ -125,8 +125,8 @@ class WorkflowSpec(Spec):
                 yield ("dag", "schedule", "params"), error.message
 
 
-def _at_most_enough(findings: Findings) -> Findings:
-    """Each finding searches for a near name, so a large file that is wrong throughout would take minutes."""
+def _limited(findings: Findings) -> Findings:
+    """Limit the findings. Each one searches for a similar name, so a large file full of errors could take minutes."""
     yield from itertools.islice(findings, MAX_FINDINGS)
     if next(findings, None):
         yield (), f"there is more; only the first {MAX_FINDINGS} are shown"

@@ -42,12 +42,12 @@ class Slot(NamedTuple):
 
     location: Location
     template: Json
-    locals: tuple[str, ...] = ()  # names that mean something here alone, and hide any task of that name
+    locals: tuple[str, ...] = ()  # Names that are defined only in this template. They hide tasks of the same name.
     is_guard: bool = False
 
 
 class Task(Spec):
-    inputs: ClassVar[tuple[str, ...]] = ()  # the keys that are rendered and handed to the type's performer
+    inputs: ClassVar[tuple[str, ...]] = ()  # The keys that are rendered and passed to the type's performer.
 
     name: Annotated[str, AfterValidator(_check_name)]
     type: str
@@ -73,25 +73,25 @@ class Task(Spec):
         return {key: getattr(self, key) for key in self.inputs}
 
     def slots(self) -> Iterator[Slot]:
-        each = () if self.for_each is None else ("item", "index")
-        again = each if self.repeat_until is None else (*each, self.name)
-        judged = (*each, self.name, "output")
+        per_item = () if self.for_each is None else ("item", "index")
+        per_round = per_item if self.repeat_until is None else (*per_item, self.name)
+        with_output = (*per_item, self.name, "output")
         slots = [
             Slot(("for_each",), self.for_each),
-            Slot(("condition",), self.condition, each, is_guard=True),
-            *(Slot((key,), template, again) for key, template in self.input_templates().items()),
-            Slot(("repeat_until",), self.repeat_until, judged, is_guard=True),
-            Slot(("assert",), self.assertion, judged, is_guard=True),
-            Slot(("assert_message",), self.assert_message, judged),
-            Slot(("fallback",), self.fallback, each),
+            Slot(("condition",), self.condition, per_item, is_guard=True),
+            *(Slot((key,), template, per_round) for key, template in self.input_templates().items()),
+            Slot(("repeat_until",), self.repeat_until, with_output, is_guard=True),
+            Slot(("assert",), self.assertion, with_output, is_guard=True),
+            Slot(("assert_message",), self.assert_message, with_output),
+            Slot(("fallback",), self.fallback, per_item),
         ]
         if self.approval:
-            slots.append(Slot(("approval", "when"), self.approval.when, (*again, "args"), is_guard=True))
-            slots.append(Slot(("approval", "message"), self.approval.message, (*again, "args")))
+            slots.append(Slot(("approval", "when"), self.approval.when, (*per_round, "args"), is_guard=True))
+            slots.append(Slot(("approval", "message"), self.approval.message, (*per_round, "args")))
         return (slot for slot in slots if slot.template is not None)
 
     def mistakes(self) -> Findings:
-        """What is wrong with these keys taken together."""
+        """Report problems with how this task's keys are combined."""
         if self.type not in TASK_TYPES:
             yield ("type",), unknown("task type", self.type, TASK_TYPES)
         if self.name in RESERVED_NAMES:
@@ -268,7 +268,7 @@ LONG_TYPES = {f"{short}_node": short for short in ("llm", "tool", "decision", "i
 
 
 def task_class(fields: Json) -> type[Task]:
-    """The class for a task as it stands in a file."""
+    """The class for a task's raw fields, or plain `Task` if its type is unknown."""
     return TASK_TYPES.get(_short_type(fields), Task)
 
 
@@ -283,7 +283,7 @@ def _validate(fields: Json, info: ValidationInfo) -> Task:
         return TASK_TYPES[short].model_validate(fields | {"type": short}, context=info.context)
     if not isinstance(fields, dict):
         raise ValueError("a task is a table with a name and a type")
-    # Which further keys are right depends on the type, so only the common ones are read. `mistakes` names the type.
+    # The type is unknown, so only the common keys can be validated. `Task.mistakes` reports the type.
     common = written_fields(Task)
     return Task.model_validate({key: fields[key] for key in fields if key in common}, context=info.context)
 
