@@ -1,1 +1,1 @@
-"""Changing a project with confidence: recordings, replay, forks, datasets, scores and rollouts."""
+"""Ways to test a change to a project: recordings, replay, forks, datasets, scoring and rollouts."""

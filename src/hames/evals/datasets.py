@@ -1,4 +1,4 @@
-"""A dataset is JSON Lines, one case to a line. A recording becomes a case."""
+"""Reads datasets, which are JSON Lines with one case on each line, and turns a recording into a case."""
 
 import json
 import mimetypes
@@ -25,7 +25,7 @@ _SHORT_FORMS = {"tool": "tool", "url": "http_get", "signal": "signal"}
 
 
 def expression(text: Json) -> str:
-    """With or without its braces."""
+    """Validate an expression, written with or without its braces, and return it as a template."""
     if not isinstance(text, str):
         raise ValueError("an expression is text")
     template = text if is_template(text) else f"{{{{ {text} }}}}"
@@ -46,10 +46,8 @@ def _answer(given: Json) -> JsonObject:
         return given | ending
     if (key := next((key for key in _SHORT_FORMS if key in given), None)) is None:
         raise ValueError("an answer names a tool, a url or a signal")
-    return {
-        "type": _SHORT_FORMS[key],
-        "request": {name: given[name] for name in (key, "args") if name in given},
-    } | ending
+    request = {name: given[name] for name in (key, "args") if name in given}
+    return {"type": _SHORT_FORMS[key], "request": request} | ending
 
 
 def _call(given: Json) -> JsonObject:
@@ -60,7 +58,7 @@ def _call(given: Json) -> JsonObject:
 
 
 def _block(given: Json) -> JsonObject:
-    """A message, or a block of an agent's memory as an export writes it."""
+    """Accept a plain message, or a block of an agent's memory in the form that an export writes."""
     match given:
         case {"role": "user" | "assistant" as role, "content": str()} if len(given) == 2:
             return {"message": given, "by_user": role == "user"}
@@ -126,7 +124,7 @@ def read_cases(path: Path) -> list[Case]:
 
 
 def _lines(path: Path) -> list[tuple[int, str]]:
-    # Not splitlines, which also splits at separators that JSON allows inside a string.
+    # `splitlines` would also split at separators that JSON allows inside a string.
     lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     if lines and not any(line.lstrip().startswith("{") and line.rstrip().endswith("}") for _, line in lines[:2]):
         hint = {"[": "; `jq -c '.[]'` makes that of a JSON list", "{": "; `jq -c .` puts each on a line"}
@@ -137,11 +135,11 @@ def _lines(path: Path) -> list[tuple[int, str]]:
 
 def _case(line: str, number: int, folder: Path) -> Case:
     given = json.loads(line)
-    json.dumps(given, allow_nan=False)  # raises for NaN and Infinity, which json.loads lets in
+    json.dumps(given, allow_nan=False)  # This rejects NaN and Infinity, which json.loads accepts.
     if not isinstance(given, dict):
         raise ValueError("a case is a JSON object on one line")
-    if strange := given.keys() - Case.model_fields.keys():
-        raise ValueError(unknown("key", min(strange), Case.model_fields))
+    if unknown_keys := given.keys() - Case.model_fields.keys():
+        raise ValueError(unknown("key", min(unknown_keys), Case.model_fields))
     # Data frames write null for a column that a row lacks.
     given = {key: value for key, value in given.items() if value is not None or key == "expected"}
     case = Case.model_validate({"id": number} | given)
@@ -160,7 +158,7 @@ def calls_of(recording: Recording) -> list[JsonObject]:
 
 
 def as_case(recording: Recording) -> JsonObject:
-    """A run that succeeded sets what is expected, save an agent's free text. One that failed is to succeed."""
+    """A successful run's output becomes `expected`, unless it is an agent's free text. Every case expects success."""
     run, state = recording.run, recording.state
     request = state.started.data["request"]
     case = {"id": run.id, "user": run.username} | {key: request[key] for key in ("params", "message") if key in request}

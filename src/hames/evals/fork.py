@@ -1,8 +1,8 @@
-"""A fork is a new run over the first part of another's journal.
+"""A fork is a new run that starts from the first part of another run's journal.
 
-- It starts before the first event of a task or call. A step in flight beside that point keeps its later outcome.
+- The fork point is just before a task or call begins. An effect in flight at that point keeps its later outcome.
 - A run with an effect in flight or in doubt cannot be forked.
-- It records the effects that the source did after that point, and `ForkInterceptor` keeps it from repeating them.
+- The fork records the effects that its source did after that point, so that `ForkInterceptor` can prevent repeats.
 - An approval is inherited only together with the outcome of what it approved.
 """
 
@@ -23,7 +23,7 @@ from hames.journal.values import NO_USAGE, Json, JsonObject, encode
 from hames.models.messages import assistant_message
 
 UNEDITED: Json = object()
-_INHERITED = ("key", "via", "model", "versions", "agent", MARKER)  # of what the source's start records
+_INHERITED = ("key", "via", "model", "versions", "agent", MARKER)  # Copied from the source's start event.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,14 +32,14 @@ class ForkRequest:
     id: str | None = None
     version: str | None = None
     model: str | None = None
-    output: Json = UNEDITED  # stands in for the outcome at `at`
+    output: Json = UNEDITED  # If given, it replaces the outcome at `at`.
     redo_effects: bool = False
 
 
 def plan_fork(
     source: Recording, asked: ForkRequest, by: Authored, permissions: Sequence[str], secrets: Secrets
 ) -> tuple[list[Event], JsonObject]:
-    """The events that follow the fork's start, and what that start records besides the request."""
+    """Return the events that follow the fork's start event, and the fields to record in it besides the request."""
     if source.state.intents:
         listed = ", ".join(map(paths.shown, source.state.intents))
         raise Conflict(f"run {source.run.id} has an effect in flight or in doubt ({listed}); resolve that first")
@@ -50,9 +50,9 @@ def plan_fork(
     events = source.events[:cut]
     in_flight = RunState(events).intents
     ends = [next(event for event in source.events[cut:] if _closes(event, path)) for path in in_flight]
-    events += ends + ([] if asked.output is UNEDITED else _edited(source, at, asked.output, secrets))
+    events += ends + ([] if asked.output is UNEDITED else _edited_events(source, at, asked.output, secrets))
     events = _without_unused_approvals([replace(event, seq=seq) for seq, event in enumerate(events)])
-    events += _tidying(events)
+    events += _closing_events(events)
 
     started, kept = source.state.started.data, {event.seq for event in ends}
     later = [answer for seq, answer in answers_of(source) if seq >= cut and seq not in kept and answer["effect"]]
@@ -62,7 +62,7 @@ def plan_fork(
     identity = [source.run.uid, at, asked.version, asked.model, asked.redo_effects, edit]
     fork["digest"] = Blob.of(encode(identity)).digest[:32]
     context: JsonObject = {name: started[name] for name in _INHERITED if name in started}
-    # What the source would have been kept from repeating has happened too.
+    # If the source is itself a fork, its unused answers are also effects that have happened.
     used = used_answers(source.state)
     unreached = [answer for number, answer in enumerate(started.get("data", ())) if number not in used]
     done = [] if asked.redo_effects else [*later, *unreached]
@@ -71,7 +71,7 @@ def plan_fork(
 
 
 def stored(events: list[Event]) -> tuple[list[Event], list[Blob]]:
-    """With their large fields as blobs, most of which the store has already. A choice is always read in place."""
+    """Move the events' large fields into blobs, most of which are already stored. A recorded choice stays inline."""
     small: list[Event] = []
     spilled: dict[str, Blob] = {}
     for event in events:
@@ -87,23 +87,23 @@ def _closes(event: Event, path: str) -> bool:
     return event.path == path and event.kind in (Kind.STEP_DONE, Kind.STEP_FAILED, Kind.WITHDRAWN)
 
 
-def _edited(source: Recording, at: str, output: Json, secrets: Secrets) -> list[Event]:
+def _edited_events(source: Recording, at: str, output: Json, secrets: Secrets) -> list[Event]:
     state = source.state
     if scope := state.scopes.get(at):
-        return [
-            scope,
-            replace(scope, kind=Kind.SCOPE_DONE, data=secrets.mask({"status": "succeeded", "output": output})),
-        ]
+        done = secrets.mask({"status": "succeeded", "output": output})
+        return [scope, replace(scope, kind=Kind.SCOPE_DONE, data=done)]
     if (asked := state.requests.get(at)) is None or "request" not in asked.data:
         raise UsageError(f"{at} has no outcome of its own to replace; name a task or a call that ended")
     type, request = asked.data["type"], secrets.unmask(asked.data)["request"]
-    data = secrets.mask({"type": type, "request": request, "output": _reply(output) if type == "model" else output})
+    data = secrets.mask(
+        {"type": type, "request": request, "output": _model_reply(output) if type == "model" else output}
+    )
     # The gate's checks and the approval come before the call, and must not be asked for again.
     before = [event for event in source.events[: asked.seq] if event.path in (f"{at}:check", f"{at}:approval")]
     return [*before, replace(asked, kind=Kind.STEP_DONE, data=data | {"detail": {"edited": True}})]
 
 
-def _reply(output: Json) -> JsonObject:
+def _model_reply(output: Json) -> JsonObject:
     message = assistant_message(output if isinstance(output, str) else encode(output).decode(errors="replace"))
     reply = {"message": message, "output": output, "stop_reason": "stop", "model": "edited"}
     return reply | {"usage": NO_USAGE.to_json()}
@@ -114,21 +114,21 @@ def _without_unused_approvals(events: list[Event]) -> list[Event]:
     unused = {
         path
         for path, asked in state.requests.items()
-        if asked.data["type"] == "approval" and not _has_ended(state, paths.shown(path))
+        if asked.data["type"] == "approval" and not _has_succeeded(state, paths.shown(path))
     }
     note = {"type": "fork", "message": "an approval is not inherited"}
     return [replace(event, kind=Kind.NOTE, data=note) if event.path in unused else event for event in events]
 
 
-def _has_ended(state: RunState, place: str) -> bool:
-    """A failure could be retried, which would use the approval once more."""
+def _has_succeeded(state: RunState, place: str) -> bool:
+    """Only success counts, because a failure could be retried, which would use the approval a second time."""
     return any(
         "output" in state.outcomes[path].data for path in (place, *paths.ancestors(place)) if path in state.outcomes
     )
 
 
-def _tidying(events: list[Event]) -> list[Event]:
-    """Waits open anew, with ids and deadlines of their own. Of the unused mail only signals stay."""
+def _closing_events(events: list[Event]) -> list[Event]:
+    """Close inherited waits, so that they reopen with new ids and deadlines, and refuse unused mail except signals."""
     state = RunState(events)
     closing: list[tuple[str, str, JsonObject]] = [(Kind.WAIT_CLOSED, path, {}) for path in state.waits]
     closing += [

@@ -1,4 +1,9 @@
-"""Step interceptors for forks and evals. A run's start says whether it is one, so every worker treats it alike."""
+"""Step interceptors for forks and evals, which replace real calls with recorded answers.
+
+- A run's start event says whether the run is a fork or an eval case, so every worker treats it the same way.
+- An answer is `{type, path, request, output or error, effect}`. The start event stores the answers under `data`.
+- An outcome names the answer that it used, so any worker that takes over the run knows which answers are used.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,26 +19,20 @@ from hames.kernel.execution import Program
 from hames.kernel.interceptor import PendingStep
 from hames.kernel.view import RunView
 
-# Recorded answers, which stand in for calls in a fork or an eval.
-#
-# An answer is `{type, path, request, output or error, effect}`. A run's start stores its answers under `data`.
-# An outcome names the answer that it used, so none is used twice, whichever worker has the run.
+CALLS = ("tool", "http_get", "email_send", "function")
+_UNSENT: dict[str, Json] = {"email_send": {"message_id": "<not-sent@eval.invalid>"}}
 
 
 def answers_of(recording: Recording) -> Iterator[tuple[int, JsonObject]]:
-    """Each with the number of its outcome's event."""
+    """Yield each step of the recording as an answer, with the sequence number of its outcome event."""
     effects = {event.path for event in recording.events if event.kind == Kind.INTENT}
-    if "fork" in recording.state.started.data:  # all that a fork is given stands for an effect
+    if "fork" in recording.state.started.data:  # Every answer that a fork used stands for an effect.
         effects |= {event.path for event in recording.events if "answer" in _detail(event)}
     for type, request, outcome in recording.steps():
         ending = ending_of(outcome.data)
         happened = "output" in ending or ending["error"].get("happened", False)
-        answer = {
-            "type": type,
-            "path": outcome.path,
-            "request": request,
-            "effect": outcome.path in effects and happened,
-        }
+        is_effect = outcome.path in effects and happened
+        answer = {"type": type, "path": outcome.path, "request": request, "effect": is_effect}
         asked = recording.state.requests[outcome.path].data
         masks = {field: names for field, names in outcome.data.get(MARKER, {}).items() if field in ending}
         masks |= {field: names for field, names in asked.get(MARKER, {}).items() if field == "request"}
@@ -41,7 +40,7 @@ def answers_of(recording: Recording) -> Iterator[tuple[int, JsonObject]]:
 
 
 def used_answers(state: RunState) -> set[int]:
-    """An inherited outcome names an answer of the run that it came from, and none of this one's."""
+    """The indexes of the answers that the run has used. Inherited outcomes refer to the source run's answers."""
     first_seq = inherited_events(state.started.data)
     details = (_detail(outcome) for outcome in state.outcomes.values() if outcome.seq >= first_seq)
     return {detail["answer"] for detail in details if "answer" in detail}
@@ -63,7 +62,7 @@ class Answers:
         return cls(run, [run.secrets.unmask(answer, even_changed=True) for answer in stored])
 
     def find(self, fits: Callable[[JsonObject], bool], *, again: bool = False) -> int | None:
-        """The first that fits and is unused or, with `again`, the last that fits if all are used."""
+        """The index of the first unused answer that fits. With `again`, the last that fits if all of them are used."""
         fitting = [number for number, answer in enumerate(self._answers) if fits(answer)]
         unused = (number for number in fitting if number not in self._used)
         return next(unused, fitting[-1] if fitting and again else None)
@@ -72,19 +71,23 @@ class Answers:
         same = self._run.secrets.same
         return lambda answer: is_alike(answer, pending) and same(answer["request"], pending.request)
 
-    def give(self, pending: PendingStep, number: int) -> None:
+    def give(self, pending: PendingStep, number: int | None) -> bool:
+        """Settle the step with this answer. Return False if `number` is None."""
+        if number is None:
+            return False
         self._used.add(number)
         ending: JsonObject = ending_of(self._answers[number]) | {"detail": {"answer": number}}
         pending.settle(**ending)
+        return True
 
 
 def ending_of(fields: JsonObject) -> JsonObject:
-    """What an answer shares with the outcome that it came from or becomes."""
+    """The fields that an answer and a step's outcome have in common."""
     return {name: fields[name] for name in ("output", "error", "masked") if name in fields}
 
 
 def is_alike(answer: JsonObject, pending: PendingStep) -> bool:
-    """Of the same tool, signal or Python step, whatever the arguments."""
+    """Whether the answer is for the same tool, signal or Python step, whatever its arguments."""
     if answer["type"] != pending.type:
         return False
     if pending.type in ("function", "approval"):
@@ -100,18 +103,17 @@ def _last_name(path: str) -> str:
     return path.rpartition("/")[2].partition("#")[0]
 
 
-# What holds while a fork runs.
-#
-# An effect that its source did after the fork's point is not done again unless the fork was told to: the same request
-# gets the recorded outcome, and another request of the same tool asks a person.
-
-
 def is_inherited_model_call(started: JsonObject, asked: Event) -> bool:
-    """Its reply stands, so that an agent can go on under new instructions or another model."""
+    """An inherited model reply is kept, so that an agent can continue with new instructions or another model."""
     return asked.seq < inherited_events(started) and asked.data["type"] == "model"
 
 
 class ForkInterceptor:
+    """Keeps a fork from repeating the effects that its source did after the fork point, unless told to redo them.
+
+    The same request gets the recorded outcome. A different request to the same tool waits for a person's approval.
+    """
+
     def __init__(self, started: JsonObject, done: Answers) -> None:
         self._started = started
         self._done = done
@@ -134,10 +136,6 @@ class ForkInterceptor:
             pending.settle(error=error_to_json(ToolError(f"{answer['by']} rejected it", code="rejected"), pending.path))
 
 
-CALLS = ("tool", "http_get", "email_send", "function")
-_UNSENT: dict[str, Json] = {"email_send": {"message_id": "<not-sent@eval.invalid>"}}
-
-
 class EvalInterceptor:
     def __init__(self, answers: Answers, *, effects: bool) -> None:
         self._answers = answers
@@ -145,68 +143,59 @@ class EvalInterceptor:
 
     async def consider(self, pending: PendingStep) -> None:
         if pending.path in pending.run.state.requests:
-            return  # an intent or a wait from before a restart
+            return  # The step recorded an intent or a wait before a restart.
         if pending.step is None:
-            self._wait(pending)
+            self._settle_wait(pending)
         elif pending.step.effect != "read":
             if not self._effects:
-                self._effect(pending)
+                self._simulate_effect(pending)
         elif pending.type in CALLS and not _is_answered_by_hames(pending):
-            self._answer(pending, self._fitting(pending))
+            self._answers.give(pending, self._matching_answer(pending))
 
     def excuses(self, asked: Event) -> bool:
         return False
 
-    def _effect(self, pending: PendingStep) -> None:
-        """A live model words its arguments anew, so any recorded call of the same tool will do."""
-        number = self._fitting(pending)
+    def _simulate_effect(self, pending: PendingStep) -> None:
+        """A live model words its arguments differently each time, so any recorded call of the same tool is accepted."""
+        number = self._matching_answer(pending)
         if number is None:
             number = self._answers.find(lambda answer: "output" in answer and is_alike(answer, pending), again=True)
-        if not self._answer(pending, number):
+        if not self._answers.give(pending, number):
             pending.settle(output=_UNSENT.get(pending.type), detail={"simulated": True})
 
-    def _wait(self, pending: PendingStep) -> None:
-        def alike(answer: JsonObject) -> bool:
-            return is_alike(answer, pending)
+    def _settle_wait(self, pending: PendingStep) -> None:
+        def give_recorded() -> bool:
+            return self._answers.give(pending, self._answers.find(lambda answer: is_alike(answer, pending)))
 
         if pending.type == "signal":
-            self._answer(pending, self._answers.find(alike))
-        elif pending.type == "timer" and ":remind" not in pending.path:  # reminders would repeat without end
+            give_recorded()
+        elif pending.type == "timer" and ":remind" not in pending.path:  # Reminders would repeat without end.
             pending.settle(output=None)
-        # Nobody approved what this run would do for real.
-        elif pending.type == "approval" and not self._effects and not self._answer(pending, self._answers.find(alike)):
+        # When effects are real, an approval must come from a person.
+        elif pending.type == "approval" and not self._effects and not give_recorded():
             pending.settle(output={"approved": True, "comment": None, "by": "eval"})
 
-    def _fitting(self, pending: PendingStep) -> int | None:
-        """An answer with no `path` was written and not recorded, and may leave arguments out."""
+    def _matching_answer(self, pending: PendingStep) -> int | None:
+        """Prefer an exact match. An answer with no `path` was written, not recorded, and may leave out arguments."""
         exact = self._answers.find(self._answers.same_as(pending), again=True)
         if exact is not None:
             return exact
         redact = pending.run.secrets.redact
 
         def fits(answer: JsonObject) -> bool:
-            is_written = "path" not in answer
-            return (
-                is_written
-                and is_alike(answer, pending)
-                and contains(redact(pending.request), redact(answer["request"]))
-            )
+            is_candidate = "path" not in answer and is_alike(answer, pending)
+            return is_candidate and contains(redact(pending.request), redact(answer["request"]))
 
         return self._answers.find(fits, again=True)
 
-    def _answer(self, pending: PendingStep, number: int | None) -> bool:
-        if number is not None:
-            self._answers.give(pending, number)
-        return number is not None
-
 
 def _is_answered_by_hames(pending: PendingStep) -> bool:
-    """A refusal and an agent's built-in tools have no target, and so no reply to check."""
+    """Refusals and an agent's built-in tools call nothing outside Hames, so their steps have no `check`."""
     return pending.type == "tool" and pending.step is not None and pending.step.check is None
 
 
 def with_interceptor(program: Program, started: JsonObject) -> Program:
-    """The program as a fork or a case of an eval runs it. That of any other run stays as it is."""
+    """Add the interceptor that a fork or an eval case needs. The program of any other run is returned unchanged."""
     if fork := started.get("fork"):
 
         async def for_fork(run: RunView) -> ForkInterceptor:
@@ -218,6 +207,6 @@ def with_interceptor(program: Program, started: JsonObject) -> Program:
         async def for_case(run: RunView) -> EvalInterceptor:
             return EvalInterceptor(await Answers.of(run), effects=case["effects"])
 
-        # The run belongs to whoever evaluates, so the case's user never finds it among their own.
+        # The run belongs to the person who started the eval, so the case's user never sees it among their runs.
         return replace(program, user=case["user"], interceptor=for_case)
     return program

@@ -12,8 +12,11 @@ from hames.journal.values import JsonObject
 
 
 def state_at(described: list[JournalEvent], path: str) -> JsonObject:
-    """Just after the last event of that task or call. The events are as callers get them."""
-    events = [_event(**event) for event in described]
+    """The run's state just after the last event of the task or call at `path`. It takes events in their API form."""
+    events = [
+        Event(each["seq"], each["kind"], each["path"], datetime.fromisoformat(each["at"]).timestamp(), each["data"])
+        for each in described
+    ]
     last = events_at(events, path)[-1]
     state = RunState(events[: last.seq + 1])
     steps = [
@@ -28,17 +31,13 @@ def state_at(described: list[JournalEvent], path: str) -> JsonObject:
 
 
 def events_at(events: list[Event], path: str) -> list[Event]:
-    """Those of a task or call and of all inside it."""
+    """The events of a task or call, and of everything inside it."""
     found = [event for event in events if path and (event.path == path or paths.is_inside(event.path, path))]
     if not found:
         known = list(dict.fromkeys(filter(None, (paths.shown(event.path) for event in events))))
         hint = suggest(path, known) or f"; it has {', '.join(known[:20]) or 'none'}"
         raise NotFound(f"the run has no step at {path!r}{hint}", code="unknown_path")
     return found
-
-
-def _event(seq: int, kind: str, path: str, at: str, data: JsonObject) -> Event:
-    return Event(seq, kind, path, datetime.fromisoformat(at).timestamp(), data)
 
 
 def _step(state: RunState, path: str, asked: Event) -> JsonObject:

@@ -1,7 +1,8 @@
-"""A run with all that it takes to replay it, apart from any store. Its file is a stored format."""
+"""A recording is a run with everything needed to replay it without a store. Its file is a stored format."""
 
 import base64
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,36 +21,35 @@ from hames.store.store import Store
 from hames.store.tables.thread_blocks import ThreadBlocks
 
 MAX_FILE_BYTES = 512 * 2**20
-_IDENTITY = ("uid", "tenant", "id", "name", "kind", "version", "username", "created_at")
 
 
 @dataclass
 class Recording:
     run: RunRecord
-    events: list[Event]  # with their large fields loaded
-    discovered: JsonObject = field(default_factory=dict)  # what MCP servers offered
+    events: list[Event]  # Their large fields are loaded.
+    discovered: JsonObject = field(default_factory=dict)  # The tools that MCP servers offered.
     files: list[Blob] = field(default_factory=list)
-    blocks: list[JsonObject] = field(default_factory=list)  # the earlier turns that were in an agent's memory
+    blocks: list[JsonObject] = field(default_factory=list)  # The earlier turns in an agent's memory.
 
     @cached_property
     def state(self) -> RunState:
         return RunState(self.events)
 
     def steps(self) -> Iterator[tuple[str, JsonObject, Event]]:
-        """The type, request and outcome of each step and wait that has ended, in the order of their ends."""
+        """Yield the type, request and outcome of each finished step and wait, in the order in which they ended."""
         for outcome in sorted(self.state.outcomes.values(), key=lambda event: event.seq):
             if (asked := self.state.requests.get(outcome.path)) and "request" in asked.data:
                 yield asked.data["type"], asked.data["request"], outcome
 
     def memory(self) -> JsonObject | None:
-        """For a turn of a conversation: its `thread`, and the `head` of what it carried over."""
+        """For a conversation turn, return its `thread` and the `head` of the memory that it started with."""
         carried = self.state.outcomes.get(":memory")
         return carried.data.get("output") if carried else None
 
     def to_json(self) -> JsonObject:
         return {
             "hames_recording": FORMAT,
-            "run": {name: getattr(self.run, name) for name in _IDENTITY},
+            "run": {name: getattr(self.run, name) for name in _StoredRun.model_fields},
             "events": [asdict(event) | {"data": without_detail(event.data)} for event in self.events],
             "discovered": self.discovered,
             "blocks": self.blocks,
@@ -70,13 +70,11 @@ async def record(store: Store, run: RunRecord, events: list[Event], discovered: 
 
 
 async def load_files(store: Store, tenant: str, value: Json) -> list[Blob]:
-    """Those that `value` names and the store has."""
+    """Load the files that `value` refers to and that exist in the store."""
     found = []
     for digest, content_type in {file["file"]: str(file["content_type"]) for file in files_in(value)}.items():
-        try:
+        with suppress(NotFound):  # A tool or a model may return a value that only looks like a file.
             found.append(Blob(digest, await store.blobs.get(tenant, digest), content_type))
-        except NotFound:
-            continue  # a tool or a model may return what only looks like a file
     return found
 
 
@@ -113,10 +111,10 @@ def read_recording(path: Path) -> Recording:
         recording = Recording(run, stored.events, stored.discovered, files, stored.blocks)
         if stored.events[0].kind != Kind.RUN_STARTED or "request" not in recording.state.started.data:
             raise ValueError("its first event is not a run's start")
-    except ValidationError as error:
-        raise _unreadable(path, explain_invalid(error)) from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise _unreadable(path, f"{type(error).__name__}: {error}") from None
+        reason = explain_invalid(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
+        message = f"{path} is not a run as this version of `hames export` writes it ({reason[:300]})"
+        raise UsageError(message, code="bad_recording") from None
     return recording
 
 
@@ -131,20 +129,14 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path} is not UTF-8 text") from None
 
 
-def _unreadable(path: Path, reason: str) -> UsageError:
-    return UsageError(
-        f"{path} is not a run as this version of `hames export` writes it ({reason[:300]})", code="bad_recording"
-    )
-
-
 def without_detail(data: JsonObject) -> JsonObject:
-    """Raw bodies and tracebacks are most of a journal, and no program reads them. A tool's caption it may."""
+    """Drop an event's `detail`, except a tool's caption. No program reads the rest, which is most of a journal."""
     kept = {name: value for name, value in data.items() if name != "detail"}
     return kept | {"detail": {"display": data["detail"]["display"]}} if "display" in data.get("detail", ()) else kept
 
 
 def contains(actual: Json, expected: Json) -> bool:
-    """An object may have more fields than expected. Text may differ in the space around it."""
+    """Whether `actual` matches `expected`. An object may have extra fields, and space around text is ignored."""
     if isinstance(expected, dict):
         return isinstance(actual, dict) and all(
             key in actual and contains(actual[key], expected[key]) for key in expected

@@ -1,4 +1,4 @@
-"""Taking personal data out of a recording. The same text always becomes the same stand-in, so the run still replays."""
+"""Removes personal data from a recording. Equal texts get the same stand-in, so the run still replays."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,33 +14,19 @@ from hames.journal.values import Json, JsonObject, decode, encode, is_file
 from hames.models.outputs import json_text
 
 FIELD = "field:"
-MIN_CHARS_INSIDE_TEXT = 4  # a shorter value is replaced only where it is a whole string
-# Where no space parts an address from the words around it, a change of script does.
+MIN_CHARS_INSIDE_TEXT = 4  # A shorter value is replaced only where it is the whole string.
+# In scripts written without spaces, a change of script marks where an email address begins and ends.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\x{30fc}"
 _SPACED = rf"[^\P{{L}}{_UNSPACED}]"
 _LABEL = rf"(?:(?:{_SPACED}|[\p{{N}}-])+|[{_UNSPACED}]+)"
 _EMAIL = rf"(?:(?:{_SPACED}|[\p{{N}}._%+-])+|[{_UNSPACED}]+)@{_LABEL}(?:\.{_LABEL})+"
 _SURROGATES = re.compile("[\ud800-\udfff]")
 _JSON_BREAKS = re.compile(r"\\[nrt]")
-# What is the journal's own, or the definitions'. All else in an event may hold users' data, and so will a new field.
-_OWN_FIELDS = frozenset(
-    {
-        "type",
-        "kind",
-        "id",
-        "wait",
-        "mail",
-        "status",
-        "stop_reason",
-        "effect",
-        "masked",
-        "secrets",
-        "usage",
-        "took",
-        "until",
-    }
-    | {"sent_at", "tasks", "roles", "permissions", "versions", "rollouts", "model"}
-)
+# These fields come from the journal or the definitions. Any other field, including a new one, may hold user data.
+_OWN_FIELDS = {
+    *("type", "kind", "id", "wait", "mail", "status", "stop_reason", "effect", "masked", "secrets", "usage", "took"),
+    *("until", "sent_at", "tasks", "roles", "permissions", "versions", "rollouts", "model"),
+}
 _OWN_PARTS = {
     "request": ("tools", "output_schema"),
     "error": ("code", "class"),
@@ -58,12 +44,14 @@ class Redactor:
         self._stand_ins: dict[str, str] = {}
 
     def __call__(self, recording: Recording, definitions: str) -> Recording:
-        """What the definitions spell out stays, since a replay would spell it again. Files are left out."""
+        """Text that appears in the definitions is kept, because a replay would produce it again. Files are dropped."""
         notes = _notes(recording)
         contents = [list(_content(event).values()) for event in recording.events]
         found = {*self._find([contents, recording.blocks, notes], False), *(_users(recording) if self._users else ())}
-        definitions += _offered(recording)
-        change = _Change(self._assign([each for each in found if not _spells(definitions, str(each))]), self._fields)
+        definitions += _offered_tools(recording)
+        change = _Replacer(
+            self._assign([each for each in found if not _mentions(definitions, str(each))]), self._fields
+        )
         run = replace(recording.run, username=change(recording.run.username), id=change(recording.run.id))
         events = [_redacted(event, change) for event in recording.events]
         redacted = Recording(run, events, recording.discovered, [], change(recording.blocks))
@@ -78,7 +66,7 @@ class Redactor:
             yield from [value] if in_field else ()
             searchable = _SURROGATES.sub(" ", value)
             for pattern in self._patterns:
-                # In a prompt that shows an object as JSON, the n of a line break is no part of an address.
+                # A prompt may show an object as JSON, where the n of an escaped line break is not part of an address.
                 text = _JSON_BREAKS.sub(" ", searchable) if pattern.pattern == _EMAIL else searchable
                 yield from (match.group() for match in pattern.finditer(text))
         elif is_file(value):
@@ -96,15 +84,15 @@ class Redactor:
     def _assign(self, found: list[str | float]) -> dict[str, str]:
         texts = sorted(each for each in found if each and isinstance(each, str))
         for text in texts:
-            # An address keeps its domain, which guards often look at.
+            # An email address keeps its domain, because guards often check it.
             domain = text[text.index("@") :] if re2.fullmatch(_EMAIL, _SURROGATES.sub(" ", text)) else ""
             self._stand_ins.setdefault(text, f"redacted{len(self._stand_ins) + 1}{domain}")
         numbers = [str(each) for each in found if _is_number(each) and len(str(each)) >= MIN_CHARS_INSIDE_TEXT]
         return {text: self._stand_ins[text] for text in texts} | dict.fromkeys(numbers, "0")
 
 
-class _Change:
-    """Puts the stand-ins into any value."""
+class _Replacer:
+    """Replaces personal data with its stand-ins in any JSON value."""
 
     def __init__(self, stand_ins: dict[str, str], fields: set[str]) -> None:
         self._whole = stand_ins
@@ -113,7 +101,7 @@ class _Change:
             spelling: stand_in
             for text, stand_in in stand_ins.items()
             if len(text) >= MIN_CHARS_INSIDE_TEXT
-            for spelling in (text, json_text(text)[1:-1])  # a prompt shows an object as JSON
+            for spelling in (text, json_text(text)[1:-1])  # A prompt may show the text escaped as JSON.
         }
         self._anywhere = re.compile("|".join(map(re.escape, sorted(self._inside, key=len, reverse=True))) or "(?!)")
 
@@ -129,7 +117,7 @@ class _Change:
         return 0 if _is_number(value) and (in_field or self._whole.get(str(value)) == "0") else value
 
 
-def _redacted(event: Event, change: _Change) -> Event:
+def _redacted(event: Event, change: _Replacer) -> Event:
     data = without_detail(event.data)
     for name, value in _content(event).items():
         data[name] = data[name] | change(value) if name in _OWN_PARTS else change(value)
@@ -137,7 +125,7 @@ def _redacted(event: Event, change: _Change) -> Event:
 
 
 def _content(event: Event) -> JsonObject:
-    if event.path.endswith(":window"):  # the sizes of an agent's models
+    if event.path.endswith(":window"):  # This step holds only the context sizes of an agent's models.
         return {}
     return {
         name: {key: part for key, part in value.items() if key not in _OWN_PARTS[name]} if name in _OWN_PARTS else value
@@ -152,8 +140,8 @@ def _notes(recording: Recording) -> Json:
     return next((decode(file.data) for file in recording.files if file.digest == digest), {})
 
 
-def _offered(recording: Recording) -> str:
-    """The tools that models were told of, which Python code and MCP servers define too."""
+def _offered_tools(recording: Recording) -> str:
+    """The tool definitions sent to models. Those from Python code and MCP servers are not in the definition files."""
     return "\n".join({json_text(request["tools"]) for _, request, _ in recording.steps() if "tools" in request})
 
 
@@ -172,7 +160,7 @@ def _compiled(rule: str) -> "re2._Regexp":
         raise UsageError(f"--redact {rule!r} is not email, user, field:NAME or a regular expression of RE2") from None
 
 
-def _spells(definitions: str, text: str) -> bool:
+def _mentions(definitions: str, text: str) -> bool:
     return text in definitions and re.search(rf"(?<![\w.@-]){re.escape(text)}(?![\w@-])", definitions) is not None
 
 

@@ -1,4 +1,7 @@
-"""Replay: a program runs over a recording as it would on resume, but enters finished scopes and executes nothing."""
+"""Replays a recording with today's definitions, and describes the first difference.
+
+The program runs as it would on resume, except that it enters finished scopes and executes no step.
+"""
 
 import asyncio
 import difflib
@@ -24,12 +27,19 @@ from hames.kernel.halts import Blocked, Lost, Park
 from hames.kernel.host import Host
 from hames.kernel.interceptor import PendingStep
 from hames.kernel.view import RunView
-from hames.store.store import IN_MEMORY, Store, open_store
+from hames.store.store import IN_MEMORY, open_store
 from hames.store.tables.journals import Append
 from hames.store.tables.thread_blocks import ThreadBlocks
 
-_CODE_BLOCKS = ("diverged", "crashing")
+_CODE_FAULT_WAITS = ("diverged", "crashing")
 _FAILURES = (Kind.STEP_FAILED, Kind.SCOPE_FAILED)
+CONTEXT_CHARS = 60
+MAX_CHANGE_CHARS = 400
+MAX_FIELDS = 20
+MAX_MATCHED_WORDS = 5000  # Matching takes quadratic time.
+_ABSENT = object()
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\s+|.", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,12 +57,12 @@ class Difference:
 
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """`status`, `output` and `error` are those that today's definitions come to."""
+    """The result of a replay. `status`, `output` and `error` are what today's definitions produce."""
 
     run: str
     requests: int
     difference: Difference | None
-    ending: Difference | None  # the requests are the same, and the run ends otherwise
+    ending: Difference | None  # Set if the requests are the same but the run ends differently.
     status: str
     output: Json
     error: JsonObject | None
@@ -62,13 +72,13 @@ class Replay:
 
 
 async def replay(recording: Recording, program: Program) -> Replay:
-    """Whatever the program records goes to a store of its own, in memory."""
+    """The program writes to a temporary in-memory store, so a replay changes nothing."""
     clock = Clock()
     async with await open_store(IN_MEMORY, Path(), clock) as store:
         host = Host(store, clock, Random(0))
         try:
-            listener = _Listener(recording.state.started.data)
-            run = await _prepare(host, recording, replace(program, interceptor=listener.for_run))
+            interceptor = _ReplayInterceptor(recording.state.started.data)
+            run = await _prepare(host, recording, replace(program, interceptor=interceptor.for_run))
             await run.advance()
             if isinstance(run.halted, Lost) and run.halted.error:
                 raise run.halted.error
@@ -76,31 +86,30 @@ async def replay(recording: Recording, program: Program) -> Replay:
             ended = await store.blobs.restore(run.record.tenant, stored_data(last)) if last else {}
         finally:
             host.close()
-    difference = _changed(run) or _new(run, listener, recording) or _missing(run, recording, ended)
+    difference = (
+        _changed_request(run) or _new_request(run, interceptor, recording) or _missing_request(run, recording, ended)
+    )
     ending = None if difference else _other_ending(recording, ended, program.secrets)
     requests = sum("request" in asked.data for asked in recording.state.requests.values())
     status = ended.get("status", recording.state.status)
     return Replay(recording.run.id, requests, difference, ending, status, ended.get("output"), ended.get("error"))
 
 
-class _Listener:
-    """Holds each request that has no outcome, since the recorded run may have stopped it for another's failure."""
+class _ReplayInterceptor:
+    """Holds each step that has no outcome, because the recorded run may have stopped it when another step failed."""
 
     def __init__(self, started: JsonObject) -> None:
         self.unrecorded: dict[str, PendingStep] = {}
         self._started = started
 
-    async def for_run(self, _: RunView) -> "_Listener":
+    async def for_run(self, _: RunView) -> "_ReplayInterceptor":
         return self
 
     async def consider(self, pending: PendingStep) -> None:
         run = pending.run
         waits_to_redo = any(path.endswith(REDO) and paths.is_inside(path, pending.path) for path in run.state.waits)
-        if (
-            pending.path not in run.state.requests
-            and pending.path + REDO not in run.state.requests
-            and not waits_to_redo
-        ):
+        is_recorded = pending.path in run.state.requests or pending.path + REDO in run.state.requests
+        if not (is_recorded or waits_to_redo):
             self.unrecorded[pending.path] = pending
         try:
             await pending.hold()
@@ -118,29 +127,25 @@ async def _prepare(host: Host, recording: Recording, program: Program) -> Execut
     record.next_seq = recording.events[-1].seq + 1
     record.crashes = record.mail_posted = record.mail_read = 0
     await host.store.journals.create(Append(record, blobs=recording.files))
-    await _file_earlier_turns(host.store, recording)
+    if memory := recording.memory():  # An agent reads its earlier turns from the store.
+        turns = ThreadBlocks(host.store.database, host.store.commits, recording.run.tenant, memory["thread"])
+        await turns.file(memory["head"]["end"] - len(recording.blocks), [(block, "") for block in recording.blocks])
     run = Execution(host, record, recording.events, program)
     _reopen(run.view.state)
     return run
 
 
-async def _file_earlier_turns(store: Store, recording: Recording) -> None:
-    if memory := recording.memory():
-        filed = ThreadBlocks(store.database, store.commits, recording.run.tenant, memory["thread"])
-        await filed.file(memory["head"]["end"] - len(recording.blocks), [(block, "") for block in recording.blocks])
-
-
 def _reopen(state: RunState) -> None:
-    """Forget the ends of the run and its scopes. What a fork inherited was never its own work."""
+    """Forget that the run and its scopes ended. Scopes that a fork inherited stay ended: the fork never ran them."""
     inherited = inherited_events(state.started.data)
     state.ended, state.status, state.mail = None, "running", {}
     state.outcomes = {
         path: outcome for path, outcome in state.outcomes.items() if path not in state.scopes or outcome.seq < inherited
     }
-    state.waits = {path: wait for path, wait in state.waits.items() if wait.data["kind"] not in _CODE_BLOCKS}
+    state.waits = {path: wait for path, wait in state.waits.items() if wait.data["kind"] not in _CODE_FAULT_WAITS}
 
 
-def _changed(run: Execution) -> Difference | None:
+def _changed_request(run: Execution) -> Difference | None:
     if not isinstance(block := run.halted, Blocked):
         return None
     path, recorded, current = paths.shown(block.path), block.shown.get("recorded"), block.shown.get("current")
@@ -154,21 +159,21 @@ def _changed(run: Execution) -> Difference | None:
     return Difference("changed", path, message, describe_difference(recorded, current), recorded, current)
 
 
-def _new(run: Execution, listener: _Listener, recording: Recording) -> Difference | None:
-    """A run that was cut short would have gone on to requests that are not in its recording."""
+def _new_request(run: Execution, interceptor: _ReplayInterceptor, recording: Recording) -> Difference | None:
+    """New requests are no difference if the recorded run was cut short, because it might have made them later."""
     state = recording.state
     was_cut_short = state.status in ("queued", "running", "cancelled") or any(
-        wait.data["kind"] in _CODE_BLOCKS for wait in state.waits.values()
+        wait.data["kind"] in _CODE_FAULT_WAITS for wait in state.waits.values()
     )
-    if was_cut_short or not (isinstance(run.halted, Park) and listener.unrecorded):
+    if was_cut_short or not (isinstance(run.halted, Park) and interceptor.unrecorded):
         return None
-    pending = next(iter(listener.unrecorded.values()))
+    pending = next(iter(interceptor.unrecorded.values()))
     path, request = paths.shown(pending.path), run.view.secrets.redact(pending.request)
     message = f"there is a new {pending.type} request at {path}"
     return Difference("new", path, message, describe_difference({}, request), None, request)
 
 
-def _missing(run: Execution, recording: Recording, ended: JsonObject) -> Difference | None:
+def _missing_request(run: Execution, recording: Recording, ended: JsonObject) -> Difference | None:
     for unreached in run.unreached():
         asked = recording.state.requests.get(unreached)
         if asked and "request" in asked.data and not _may_be_passed_over(recording, asked):
@@ -181,7 +186,7 @@ def _missing(run: Execution, recording: Recording, ended: JsonObject) -> Differe
 
 
 def _may_be_passed_over(recording: Recording, asked: Event) -> bool:
-    """A fork's questions and inheritance are none of the program's, nor is what dealt with a failure since retried."""
+    """True for a fork's redo approvals and inherited steps, and for steps that handled a failure since retried."""
     if asked.path.endswith(REDO) or asked.seq < inherited_events(recording.state.started.data):
         return True
     for retry in (each for retries in recording.state.retries.values() for each in retries):
@@ -195,61 +200,55 @@ def _may_be_passed_over(recording: Recording, asked: Event) -> bool:
 def _other_ending(recording: Recording, ended: JsonObject, secrets: Secrets) -> Difference | None:
     if not ended or recording.state.ended is None or recording.state.status == "cancelled":
         return None
-    recorded, current = (
-        secrets.redact(
-            {"status": data["status"], "output": data["output"], "error": data.get("error", {}).get("message")}
-        )
-        for data in (secrets.unmask(each, even_changed=True) for each in (recording.state.ended.data, ended))
-    )
+
+    def comparable(masked: JsonObject) -> Json:
+        data = secrets.unmask(masked, even_changed=True)
+        error = data.get("error", {}).get("message")
+        return secrets.redact({"status": data["status"], "output": data["output"], "error": error})
+
+    recorded, current = comparable(recording.state.ended.data), comparable(ended)
     diff = describe_difference(recorded, current)
     return Difference("ending", "", "the run ends otherwise", diff, recorded, current) if diff else None
 
 
-CONTEXT_CHARS = 60
-MAX_CHANGE_CHARS = 400
-MAX_FIELDS = 20
-MAX_MATCHED_WORDS = 5000  # matching takes quadratic time
-_ABSENT = object()
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\s+|.", re.DOTALL)
-
-
 def describe_difference(recorded: Json, current: Json) -> list[str]:
-    """One line for each field that differs. `[-this-]` was recorded, and `{+this+}` stands there now."""
-    lines = list(itertools.islice(_fields(recorded, current, ""), MAX_FIELDS + 1))
+    """Return one line for each field that differs. `[-this-]` is the recorded text, and `{+this+}` the current."""
+    lines = list(itertools.islice(_diff_fields(recorded, current, ""), MAX_FIELDS + 1))
     return lines if len(lines) <= MAX_FIELDS else [*lines[:MAX_FIELDS], "..."]
 
 
-def _fields(old: Json, new: Json, place: str) -> Iterator[str]:
+def _diff_fields(old: Json, new: Json, place: str) -> Iterator[str]:
     if old == new:
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
-            yield from _fields(old.get(key, _ABSENT), new.get(key, _ABSENT), f"{place}.{key}" if place else key)
+            yield from _diff_fields(old.get(key, _ABSENT), new.get(key, _ABSENT), f"{place}.{key}" if place else key)
     elif isinstance(old, list) and isinstance(new, list):
         for index, pair in enumerate(itertools.zip_longest(old, new, fillvalue=_ABSENT)):
-            yield from _fields(pair[0], pair[1], f"{place}[{index}]")
+            yield from _diff_fields(pair[0], pair[1], f"{place}[{index}]")
     else:
-        change = _words(old, new) if isinstance(old, str) and isinstance(new, str) else _marked(_text(old), _text(new))
+        change = (
+            _diff_text(old, new) if isinstance(old, str) and isinstance(new, str) else _marked(_text(old), _text(new))
+        )
         yield (f"{place}: {change}" if place else change).replace("\n", "\\n")
 
 
-def _words(old: str, new: str) -> str:
+def _diff_text(old: str, new: str) -> str:
     before, after = _WORD.findall(old), _WORD.findall(new)
-    head = _shared(before, after)
-    tail = _shared(before[head:][::-1], after[head:][::-1])
+    head = _common_prefix_length(before, after)
+    tail = _common_prefix_length(before[head:][::-1], after[head:][::-1])
     opening, closing = "".join(before[:head]), "".join(before[len(before) - tail :])
-    middle = _changes(before[head : len(before) - tail], after[head : len(after) - tail])
+    middle = _diff_words(before[head : len(before) - tail], after[head : len(after) - tail])
     opening = opening if len(opening) <= CONTEXT_CHARS else f"...{opening[-CONTEXT_CHARS:]}"
     closing = closing if len(closing) <= CONTEXT_CHARS else f"{closing[:CONTEXT_CHARS]}..."
     return opening + "".join(middle) + closing
 
 
-def _shared(first: list[str], second: list[str]) -> int:
+def _common_prefix_length(first: list[str], second: list[str]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
-def _changes(before: list[str], after: list[str]) -> Iterator[str]:
+def _diff_words(before: list[str], after: list[str]) -> Iterator[str]:
     if max(len(before), len(after)) > MAX_MATCHED_WORDS:
         yield _marked("".join(before), "".join(after))
         return

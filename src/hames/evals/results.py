@@ -1,4 +1,4 @@
-"""The figures of evals, from their stored results."""
+"""Computes the summary figures of evals from their stored results."""
 
 import re
 from collections import defaultdict
@@ -25,7 +25,7 @@ def trial_id(eval_id: str, number: int) -> str:
 
 
 async def newest_outside_evals(runs: RunTable, wanted: RunFilter, limit: int) -> list[RunRecord]:
-    """Without the cases of evals and their judges, which are no part of production."""
+    """The newest runs, without eval cases and their judges, which are not production traffic."""
     found: list[RunRecord] = []
     while len(found) < limit and (page := await runs.newest(wanted, max(limit, MIN_PAGE))):
         found += [run for run in page if not _TRIAL_ID.match(run.id)]
@@ -54,7 +54,7 @@ def _describe(record: EvalRecord, results: list[JsonObject]) -> JsonObject:
         {
             "label": label,
             **_figures(group, plan["repeats"]),
-            "against_first": None if group is first else _against(first, group),
+            "against_first": None if group is first else _compare(first, group),
         }
         for label, group in groups.items()
     ]
@@ -63,8 +63,8 @@ def _describe(record: EvalRecord, results: list[JsonObject]) -> JsonObject:
 
 
 def _figures(results: list[JsonObject], repeats: int) -> JsonObject:
-    """Repeats of one case are alike, so the interval counts cases and not runs."""
-    rates = _rates(results).values()
+    """Repeats of one case are correlated, so the confidence interval counts cases, not runs."""
+    rates = _pass_rates(results).values()
     rate = _mean([each["passed"] for each in results])
     took = [each["took_s"] for each in results if each["took_s"] is not None]
     costs = [each["usd"] for each in results if each["tokens"]]
@@ -85,14 +85,14 @@ def _figures(results: list[JsonObject], repeats: int) -> JsonObject:
     }
 
 
-def _against(first: list[JsonObject], other: list[JsonObject]) -> JsonObject:
-    before, after = _rates(first), _rates(other)
+def _compare(first: list[JsonObject], other: list[JsonObject]) -> JsonObject:
+    before, after = _pass_rates(first), _pass_rates(other)
     changes = [after[case] - before[case] for case in before.keys() & after.keys()]
     better, worse = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
     return {"better": better, "worse": worse, "p_value": statistics.sign_test(better, worse)}
 
 
-def _rates(results: Iterable[JsonObject]) -> dict[str, float]:
+def _pass_rates(results: Iterable[JsonObject]) -> dict[str, float]:
     by_case = defaultdict(list)
     for result in results:
         by_case[result["case"]].append(result["passed"])

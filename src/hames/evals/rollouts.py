@@ -1,4 +1,4 @@
-"""A rollout's state and its rules, with no I/O."""
+"""Canary rollouts. `Rollout` holds the rules, with no I/O. `Rollouts` stores them and counts the runs that end."""
 
 import hashlib
 import logging
@@ -19,11 +19,15 @@ from hames.store.tables.rollouts import CountedRun
 
 SHARE_MEMORY_RUNS = 100
 TOOL_PREFIX = "tool:"
+FRESH_FOR_S = 1.0
+CLOSE_GRACE_S = 5
+
+log = logging.getLogger("hames.rollouts")
 
 
 @dataclass(slots=True)
 class Rollout:
-    """Stored as JSON, field by field."""
+    """It is stored as JSON, so its field names are part of the stored format."""
 
     id: str
     name: str
@@ -31,25 +35,25 @@ class Rollout:
     stable: str
     started_at: float
     canary: str | None = None
-    state: str = "held"  # or running, promoted, rolled_back
+    state: str = "held"  # held, running, promoted or rolled_back
     share: float = 0.0
-    sticky: str = "user"  # or thread, run
+    sticky: str = "user"  # user, thread or run
     reason: str | None = None
     evidence: list[float] = field(default_factory=lambda: [0.0] * len(statistics.RATIOS))
-    seen_share: float = 0.0  # of the latest runs that ended
+    seen_share: float = 0.0  # The canary's share of the runs that ended recently.
 
     @property
     def key(self) -> str:
-        """Among a run's versions, where a tool may have the name of a workflow."""
+        """The key in a run's `versions`. A tool's key has a prefix, because it may share its name with a workflow."""
         return TOOL_PREFIX + self.name if self.kind == "tool" else self.name
 
     @property
     def serves(self) -> str:
-        """The version of all runs but the canary's share."""
+        """The version for every run outside the canary's share."""
         return self.canary if self.state == "promoted" and self.canary else self.stable
 
     def version_for(self, tenant: str, user: str, thread: str | None, run: str) -> str:
-        """A larger share keeps all who had the canary on it."""
+        """Choose a version by a stable hash, so that raising the share never moves anyone off the canary."""
         if self.state != "running" or self.canary is None:
             return self.serves
         unit = {"user": user, "thread": thread or run, "run": run}[self.sticky]
@@ -57,7 +61,7 @@ class Rollout:
         return self.canary if place < self.share else self.stable
 
     def count(self, on_canary: bool, failed: bool) -> None:
-        """Take in a run's end, and roll back if the canary is now significantly worse."""
+        """Count a run that ended, and roll back if the canary is now significantly worse."""
         if failed:
             # A few busy users can bring the canary more than its share of runs, and so of failures.
             self.evidence = statistics.after_failure(self.evidence, on_canary, max(self.share, self.seen_share))
@@ -71,14 +75,8 @@ class Rollout:
         return {name: getattr(self, name) for name in shown}
 
 
-FRESH_FOR_S = 1.0
-CLOSE_GRACE_S = 5
-
-log = logging.getLogger("hames.rollouts")
-
-
 class Rollouts:
-    """They belong to the project and to no tenant, as definitions do."""
+    """The stored rollouts. Like definitions, they belong to the project and not to a tenant."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -92,7 +90,7 @@ class Rollouts:
         await self._background.finish(CLOSE_GRACE_S)
 
     async def current(self) -> list[Rollout]:
-        """Another process's change shows within a second."""
+        """The rollouts are cached, so a change by another process can take a second to show."""
         if self._host.clock.now() >= self._fresh_until:
             self._known = await self._read()
             self._fresh_until = self._host.clock.now() + FRESH_FOR_S
@@ -111,7 +109,7 @@ class Rollouts:
         self._fresh_until = 0
 
     async def change(self, name: str, change: Callable[[Rollout], None] | None) -> None:
-        """With no `change`, the rollout is removed."""
+        """Apply `change` to the stored rollout, or remove the rollout if `change` is None."""
 
         def changed(stored: JsonObject | None) -> JsonObject | None:
             if stored is None:
@@ -128,7 +126,7 @@ class Rollouts:
         await self.change(name, None)
 
     async def report(self, tenant: str | None = None) -> list[JsonObject]:
-        """With the figures of one tenant's runs, or of all."""
+        """Describe each rollout, with figures for one tenant's runs or, if `tenant` is None, for all runs."""
         return [
             rollout.describe()
             | {"started_at": iso_time(rollout.started_at)}
@@ -158,18 +156,17 @@ class Rollouts:
         events = await self._store.journals.read(run.uid, limit=last_seq + 1) if running else []
         for rollout in running:
             started = events[0].data
-            if rollout.id in started.get("rollouts", ()):
-                state = RunState(events)
-                if (failed := await self._has_failed(rollout, run, state, events)) is not None:
-                    version, usage = started["versions"][rollout.key], state.usage
-                    took_s = events[-1].at - run.created_at
-                    ending = CountedRun(
-                        rollout.id, run.uid, run.tenant, version, failed, usage.tokens, usage.usd, took_s
-                    )
-                    await self._add(rollout.name, ending)
+            if rollout.id not in started.get("rollouts", ()):
+                continue
+            state = RunState(events)
+            if (failed := await self._has_failed(rollout, run, state, events)) is not None:
+                version, usage = started["versions"][rollout.key], state.usage
+                took_s = events[-1].at - run.created_at
+                ending = CountedRun(rollout.id, run.uid, run.tenant, version, failed, usage.tokens, usage.usd, took_s)
+                await self._add(rollout.name, ending)
 
     async def _has_failed(self, rollout: Rollout, run: RunRecord, state: RunState, events: list[Event]) -> bool | None:
-        """None if the run never used it. A tool's failure counts even where the run got over it."""
+        """Return None if the run never used the rollout's target. A tool's failure counts even if the run recovered."""
         if rollout.kind != "tool":
             notes = (event.data for event in events if event.kind == Kind.NOTE and event.data["type"] == "version")
             was_used = run.name == rollout.name or any(note["name"] == rollout.name for note in notes)
@@ -195,6 +192,6 @@ class Rollouts:
 
 
 def assignment(chosen: list[tuple[Rollout, str]]) -> JsonObject:
-    """What a run's start records: its versions, and the rollouts that will count its end."""
+    """The fields for a run's start event: the chosen versions, and the rollouts that will count the run's outcome."""
     counted = [rollout.id for rollout, _ in chosen if rollout.state == "running"]
     return {"versions": {rollout.key: version for rollout, version in chosen}, "rollouts": counted} if chosen else {}

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 Z_95 = 1.96
-# The canary is thought this many times as likely to fail, with these weights: much worse, or somewhat.
+# The test weighs two hypotheses: that the canary fails 10 times as often as the stable version, or twice as often.
 RATIOS = (10.0, 2.0)
 WEIGHTS = (0.75, 0.25)
-# By Ville's inequality, an equal canary ever gets evidence this strong in at most 1 of so many rollouts.
+# By Ville's inequality, a canary that is no worse reaches this much evidence in at most 1 rollout in 25.
 ENOUGH_EVIDENCE = 25
 
 
@@ -22,7 +22,7 @@ def interval(rate: float, count: int) -> tuple[float, float]:
 
 
 def sign_test(better: int, worse: int) -> float:
-    """How often two equal variants would split the cases on which they differ at least this unevenly."""
+    """The p-value: how often two equal variants would split the cases on which they differ at least this unevenly."""
     total = better + worse
     return min(1.0, 2 * sum(math.comb(total, count) for count in range(min(better, worse) + 1)) / (1 << total))
 
@@ -32,10 +32,10 @@ def percentile(values: Sequence[float], share: float) -> float | None:
 
 
 def after_failure(evidence: Sequence[float], on_canary: bool, share: float) -> list[float]:
-    """A sequential probability ratio test on whose failure it was. `evidence` has a log ratio for each of `RATIOS`.
+    """Update a sequential probability ratio test with one failure. `evidence` has a log ratio for each of `RATIOS`.
 
-    If the versions are equal, a failure is the canary's as often as a run is, however high the rate of failures and
-    however it drifts. So no baseline is needed, and an outage that hits both proves nothing.
+    If the versions are equal, the canary's share of failures equals its share of runs, whatever the failure rate is and
+    however it drifts. So the test needs no baseline, and an outage that hits both versions proves nothing.
     """
     return [
         logged + math.log((ratio if on_canary else 1) / (share * ratio + 1 - share))

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 
 from hames.evals.recording import Recording
-from hames.journal.values import Json, JsonObject, encode
+from hames.journal.values import JsonObject, encode
 from hames.models.outputs import json_text
 from hames.models.tool_calls import wire_name, wire_schema
 
@@ -14,7 +14,7 @@ def as_chats(recording: Recording) -> list[JsonObject]:
 
 
 def longest(chats: Iterable[JsonObject]) -> list[JsonObject]:
-    """A chat that another continues is a part of that one's example, and is left out."""
+    """Leave out each chat that another chat continues, because the longer one already contains it."""
     whole, continued = {}, set()
     for chat in chats:
         so_far = hashlib.sha256(encode(chat.get("tools")))
@@ -35,17 +35,15 @@ def _calls(recording: Recording) -> Iterator[JsonObject]:
 
 def _message(message: JsonObject) -> JsonObject:
     written = {name: message[name] for name in ("role", "content", "tool_call_id") if name in message}
-    calls = [
-        {"id": call["id"], "type": "function", "function": _function(call, arguments=json_text(call["args"]))}
-        for call in message.get("tool_calls", ())
-    ]
+    calls = [_tool_call(call) for call in message.get("tool_calls", ())]
     return written | ({"tool_calls": calls} if calls else {})
 
 
+def _tool_call(call: JsonObject) -> JsonObject:
+    function = {"name": wire_name(call["name"]), "arguments": json_text(call["args"])}
+    return {"id": call["id"], "type": "function", "function": function}
+
+
 def _tool(tool: JsonObject) -> JsonObject:
-    parameters = wire_schema(tool["input_schema"])
-    return {"type": "function", "function": _function(tool, description=tool["description"], parameters=parameters)}
-
-
-def _function(named: JsonObject, **fields: Json) -> JsonObject:
-    return {"name": wire_name(named["name"]), **fields}
+    function = {"name": wire_name(tool["name"]), "description": tool["description"]}
+    return {"type": "function", "function": function | {"parameters": wire_schema(tool["input_schema"])}}

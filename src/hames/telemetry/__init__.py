@@ -1,1 +1,1 @@
-"""Metrics, traces, alerts and logs. They are derived from the journal, and can neither fail a run nor hold it up."""
+"""Metrics, traces, alerts and logs. Telemetry is derived from the journal, and never fails or delays a run."""

@@ -1,6 +1,6 @@
-"""The runtime's own alerts. Those that stand are kept in the store, so that of several processes only one sends each.
+"""The runtime's own alerts. Unresolved alerts are kept in the store, so that only one process sends each.
 
-An alert is `{name, severity, subject, message, resolved}`, and its name and subject say which it is.
+An alert is `{name, severity, subject, message, resolved}`. Its name and subject identify it.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 KEY = "alerts"
-STANDS_FOR_S = 86400  # unless it is resolved or raised again
+STANDS_FOR_S = 86400  # An alert expires after this time, unless it is raised again.
 MAX_STANDING = 200
 MAX_WAITING = 1000
 FORGET_WITHIN_S = 0.5
@@ -40,7 +40,7 @@ log = logging.getLogger("hames.alerts")
 
 
 def alert_about(run: RunRecord, event: Event, call: RecordedCall | None) -> JsonObject | None:
-    """It quotes nothing that a user or a model wrote. Its subject is a name, so a hundred runs make one alert."""
+    """An alert never quotes a user or a model. Its subject is the definition's name, so many runs make one alert."""
     data = event.data
     if event.kind == Kind.RUN_ENDED and data["status"] == "failed":
         name, severity, trouble = "run_failed", "warning", f"failed with {data['error']['code']}"
@@ -68,18 +68,18 @@ class Alerts:
         self._send_email = partial(send_notice, settings.smtp, folder, settings.alerts.email)
         self._on_dropped = on_dropped
         if settings.alerts.webhook:
-            from hames.telemetry import posting  # aiohttp would slow every command down
+            from hames.telemetry import posting  # Importing aiohttp at the top would slow down every command.
 
             headers = settings.alerts.webhook_headers | {"Content-Type": "application/json"}
             self.poster = posting.Poster(host.clock, settings.alerts.webhook, headers)
 
     def add(self, alert: JsonObject) -> None:
-        """It is masked here, since its subject may be an address from the environment and is stored as its key."""
+        """Secrets are redacted first, because the subject is stored as a key and may be a URL from the environment."""
         if not self.backlog.add(alert | {name: self._secrets.redact(alert[name]) for name in ("subject", "message")}):
             self._on_dropped("alerts", 1)
 
     async def standing(self) -> list[JsonObject]:
-        """Each has `name`, `severity`, `subject` and `raised_at`."""
+        """The unresolved alerts, each with `name`, `severity`, `subject` and `raised_at`."""
         return list(self._unexpired(await self._host.store.shared.get(KEY)).values())
 
     async def _handle(self, alerts: list[JsonObject]) -> None:
@@ -91,7 +91,7 @@ class Alerts:
                     await self._change(partial(_forget_sending, unsent[:1]))
                 del unsent[0]
         finally:
-            if unsent:  # the process exits, and the others must not take these for sent
+            if unsent:  # The process is exiting, and other processes must not treat these alerts as sent.
                 with suppress(Exception):
                     await asyncio.wait_for(self._change(partial(_forget_sending, unsent)), FORGET_WITHIN_S)
 
@@ -108,34 +108,34 @@ class Alerts:
         return {key: alert for key, alert in (stored or {}).items() if alert["raised_at"] > oldest}
 
     def _note(self, alert: JsonObject, standing: JsonObject) -> bool:
-        """True if it is news, which this process must then send."""
+        """Record the alert in `standing`. Return True if this process must send it."""
         now, settings = self._host.clock.now(), self._settings
         sent_at = standing.pop(_identity(alert), {}).get("sent_at")
         if alert["resolved"]:
             return sent_at is not None
         is_wanted = SEVERITIES.index(alert["severity"]) >= SEVERITIES.index(settings.min_severity)
         is_due = sent_at is None or now - sent_at >= settings.repeat_after
-        is_news = bool(settings.webhook or settings.email) and is_wanted and is_due
+        should_send = bool(settings.webhook or settings.email) and is_wanted and is_due
         kept = {name: alert[name] for name in ("name", "severity", "subject")}
-        standing[_identity(alert)] = kept | {"raised_at": now, "sent_at": now if is_news else sent_at}
-        return is_news
+        standing[_identity(alert)] = kept | {"raised_at": now, "sent_at": now if should_send else sent_at}
+        return should_send
 
     async def _deliver(self, alert: JsonObject) -> bool:
-        """True if it got through by some way."""
+        """Return True if the webhook or the email got through."""
         title = f"[{self._service}] {'resolved' if alert['resolved'] else alert['severity']}: {alert['name']}"
         title += f" ({alert['subject']})"
-        sendings = {}
+        deliveries = {}
         if self.poster:
             added = {"service": self._service, "at": iso_time(self._host.clock.now())}
             text = f"{title}: {alert['message']}".replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-            sendings["the webhook"] = self.poster.post(encode(alert | added | {"text": text}))
+            deliveries["the webhook"] = self.poster.post(encode(alert | added | {"text": text}))
         if self._settings.email:
-            sendings["email"] = asyncio.to_thread(self._send_email, title, alert["message"])
-        results = await asyncio.gather(*sendings.values(), return_exceptions=True)
-        for way, result in zip(sendings, results, strict=True):
+            deliveries["email"] = asyncio.to_thread(self._send_email, title, alert["message"])
+        results = await asyncio.gather(*deliveries.values(), return_exceptions=True)
+        for channel, result in zip(deliveries, results, strict=True):
             if result is not None:
                 reason = result.message if isinstance(result, HamesError) else repr(result)
-                log.warning("could not send the alert %s by %s: %s", alert["name"], way, reason)
+                log.warning("could not send the alert %s by %s: %s", alert["name"], channel, reason)
         return None in results
 
 
@@ -144,6 +144,6 @@ def _identity(alert: JsonObject) -> str:
 
 
 def _forget_sending(alerts: list[JsonObject], standing: JsonObject) -> None:
-    """So that each is sent when it is next raised."""
+    """Mark the alerts as unsent, so that each is sent the next time it is raised."""
     for alert in alerts:
         standing.get(_identity(alert), {}).pop("sent_at", None)

@@ -1,9 +1,8 @@
-"""Work that nobody waits for."""
+"""A queue for telemetry work that is done in the background."""
 
 import asyncio
 import contextvars
 import logging
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
@@ -11,7 +10,7 @@ from hames.clock import Clock, Timer
 
 T = TypeVar("T")
 
-# A real pause: a loop that only yields never lets the commit's thread have the GIL.
+# The pause must be real: a loop that only yields never lets the commit thread take the GIL.
 PAUSE_S = 0.001
 log = logging.getLogger("hames.telemetry")
 
@@ -19,7 +18,7 @@ log = logging.getLogger("hames.telemetry")
 class Backlog(Generic[T]):
     """A bounded queue, handled in order by a task that exists only while there is work.
 
-    Items gather for `delay_s`, and `handle` gets all that have gathered.
+    Items are collected for `delay_s`, and then passed to `handle` as one batch.
     """
 
     def __init__(self, clock: Clock, handle: Callable[[list[T]], Awaitable[None]], limit: int, delay_s: float) -> None:
@@ -27,14 +26,14 @@ class Backlog(Generic[T]):
         self._handle = handle
         self._limit = limit
         self._delay_s = delay_s
-        self._items: deque[T] = deque()
+        self._items: list[T] = []
         self._timer: Timer | None = None
         self._task: asyncio.Task[None] | None = None
         self._closed = False
         self._until_pause = 0
 
     def add(self, item: T) -> bool:
-        """False if there is no room."""
+        """Return False if the queue is full or closed."""
         if self._closed or len(self._items) >= self._limit:
             return False
         self._items.append(item)
@@ -43,7 +42,7 @@ class Backlog(Generic[T]):
         return True
 
     async def pace(self, at_once: int) -> None:
-        """For `handle` to call before each item. It pauses for runs, and then outdoes what they added meanwhile."""
+        """`handle` calls this before each item. It pauses so that runs can proceed, less often if the queue grows."""
         if not self._until_pause:
             waiting = len(self._items)
             await asyncio.sleep(PAUSE_S)
@@ -51,7 +50,7 @@ class Backlog(Generic[T]):
         self._until_pause -= 1
 
     async def flush(self) -> None:
-        """Return once all that was added before is handled."""
+        """Wait until every item added before this call is handled."""
         if self._task:
             await asyncio.wait([self._task])
         self._start()
@@ -72,12 +71,11 @@ class Backlog(Generic[T]):
             self._timer.cancel()
             self._timer = None
         if self._items and self._task is None:
-            # A fresh context, or its logs would carry the ids of whichever run came first.
+            # Use a fresh context, or the task's logs would carry the ids of whichever run added the first item.
             self._task = asyncio.create_task(self._work(), context=contextvars.Context())
 
     async def _work(self) -> None:
-        items = list(self._items)
-        self._items.clear()
+        items, self._items = self._items, []
         try:
             await self._handle(items)
         except Exception:

@@ -1,4 +1,4 @@
-"""What the journal says of a call to a model or a tool, in the terms that metrics and traces share."""
+"""A model call or tool call as the journal recorded it, in the form that both metrics and traces use."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,9 @@ from hames.journal.values import JsonObject
 from hames.store.store import Store
 
 MODEL_STEPS = frozenset({"model", "speech", "transcription"})
-TOOL_STEPS = frozenset({"tool", "http_get", "email_send"})
-CALL_STEPS = MODEL_STEPS | TOOL_STEPS
+CALL_STEPS = MODEL_STEPS | {"tool", "http_get", "email_send"}
 
-# No tool saw these calls, and their tool's name may be a model's invention.
+# Calls with these errors never reached a tool, and a model may have invented the tool's name.
 REFUSALS = ("unknown_tool", "not_in_stage", "forbidden", "bad_arguments", "template")
 _TOOL_OUTCOMES = {
     None: "ok",
@@ -25,7 +24,7 @@ _TOOL_OUTCOMES = {
 
 @dataclass(slots=True)
 class RecordedCall:
-    outcome: JsonObject  # its event's data
+    outcome: JsonObject  # The data of the call's outcome event.
     request: JsonObject
     detail: JsonObject
 
@@ -47,13 +46,13 @@ class RecordedCall:
 
     @property
     def retries(self) -> int:
-        """A chat records every attempt, and other steps those that were followed by another."""
+        """A chat step records every attempt. Other steps record only the attempts that were retried."""
         noted = len(self.detail.get("attempts", ()))
         return max(noted - 1, 0) if self.outcome["type"] == "model" else noted
 
     @property
     def model_attempts(self) -> list[JsonObject]:
-        """As `models.record` describes them. A step for sound records less, and stands as one attempt."""
+        """The recorded attempts. A speech or transcription step records less, and counts as one attempt."""
         if self.outcome["type"] == "model":
             return list(self.detail.get("attempts", ()))
         if not self.is_model or "entry" not in self.detail:
@@ -67,12 +66,12 @@ class RecordedCall:
 
 
 def attempt_outcome(attempt: JsonObject) -> str:
-    """A filter may refuse the request, or stop the reply."""
+    """A content filter may refuse the request (an error code) or cut off the reply (a stop reason)."""
     return "content_filter" if attempt.get("stop_reason") == "content_filter" else str(attempt.get("code", "ok"))
 
 
 async def load_call(store: Store, tenant: str, outcome: Event, asked: Event | None) -> RecordedCall:
-    """`asked` is the call's intent, if it had one. A conversation's messages stay in their blobs."""
+    """`asked` is the call's intent, if it had one. A conversation's messages are not loaded from their blobs."""
     request = await _field(store, tenant, (asked or outcome).data, "request")
     return RecordedCall(outcome.data, request, await _field(store, tenant, outcome.data, "detail"))
 

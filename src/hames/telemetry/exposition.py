@@ -1,4 +1,4 @@
-"""What Prometheus scrapes: the totals, and gauges that are read from the store as it asks."""
+"""The page that Prometheus scrapes: the stored totals, and gauges that are read from the store at each scrape."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
@@ -62,11 +62,13 @@ async def _run_gauges(host: Host) -> list[Family]:
     return [
         _gauge("hames_runs", "Runs that have not ended", ("status",), {(each,): counts[each] for each in _UNENDED}),
         _gauge("hames_queue_delay_seconds", "How long a due run has had no worker", (), {(): delay_s}),
-        _gauge("hames_effects_in_doubt", "Effects that a person must resolve", (), {(): await _doubts(host.store)}),
+        _gauge(
+            "hames_effects_in_doubt", "Effects that a person must resolve", (), {(): await _count_in_doubt(host.store)}
+        ),
     ]
 
 
-async def _doubts(store: Store) -> int:
+async def _count_in_doubt(store: Store) -> int:
     count = 0
     for run in await store.runs.possibly_in_doubt():
         count += sum(wait["kind"] == "in_doubt" for wait in await store.open_waits(run))
@@ -75,7 +77,7 @@ async def _doubts(store: Store) -> int:
 
 
 async def _tool_states(gate: Gate) -> Family:
-    """If there are too many tools, those in trouble come first."""
+    """If there are too many tools to list, the unhealthy ones are kept."""
     tools = sorted(await gate.report(), key=lambda tool: tool["state"] == "healthy")[:MAX_SERIES]
     series: dict[Labels, float] = {
         (tool["name"], str(tool.get("version") or ""), state): tool["state"] == state

@@ -1,6 +1,6 @@
-"""The counters and histograms. Their totals are in the store, so every process reports the same ones.
+"""The counters and histograms, and how events update them. The totals are stored, so every process reports the same.
 
-A process adds up what it sees in a `Tally`, and merges that into the totals about once a second.
+Each process adds up what it sees in a `Tally`, and merges that into the totals about once a second.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from hames.store.tables.shared import SharedValues
 from hames.telemetry.calls import RecordedCall, attempt_outcome
 
 Labels: TypeAlias = tuple[str, ...]
-Series: TypeAlias = dict[Labels, list[float]]  # a counter's value, or the count in each bucket and then the sum
+Series: TypeAlias = dict[Labels, list[float]]  # Holds a counter's value, or each bucket's count and then the sum.
 
 MAX_SERIES = 500
 MAX_LABEL_CHARS = 100
@@ -28,6 +28,9 @@ REMEMBERED_MERGES = 100
 
 _CALL_BUCKETS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _RUN_BUCKETS_S = (0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 7200, 86400)
+# Prometheus does not count a series' first value as an increase, so the series that alert rules divide start at zero.
+_WATCHED_MODEL_OUTCOMES = ("ok", "content_filter")
+_OUTPUT_RESULTS = ("valid", "repaired", "invalid")
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,13 +88,13 @@ class Tally:
 
 
 def _key(metric: Metric) -> str:
-    """It names the shape, so that a version with other labels or buckets starts afresh."""
+    """The key includes the labels and buckets, so a release that changes them starts from zero."""
     return f"metric:{metric.name}:{metric.labels}:{metric.buckets}"
 
 
 def _merge(added: Series, token: str, now: float, stored: Json) -> tuple[Json, None]:
     stored = stored or {"series": [], "merges": []}
-    if token in stored["merges"]:  # this very merge committed before, and the reply was lost
+    if token in stored["merges"]:  # This merge already committed, but the reply was lost.
         return stored, None
     rows = {tuple(labels): (values, at) for labels, values, at in stored["series"] if now - at < KEEP_IDLE_S}
     for given, values in added.items():
@@ -102,11 +105,6 @@ def _merge(added: Series, token: str, now: float, stored: Json) -> tuple[Json, N
         rows[labels] = [old + new for old, new in zip(before, values, strict=True)], now
     series = [[list(labels), values, at] for labels, (values, at) in rows.items()]
     return {"series": series, "merges": [*stored["merges"], token][-REMEMBERED_MERGES:]}, None
-
-
-# Prometheus sees no increase in a series' first value, so those that rules divide by begin at zero.
-_WATCHED_MODEL_OUTCOMES = ("ok", "content_filter")
-_OUTPUT_RESULTS = ("valid", "repaired", "invalid")
 
 
 def count_event(tally: Tally, run: RunRecord, event: Event) -> None:
@@ -152,7 +150,7 @@ def _count_requests(tally: Tally, call: RecordedCall) -> None:
 
 
 def _count_first_output(tally: Tally, call: RecordedCall) -> None:
-    """Some providers check the JSON themselves, and answer with an error in its place."""
+    """Some providers validate the JSON themselves, and return an error instead of an invalid reply."""
     judged = (each for each in call.model_attempts if "problems" in each or each.get("code") == "invalid_output")
     if first := next(judged, None):
         readable = "repaired" if call.detail.get("defence") == "lenient" else "valid"

@@ -1,4 +1,4 @@
-"""Hears of events once they are on disk. On a run's path it only queues them; the rest is done later, in slices."""
+"""Turns committed events into metrics, traces and alerts. Runs only queue the events, for a background task."""
 
 import asyncio
 import contextlib
@@ -40,18 +40,18 @@ class Telemetry:
             with needs_extra("otel", "Exporting traces"):
                 from hames.telemetry import traces
             self._traces = traces.Traces(host, settings.telemetry, self._count_dropped)
-        self._backlog = Backlog(host.clock, self._digest, MAX_WAITING_COMMITS, GATHER_FOR_S)
+        self._backlog = Backlog(host.clock, self._process_commits, MAX_WAITING_COMMITS, GATHER_FOR_S)
         self._senders: list[Alerts | Traces] = [self.alerts, self._traces] if self._traces else [self.alerts]
         host.observers.append(self._observe)
         host.store.notifications.on_published[ALERT] = self.alerts.add
 
     async def catch_up(self) -> None:
-        """Return once the totals hold all that this process has seen."""
+        """Wait until the stored totals include everything that this process has seen."""
         await self._backlog.flush()
         await self.tally.save(self._host.clock.now())
 
     async def flush(self) -> None:
-        """As `catch_up`, with traces and alerts sent or given up."""
+        """Like `catch_up`, but also wait until traces and alerts are sent or dropped."""
         await self._backlog.flush()
         await asyncio.gather(*(sender.backlog.flush() for sender in self._senders))
         await self.catch_up()
@@ -59,8 +59,8 @@ class Telemetry:
     async def close(self) -> None:
         posters = [sender.poster for sender in self._senders if sender.poster]
         for poster in posters:
-            poster.hurry()
-        with contextlib.suppress(Exception):  # a receiver or a store that is down must not keep the process
+            poster.is_closing = True
+        with contextlib.suppress(Exception):  # A receiver or a store that is down must not delay the exit.
             await asyncio.wait_for(self.flush(), CLOSE_GRACE_S)
         await self._backlog.abandon()
         for sender in self._senders:
@@ -69,14 +69,14 @@ class Telemetry:
             await poster.close()
 
     def _observe(self, run: RunRecord, events: list[Event]) -> None:
-        is_news = self._traces or any(event.data.get("type") != "function" for event in events)
-        if is_news and not self._backlog.add((run, events)):
+        is_relevant = self._traces or any(event.data.get("type") != "function" for event in events)
+        if is_relevant and not self._backlog.add((run, events)):
             self._count_dropped("events", len(events))
 
     def _count_dropped(self, what: str, count: int) -> None:
         self.tally.count(metrics.DROPPED, what, by=count)
 
-    async def _digest(self, commits: list[tuple[RunRecord, list[Event]]]) -> None:
+    async def _process_commits(self, commits: list[tuple[RunRecord, list[Event]]]) -> None:
         intents: dict[tuple[str, str], Event] = {}
         alerts: dict[tuple[str, str], JsonObject] = {}
         for run, events in commits:
@@ -84,17 +84,17 @@ class Telemetry:
             for event in events:
                 try:
                     call = await self._call_of(run, event, intents) if event.data.get("type") in CALL_STEPS else None
-                    if alert := self._take(run, event, call):
+                    if alert := self._process_event(run, event, call):
                         alerts.setdefault((alert["name"], alert["subject"]), alert)
-                except Exception:  # such as for a run that was erased meanwhile
+                except Exception:  # For example, the run was erased in the meantime.
                     log.debug("could not read event %d of run %s", event.seq, run.id, exc_info=True)
                     self._count_dropped("events", 1)
         for alert in alerts.values():
             self.alerts.add(alert)
         await self.tally.save(self._host.clock.now())
 
-    def _take(self, run: RunRecord, event: Event, call: RecordedCall | None) -> JsonObject | None:
-        """Returns the alert that the event calls for."""
+    def _process_event(self, run: RunRecord, event: Event, call: RecordedCall | None) -> JsonObject | None:
+        """Count the event and pass it to the tracer. Return the alert that it causes, if any."""
         if call:
             count_call(self.tally, call)
         else:

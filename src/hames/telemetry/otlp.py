@@ -40,7 +40,7 @@ class Batch:
         self.size_bytes += encoded.ByteSize()
 
     def take(self) -> bytes:
-        """A request's body. The batch is empty again."""
+        """Return the body of an export request, and empty the batch."""
         body: bytes = self._request.SerializeToString()
         del self._by_scope.spans[:]
         self.size_bytes = 0

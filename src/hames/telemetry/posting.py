@@ -1,4 +1,4 @@
-"""Posting to an address from hames.toml: a trace receiver or a webhook."""
+"""Posts to a URL from hames.toml, such as a trace receiver or a webhook, with retries."""
 
 from collections.abc import Mapping
 
@@ -10,11 +10,11 @@ from hames.retries import FOR_TELEMETRY, retry
 
 TIMEOUT_S = 10
 RETRIES = 3
-_PASSING = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class NotDelivered(HamesError):
-    """Its message holds no URL, since a webhook's is a secret."""
+    """The message never includes the URL, because a webhook's URL is a secret."""
 
     code = "not_delivered"
 
@@ -25,19 +25,15 @@ class Poster:
         self._url = url
         self._headers = headers
         self._session: aiohttp.ClientSession | None = None
-        self._hurried = False
+        self.is_closing = False  # Once the process is exiting, a failed post is not retried.
 
     async def post(self, body: bytes) -> None:
         await retry(
             lambda: self._post_once(body),
             RETRIES,
             lambda _, failures: self._clock.sleep(FOR_TELEMETRY.pause_s(failures)),
-            when=lambda error: isinstance(error, NotDelivered) and error.details["passing"] and not self._hurried,
+            when=lambda error: isinstance(error, NotDelivered) and error.details["passing"] and not self.is_closing,
         )
-
-    def hurry(self) -> None:
-        """The process wants to exit, so a receiver that is down is not waited for."""
-        self._hurried = True
 
     async def close(self) -> None:
         if self._session:
@@ -51,4 +47,4 @@ class Poster:
         except (aiohttp.ClientError, OSError) as error:
             raise NotDelivered(f"it is out of reach ({type(error).__name__})", details={"passing": True}) from None
         if status >= 300:
-            raise NotDelivered(f"it answered with HTTP {status}", details={"passing": status in _PASSING})
+            raise NotDelivered(f"it answered with HTTP {status}", details={"passing": status in _TRANSIENT_STATUSES})

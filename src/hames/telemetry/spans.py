@@ -1,8 +1,9 @@
-"""A run's spans, as a fold over its journal. So a trace is whole however many processes advanced the run.
+"""Builds a run's spans from its journal, with attributes from OpenTelemetry's GenAI conventions.
 
-- The trace id is the run's uid, and a span's id follows from its path: that is what tools got as `traceparent`.
-- A path that is taken again after a retry gets another id, so that no id is used twice.
-- A retried run gets a further span under its first one.
+- A trace is complete however many processes advanced the run, because it is a fold over the journal.
+- The trace id is the run's uid, and a span's id is derived from its path. Tools receive both in `traceparent`.
+- A path that runs again after a retry gets a new span id, so that no id is used twice.
+- A retried run gets another span, under its first span.
 """
 
 import hashlib
@@ -19,6 +20,8 @@ from hames.telemetry.calls import CALL_STEPS, RecordedCall, load_call
 from hames.tools.contract import span_id
 
 MAX_MARKS = 128
+MAX_CONTENT_CHARS = 32_000
+_PROVIDERS = {"openai-responses": "openai", "google": "gcp.gen_ai", "bedrock": "aws.bedrock"}
 _ATTEMPT_FIELDS = ("entry", "request_id", "status", "code", "stop_reason", "took")
 
 
@@ -28,7 +31,7 @@ class Span:
     parent_id: str | None
     name: str
     started_at: float
-    attributes: JsonObject  # those that are None are left out
+    attributes: JsonObject  # Attributes that are None are not exported.
     ended_at: float = 0.0
     is_client: bool = False
     error: str | None = None
@@ -48,11 +51,11 @@ class SpanFold:
         self._intents: dict[str, Event] = {}
         self._uses: Counter[str] = Counter()
         self._retries: Counter[str] = Counter()
-        self._first_own_seq = 0  # a fork inherited the events before it
+        self._first_own_seq = 0  # A fork's inherited events come before this one, and get no spans.
         self._start_run(run.created_at)
 
     async def add(self, event: Event) -> list[Span]:
-        """The spans that the event ends."""
+        """Fold in the next event, and return the spans that it ends."""
         if event.seq < self._first_own_seq:
             return []
         match event.kind:
@@ -108,7 +111,7 @@ class SpanFold:
         span.attributes["hames.state"] = state
         if error:
             span.attributes["error.type"] = error["code"]
-            span.error = error["message"] if self._with_content else error["code"]  # a message may quote a reply
+            span.error = error["message"] if self._with_content else error["code"]  # A message may quote a reply.
         return span
 
     def _end_run(self, event: Event) -> list[Span]:
@@ -146,13 +149,8 @@ class SpanFold:
         return (await self._store.blobs.restore(self._run.tenant, blobs.only(event.data, name))).get(name)
 
 
-MAX_CONTENT_CHARS = 32_000
-
-_PROVIDERS = {"openai-responses": "openai", "google": "gcp.gen_ai", "bedrock": "aws.bedrock"}
-
-
 def describe_run(run: RunRecord) -> tuple[str, JsonObject]:
-    """A span's name and attributes, as the other functions give too."""
+    """Return the span's name and attributes, as `describe_model_call` and `describe_tool_call` also do."""
     if run.kind == "tool":
         return f"run {run.name}", {}
     if run.kind == "agent":

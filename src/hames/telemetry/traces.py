@@ -1,4 +1,4 @@
-"""Exports the trace of each run that ends in this process, if its outcome makes it worth keeping."""
+"""Exports the trace of each run that ends in this process, if the sampling rules keep it."""
 
 import asyncio
 import gzip
@@ -19,17 +19,17 @@ from hames.telemetry.spans import SpanFold
 
 MAX_WAITING_RUNS = 10_000
 MAX_FOLLOWED_RUNS = 20_000
-EVENTS_AT_ONCE = 25  # between two of these pages, runs get their turn
+EVENTS_AT_ONCE = 25  # The exporter pauses between pages of this size, so that runs can proceed.
 BATCH_BYTES = 1024 * 1024
 
 log = logging.getLogger("hames.telemetry")
 
 
 @dataclass(slots=True)
-class _Ending:
+class _EndedRun:
     run: RunRecord
     seq: int
-    is_kept: bool | None  # None if only its journal can tell
+    is_kept: bool | None  # None if the run's journal must be read to decide.
     is_dropped: bool = False
 
 
@@ -42,12 +42,12 @@ class Traces:
         self._store = host.store
         self._settings = settings
         self._on_dropped = on_dropped
-        self._verdicts: dict[str, Verdict] = {}  # of runs seen from their start; others' journals must be read
+        self._verdicts: dict[str, Verdict] = {}  # Only for runs that were seen from their start.
         self._is_failing = False
 
     def see(self, run: RunRecord, event: Event, call: RecordedCall | None) -> None:
         if event.kind == Kind.RUN_STARTED and run.owner:
-            if len(self._verdicts) >= MAX_FOLLOWED_RUNS:  # runs that were taken from this process never end here
+            if len(self._verdicts) >= MAX_FOLLOWED_RUNS:  # Runs that another process took over never end here.
                 self._verdicts.clear()
             self._verdicts[run.uid] = Verdict(self._settings)
         if verdict := self._verdicts.get(run.uid):
@@ -56,14 +56,14 @@ class Traces:
             self._verdicts.pop(run.uid, None)
         if event.kind == Kind.RUN_ENDED:
             is_kept = verdict.keeps(run.uid) if verdict and run.epoch == 1 else None
-            if is_kept is not False and not self.backlog.add(_Ending(run, event.seq, is_kept)):
+            if is_kept is not False and not self.backlog.add(_EndedRun(run, event.seq, is_kept)):
                 self._on_dropped("traces", 1)
 
-    async def _export(self, ended: list[_Ending]) -> None:
+    async def _export(self, ended: list[_EndedRun]) -> None:
         kept = []
         for ending in ended:
             with self._dropping_if_unreadable(ending):
-                if ending.is_kept or await self._judge(ending.run, ending.seq):
+                if ending.is_kept or await self._is_sampled(ending.run, ending.seq):
                     kept.append(ending)
         batch, sent = otlp.Batch(self._settings.service_name), 0
         try:
@@ -81,8 +81,8 @@ class Traces:
             self._is_failing = True
 
     @contextmanager
-    def _dropping_if_unreadable(self, ending: _Ending) -> Iterator[None]:
-        """A run may be erased while it waits its turn, and that must not cost the others their traces."""
+    def _dropping_if_unreadable(self, ending: _EndedRun) -> Iterator[None]:
+        """A run may be erased while it is queued. Drop only its trace, and carry on with the other runs."""
         try:
             yield
         except Exception as error:
@@ -90,7 +90,7 @@ class Traces:
             ending.is_dropped = True
             self._on_dropped("traces", 1)
 
-    async def _judge(self, run: RunRecord, end_seq: int) -> bool:
+    async def _is_sampled(self, run: RunRecord, end_seq: int) -> bool:
         verdict, intents = Verdict(self._settings), dict[str, Event]()
         async for event in self._events(run, end_seq):
             call = None
@@ -101,8 +101,8 @@ class Traces:
             verdict.add(event, call)
         return verdict.keeps(run.uid)
 
-    async def _fill(self, batch: otlp.Batch, ending: _Ending) -> AsyncGenerator[bytes, None]:
-        """Add the run's spans, and give the batch's body each time that it is full."""
+    async def _fill(self, batch: otlp.Batch, ending: _EndedRun) -> AsyncGenerator[bytes, None]:
+        """Add the run's spans to the batch, and yield the batch's body each time it is full."""
         run, fold = ending.run, SpanFold(self._store, ending.run, self._settings.export_prompts)
         with self._dropping_if_unreadable(ending):
             since_seq = await self._last_end(run, ending.seq)
@@ -114,7 +114,7 @@ class Traces:
                     yield batch.take()
 
     async def _last_end(self, run: RunRecord, end_seq: int) -> int:
-        """A retried run had failed, so all up to then has been exported."""
+        """The sequence number of a retried run's previous end. The run failed there, so those spans were exported."""
         if run.epoch == 1:
             return -1
         ends = [event.seq async for event in self._events(run, end_seq - 1) if event.kind == Kind.RUN_ENDED]
@@ -133,10 +133,10 @@ class Traces:
 
 @dataclass(slots=True)
 class Verdict:
-    """What is known of a run so far."""
+    """Decides whether to keep a run's trace, from the events seen so far."""
 
     settings: TelemetrySettings
-    rate: float | None = None  # the highest that anything in the run has asked for
+    rate: float | None = None  # The highest sample rate that any event of the run calls for.
 
     def add(self, event: Event, call: RecordedCall | None) -> None:
         is_blocked = event.kind == Kind.WAIT_OPENED and event.data["kind"] in BLOCKING_WAITS

@@ -1,1 +1,1 @@
-"""Tools: one gate for every call, and the transports behind it."""
+"""Tools: the gate that every call passes through, and the transports that carry the calls."""

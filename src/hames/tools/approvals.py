@@ -1,4 +1,4 @@
-"""Asking a person before a call or a task."""
+"""Asking a person to approve a tool call or a task before it runs."""
 
 from hames.definitions.templates.render import guard, off_loop, render_text
 from hames.definitions.tools import Approval
@@ -8,13 +8,13 @@ from hames.kernel.scope import Scope
 
 
 async def require_approval(scope: Scope, approval: Approval, names: JsonObject, args: Json, **shown: Json) -> None:
-    """Wait at `:approval` for an answer that is bound to `args`, if the guard says so or cannot be decided.
+    """Wait at `:approval` for a person to approve `args`, if the approval's guard is true or cannot be evaluated.
 
     A rejection raises a `ToolError` with the code `rejected`.
     """
     notes = []
     try:
-        # A question that was asked decides the call, whatever the guard says by now.
+        # Once approval was requested, the answer decides the call, even if the guard would now be false.
         if not scope.was_reached(":approval") and not await off_loop(guard, approval.when, names):
             return
     except StepError as error:

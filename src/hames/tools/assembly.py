@@ -1,4 +1,4 @@
-"""From definitions to tools that can be called."""
+"""Builds callable `Tool` objects from tool files and Python functions."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from hames.tools.contract import Tool
 from hames.tools.hub import ToolHub
 from hames.tools.python import PythonTool, in_process
 from hames.tools.transports.endpoints import HttpEndpoint, fixed_headers, http_transport, rendered_headers
-from hames.tools.transports.openapi import Operation, import_operations
+from hames.tools.transports.openapi import import_operations
 
 
 def python_tool(hub: ToolHub, tool: PythonTool) -> Tool:
@@ -25,7 +25,7 @@ def python_tool(hub: ToolHub, tool: PythonTool) -> Tool:
     threads = hub.busy_threads[label_of(spec.name, spec.version)]
 
     async def variant(run: RunView, _: JsonObject) -> Json:
-        return [tool.identity, spec.env, run.record.username if tool.signature.takes_call else None]
+        return [tool.identity, spec.env, run.record.username if tool.signature.call_parameter else None]
 
     return Tool(
         *(spec.name, spec.version, "python", spec.effect or "once", spec),
@@ -41,9 +41,8 @@ def python_tool(hub: ToolHub, tool: PythonTool) -> Tool:
 def file_tools(hub: ToolHub, spec: ToolSpec, offered: list[JsonObject]) -> list[Tool]:
     """`offered` is what an MCP server listed when the snapshot was made."""
     if spec.endpoint:
-        endpoint = HttpEndpoint(
-            spec.method, spec.endpoint, spec.headers, spec.encoding, bodiless=spec.method == "DELETE"
-        )
+        bodiless = spec.method == "DELETE"
+        endpoint = HttpEndpoint(spec.method, spec.endpoint, spec.headers, spec.encoding, bodiless=bodiless)
         return [_http_tool(hub, spec, spec.name, spec, endpoint)]
     if spec.command:
         send = hub.processes.command(spec, spec.command, hub.folder / spec.folder)
@@ -52,8 +51,8 @@ def file_tools(hub: ToolHub, spec: ToolSpec, offered: list[JsonObject]) -> list[
     if spec.mcp:
         members = [_mcp_tool(hub, spec, listed) for listed in offered if _is_wanted(spec, listed["name"])]
     else:
-        members = [_operation_tool(hub, spec, operation) for operation in _operations(spec)]
-    # One health check covers all the members whose overrides give them no other.
+        members = _openapi_tools(hub, spec)
+    # The server's or API's health check covers every tool that does not override it.
     whole = label_of(spec.name, spec.version)
     return [
         replace(tool, health_of=whole) if tool.policy.health_check is spec.health_check else tool for tool in members
@@ -77,18 +76,18 @@ def _constant(value: Json) -> Callable[[RunView, JsonObject], Awaitable[Json]]:
     return give
 
 
-def _operations(spec: ToolSpec) -> list[Operation]:
+def _openapi_tools(hub: ToolHub, spec: ToolSpec) -> list[Tool]:
     assert spec.openapi
     try:
-        return import_operations(spec.openapi.content, spec.base_url, spec.headers, partial(_is_wanted, spec))
+        operations = import_operations(spec.openapi.content, spec.base_url, spec.headers, partial(_is_wanted, spec))
     except ValueError as error:
         raise DefinitionError([Problem(spec.openapi.path, "", str(error))]) from None
-
-
-def _operation_tool(hub: ToolHub, spec: ToolSpec, operation: Operation) -> Tool:
-    found = {"description": operation.description, "group": operation.group, "input": operation.schema}
-    policy = _member_policy(spec, operation.name, found, read_only=operation.endpoint.method in SAFE_METHODS)
-    return _http_tool(hub, spec, f"{spec.name}.{operation.name}", policy, operation.endpoint)
+    tools = []
+    for operation in operations:
+        found = {"description": operation.description, "group": operation.group, "input": operation.schema}
+        policy = _member_policy(spec, operation.name, found, read_only=operation.endpoint.method in SAFE_METHODS)
+        tools.append(_http_tool(hub, spec, f"{spec.name}.{operation.name}", policy, operation.endpoint))
+    return tools
 
 
 def _mcp_tool(hub: ToolHub, spec: ToolSpec, listed: JsonObject) -> Tool:
@@ -99,11 +98,9 @@ def _mcp_tool(hub: ToolHub, spec: ToolSpec, listed: JsonObject) -> Tool:
     async def send(attempt: Attempt, args: JsonObject) -> object:
         return await hub.mcp_server(spec).call(attempt, name, args, effect, hub.settings.max_reply_bytes)
 
-    headers = fixed_headers(spec)
+    full_name, headers = f"{spec.name}.{name}", fixed_headers(spec)
     variant = _constant([spec.mcp, headers, spec.env])
-    return Tool(
-        f"{spec.name}.{name}", spec.version, "mcp", effect, policy, send, spec.mcp_url, headers, variant=variant
-    )
+    return Tool(full_name, spec.version, "mcp", effect, policy, send, spec.mcp_url, headers, variant=variant)
 
 
 def _is_wanted(spec: ToolSpec, name: str) -> bool:
@@ -111,13 +108,13 @@ def _is_wanted(spec: ToolSpec, name: str) -> bool:
 
 
 def _member_policy(spec: ToolSpec, name: str, found: JsonObject, *, read_only: bool) -> Policy:
-    """The file's keys, then what the document or the server says of this tool, then the overrides that match."""
+    """Merge the file's keys, what the server or document says of this tool, and matching overrides, in that order."""
     input_schema, output_schema = found["input"], found.get("output")
     keys = {key: getattr(spec, key) for key in Policy.model_fields}
     keys["description"] = found["description"] or spec.description
     keys["group"] = spec.group or found.get("group") or spec.name
     keys["effect"] = "read" if read_only else spec.effect
-    # The file's `bind` is for the tools that take such an argument.
+    # Each entry of the file's `bind` applies only to the tools that take that argument.
     keys["bind"] = {key: value for key, value in spec.bind.items() if key in input_schema.get("properties", ())}
     for pattern, override in spec.overrides.items():
         if fnmatchcase(name, pattern):

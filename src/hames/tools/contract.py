@@ -1,4 +1,4 @@
-"""What the gate, its callers and its transports hand each other."""
+"""The types, errors and helpers that the gate, its callers and its transports share."""
 
 import hashlib
 import os
@@ -18,8 +18,21 @@ from hames.kernel.steps import Attempt, current_attempt
 from hames.kernel.view import RunView
 
 DISPLAY_CHARS = 500
+KEY_VARIABLE = "HAMES_IDEMPOTENCY_KEY"  # Passes the key to a tool that runs in its own process.
+FILE_SCHEMA: JsonObject = {
+    "type": "object",
+    "description": "A file",
+    "required": ["file", "name", "content_type", "size"],
+    "properties": {
+        "file": {"type": "string"},
+        "name": {"type": "string"},
+        "content_type": {"type": "string"},
+        "size": {"type": "integer"},
+    },
+}
 
-# Makes one attempt. It raises a ToolError only if it is sure that nothing changed, or an UnusableReply.
+# A transport makes one attempt. It raises UnusableReply if the target did its work, and any other ToolError only if it
+# is sure that nothing changed.
 Transport: TypeAlias = Callable[[Attempt, JsonObject], Awaitable[object]]
 
 
@@ -33,14 +46,14 @@ class Tool:
     effect: Effect
     policy: Policy
     send: Transport
-    url: str | None = None  # where a health check's path starts
-    headers: Mapping[str, str] = field(default_factory=dict)  # those that are no templates, for a health check
-    blocking: bool = False  # a call takes a thread or a process
-    health_of: str | None = None  # the label of the MCP server or API whose one health check covers this tool
+    url: str | None = None  # A health check's path is resolved against this URL.
+    headers: Mapping[str, str] = field(default_factory=dict)  # Only the fixed headers, which health checks send.
+    blocking: bool = False  # True if a call occupies a thread or a process.
+    health_of: str | None = None  # The label of the MCP server or API whose health check covers this tool.
     needs_thread: bool = False
-    function: object = None  # the `PythonTool` behind it, if there is one
-    result_schema: JsonObject | None = None  # of a Python function's return type
-    # All that shapes a request besides its arguments, such as its headers. A cached reply must match in all of it.
+    function: object = None  # The `PythonTool` behind this tool, if there is one.
+    result_schema: JsonObject | None = None  # The schema of a Python function's return type.
+    # Returns whatever shapes a request besides its arguments, such as its headers. It is part of the cache key.
     variant: Callable[[RunView, JsonObject], Awaitable[Json]] | None = None
 
     @property
@@ -59,7 +72,7 @@ class ToolInfo:
     name: str
     version: str | None
     description: str
-    input_schema: JsonObject  # without the bound arguments
+    input_schema: JsonObject  # Bound arguments are left out.
     effect: Effect
     group: str | None
     permission: str | None
@@ -69,12 +82,12 @@ class ToolInfo:
 
 class ToolResult(NamedTuple):
     output: Json
-    caption: str | None = None  # from the tool's `display`
+    caption: str | None = None  # Rendered from the tool's `display` template.
     degraded: bool = False
 
     @property
     def display(self) -> str:
-        """Text for people. Most results are never shown, so it is made on request."""
+        """The result as text for people. It is built on demand, because most results are never shown."""
         if self.caption is not None:
             return self.caption
         if is_file(self.output):
@@ -85,7 +98,7 @@ class ToolResult(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """The call in progress. Hooks get one, and so does a Python tool's parameter of this type."""
+    """The tool call in progress. It is passed to hooks, and to a Python tool's parameter of this type."""
 
     tool: str
     args: JsonObject
@@ -95,12 +108,12 @@ class ToolCall:
 
 
 def describe_call(run: RunView, tool: str, args: JsonObject) -> ToolCall:
-    """With a copy of `args`: a user's function may change them, and the record and a retry must not see that."""
+    """`args` is copied, because a user's function may change it, and neither the journal nor a retry may see that."""
     return ToolCall(tool, to_json(args), run.record.id, run.record.username, run.record.tenant)
 
 
 class UnusableReply(ToolError):
-    """The target did its work, and what it answered is of no use. An effect counts as done."""
+    """The target did its work, but its reply cannot be used. An effect still counts as done."""
 
     code = "bad_output"
 
@@ -111,7 +124,7 @@ class BadArguments(ToolError):
 
 @contextmanager
 def preparing_to_send() -> Iterator[None]:
-    """Nothing has been sent yet, so no failure in here may put an effect in doubt."""
+    """Report unexpected errors as `BadArguments`. Nothing has been sent yet, so the effect must not be in doubt."""
     try:
         yield
     except StepError:
@@ -129,21 +142,8 @@ def reply_too_large(limit_bytes: int) -> UnusableReply:
     return UnusableReply(message, code="reply_too_large")
 
 
-FILE_SCHEMA: JsonObject = {
-    "type": "object",
-    "description": "A file",
-    "required": ["file", "name", "content_type", "size"],
-    "properties": {
-        "file": {"type": "string"},
-        "name": {"type": "string"},
-        "content_type": {"type": "string"},
-        "size": {"type": "integer"},
-    },
-}
-
-
 async def read_files(run: RunView, value: Json) -> Json:
-    """`value`, with a `File` for each file value in it."""
+    """Return `value` with each file reference in it loaded as a `File`."""
     if is_file(value):
         return await run.read_file(value)
     if isinstance(value, dict):
@@ -151,11 +151,8 @@ async def read_files(run: RunView, value: Json) -> Json:
     return [await read_files(run, item) for item in value] if isinstance(value, list) else value
 
 
-KEY_VARIABLE = "HAMES_IDEMPOTENCY_KEY"  # for a tool that runs as a process of its own
-
-
 def idempotency_key() -> str:
-    """Inside an `idempotent` or `once` step or tool: a key that is the same for every attempt at it."""
+    """Return the key of the current `idempotent` or `once` step or tool. It is the same for every attempt."""
     attempt = current_attempt.get()
     key = attempt.key if attempt else os.environ.get(KEY_VARIABLE)
     if key is None:
@@ -164,10 +161,10 @@ def idempotency_key() -> str:
 
 
 def span_id(run_uid: str, path: str) -> str:
-    """The run's uid is the trace id, so a step's span is known without a tracer, and is the same after a restart."""
+    """Derive a step's span id from the trace id (the run's uid), so that it needs no tracer and survives a restart."""
     return hashlib.sha256((run_uid + path).encode("utf-8", "surrogatepass")).hexdigest()[:16]
 
 
 def traceparent(run_uid: str, path: str) -> str:
-    """The W3C Trace Context header for what a step sends."""
+    """The W3C Trace Context header for the requests that a step sends."""
     return f"00-{run_uid}-{span_id(run_uid, path)}-01"

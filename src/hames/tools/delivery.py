@@ -1,4 +1,4 @@
-"""The step that carries one call to its tool: capacity, the attempt, and the judgement of its output."""
+"""The step that sends one call to its tool: it waits for capacity, makes the attempt and checks the output."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -19,13 +19,13 @@ from hames.tools.health import Monitor, Sample
 from hames.tools.offline import wait_for_host
 
 EXCERPT_CHARS = 500
-# These say that one request was wrong, and nothing of the tool's health. A 404 is how a moved route looks.
+# These statuses blame the request, not the tool's health. 404 is left out, because it may mean that a route has moved.
 CALLERS_FAULT = (400, 409, 422)
 TIMEOUTS_OF_A_HUNG_TOOL = 5
 
 
 class Capacity:
-    """A tool's cap on calls in flight. Others queue for it, but not behind a tool that has stopped answering."""
+    """A tool's cap on concurrent calls. Further calls queue, and are refused if the tool has stopped answering."""
 
     def __init__(self, limit: int) -> None:
         self.slots = FairSlots(limit)
@@ -38,7 +38,7 @@ class Capacity:
 
 
 class Delivery:
-    """Its `execute` and `check` are those of the call's step, and it is itself the step's slot."""
+    """Provides `execute` and `check` for the call's step. As a context manager, it is also the step's `slot`."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Delivery:
         queued = capacity.slots.is_full
         await capacity.slots.acquire(self._place.run.record.tenant)
         self._holds_slot = True
-        # An open intent is in doubt, and only the tool itself can settle that.
+        # A call with an open intent is in doubt. Only the tool can settle that, so such a call is never refused.
         if self._place.path not in self._place.run.state.intents and (refusal := self._refusal(queued)):
             self._release_slot()
             raise refusal
@@ -87,10 +87,10 @@ class Delivery:
         try:
             return await self._tool.send(attempt, self._args)
         except UnusableReply as error:
-            self._unusable = error  # raised from `check`, where a failure still counts as done
+            self._unusable = error  # `check` raises it, because an effect that fails there still counts as done.
             return None
         except asyncio.CancelledError:
-            # A timeout and a cancelled run look alike from here, and only the first counts against the tool.
+            # A timeout and a cancelled run both arrive here, but only a timeout counts against the tool.
             if self._clock.now() - sent_at >= self._timeout_s * 0.99:
                 self._observe(ok=False, timed_out=True)
             raise
@@ -113,7 +113,7 @@ class Delivery:
         await self._on_success(attempt, output)
 
     def _note_overdue(self, tell_kernel: Callable[[], None]) -> None:
-        """Its thread may never return, so the calls in the queue must not wait for its slot."""
+        """The call's thread may never return, so its slot is released for the calls in the queue."""
         self._observe(ok=False, timed_out=True)
         self._release_slot()
         tell_kernel()
@@ -132,7 +132,7 @@ class Delivery:
         return None
 
     def _observe(self, *, ok: bool, timed_out: bool = False) -> None:
-        if self._sent_at is not None:  # else the output came from `reconcile`
+        if self._sent_at is not None:  # It is None if the output came from `reconcile`, or was already counted.
             latency_ms = round((self._clock.now() - self._sent_at) * 1000, 1)
             self._monitor.observe(Sample(self._sent_at, latency_ms, ok), self._tool.policy.sla)
             self._capacity.timeouts_in_a_row = self._capacity.timeouts_in_a_row + 1 if timed_out else 0

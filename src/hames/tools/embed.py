@@ -7,16 +7,15 @@ from hames.models.media.calls import MediaModels
 from hames.tools.contract import FILE_SCHEMA, BadArguments, Tool
 
 MAX_ITEMS = 1000
-_TIMEOUT_S = 3600  # a first call downloads the model; the entry's own timeout and retries apply to each request
+_TIMEOUT_S = 3600  # The first call may download the model. Each request has the model entry's own timeout and retries.
 
 
 def embed_tool(media: MediaModels) -> Tool:
     async def send(attempt: Attempt, args: JsonObject) -> JsonObject:
         if ("texts" in args) == ("images" in args):
             raise BadArguments("embed takes exactly one of texts and images")
-        return {
-            "vectors": await media.embed(attempt, args["texts" if "texts" in args else "images"], args.get("model"))
-        }
+        items = args["texts" if "texts" in args else "images"]
+        return {"vectors": await media.embed(attempt, items, args.get("model"))}
 
     properties = {
         "texts": {"type": "array", "maxItems": MAX_ITEMS, "items": {"type": "string"}},

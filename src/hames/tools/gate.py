@@ -2,11 +2,11 @@
 
 The steps of a call have these names, which are part of the stored format:
 
-NAME:check      permission, schema and hooks, if an approval or a hook comes before the call
-NAME:approval
+NAME:check      checks the permission and the schema, and runs the "before" hooks (only with an approval or a hook)
+NAME:approval   waits for a person's approval
 NAME            the call itself, or its refusal
-NAME:fallback   a cached result, or the call of another tool
-NAME:after      hooks
+NAME:fallback   a cached result, or a call to another tool
+NAME:after      runs the "after" hooks
 """
 
 import asyncio
@@ -40,7 +40,7 @@ from hames.tools.transports.email import email_step
 from hames.tools.transports.http import HttpRequest, header_value, parse_url
 
 DEFAULT_RETRIES = 3
-# The caller is at fault, so no fallback may hide it.
+# These errors are the caller's fault, so a fallback must not hide them.
 REFUSALS = ("forbidden", "unknown_tool", "bad_arguments", "template")
 
 
@@ -53,9 +53,9 @@ class Gate:
         self.secrets = secrets
         self.hub = hub
         self.tools = list(tools)
-        self.absent = absent  # optional MCP servers that were down, each with the reason
-        self.built_in: dict[str, Tool] = {}  # found by name, and never listed or offered
-        self.versions: dict[str, str] = {}  # what a bare name means, where that is not the highest version
+        self.absent = absent  # The optional MCP servers that were down, each with the reason.
+        self.built_in: dict[str, Tool] = {}  # These can be called by name, but are never listed or offered.
+        self.versions: dict[str, str] = {}  # The version that a bare name selects, if not the highest one.
         self._registry = Registry(self.tools)
         self._hooks = list(hooks)
 
@@ -79,7 +79,7 @@ class Gate:
         return cls(hub, tools, hooks, absent, Secrets(project.secrets, project.settings.public))
 
     def including(self, functions: Iterable[PythonTool]) -> "Gate":
-        """This gate with more tools. Each hides any tool that has its name and version."""
+        """Return this gate with more tools. An added tool replaces any tool with the same name and version."""
         known = {tool.function for tool in self.tools}
         added = {tool.label: tool for tool in (python_tool(self.hub, each) for each in functions if each not in known)}
         if not added:
@@ -102,7 +102,7 @@ class Gate:
         raise ToolError(f"unknown tool '{ref}'{suggest(ref, known)}", code="unknown_tool")
 
     def describe(self, ref: str) -> ToolInfo:
-        """Its `state` is as of the last `refresh`, and differs between resumes: record what is decided by it."""
+        """The `state` is from the last `refresh` and can differ on resume, so record any decision based on it."""
         return self._describe(self.find(ref))
 
     async def refresh(self) -> None:
@@ -119,19 +119,19 @@ class Gate:
         for tool in sorted(self.tools, key=lambda tool: tool.name):
             monitor = self.hub.health.monitor(tool)
             await monitor.refresh()
-            standing = {"state": monitor.state(tool.policy), "reason": monitor.reason(tool.policy)}
-            rows.append(vars(self._describe(tool)) | {"kind": tool.kind} | standing | monitor.status.figures())
+            health_fields = {"state": monitor.state(tool.policy), "reason": monitor.reason(tool.policy)}
+            rows.append(vars(self._describe(tool)) | {"kind": tool.kind} | health_fields | monitor.status.figures())
         return rows + [
             {"name": name, "kind": "mcp", "state": "down", "reason": reason} for name, reason in self.absent.items()
         ]
 
     def warnings(self) -> list[str]:
-        """What no file shows: Python tools that declare no effect."""
+        """Warn about Python tools that declare no effect. Tools in files are checked with their project."""
         undeclared = [tool for tool in self.tools if tool.kind == "python" and tool.policy.effect is None]
         return [f"tool {tool.name}: {UNDECLARED_EFFECT}" for tool in undeclared]
 
     def problems(self) -> list[Problem]:
-        """What is wrong with the Python tools' options. Those of files are checked with their project."""
+        """Find mistakes in the options of Python tools. Tools in files are checked with their project."""
         return [
             Problem(f"tool {tool.name}", ".".join(map(str, place)), message)
             for tool in self.tools
@@ -140,7 +140,7 @@ class Gate:
         ]
 
     def check_args(self, ref: str, args: Json) -> list[Violation]:
-        """What is wrong with a caller's arguments. Bound ones are passed over, since the runtime replaces them."""
+        """Validate a caller's arguments. Bound arguments are ignored, because the runtime replaces them."""
         tool = self.find(ref)
         if isinstance(args, dict):
             args = {name: value for name, value in args.items() if name not in tool.policy.bind}
@@ -159,7 +159,7 @@ class Gate:
         timeout_s: float | None = None,
         retries: int | None = None,
     ) -> ToolResult:
-        """Take the steps of one call at `name`. A failure is a `StepError`; doubt never comes out of here."""
+        """Run the steps of one call at `name`. It raises `StepError` on failure, and never `OutcomeUnknown`."""
         place = scope.within(name)
         try:
             tool = self.find(ref)
@@ -184,14 +184,14 @@ class Gate:
         timeout_s: float | None = None,
         retries: int | None = None,
     ) -> Json:
-        """`trusted` says that the host is written in a definition. Any other must pass the egress policy."""
+        """`trusted` means that the host is written in a definition. Any other host must pass the egress policy."""
 
         async def get(attempt: Attempt) -> object:
             sent = {key: header_value(key, value) for key, value in (headers or {}).items() if value is not None}
             return await self.hub.http.call(attempt, HttpRequest("GET", parse_url(url), sent, trusted=trusted))
 
         step = Step("http_get", {"url": url, "headers": headers} if headers else {"url": url}, get)
-        return await scope.step(name, self._limited(step, timeout_s, retries))
+        return await scope.step(name, self._with_limits(step, timeout_s, retries))
 
     async def send_email(
         self,
@@ -208,12 +208,12 @@ class Gate:
         """Returns {message_id}."""
         fields = {"to": to, "subject": subject, "body": body, "attachments": attachments}
         step = email_step(self.hub.smtp, self.hub.folder, scope.run.to_json(fields, "email"))
-        return await scope.step(name, self._limited(step, timeout_s, retries))
+        return await scope.step(name, self._with_limits(step, timeout_s, retries))
 
     def _may_exist(self, ref: str) -> bool:
         return self._registry.get(ref) is not None or ref.partition(".")[0] in self.absent
 
-    def _limited(self, step: Step, timeout_s: float | None, retries: int | None) -> Step:
+    def _with_limits(self, step: Step, timeout_s: float | None, retries: int | None) -> Step:
         step.timeout_s = timeout_s or self.hub.settings.timeout
         step.retries = DEFAULT_RETRIES if retries is None else retries
         step.error_class = ToolError
@@ -235,7 +235,7 @@ class Gate:
 
 
 def _offered_schema(tool: Tool) -> JsonObject:
-    """The input schema less the bound arguments. With none declared, it is what the URL asks for."""
+    """The input schema without the bound arguments. If none is declared, it is built from the URL's placeholders."""
     schema, bound = tool.policy.schemas.input, tool.policy.bind
     if schema is None:
         placeholders = list(dict.fromkeys(PLACEHOLDER.findall(tool.url or "")))
@@ -250,25 +250,27 @@ def _offered_schema(tool: Tool) -> JsonObject:
 
 
 class GatedCall:
-    def __init__(self, gate: Gate, place: Scope, tool: Tool, standing_in_for: "GatedCall | None" = None) -> None:
+    """One call to one tool, from the permission check to the "after" hooks."""
+
+    def __init__(self, gate: Gate, place: Scope, tool: Tool, fallback_for: "GatedCall | None" = None) -> None:
         self._gate = gate
         self._hub = gate.hub
         self._place = place
         self._run = place.run
         self._tool = tool
         self._policy = tool.policy
-        self._original = standing_in_for
+        self._original = fallback_for
         self._args: JsonObject = {}
-        # A fallback inherits the key: whichever tool does the effect, it is done.
-        self._key: str | None = standing_in_for._key if standing_in_for else None
+        # A fallback inherits the idempotency key, so the effect counts as done whichever tool does it.
+        self._key: str | None = fallback_for._key if fallback_for else None
 
     async def make(self, args: Json, timeout_s: float | None = None, retries: int | None = None) -> ToolResult:
-        self._args = await self._bound(self._tool, self._run.to_json(args, "args"))
+        self._args = await self._bind_args(self._tool, self._run.to_json(args, "args"))
         await self._check_and_approve()
         try:
             if self._policy.fallback:
                 await self._hub.health.monitor(self._tool).refresh()
-            output = await self._place.step("", await self._delivery(timeout_s, retries))
+            output = await self._place.step("", await self._call_step(timeout_s, retries))
             result = ToolResult(output, self._recorded_caption() or await self._caption(output))
         except StepError as error:
             if error.happened or error.code in REFUSALS or not self._policy.fallback:
@@ -277,25 +279,25 @@ class GatedCall:
             self._place.mark("degraded")
         return await self._after(result) if self._gate.hooks("after", self._tool.name) else result
 
-    # Before
-
     async def _check_and_approve(self) -> None:
-        """A call that was made keeps the steps that it had, whatever a deploy has since changed in its tool."""
+        """A call that was already made keeps its recorded steps, even if a deploy has since changed the tool."""
         place, approval, hooks = self._place, self._policy.approval, self._gate.hooks("before", self._tool.name)
         was_made = place.was_reached("")
         if place.was_reached(":check") or (not was_made and (approval or hooks)):
             self._args = await place.step(":check", self._step("check", self._check, hooks))
         if place.was_reached(":approval") or (approval and not was_made):
-            await require_approval(place, approval or Approval(), self._names(), self._args, tool=self._tool.name)
+            await require_approval(
+                place, approval or Approval(), self._template_names(), self._args, tool=self._tool.name
+            )
 
-    async def _bound(self, tool: Tool, args: Json) -> Json:
+    async def _bind_args(self, tool: Tool, args: Json) -> Json:
         bind = tool.policy.bind
         if not (bind and isinstance(args, dict)):
             return args
         given = {name: value for name, value in args.items() if name not in bind}
         return given | await off_loop(render, bind, {"args": given, "run": self._run.facts()})
 
-    def _admit(self, args: Json) -> None:
+    def _require_allowed(self, args: Json) -> None:
         permission = self._policy.permission
         if permission and not self._run.may(permission):
             message = f"{self._tool.name} needs the permission {permission}, which this run does not have"
@@ -304,21 +306,19 @@ class GatedCall:
 
     async def _check(self, attempt: Attempt) -> Json:
         args = self._args
-        self._admit(args)
+        self._require_allowed(args)
         for hook in self._gate.hooks("before", self._tool.name):
             call = describe_call(self._run, self._tool.name, args)
             if (changed := await attempt.call(hook.function, call)) is not None:
-                args = await self._bound(self._tool, self._run.to_json(changed, "args"))
-                self._admit(args)
+                args = await self._bind_args(self._tool, self._run.to_json(changed, "args"))
+                self._require_allowed(args)
         return args
 
-    # The call
-
-    async def _delivery(self, timeout_s: float | None, retries: int | None) -> Step:
-        """A refusal is recorded in the call's place. Since it rides there, a call that has finished stays so."""
+    async def _call_step(self, timeout_s: float | None, retries: int | None) -> Step:
+        """Build the call's step. A refusal is raised inside the step, so it cannot undo an already recorded outcome."""
         tool, policy = self._tool, self._policy
         try:
-            self._admit(self._args)
+            self._require_allowed(self._args)
             if self._key is None and policy.key is not None:
                 self._key = f"{tool.name}:{await off_loop(self._render_key)}"
         except StepError as error:
@@ -342,7 +342,7 @@ class GatedCall:
 
     def _render_key(self) -> str:
         try:
-            key = render(self._policy.key, self._names())
+            key = render(self._policy.key, self._template_names())
         except StepError as error:
             raise BadArguments(f"the key of {self._tool.name} cannot be made from these arguments: {error}") from None
         if key is None or key == "":
@@ -357,13 +357,13 @@ class GatedCall:
             self._hub.background.start(self._run.store.shared.put(await self._cache_key(), entry, ttl_s))
 
     async def _reconcile(self, attempt: Attempt) -> JsonObject:
-        """The runtime's own question, so it needs no permission or approval."""
+        """Ask the reconcile tool whether the effect happened. This call needs no permission or approval."""
         finder = self._gate.find(self._policy.reconcile or "")
         if finder.policy.effect not in (None, "read"):
             raise ToolError(f"{finder.name} is not a read tool")
-        args = await self._bound(finder, {"key": attempt.key, "args": self._args})
+        args = await self._bind_args(finder, {"key": attempt.key, "args": self._args})
         _require_valid_args(finder, args)
-        # Sent under the effect's key, the question could be answered from a cache, or be taken for the effect.
+        # With the effect's key, the target could answer from a cache or mistake this question for the effect.
         keyless = attempt.beside()
         thread = keyless.reserving_thread() if finder.needs_thread else nullcontext()
         async with thread, self._run.clock.timeout(self._hub.timeout_s(finder)):
@@ -372,8 +372,6 @@ class GatedCall:
         if not (isinstance(verdict, dict) and isinstance(verdict.get("happened"), bool)):
             raise ToolError(f"{finder.name} must return {{happened: true or false, output}}")
         return verdict
-
-    # After
 
     async def _fall_back(self, error: StepError) -> ToolResult:
         fallback = self._policy.fallback
@@ -386,7 +384,7 @@ class GatedCall:
                 raise error
             output = cached["output"]
         else:
-            names = self._names(error={"code": error.code, "message": error.message})
+            names = self._template_names(error={"code": error.code, "message": error.message})
             output = await off_loop(render, fallback.value, names)
         return ToolResult(output, degraded=True)
 
@@ -400,13 +398,13 @@ class GatedCall:
                 raise
             error.message += f"; its fallback failed too: {second.message}"
             error.args = (error.message,)
-        raise error  # the first failure, so that a retry of the run begins with the first tool
+        raise error  # Raise the first failure, so that a retry of the run begins with the first tool.
 
     def _has_tried(self, tool: Tool) -> bool:
         return tool is self._tool or (self._original is not None and self._original._has_tried(tool))
 
     async def _look_in_cache(self, _: Attempt) -> Json:
-        """A reply that cannot be given exactly as it came is a miss."""
+        """A cached reply that cannot be restored exactly, with its secrets and files, counts as a miss."""
         entry = await self._run.store.shared.get(await self._cache_key())
         if entry is None or self._run.secrets.changed(entry, "output") or not await self._run.hold_files(entry):
             return None
@@ -418,19 +416,18 @@ class GatedCall:
         return f"tool:cache:{hashlib.sha256(call.encode()).hexdigest()}"
 
     async def _after(self, result: ToolResult) -> ToolResult:
+        hooks = self._gate.hooks("after", self._tool.name)
+
         async def run_hooks(attempt: Attempt) -> Json:
             output = result.output
-            for hook in self._gate.hooks("after", self._tool.name):
-                changed = await attempt.call(
-                    hook.function, describe_call(self._run, self._tool.name, self._args), output
-                )
-                output = output if changed is None else changed
+            for hook in hooks:
+                call = describe_call(self._run, self._tool.name, self._args)
+                if (changed := await attempt.call(hook.function, call, output)) is not None:
+                    output = changed
             return output
 
         try:
-            output = await self._place.step(
-                ":after", self._step("hook", run_hooks, self._gate.hooks("after", self._tool.name))
-            )
+            output = await self._place.step(":after", self._step("hook", run_hooks, hooks))
         except StepError as error:
             error.happened = self._tool.effect != "read"
             raise
@@ -442,11 +439,11 @@ class GatedCall:
 
     async def _caption(self, output: Json) -> str | None:
         if self._policy.display is not None:
-            with suppress(StepError):  # a caption must not fail a call that has happened
-                return await off_loop(render_text, self._policy.display, self._names(output=output))
+            with suppress(StepError):  # A broken caption must not fail a call that has already happened.
+                return await off_loop(render_text, self._policy.display, self._template_names(output=output))
         return None
 
-    def _names(self, **more: Json) -> JsonObject:
+    def _template_names(self, **more: Json) -> JsonObject:
         return {"args": self._args, "run": self._run.facts(), **more}
 
 
@@ -455,7 +452,7 @@ def _require_valid_args(tool: Tool, args: Json) -> None:
         raise BadArguments(f"the arguments of {tool.name} must be an object")
     if not (schema := tool.policy.schemas.input):
         return
-    if tool.policy.bind:  # a schema need not mention what no caller gives
+    if tool.policy.bind:  # Callers never give bound arguments, so the schema may leave them out.
         unmentioned = tool.policy.bind.keys() - {*schema.get("properties", ()), *schema.get("required", ())}
         args = {name: value for name, value in args.items() if name not in unmentioned}
     if found := violations(schema, args):

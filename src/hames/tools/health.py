@@ -1,9 +1,9 @@
-"""How well each tool is doing: the breaker's policy for tools, and their health checks.
+"""The health of each tool: when its circuit breaker marks it as degraded, and its periodic health checks.
 
-- Calls are judged in windows. Enough slow windows in a row, or one under the SLA's availability, degrade the tool.
-- Calls that start while it is degraded are trials. Enough good ones in a row bring it back.
-- A call that started before the last such change says nothing of the present, and counts only in the figures.
-- However many workers there are, a tool's health check is made once in each interval.
+- Calls are judged in windows. Several slow windows in a row, or one below the SLA's availability, degrade the tool.
+- Calls that start while the tool is degraded are trials. Enough good trials in a row make it healthy again.
+- A call that started before the last change of state is out of date, so it counts only in the reported figures.
+- A tool's health check runs once in each interval, however many workers there are.
 """
 
 import asyncio
@@ -44,9 +44,9 @@ class Sample(NamedTuple):
 
 @dataclass(slots=True)
 class Status(Circuit):
-    """A tool's standing, as a pure fold over its calls and health checks."""
+    """A tool's health, as a pure fold over its calls and health checks."""
 
-    recent: list[tuple[float, bool]] = field(default_factory=list)  # latency and success
+    recent: list[tuple[float, bool]] = field(default_factory=list)  # Each call's latency in ms, and its success.
     window_opened_at: float = 0.0
     calls: int = 0
     failures: int = 0
@@ -76,7 +76,7 @@ class Status(Circuit):
         self.down = self.failed_checks >= settings.health_failures
 
     def figures(self) -> JsonObject:
-        """Over the most recent calls."""
+        """The latency and availability of the most recent calls."""
         latencies = sorted(latency_ms for latency_ms, _ in self.recent)
         if not latencies:
             return {"calls": 0, "p50_ms": None, "p95_ms": None, "availability": None}
@@ -88,7 +88,7 @@ class Status(Circuit):
         }
 
     def _add_to_window(self, now: float, ok: bool, slow: bool, sla: Sla, settings: ToolSettings) -> str | None:
-        """Why the tool is now degraded, if it is."""
+        """Count a call. If that degrades the tool, return the reason."""
         if self.calls >= settings.window_calls and now - self.window_opened_at >= settings.window:
             is_over_p95 = self.slow_calls * 20 > self.calls
             self.slow_windows = self.slow_windows + 1 if is_over_p95 else 0
@@ -116,11 +116,11 @@ class Status(Circuit):
 
 
 class Monitor:
-    """One tool's breaker. Its calls are shared with other processes in the background, so no call waits for that."""
+    """One tool's circuit breaker. It shares results with other processes in the background, so no call waits."""
 
     def __init__(self, host: Host, settings: ToolSettings, background: BackgroundTasks, label: str) -> None:
         self.breaker = Breaker(host, f"tool:status:{label}", Status, self._announce)
-        self.health = self  # For a tool of an MCP server or an OpenAPI document, it is the monitor of the whole.
+        self.health = self  # The tools of one MCP server or OpenAPI document share a monitor for health checks.
         self._host = host
         self._settings = settings
         self._background = background
@@ -145,7 +145,7 @@ class Monitor:
         return None
 
     def admits(self, policy: Policy) -> bool:
-        """False if a call should go to the fallback. Now and then, one to a degraded tool passes as a trial."""
+        """False if a call should go to the fallback. An occasional call to a degraded tool is admitted as a trial."""
         state = self.state(policy)
         return self.breaker.admits_trial(self._settings.trial_interval) if state == "degraded" else state == "healthy"
 
@@ -205,11 +205,11 @@ class ToolHealth:
             monitor.share()
 
     async def check(self, tools: Sequence[Tool], secrets: Secrets) -> None:
-        """Make the health checks that are due, and wait for them."""
+        """Run the health checks that are due, and wait for them to finish."""
         await asyncio.gather(*(self._check(tool, check, secrets) for tool, check in _checks_of(tools)))
 
     async def watch(self, get_tools: Callable[[], Awaitable[tuple[Sequence[Tool], Secrets]]]) -> None:
-        """Make each health check when it is due, until this is cancelled. A slow check holds up no other."""
+        """Run each health check when it is due, until cancelled. A slow check does not delay the others."""
         under_way: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             while True:
@@ -245,7 +245,7 @@ class ToolHealth:
             log.exception("could not check the health of %s", tool.label)
 
     async def _probe(self, tool: Tool, check: HealthCheck) -> str | None:
-        """What is wrong, if anything."""
+        """Send the health check's request. Return the reason if it fails."""
         home = URL(tool.url or "")
         url = home.join(URL(check.endpoint))
         headers = dict(tool.headers) if home.is_absolute() and url.origin() == home.origin() else {}
@@ -262,7 +262,6 @@ class ToolHealth:
 
 
 def _checks_of(tools: Sequence[Tool]) -> Iterable[tuple[Tool, HealthCheck]]:
-    """Tools that share a health check count as one."""
-    return {
-        tool.health_of or tool.label: (tool, check) for tool in tools if (check := tool.policy.health_check)
-    }.values()
+    """List each health check once, even if several tools share it."""
+    checks = {tool.health_of or tool.label: (tool, check) for tool in tools if (check := tool.policy.health_check)}
+    return checks.values()

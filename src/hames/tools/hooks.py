@@ -15,7 +15,7 @@ Function: TypeAlias = Callable[..., Any]
 @dataclass(frozen=True, slots=True)
 class Hook:
     when: Literal["before", "after"]
-    tools: tuple[str, ...]  # names or globs
+    tools: tuple[str, ...]  # Tool names or glob patterns.
     function: Function
 
     def __post_init__(self) -> None:
@@ -30,9 +30,10 @@ class Hook:
         return when == self.when and any(fnmatchcase(tool, pattern) for pattern in self.tools)
 
     def repeats(self, other: "Hook") -> bool:
-        """A file that another one imports is executed twice, which gives equal code in separate objects.
+        """Whether this is the same hook as `other`, perhaps loaded a second time.
 
-        Hooks that one factory made share a single code object, and are different hooks.
+        A file that another file imports is executed twice, which gives equal code in separate code objects. Hooks made
+        by one factory share a single code object, and are different hooks.
         """
         mine, theirs = _code_of(self.function), _code_of(other.function)
         is_twin = mine and theirs and mine is not theirs and mine == theirs and mine.co_filename == theirs.co_filename
@@ -58,7 +59,7 @@ def after_tool(*tools: Any) -> Hook | Callable[[Function], Hook]:
 
 
 def _decorate(when: Literal["before", "after"], tools: tuple[Any, ...]) -> Hook | Callable[[Function], Hook]:
-    # A tool is callable too, and must not be taken for the hook's function.
+    # A tool is callable too, and must not be mistaken for the hook's function.
     if len(tools) == 1 and callable(tools[0]) and not hasattr(tools[0], "spec"):
         return Hook(when, ("*",), tools[0])
     return lambda function: Hook(when, tools or ("*",), function)

@@ -1,4 +1,4 @@
-"""What the tools of a process share, across runs and snapshots: connections, breakers, health and caps."""
+"""The state that a process's tools share across runs and snapshots: connections, health and concurrency caps."""
 
 import asyncio
 import logging
@@ -40,24 +40,23 @@ class ToolHub:
         self.processes = Processes(self.folder, settings.store, self.settings.max_reply_bytes)
         self.background = BackgroundTasks(log, "update a tool's shared state")
         self.host = host
-        self.busy_threads: defaultdict[str, set[object]] = defaultdict(set)  # by a Python tool's label
+        self.busy_threads: defaultdict[str, set[object]] = defaultdict(set)  # Keyed by a Python tool's label.
         self.health = ToolHealth(host, self.settings, self.http, self.background)
         self._capacities: dict[tuple[str, int], Capacity] = {}
         self._mcp_servers: dict[bytes, McpServer] = {}
 
     async def close(self) -> None:
-        """Call it before the store closes."""
+        """Call this before the store closes, because it saves the tools' health there."""
         self.health.share()
         await asyncio.gather(*(server.close() for server in self._mcp_servers.values()))
         await self.background.finish(0 if self.host.store.commits.is_down else CLOSE_GRACE_S)
         await self.http.close()
 
     async def discover(self, project: Project) -> JsonObject:
-        """What each MCP server offers now: {tools}, or {error} for an optional one that is down."""
+        """List each MCP server's tools as {tools}, or as {error} for an optional server that is down."""
         specs = [spec for spec in project.tools.all_versions() if spec.mcp]
-        found = await asyncio.gather(
-            *(self._discover(spec, Secrets(project.secrets, project.settings.public)) for spec in specs)
-        )
+        secrets = Secrets(project.secrets, project.settings.public)
+        found = await asyncio.gather(*(self._discover(spec, secrets) for spec in specs))
         return {label_of(spec.name, spec.version): each for spec, each in zip(specs, found, strict=True)}
 
     def capacity(self, tool: Tool) -> Capacity:

@@ -1,10 +1,10 @@
 """Holding a call back while its host cannot be reached, for tools with `offline = "wait"`.
 
-The host is tried before each attempt, with a connection that carries nothing. So no intent is recorded for a call that
-cannot leave, and a network that swallows packets puts no effect in doubt.
+Before each attempt, the host is probed with a connection that sends no data. So no intent is recorded for a call that
+cannot be sent, and a network that drops packets puts no effect in doubt.
 
-A parked run adds two events each time it looks, so its pauses grow with the outage. Workers look more often on its
-behalf, outside any journal, and wake it.
+Each probe by a parked run adds two events to its journal, so the run probes less often as the outage goes on. Workers
+probe more often on its behalf, outside any journal, and wake the run when the host is back.
 """
 
 import asyncio
@@ -22,7 +22,10 @@ WATCH_INTERVAL_S = 5
 
 
 async def wait_for_host(place: Scope, tool: Tool) -> None:
-    host, port = _address_of(tool)
+    check = tool.policy.health_check  # A tool with no URL of its own names its host in its health check.
+    url = URL(tool.url or (check.endpoint if check else ""))
+    host, port = url.raw_host, url.port
+    assert host and port
 
     async def is_ready() -> bool:
         if not (reachable := await _is_reachable(host, port)):
@@ -33,13 +36,13 @@ async def wait_for_host(place: Scope, tool: Tool) -> None:
 
 
 async def watch_awaited_hosts(store: Store, clock: Clock) -> None:
-    async def look(host: str, port: int) -> None:
+    async def wake_if_reachable(host: str, port: int) -> None:
         if await _is_reachable(host, port):
             await store.awaited_hosts.wake_runs(host, port, clock.now())
             store.notifications.publish(DUE)
 
     while True:
-        await asyncio.gather(*(look(host, port) for host, port in await store.awaited_hosts.all()))
+        await asyncio.gather(*(wake_if_reachable(host, port) for host, port in await store.awaited_hosts.all()))
         await clock.sleep(WATCH_INTERVAL_S)
 
 
@@ -51,11 +54,3 @@ async def _is_reachable(host: str, port: int) -> bool:
         return False
     connection.close()
     return True
-
-
-def _address_of(tool: Tool) -> tuple[str, int]:
-    """A tool with no URL of its own names its host in its health check."""
-    check = tool.policy.health_check
-    url = URL(tool.url or (check.endpoint if check else ""))
-    assert url.raw_host and url.port
-    return url.raw_host, url.port

@@ -33,7 +33,7 @@ from hames.tools.hooks import Function
 
 
 class PythonTool:
-    """A function with a tool's contract. Outside a workflow, calling it calls the function, past the gate."""
+    """A function declared as a tool. Outside a workflow it can be called directly, which bypasses the gate."""
 
     def __init__(self, function: Function, options: JsonObject) -> None:
         if not callable(function):
@@ -41,6 +41,7 @@ class PythonTool:
             raise UsageError(message, code="bad_definition")
         functools.update_wrapper(self, function)
         self.function = function
+        self.is_async = inspect.iscoroutinefunction(function)
         defaults = {"name": getattr(function, "__name__", None), "description": inspect.getdoc(function) or ""}
         self._declared = from_keywords(NamedTool, defaults | options, f"tool {defaults['name']}")
         if self._declared.env and not self._declared.sandbox:
@@ -50,7 +51,7 @@ class PythonTool:
         refuse_in_workflow_body(f"Calling the tool {self._declared.name}", "ctx.tool")
         return self.function(*args, **kwargs)
 
-    # Read on first use, since an annotation may name a class that is defined further down.
+    # The signature is read on first use, because an annotation may name a class that is defined further down.
     @functools.cached_property
     def signature(self) -> "Signature":
         return Signature(self.function)
@@ -63,17 +64,13 @@ class PythonTool:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Tells apart tools of one name that may hold state of their own, such as closures over users' tokens."""
+        """Distinguishes same-named tools that may hold their own state, such as closures over users' tokens."""
         function = inspect.unwrap(self.function)
         if not inspect.isfunction(function) or function.__closure__:
             return uuid.uuid4().hex
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         is_plain = all(isinstance(each, str | int | float | None) for each in defaults)
         return repr(defaults) if is_plain else uuid.uuid4().hex
-
-    @property
-    def is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self.function)
 
 
 @overload
@@ -91,7 +88,7 @@ def tool(function: Function | None = None, /, **options: Any) -> PythonTool | Ca
 
 
 def in_process(python: PythonTool, busy: set[object], max_threads: int) -> Transport:
-    """`busy` has a token for each thread that is inside a tool of this name."""
+    """Call the function in this process. `busy` holds one token for each thread that is running this tool."""
     signature, name = python.signature, python.spec.name
 
     def counted(keywords: dict[str, Any]) -> object:
@@ -108,7 +105,7 @@ def in_process(python: PythonTool, busy: set[object], max_threads: int) -> Trans
             keywords = signature.keywords(values, call)
         if python.is_async:
             return signature.check_result(await attempt.call(python.function, **keywords))
-        # A thread outlives its call's timeout, so the cap on calls alone would let a hung tool take every thread.
+        # A thread outlives its call's timeout, so with only a cap on calls, a hung tool could take every thread.
         if len(busy) >= max_threads:
             raise ToolError(f"all {max_threads} threads of {name} are stuck in earlier calls", code="tool_busy")
         return signature.check_result(await attempt.call(counted, keywords))
@@ -119,7 +116,7 @@ def in_process(python: PythonTool, busy: set[object], max_threads: int) -> Trans
 class Signature:
     def __init__(self, function: Function) -> None:
         self.takes_files = False
-        self._call_parameter: str | None = None
+        self.call_parameter: str | None = None  # The name of the parameter that takes a `ToolCall`.
         try:
             hints = typing.get_type_hints(function, include_extras=True)
             self._arguments = self._model(inspect.signature(function), hints)
@@ -130,26 +127,22 @@ class Signature:
             message = f"the signature of {getattr(function, '__name__', function)} has no JSON form: {reason}"
             raise UsageError(message, code="bad_definition") from None
 
-    @property
-    def takes_call(self) -> bool:
-        return self._call_parameter is not None
-
     @functools.cached_property
     def result_schema(self) -> JsonObject | None:
-        """Of the return type as it is stored. None if the function declares none, or returns nothing."""
+        """The schema of the result as it is stored, or None if the function declares no return type or returns None."""
         with contextlib.suppress(PydanticUserError):
             schema = self._result and self._result.json_schema(mode="serialization", schema_generator=_StoredSchema)
             return None if schema == {"type": "null"} else schema or None
         return None
 
     def keywords(self, args: JsonObject, call: ToolCall) -> dict[str, Any]:
-        """The arguments as the types that the function declares."""
+        """Convert the arguments to the types that the function declares."""
         try:
             parsed = self._arguments.model_validate(args)
         except ValidationError as error:
             raise BadArguments(f"bad arguments for {call.tool}: {explain_invalid(error)}") from None
         keywords = {name: getattr(parsed, field) for field, name in self._names.items()} | (parsed.model_extra or {})
-        return keywords | {self._call_parameter: call} if self._call_parameter else keywords
+        return keywords | {self.call_parameter: call} if self.call_parameter else keywords
 
     def check_result(self, result: object) -> object:
         try:
@@ -168,7 +161,7 @@ class Signature:
             elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
                 raise TypeError(f"{parameter.name} cannot be passed by name")
             elif hints.get(parameter.name) is ToolCall:
-                self._call_parameter = parameter.name
+                self.call_parameter = parameter.name
             else:
                 self._names[f"field{index}"] = parameter.name
                 fields[f"field{index}"] = _field(parameter, hints.get(parameter.name, Any))
@@ -192,14 +185,14 @@ def _field(parameter: inspect.Parameter, annotation: Any) -> tuple[Any, Any]:
 
 
 class _UntitledSchema(GenerateJsonSchema):
-    """A title that repeats a field's name only costs tokens."""
+    """Leaves out field titles, which repeat the field's name and only cost tokens."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
 
 class _StoredSchema(_UntitledSchema):
-    """For the types that a journal stores otherwise than pydantic writes them."""
+    """Describes the types that the journal stores in a different form than pydantic would."""
 
     def bytes_schema(self, schema: object) -> JsonObject:
         return dict(FILE_SCHEMA)
@@ -213,5 +206,4 @@ class _StoredSchema(_UntitledSchema):
     def datetime_schema(self, schema: object) -> JsonObject:
         return {"type": "string"}
 
-    def time_schema(self, schema: object) -> JsonObject:
-        return {"type": "string"}
+    time_schema = datetime_schema

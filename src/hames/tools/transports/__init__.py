@@ -1,1 +1,1 @@
-"""The ways in which a call reaches its tool. Each says when it is sure that nothing happened."""
+"""Transports carry a call to its tool. Each one tells a failure that changed nothing from an unknown outcome."""

@@ -1,4 +1,4 @@
-"""Which addresses a URL that comes from data may reach."""
+"""The egress policy: which addresses a request may reach when its URL comes from data, not from a definition."""
 
 import ipaddress
 import socket
@@ -12,7 +12,7 @@ from aiohttp.resolver import ThreadedResolver
 from hames.errors import ToolError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
-# IPv6 ranges whose last 32 bits are an IPv4 address: mapped, compatible and NAT64.
+# The last 32 bits of these IPv6 ranges (mapped, compatible and NAT64) are an IPv4 address.
 _CARRY_IPV4 = [ipaddress.IPv6Network(network) for network in ("::ffff:0:0/96", "::/96", "64:ff9b::/96")]
 
 
@@ -36,14 +36,14 @@ class EgressPolicy:
         )
 
     def check_literal(self, host: str) -> None:
-        """Check a host that is itself an address, in any spelling. It never passes through a resolver."""
+        """Check a host that is an IP address in any notation, because such a host never reaches the resolver."""
         address = _as_address(host)
         if address is not None and not self.permits(host, address):
             raise _denied(host)
 
 
 class GuardedResolver(ThreadedResolver):
-    """Judges the very addresses that are connected to, so a name cannot pass as public and then point elsewhere."""
+    """Checks the addresses that are really connected to, so a name cannot pass a check and then resolve elsewhere."""
 
     def __init__(self, policy: EgressPolicy) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ def _as_address(host: str) -> str | None:
     with suppress(ValueError):
         return str(ipaddress.ip_address(host))
     with suppress(OSError, ValueError):
-        return socket.inet_ntoa(socket.inet_aton(host))  # such as 127.1 or 0x7f000001
+        return socket.inet_ntoa(socket.inet_aton(host))  # This accepts forms such as 127.1 and 0x7f000001.
     return None
 
 

@@ -1,4 +1,4 @@
-"""Sending an email: over SMTP, or as a file in an outbox folder. Whatever the fields hold, they stay text."""
+"""Sends email over SMTP, or writes it to an outbox folder. No field's value can inject a header or a recipient."""
 
 import asyncio
 import os
@@ -28,6 +28,7 @@ from hames.tools.contract import BadArguments, preparing_to_send
 MAX_RECIPIENTS = 100
 MAX_SUBJECT_CHARS = 900
 NOTICE_TIMEOUT_S = 10
+IMPLICIT_TLS_PORT = 465
 _POLICY = policy.SMTP.clone(cte_type="7bit", refold_source="none")
 _ADDRESS = re.compile(r"(?P<local>[A-Za-z0-9#$&'*+/=^_`{|}~.-]{1,64})@(?P<domain>[\w-]+(\.[\w-]+)*)")
 _NAMED = re.compile(r"(?P<name>[^<>@\x00-\x1f]{0,200})<(?P<address>[^<>]*)>")
@@ -64,7 +65,7 @@ def email_step(settings: SmtpSettings, folder: Path, fields: JsonObject) -> Step
 
 
 def send_notice(settings: SmtpSettings, folder: Path, to: list[str], subject: str, body: str) -> None:
-    """An email of the runtime's own, outside any run. It blocks."""
+    """Send an email from the runtime itself, outside any run. This function blocks."""
     message = _compose(settings.sender, {"to": to, "subject": subject, "body": body}, [])
     message["Message-ID"] = make_msgid(domain=_address(settings.sender).domain)
     message["Date"] = formatdate(usegmt=True)
@@ -82,7 +83,7 @@ def _compose(sender: str, fields: JsonObject, files: list[File]) -> EmailMessage
     message["From"] = _address(sender)
     message["To"] = [_address(recipient) for recipient in recipients]
     subject = _one_line(as_text(fields["subject"]))[:MAX_SUBJECT_CHARS]
-    if "=?" in subject:  # left as it is, it would be decoded as if it were the encoding of some other text
+    if "=?" in subject:  # Mail readers would otherwise decode this text as an RFC 2047 encoded word.
         message.set_raw("Subject", Header(subject, "utf-8", header_name="Subject").encode())
     else:
         message["Subject"] = subject
@@ -95,7 +96,7 @@ def _compose(sender: str, fields: JsonObject, files: list[File]) -> EmailMessage
 
 
 def _address(text: Json) -> Address:
-    """One text is one address, so that a guard which looked at its end has seen the only recipient."""
+    """Parse exactly one address, so that a guard that checks how the text ends has seen the only recipient."""
     bare = text.strip() if isinstance(text, str) else ""
     named = _NAMED.fullmatch(bare)
     found = _ADDRESS.fullmatch(named["address"] if named else bare)
@@ -133,15 +134,12 @@ def _write(path: Path, message: EmailMessage) -> None:
         draft.replace(path)
     except OSError as error:
         raise ToolError(f"cannot write to the outbox: {error}", code="email_failed") from None
-    with suppress(OSError):  # not every system can sync a folder
+    with suppress(OSError):  # Not every system can sync a folder.
         sync_folder(path.parent)
 
 
-IMPLICIT_TLS_PORT = 465
-
-
 def deliver(settings: SmtpSettings, message: EmailMessage, timeout_s: float) -> None:
-    """Nothing is sent before DATA, and then only to all recipients. A drop after DATA leaves the outcome unknown."""
+    """Send to all recipients or to none. Only a connection lost after DATA begins leaves the outcome unknown."""
     sender = message["From"].addresses[0]
     with _nothing_sent_on(OSError):
         server = _connect(settings, sender.domain, timeout_s)
@@ -182,7 +180,7 @@ def _log_in(server: smtplib.SMTP, settings: SmtpSettings) -> None:
         server.starttls(context=ssl.create_default_context())
     server.ehlo_or_helo_if_needed()
     if settings.username and settings.password:
-        if not (settings.username + settings.password).isascii():  # smtplib would raise, and put the email in doubt
+        if not (settings.username + settings.password).isascii():  # smtplib's error would put the email in doubt.
             raise ToolError("the username and password under [smtp] must be ASCII", code="email_failed")
         server.login(settings.username, settings.password)
 
@@ -195,6 +193,7 @@ def _expect_ok(answer: tuple[int, bytes], address: Address) -> None:
 
 @contextmanager
 def _nothing_sent_on(kind: type[OSError]) -> Iterator[None]:
+    """Turn errors of this kind into a `ToolError`, which tells the kernel that no email was sent."""
     try:
         yield
     except kind as error:

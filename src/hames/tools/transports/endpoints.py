@@ -1,4 +1,4 @@
-"""HTTP tools: where each argument goes in a request."""
+"""Builds the request of an HTTP tool, by placing each argument in the path, query, headers or body."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,19 +23,19 @@ _URL_PUNCTUATION = "%/:?#[]@!$&'()*+,;={}"
 
 
 class Place(NamedTuple):
-    where: str  # query, header, cookie, or body for an argument that is the whole body
+    where: str  # One of query, header, cookie and body. With body, the argument is the whole body.
     name: str
-    style: str | None = None  # in a query: explode, deepObject, json, or the separator of a list's items
+    style: str | None = None  # For a query: explode, deepObject, json, or the separator between a list's items.
 
 
 @dataclass(frozen=True, slots=True)
 class HttpEndpoint:
     method: str
-    url: str  # with {placeholders}
-    headers: Mapping[str, Json]  # templates over `args` and `run`
-    encoding: str = "json"  # json, form, multipart, or the media type of a body that is sent as it is
-    places: Mapping[str, Place] = field(default_factory=dict)  # other arguments go in the body, or a GET's query
-    bodiless: bool = False  # with no argument left for it, send no body in place of an empty one
+    url: str  # It may contain {placeholders}.
+    headers: Mapping[str, Json]  # The values are templates over `args` and `run`.
+    encoding: str = "json"  # One of json, form and multipart, or the media type of a body that is sent unchanged.
+    places: Mapping[str, Place] = field(default_factory=dict)  # Other arguments go in the body, or a GET's query.
+    bodiless: bool = False  # If no argument is left for the body, send no body rather than an empty one.
 
 
 def http_transport(client: HttpClient, endpoint: HttpEndpoint, effect: Effect) -> Transport:
@@ -69,7 +69,7 @@ class _RequestBuilder:
     async def build(self, run: RunView, args: JsonObject) -> HttpRequest:
         endpoint = self._endpoint
         headers = await rendered_headers(endpoint, run, args) if self._headers_vary else endpoint.headers
-        placed, rest = self._sort(args)
+        placed, rest = self._split_by_place(args)
         query = [pair for place, value in placed["query"] for pair in _pairs(place.name, value, place.style)]
         headers = {**_placed_headers(placed["header"], placed["cookie"]), **headers}
         sent = {name: header_value(name, value) for name, value in headers.items() if value is not None}
@@ -84,7 +84,7 @@ class _RequestBuilder:
         request.url = self._fixed_url if self._fixed_url and not query else self._url(args, query)
         return request
 
-    def _sort(self, args: JsonObject) -> tuple[dict[str, list[tuple[Place, Json]]], JsonObject]:
+    def _split_by_place(self, args: JsonObject) -> tuple[dict[str, list[tuple[Place, Json]]], JsonObject]:
         placed: dict[str, list[tuple[Place, Json]]] = {"query": [], "header": [], "cookie": [], "body": []}
         rest = {}
         for name, value in args.items():
@@ -105,7 +105,7 @@ class _RequestBuilder:
 
 
 def _segment(name: str, args: JsonObject) -> str:
-    """One path segment, whatever the argument holds. A server would take the refused ones for another path."""
+    """Escape an argument as one path segment. "", "." and ".." are refused, because they would change the path."""
     text = _joined(args[name]) if args.get(name) is not None else ""
     if text in ("", ".", ".."):
         reason = f"is part of the URL, so it may not be {repr(text) if text else 'missing or empty'}"
@@ -135,7 +135,7 @@ def _placed_headers(headers: list[tuple[Place, Json]], cookies: list[tuple[Place
 
 
 async def _encode_body(run: RunView, content: Json, encoding: str) -> tuple[bytes, str]:
-    """The body and its content type."""
+    """Return the body and its content type."""
     if encoding == "json" or encoding.endswith(("/json", "+json")):
         return encode(content), "application/json" if encoding == "json" else encoding
     if encoding == "form":
@@ -155,9 +155,8 @@ async def _multipart(run: RunView, fields: JsonObject) -> tuple[bytes, str]:
         for item in value if isinstance(value, list) else [value]:
             if is_file(item):
                 file = await run.read_file(item)
-                form.add_field(
-                    _part_name(name), file.data, filename=_part_name(file.name), content_type=file.content_type
-                )
+                filename = _part_name(file.name)
+                form.add_field(_part_name(name), file.data, filename=filename, content_type=file.content_type)
             elif item is not None:
                 form.add_field(_part_name(name), as_text(item))
     payload = form()
@@ -165,10 +164,10 @@ async def _multipart(run: RunView, fields: JsonObject) -> tuple[bytes, str]:
 
 
 def _part_name(name: str) -> str:
-    """Escaped as browsers do it, which leaves other scripts readable."""
+    """Escape the name as browsers do, which keeps non-ASCII text readable."""
     return name.replace('"', "%22").replace("\r", "%0D").replace("\n", "%0A")
 
 
 def fixed_headers(spec: ToolSpec) -> dict[str, str]:
-    """Those that depend on no call."""
+    """The tool's headers that do not depend on a call's arguments or run."""
     return {name: render_text(value, {}) for name, value in spec.headers.items() if not references(value)}

@@ -1,6 +1,6 @@
-"""One HTTP exchange, and what its ending says about the effect.
+"""The HTTP client for tools. It sends a request, classifies a failure and decodes the reply.
 
-Only a connection that was never made, or a 4xx, means that nothing happened. All else is an unknown outcome.
+Only a connection that was never made, or a 4xx, proves that nothing happened. Other failures have an unknown outcome.
 """
 
 import asyncio
@@ -30,9 +30,10 @@ MAX_URL_CHARS = 16_000
 MAX_RETRY_AFTER_S = 300
 ERROR_EXCERPT_BYTES = 500
 ERROR_BODY_TIMEOUT_S = 0.25
-# A `once` sent just as the server drops an idle connection would be in doubt. Common servers wait 2 s or more.
+# A `once` request sent as the server drops an idle connection would be in doubt. Common servers wait 2 s or more.
 ONCE_KEEPALIVE_S = 1.0
 KEEPALIVE_S = 15.0
+_TEXT_SUFFIXES = ("/xml", "+xml", "/yaml", "/x-yaml", "/javascript", "/x-ndjson", "/x-www-form-urlencoded")
 _NOT_IN_HEADERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 _HEADERS_FOR_ANY_HOST = ("accept", "content-type", "idempotency-key", "traceparent", "user-agent")
 
@@ -44,7 +45,7 @@ class HttpRequest:
     headers: dict[str, str]
     body: bytes | None = None
     effect: Effect = "read"
-    trusted: bool = True  # its host is written in a definition
+    trusted: bool = True  # True if the host is written in a definition.
 
 
 class HttpClient:
@@ -54,7 +55,7 @@ class HttpClient:
         self._sessions: dict[tuple[bool, bool], aiohttp.ClientSession] = {}
 
     async def call(self, attempt: Attempt, request: HttpRequest) -> object:
-        """Send a step's request, and give its reply as JSON, text or a `File`."""
+        """Send a step's request, and return the reply as JSON, text or a `File`."""
         request.headers["traceparent"] = traceparent(attempt.run.record.uid, attempt.path)
         if attempt.key:
             request.headers["Idempotency-Key"] = attempt.key
@@ -62,19 +63,25 @@ class HttpClient:
         return decode_reply(response, body)
 
     async def fetch(self, request: HttpRequest) -> tuple[aiohttp.ClientResponse, bytes]:
-        """A 2xx reply, or an error."""
+        """Follow redirects and return a 2xx reply. Any other reply raises an error."""
         for _ in range(MAX_REDIRECTS + 1):
             try:
                 response, body = await self._exchange(request)
             except (aiohttp.ClientConnectorError, aiohttp.InvalidURL) as error:
-                message = f"cannot connect to {request.url.host_port_subcomponent}: {_reason(error)}"
+                cause = error.__cause__ or error
+                reason = "connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause)
+                message = f"cannot connect to {request.url.host_port_subcomponent}: {reason}"
                 raise ToolError(message, code="unreachable", retryable=isinstance(error, OSError)) from None
             except aiohttp.ClientError as error:
-                raise OutcomeUnknown(f"{_shown(request)} broke off: {error}", code="connection_lost") from None
+                raise OutcomeUnknown(
+                    f"{_describe_request(request)} broke off: {error}", code="connection_lost"
+                ) from None
             if response.status < 300:
                 return response, body
             request = _redirected(request, response) or _fail(request, response, body)
-        raise ToolError(f"{_shown(request)} was redirected more than {MAX_REDIRECTS} times", code="too_many_redirects")
+        raise ToolError(
+            f"{_describe_request(request)} was redirected more than {MAX_REDIRECTS} times", code="too_many_redirects"
+        )
 
     async def close(self) -> None:
         while self._sessions:
@@ -90,7 +97,7 @@ class HttpClient:
             if response.status < 300:
                 return response, await self._read(response)
             start = b""
-            with suppress(aiohttp.ClientError, TimeoutError):  # the status has said what became of the effect
+            with suppress(aiohttp.ClientError, TimeoutError):  # The status already tells the outcome.
                 async with asyncio.timeout(ERROR_BODY_TIMEOUT_S):
                     while len(start) < ERROR_EXCERPT_BYTES and not response.content.at_eof():
                         start += await response.content.read(ERROR_EXCERPT_BYTES - len(start))
@@ -109,17 +116,17 @@ class HttpClient:
         return b"".join(chunks)
 
     def _session(self, trusted: bool, once: bool) -> aiohttp.ClientSession:
-        """Apart, so that a URL from data cannot borrow a connection that a trusted one opened."""
+        """Sessions are kept separate, so that an untrusted URL cannot reuse a connection that a trusted URL opened."""
         if session := self._sessions.get((trusted, once)):
             return session
         connector = aiohttp.TCPConnector(
-            limit=0,  # each tool has a cap of its own
+            limit=0,  # Each tool has its own concurrency cap.
             resolver=None if trusted else GuardedResolver(self._egress),
             keepalive_timeout=ONCE_KEEPALIVE_S if once else KEEPALIVE_S,
         )
         session = self._sessions[trusted, once] = aiohttp.ClientSession(
             connector=connector,
-            cookie_jar=aiohttp.DummyCookieJar(),  # one tenant's cookie must not ride on another's call
+            cookie_jar=aiohttp.DummyCookieJar(),  # One tenant's cookie must not be sent with another's call.
             headers={"User-Agent": "hames"},
             timeout=aiohttp.ClientTimeout(),
         )
@@ -129,7 +136,7 @@ class HttpClient:
 
 
 def parse_url(text: Json, base: URL | None = None) -> URL:
-    """A URL that comes from data."""
+    """Parse and validate a URL that comes from data, not from a definition."""
     with suppress(ValueError):
         if isinstance(text, str) and len(text) <= MAX_URL_CHARS:
             url = base.join(URL(text)) if base else URL(text.strip())
@@ -147,7 +154,7 @@ def header_value(name: str, value: Json) -> str:
 
 
 def _redirected(request: HttpRequest, response: aiohttp.ClientResponse) -> HttpRequest | None:
-    """Only 307 and 308 say that the request was not acted on, so an effect follows no other, and `once` none."""
+    """Only 307 and 308 prove that a request had no effect, so `idempotent` follows only those. `once` follows none."""
     status, location = response.status, response.headers.get("Location")
     followed = {"read": (301, 302, 303, 307, 308), "idempotent": (307, 308), "once": ()}[request.effect]
     if status not in followed or not location:
@@ -164,7 +171,7 @@ def _redirected(request: HttpRequest, response: aiohttp.ClientResponse) -> HttpR
 def _fail(request: HttpRequest, response: aiohttp.ClientResponse, body: bytes) -> NoReturn:
     status = response.status
     excerpt = " ".join(body.decode("utf-8", "replace").split())
-    message = f"{_shown(request)} answered {status}: {excerpt}".removesuffix(": ")
+    message = f"{_describe_request(request)} answered {status}: {excerpt}".removesuffix(": ")
     if not 400 <= status < 500:
         raise OutcomeUnknown(message, code="http_error", details={"status": status})
     pause_s = retry_after_s(response.headers.get("Retry-After", ""), time.time()) or 0
@@ -172,16 +179,8 @@ def _fail(request: HttpRequest, response: aiohttp.ClientResponse, body: bytes) -
     raise ToolError(message, code="http_error", details={"status": status}, retryable=retryable, retry_after_s=pause_s)
 
 
-def _shown(request: HttpRequest) -> str:
+def _describe_request(request: HttpRequest) -> str:
     return f"{request.method} {request.url.origin()}{shorten(request.url.raw_path, 200)}"
-
-
-def _reason(error: Exception) -> str:
-    cause = error.__cause__ or error
-    return "connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause)
-
-
-_TEXT_SUFFIXES = ("/xml", "+xml", "/yaml", "/x-yaml", "/javascript", "/x-ndjson", "/x-www-form-urlencoded")
 
 
 def decode_reply(response: aiohttp.ClientResponse, body: bytes) -> object:
@@ -196,7 +195,7 @@ def decode_reply(response: aiohttp.ClientResponse, body: bytes) -> object:
             raise UnusableReply(f"the reply is declared as JSON, and is not: {error}") from None
     disposition = response.content_disposition
     if is_text and not (disposition and disposition.type == "attachment"):
-        with suppress(LookupError, ValueError):  # an unknown or wrong charset leaves a file, so nothing is garbled
+        with suppress(LookupError, ValueError):  # With an unknown or wrong charset, return a file, not garbled text.
             return body.decode(response.charset or "utf-8").removeprefix("\ufeff")
     if not declared:
         with suppress(UnicodeDecodeError):
@@ -206,7 +205,7 @@ def decode_reply(response: aiohttp.ClientResponse, body: bytes) -> object:
 
 
 def json_or_text(text: str) -> object:
-    """For output that comes with no word of its type."""
+    """Decode output that has no declared content type."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

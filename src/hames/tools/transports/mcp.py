@@ -1,7 +1,7 @@
-"""A connection to an MCP server, over stdio or streamable HTTP. It outlives the server's restarts.
+"""A client for an MCP server, over stdio or streamable HTTP. It reconnects when the server restarts.
 
-A connection that has died cannot tell whether a request got through. So an effect is sent only over one that has
-just answered, and is never sent again here.
+When a connection dies, nobody can tell whether a request got through. So an effect is sent only over a connection that
+has just answered, and this module never resends it.
 """
 
 import asyncio
@@ -40,11 +40,21 @@ _HEADERS_FROM_META = {"traceparent": "traceparent", KEY_FIELD: "Idempotency-Key"
 log = logging.getLogger("hames.tools")
 
 
+class _Link:
+    """One connection to the server. The `holder` task keeps it open until `ended` is set."""
+
+    holder: asyncio.Task[None]
+
+    def __init__(self) -> None:
+        self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+        self.ended = asyncio.Event()
+
+
 class McpServer:
     def __init__(
         self, name: str, target: Sequence[str], headers: Mapping[str, str], env: Mapping[str, str], folder: Path
     ) -> None:
-        """`target` is a URL alone, or a command."""
+        """`target` is either a single URL or the words of a command."""
         self._name = name
         self._target = target
         self._headers = headers
@@ -67,8 +77,8 @@ class McpServer:
             {
                 "name": tool.name,
                 "description": tool.description or "",
-                "input": self._usable(tool.name, tool.input_schema) or {"type": "object"},
-                "output": self._usable(tool.name, tool.output_schema),
+                "input": self._valid_schema(tool.name, tool.input_schema) or {"type": "object"},
+                "output": self._valid_schema(tool.name, tool.output_schema),
                 "read_only": bool(tool.annotations and tool.annotations.read_only_hint),
             }
             for tool in tools
@@ -89,7 +99,7 @@ class McpServer:
             raise reply_too_large(max_reply_bytes)
         text = "\n".join(block.text for block in result.content if isinstance(block, TextContent))
         if result.is_error:
-            # A server says this both for arguments that it refused and for work that failed halfway.
+            # A server sets `is_error` both when it refuses the arguments and when its work fails halfway.
             message = f"{self._name}.{name} failed: {shorten(text, 2000)}"
             raise UnusableReply(message, code="tool_failed", details={UNCERTAIN: True} if is_effect else None)
         if text:
@@ -104,8 +114,8 @@ class McpServer:
         if self._holders:
             await asyncio.wait(self._holders, timeout=CLOSE_GRACE_S)
 
-    def _usable(self, name: str, schema: JsonObject | None) -> JsonObject | None:
-        """One faulty schema should not cost a server's other tools."""
+    def _valid_schema(self, name: str, schema: JsonObject | None) -> JsonObject | None:
+        """Drop an invalid schema, so that it does not make the server's other tools unusable."""
         if schema and (mistake := schema_mistake(schema)):
             log.warning("%s.%s has an invalid schema, so only its server checks it: %s", self._name, name, mistake)
             return None
@@ -136,22 +146,22 @@ class McpServer:
             self._drop(link)
             raise self._unreachable(error) from None
 
-    def _open(self) -> "_Link":
+    def _open(self) -> _Link:
         link = _Link()
         link.holder = asyncio.get_running_loop().create_task(self._hold(link))
         self._holders.add(link.holder)
         link.holder.add_done_callback(self._holders.discard)
         return link
 
-    def _drop(self, link: "_Link | None") -> None:
+    def _drop(self, link: _Link | None) -> None:
         if link:
             link.ended.set()
             if not link.client.done():
                 link.holder.cancel()
             self._link = None if self._link is link else self._link
 
-    async def _hold(self, link: "_Link") -> None:
-        """The SDK wants a connection opened and closed by one task, and calls come from many."""
+    async def _hold(self, link: _Link) -> None:
+        """Keep a connection open in its own task, because the SDK requires the same task to open and close it."""
         try:
             async with AsyncExitStack() as stack, asyncio.timeout(CONNECT_TIMEOUT_S) as limit:
                 client = Client(await self._transport(stack), cache=None, validate_tool_results=False)
@@ -166,7 +176,7 @@ class McpServer:
             link.ended.set()
             if not link.client.done():
                 link.client.set_exception(ConnectionError("the connection was closed"))
-            link.client.exception()  # marks it as seen, in case no call is waiting any more
+            link.client.exception()  # This marks any error as seen, in case no call is waiting any more.
 
     async def _transport(self, stack: AsyncExitStack) -> Any:
         first, *rest = self._target
@@ -181,16 +191,8 @@ class McpServer:
         return ToolError(message, code="unreachable", retryable=True)
 
 
-class _Link:
-    holder: asyncio.Task[None]
-
-    def __init__(self) -> None:
-        self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
-        self.ended = asyncio.Event()
-
-
 async def _copy_meta(request: httpx2.Request) -> None:
-    """Proxies and tracers look at headers, not into the message."""
+    """Copy the trace context and the idempotency key into headers, where proxies and tracers look for them."""
     if request.method == "POST":
         meta = (json.loads(request.content).get("params") or {}).get("_meta") or {}
         request.headers.update({header: meta[field] for field, header in _HEADERS_FROM_META.items() if field in meta})

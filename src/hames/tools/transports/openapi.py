@@ -1,4 +1,4 @@
-"""The operations of an OpenAPI 3.0 or 3.1 document, each as an endpoint with an input schema."""
+"""Imports an OpenAPI 3.0 or 3.1 document: each operation becomes an HTTP endpoint with a JSON Schema for its input."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +16,13 @@ METHODS = ("get", "head", "post", "put", "patch", "delete", "options")
 _ENCODINGS = {"application/x-www-form-urlencoded": "form", "multipart/form-data": "multipart"}
 _SEPARATORS = {"form": ",", "spaceDelimited": " ", "pipeDelimited": "|"}
 _HEADERS_NOT_PARAMETERS = ("accept", "content-type", "authorization", "idempotency-key")
+MAX_REFERENCE_HOPS = 50
+# These JSON Schema keywords hold one schema, a list of schemas, or a mapping of names to schemas.
+_SCHEMA_KEYWORDS = {"items", "additionalProperties", "not", "contains", "if", "then", "else", "propertyNames"}
+_SCHEMA_KEYWORDS |= {"unevaluatedItems", "unevaluatedProperties"}
+_LIST_KEYWORDS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_MAPPING_KEYWORDS = ("properties", "patternProperties", "dependentSchemas")
+_DROPPED = ("example", "xml", "externalDocs", "discriminator", "nullable", "$id", "$schema", "$defs", "definitions")
 
 
 class Operation(NamedTuple):
@@ -34,10 +41,10 @@ def import_operations(
         raise ValueError("not an OpenAPI 3.0 or 3.1 document; convert a Swagger 2.0 one first")
     document = OpenApiDocument(root)
     operations: list[Operation] = []
-    taken: set[str] = set()  # also by those that are not wanted, so that a name always means the same operation
+    taken: set[str] = set()  # Unwanted operations take names too, so that a name always means the same operation.
     place = "paths"
     try:
-        for path, item, method in _listed(document):
+        for path, item, method in _list_operations(document):
             place = f"{method.upper()} {path}"
             name = _free_name(item[method].get("operationId") or f"{method} {path}", taken)
             taken.add(name)
@@ -51,15 +58,15 @@ def import_operations(
     return operations
 
 
-def _listed(document: "OpenApiDocument") -> Iterator[tuple[str, JsonObject, str]]:
+def _list_operations(document: "OpenApiDocument") -> Iterator[tuple[str, JsonObject, str]]:
     for path, listed in (document.root.get("paths") or {}).items():
         if path.startswith("/"):
             item = document.follow(listed)
             yield from ((path, item, method) for method in METHODS if method in item)
 
 
-def _free_name(wish: str, taken: set[str]) -> str:
-    name = stem = re.sub(r"[^\w-]+", "_", str(wish)).strip("_")
+def _free_name(preferred: str, taken: set[str]) -> str:
+    name = stem = re.sub(r"[^\w-]+", "_", str(preferred)).strip("_")
     count = 1
     while name in taken:
         count += 1
@@ -68,7 +75,7 @@ def _free_name(wish: str, taken: set[str]) -> str:
 
 
 def _check_schemas(document: "OpenApiDocument", operations: list[Operation]) -> None:
-    """All at once, since operations share most of their schemas. Only a fault makes it go through them one by one."""
+    """Validate all schemas at once, since operations share most of them. On a mistake, find the operation at fault."""
     each = [{key: value for key, value in operation.schema.items() if key != "$defs"} for operation in operations]
     if each and schema_mistake({"anyOf": each, "$defs": document.definitions}):
         for operation in operations:
@@ -77,7 +84,7 @@ def _check_schemas(document: "OpenApiDocument", operations: list[Operation]) -> 
 
 
 class _Importer:
-    """Parameters and the body's fields become one flat set of arguments, unless their names collide."""
+    """Imports one operation. Its parameters and body fields become flat arguments, unless their names collide."""
 
     def __init__(self, document: "OpenApiDocument", item: JsonObject, method: str, headers: Mapping[str, Json]) -> None:
         self._document = document
@@ -127,7 +134,7 @@ class _Importer:
             self._places[name] = Place(where, wire_name, _style(parameter))
 
     def _add_body(self, body: JsonObject) -> str:
-        """Returns the encoding."""
+        """Add the request body to the arguments, and return its encoding."""
         content = {kind.partition(";")[0].strip(): media for kind, media in body["content"].items()}
         media_type = min(content, key=lambda kind: ("json" not in kind, kind not in _ENCODINGS))
         encoding: str = _ENCODINGS.get(media_type, media_type)
@@ -162,24 +169,15 @@ def _style(parameter: JsonObject) -> str | None:
     return "explode" if parameter.get("explode", style == "form") else _SEPARATORS.get(style, ",")
 
 
-MAX_REFERENCE_HOPS = 50
-# Keywords that hold one schema, a list of them or a table of them.
-_ONE = {"items", "additionalProperties", "not", "contains", "if", "then", "else", "propertyNames"}
-_ONE |= {"unevaluatedItems", "unevaluatedProperties"}
-_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
-_TABLE = ("properties", "patternProperties", "dependentSchemas")
-_DROPPED = ("example", "xml", "externalDocs", "discriminator", "nullable", "$id", "$schema", "$defs", "definitions")
-
-
 class OpenApiDocument:
     def __init__(self, root: JsonObject) -> None:
         self.root = root
-        self.definitions: JsonObject = {}  # each referenced schema, converted once
+        self.definitions: JsonObject = {}  # Each referenced schema is converted once and kept here.
         self._names: dict[str, str] = {}
         self._uses: dict[str, set[str]] = {}
 
     def follow(self, node: Json) -> Json:
-        """What `node` stands for, if it is a reference."""
+        """Return the target of `node` if it is a reference, and otherwise `node` itself."""
         for _ in range(MAX_REFERENCE_HOPS):
             if not (isinstance(node, dict) and "$ref" in node):
                 return node
@@ -187,7 +185,7 @@ class OpenApiDocument:
         raise ValueError(f"the reference {node} leads only to itself")
 
     def standalone(self, schema: JsonObject) -> JsonObject:
-        """`schema`, converted, with all that it refers to under `$defs`. References may form cycles."""
+        """Convert `schema` to JSON Schema, with everything it refers to under `$defs`. References may form cycles."""
         pending: set[str] = set()
         converted: JsonObject = self._convert(schema, pending)
         needed: JsonObject = {}
@@ -239,16 +237,16 @@ class OpenApiDocument:
         if key == "$ref":
             uses.add(value)
             return f"#/$defs/{self._name(value)}"
-        if key in _LIST:
+        if key in _LIST_KEYWORDS:
             return [self._convert(item, uses) for item in value]
-        if key in _TABLE:
+        if key in _MAPPING_KEYWORDS:
             return {str(name): self._convert(item, uses) for name, item in value.items()}
-        return self._convert(value, uses) if key in _ONE else value
+        return self._convert(value, uses) if key in _SCHEMA_KEYWORDS else value
 
     def _drop_read_only(self, schema: JsonObject, converted: JsonObject) -> None:
-        """The server sets these, so a request need not, even where they are listed as required."""
+        """Remove read-only properties from `required`, because the server sets them."""
         if not isinstance(converted.get("required", []), list):
-            del converted["required"]  # a common slip: `required: true` on a property
+            del converted["required"]  # Documents often put `required: true` on a property by mistake.
         if "required" in converted:
             properties = {name: self.follow(item) for name, item in schema.get("properties", {}).items()}
             read_only = {name for name, item in properties.items() if isinstance(item, dict) and item.get("readOnly")}
@@ -256,6 +254,6 @@ class OpenApiDocument:
 
 
 def _or_null(schema: JsonObject) -> JsonObject:
-    if isinstance(schema.get("type"), str) and not schema.keys() & {"enum", "$ref", *_LIST}:
+    if isinstance(schema.get("type"), str) and not schema.keys() & {"enum", "$ref", *_LIST_KEYWORDS}:
         return schema | {"type": [schema["type"], "null"]}
     return {"anyOf": [schema, {"type": "null"}]}

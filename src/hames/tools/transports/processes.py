@@ -1,4 +1,4 @@
-"""Tools that run as a process of their own: commands, and Python tools with a sandbox."""
+"""Tools that run in their own process (commands and sandboxed Python), and the bubblewrap sandbox around them."""
 
 import asyncio
 import dataclasses
@@ -32,7 +32,14 @@ from hames.tools.transports.http import json_or_text
 
 STDERR_TAIL_BYTES = 2000
 CHUNK_BYTES = 2**16
-# The gate goes by the class: one counts as done, and the other says nothing of the tool's health.
+SCRATCH = "/scratch"
+SEARCH_PATH = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
+OPT_OUT = "or set sandbox = false on the tool to run it with this process's own rights"
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+_SYSTEM_SETTINGS = ("/etc/alternatives", "/etc/fonts", "/etc/ld.so.cache", "/etc/localtime", "/etc/mime.types")
+# bubblewrap sets no memory limit, and Python cannot safely set one between fork and exec in a process with threads.
+_LIMIT_MEMORY = 'ulimit -d "$0" && ulimit -c 0 && exec "$@"'
+# These errors keep their class, because UnusableReply counts as done and BadArguments does not affect a tool's health.
 _ERROR_KINDS = {kind.code: kind for kind in (UnusableReply, BadArguments)}
 
 
@@ -43,10 +50,10 @@ class Processes:
         self._max_output_bytes = max_output_bytes
 
     def command(self, spec: NamedTool, words: Sequence[str], folder: Path) -> Transport:
-        """A word that names a file in the definition's `folder` stands for that file."""
+        """Run a command. A word that names a file in the definition's `folder` is replaced by that file's path."""
 
         async def send(attempt: Attempt, args: JsonObject) -> object:
-            files = {word: _beside(folder, word) for word in words if os.path.isfile(folder / word)}  # noqa: PTH113
+            files = {word: _join_path(folder, word) for word in words if os.path.isfile(folder / word)}  # noqa: PTH113
             command = [str(files.get(word, word)) for word in words]
             readable = [folder, *files.values()]
             output = await self._run(attempt, spec, command, folder, readable, encode(args))
@@ -90,7 +97,7 @@ class Processes:
     ) -> bytes:
         env = {"LANG": "C.UTF-8", **spec.env} | ({KEY_VARIABLE: attempt.key} if attempt.key else {})
         if spec.sandbox:
-            readable += [_beside(folder, path) for path in spec.sandbox.read]
+            readable += [_join_path(folder, path) for path in spec.sandbox.read]
             command = sandboxed(command, spec.sandbox, readable, self._secret_paths())
             env = {"PATH": SEARCH_PATH, "HOME": SCRATCH, "TMPDIR": SCRATCH} | env
         else:
@@ -102,7 +109,7 @@ class Processes:
             message = f"the sandbox cannot start ({errors}). Allow unprivileged user namespaces, {OPT_OUT}"
             raise ToolError(message, code="no_sandbox")
         message = f"{spec.name} exited with status {status}: {errors}".removesuffix(": ")
-        # A sandbox leaves nothing behind, so only there does a failure prove that nothing changed.
+        # Only in a sandbox does a failure prove that nothing changed, because a sandbox leaves nothing behind.
         raise (ToolError if spec.sandbox else OutcomeUnknown)(message, code="command_failed", details={"exit": status})
 
     def _secret_paths(self) -> list[Path]:
@@ -115,7 +122,7 @@ class Processes:
 async def _run_process(
     command: list[str], env: Mapping[str, str], folder: Path, stdin: bytes, max_output_bytes: int
 ) -> tuple[int, bytes, str]:
-    """The exit status, the output and the end of the errors. However this ends, the process group ends with it."""
+    """Return the exit status, stdout and the end of stderr. The whole process group is always killed afterwards."""
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(
@@ -138,7 +145,7 @@ async def _run_process(
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
         errors.cancel()
-        with suppress(TimeoutError):  # a child that left the group may hold the pipes open
+        with suppress(TimeoutError):  # A child that left the process group may hold the pipes open.
             await asyncio.wait_for(asyncio.gather(process.stdout.read(), process.wait()), 1)
 
 
@@ -150,22 +157,13 @@ async def _read_tail(stream: asyncio.StreamReader) -> str:
     return f"...{text}" if len(tail) > STDERR_TAIL_BYTES else text
 
 
-def _beside(folder: Path, path: str) -> Path:
-    """With links kept: a virtual environment's Python is known by its link."""
+def _join_path(folder: Path, path: str) -> Path:
+    """Join the paths without resolving symlinks, because a virtual environment's Python is identified by its link."""
     return Path(os.path.normpath(folder / path))
 
 
-SCRATCH = "/scratch"
-SEARCH_PATH = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
-OPT_OUT = "or set sandbox = false on the tool to run it with this process's own rights"
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
-_SYSTEM_SETTINGS = ("/etc/alternatives", "/etc/fonts", "/etc/ld.so.cache", "/etc/localtime", "/etc/mime.types")
-# bubblewrap sets no memory limit, and Python cannot safely set one between fork and exec in a process with threads.
-_LIMIT_MEMORY = 'ulimit -d "$0" && ulimit -c 0 && exec "$@"'
-
-
 def sandboxed(command: Sequence[str], limits: Sandbox, readable: Iterable[Path], secret: Iterable[Path]) -> list[str]:
-    """`command`, wrapped. It sees the system, this Python and `readable`, less whatever is `secret`."""
+    """Wrap `command` in bubblewrap. It can read the system, this Python and `readable`, but nothing in `secret`."""
     bwrap = shutil.which("bwrap")
     if bwrap is None:
         message = f"the sandbox needs bubblewrap, on Linux. Install it (apt-get install bubblewrap), {OPT_OUT}"
@@ -193,7 +191,7 @@ def _outermost(paths: Iterable[Path]) -> list[Path]:
 
 
 def _masks(roots: list[Path], hidden: list[Path]) -> Iterator[str]:
-    """A project may lie inside what is readable, as /usr/src/app does."""
+    """The arguments that hide secret paths inside readable folders, as for a project in /usr/src/app."""
     for path, root in itertools.product(hidden, roots):
         if path.is_relative_to(real := root.resolve()):
             inside = str(root / path.relative_to(real))

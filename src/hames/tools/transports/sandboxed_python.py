@@ -1,4 +1,4 @@
-"""What runs inside the sandbox for a Python tool: a job on standard input, its outcome on standard output."""
+"""Runs a Python tool inside the sandbox. The job arrives on stdin, and the outcome is written to stdout."""
 
 import asyncio
 import base64
@@ -18,7 +18,7 @@ _FILE = "\0file"
 
 
 def pack(value: object) -> bytes:
-    """JSON that carries files along."""
+    """Encode `value` as JSON, with any files embedded in base64."""
 
     def pack_file(part: object, field: str) -> Json:
         file = File(part) if isinstance(part, bytes) else part
@@ -40,7 +40,7 @@ def unpack(value: Json) -> Any:
 
 def main() -> None:
     with os.fdopen(os.dup(1), "wb") as channel:
-        os.dup2(2, 1)  # what the tool prints must not garble its outcome
+        os.dup2(2, 1)  # Send the tool's own prints to stderr, so that they cannot corrupt the outcome.
         try:
             outcome = pack({"output": _call(unpack(decode(sys.stdin.buffer.read())))})
         except Exception as error:
@@ -49,7 +49,7 @@ def main() -> None:
 
 
 def _describe(error: Exception) -> JsonObject:
-    """The arguments of a `ToolError` like it."""
+    """The arguments with which the parent process rebuilds the error as a `ToolError`."""
     failure = as_step_error(error)
     return {
         "message": failure.message,
@@ -67,7 +67,7 @@ def _call(job: JsonObject) -> object:
 
 
 def _import(root: str, module: str, name: str) -> PythonTool:
-    """Within a package over `root`, so that relative imports work as they do in the worker."""
+    """Import the tool inside a package at `root`, so that relative imports work as they do in the worker."""
     package = sys.modules["sandboxed"] = ModuleType("sandboxed")
     package.__path__ = [root]
     tool = getattr(importlib.import_module(f"sandboxed.{module}"), name, None)
