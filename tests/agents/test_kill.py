@@ -36,7 +36,10 @@ TOOLS = """
 DRIVER = """
     import asyncio, json, os, shutil, signal, sys, time
     from pathlib import Path
-    import hames.agents.program
+    import hames.agents.loop
+    from hames.runs.following import settle
+    from hames.runs.service import RunService
+    from hames.runs.views import view
     from hames.runtime.engine import Engine
     from hames.testing import MovableClock, ScriptedModel
 

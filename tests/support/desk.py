@@ -56,7 +56,7 @@ FILES = {
             return f"refunded {order}"
 
         @hames.tool(effect="once")
-        def charge(account: int) -> str:
+        def charge(account: int) -> dict:
             """Charge a card."""
             raise OutcomeUnknown("the connection dropped after the request was sent")
     ''',

@@ -14,7 +14,7 @@ from hames.journal.values import File, Json, JsonObject
 def parse_json(text: str, what: str) -> Json:
     """Parse `text` as JSON or, if it is `@FILE`, the contents of that file."""
     try:
-        return _loads(_contents(read_file(Path(text[1:]))) if text.startswith("@") else text)
+        return _loads(_contents(read_file(Path(text[1:]).expanduser())) if text.startswith("@") else text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{what} is not JSON: {error}. Text needs its double quotes, as in '\"yes\"'") from None
 
