@@ -81,6 +81,7 @@ class Secrets:
                     self._spellings.setdefault(_spelled(value, chain), (name, chain))
         # The longest spelling is tried first, since one secret may contain another.
         self._whole = re.compile("|".join(map(re.escape, sorted(self._spellings, key=len, reverse=True))) or "(?!)")
+        self._whole_or_cut = re.compile(f"{self._whole.pattern}|{_CUT_MARKS.pattern}")
         self._starts = {encode(text[:MIN_SECRET_CHARS])[1:-1] for text in self._spellings}
         self._ends = {encode(text[-MIN_SECRET_CHARS:])[1:-1] for text in self._spellings}
         self._has_public = any(name in public for name in self._values)
@@ -91,11 +92,11 @@ class Secrets:
 
     def mask(self, record: JsonObject) -> JsonObject:
         """Return the form in which an event's data, or a record of the same shape, is stored."""
-        masked, marker = dict(record), {}
+        masked, marker = dict(record), dict[str, JsonObject]()
         for field in record.keys() - _CONTROL_FIELDS:
-            if names := self._names_in(field, record[field]):
-                masked[field] = _map_field(field, record[field], functools.partial(self._mask_text, names))
-                marker[field] = {name: self._fingerprint(name) for name in names}
+            if self._may_hold(encoded := encode(record[field])):
+                masked[field], names = self._mask_field(field, record[field], has_lookalikes=b"${" in encoded)
+                marker |= {field: {name: self._fingerprint(name) for name in sorted(names)}} if names else {}
         # An empty marker distinguishes this record from format 1, where any `${NAME}` may be a masked secret.
         return masked | {MARKER: dict(sorted(marker.items()))} if marker or b"${" in encode(record) else record
 
@@ -172,24 +173,28 @@ class Secrets:
     def _fingerprint(self, name: str) -> str:
         return hashlib.sha256(encode(self._values[name])).hexdigest()[:FINGERPRINT_DIGITS]
 
-    def _names_in(self, field: str, value: Json) -> list[str]:
+    def _mask_field(self, field: str, value: Json, *, has_lookalikes: bool) -> tuple[Json, set[str]]:
+        """Return the masked value and the names of its secrets."""
         names: set[str] = set()
 
-        def collect(text: str) -> str:
-            names.update(span.name for span in self._spans(text))
-            return text
+        def replace_secrets(text: str) -> str:
+            return self._mask_text(text, names, None) if self._whole_or_cut.search(text) else text
 
-        if self._may_hold(encode(value)):
-            _map_field(field, value, collect)
-        return sorted(names)
+        masked = _map_field(field, value, replace_secrets)
+        if names and has_lookalikes:  # Only now is it known which text looks like a mask, so this takes a second pass.
+            lookalike = re.compile(rf"\$(?=\{{(?:\$|{'|'.join(map(re.escape, names))}))")
+            masked = _map_field(field, value, lambda text: self._mask_text(text, names, lookalike))
+        return masked, names
 
-    def _mask_text(self, names: Collection[str], text: str) -> str:
-        lookalike = re.compile(rf"\$(?=\{{(?:\$|{'|'.join(map(re.escape, names))}))")
+    def _mask_text(self, text: str, names: set[str], lookalike: re.Pattern[str] | None) -> str:
+        """The secrets that are found are added to `names`."""
+        escape = functools.partial(lookalike.sub, _DOLLAR) if lookalike else str
         pieces, position = [], 0
         for span in self._spans(text):
-            pieces += [lookalike.sub(_DOLLAR, text[position : span.start]), _token(span.name, span.filters)]
+            pieces += [escape(text[position : span.start]), _token(span.name, span.filters)]
+            names.add(span.name)
             position = span.end
-        return "".join([*pieces, lookalike.sub(_DOLLAR, text[position:])])
+        return "".join([*pieces, escape(text[position:])])
 
     def _redact_text(self, text: str) -> str:
         for span in reversed(self._spans(text)):
@@ -278,8 +283,8 @@ def _map_field(field: str, value: Json, change: _Change) -> Json:
 def _map_text(value: Json, change: _Change, kept: Collection[str]) -> Json:
     if isinstance(value, str):
         return value if value in kept else change(value)
-    if kept and is_file(value):
+    if not isinstance(value, dict):
+        return [_map_text(item, change, kept) for item in value] if isinstance(value, list) else value
+    if kept and "file" in value and is_file(value):
         return value | {"name": _map_text(value["name"], change, kept)}
-    if isinstance(value, dict):
-        return {_map_text(key, change, kept): _map_text(item, change, kept) for key, item in value.items()}
-    return [_map_text(item, change, kept) for item in value] if isinstance(value, list) else value
+    return {key if key in kept else change(key): _map_text(item, change, kept) for key, item in value.items()}

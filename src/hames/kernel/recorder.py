@@ -9,7 +9,7 @@ from typing import cast
 from hames.errors import NotFound
 from hames.journal import blobs
 from hames.journal.blobs import Blob
-from hames.journal.events import Event, Kind, stored_data, unmasked
+from hames.journal.events import Event, Kind, UnmaskedEvent, stored_data, unmasked
 from hames.journal.payloads import Payload
 from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
@@ -75,7 +75,7 @@ class Recorder:
         inline: bool = False,
     ) -> Event:
         """Returns the event as the program sees it. `key` changes in the same transaction."""
-        data = cast(JsonObject, payload)
+        data = clear = cast(JsonObject, payload)
         body = encode(data)
         if may_be_masked := self.secrets.may_change(body):
             data = self.secrets.mask(data)
@@ -93,7 +93,12 @@ class Recorder:
             self.pending.keys.append(key)
         self._events.append(stored)
         self._waits_changed |= kind is Kind.WAIT_OPENED or path in self.state.waits
-        event = unmasked(stored, self.secrets) if may_be_masked else stored
+        if not may_be_masked or data is clear:
+            event = stored
+        elif blobs.REFERENCES in data:
+            event = unmasked(stored, self.secrets)
+        else:
+            event = UnmaskedEvent(stored.seq, kind, path, stored.at, clear, data)
         self.state.apply(event)
         if not self._appending:
             self._queue()
