@@ -5,11 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hames.api.agent import Agent, AgentResult
+    from hames.api.client import Client
+    from hames.api.events import Event
+    from hames.api.handles import RunHandle, Thread
     from hames.api.model import Model
-    from hames.api.runtime import RunHandle, Runtime
+    from hames.api.providers import ModelReply, ModelRequest, Provider
+    from hames.api.runtime import Runtime
+    from hames.api.session import Session
     from hames.context import Context
     from hames.errors import HamesError, ModelError, RunError, StepError, ToolError, UsageError, WaitTimeout
     from hames.journal.values import File, Usage
+    from hames.runtime.deps import RunInfo, deps
     from hames.runtime.python_workflow import workflow
     from hames.tools.contract import ToolCall, idempotency_key
     from hames.tools.hooks import after_tool, before_tool
@@ -18,15 +24,23 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "AgentResult",
+    "Client",
     "Context",
+    "Event",
     "File",
     "HamesError",
     "Model",
     "ModelError",
+    "ModelReply",
+    "ModelRequest",
+    "Provider",
     "RunError",
     "RunHandle",
+    "RunInfo",
     "Runtime",
+    "Session",
     "StepError",
+    "Thread",
     "ToolCall",
     "ToolError",
     "Usage",
@@ -34,6 +48,7 @@ __all__ = [
     "WaitTimeout",
     "after_tool",
     "before_tool",
+    "deps",
     "idempotency_key",
     "tool",
     "workflow",
@@ -43,10 +58,16 @@ __all__ = [
 _MODULES = {
     "api.agent": ["Agent", "AgentResult"],
     "api.model": ["Model"],
-    "api.runtime": ["RunHandle", "Runtime"],
+    "api.client": ["Client"],
+    "api.events": ["Event"],
+    "api.handles": ["RunHandle", "Thread"],
+    "api.providers": ["ModelReply", "ModelRequest", "Provider"],
+    "api.runtime": ["Runtime"],
+    "api.session": ["Session"],
     "context": ["Context"],
     "errors": ["HamesError", "ModelError", "RunError", "StepError", "ToolError", "UsageError", "WaitTimeout"],
     "journal.values": ["File", "Usage"],
+    "runtime.deps": ["RunInfo", "deps"],
     "runtime.python_workflow": ["workflow"],
     "tools.contract": ["ToolCall", "idempotency_key"],
     "tools.hooks": ["after_tool", "before_tool"],

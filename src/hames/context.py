@@ -3,9 +3,12 @@
 import functools
 import inspect
 import itertools
+import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeAlias, TypeVar, get_args
+from typing import Any, Generic, TypeAlias, TypedDict, Unpack, cast, get_args, overload
+
+from typing_extensions import TypeVar
 
 from hames.definitions.agents import AgentSpec
 from hames.definitions.base import Effect, label_of, seconds
@@ -19,29 +22,55 @@ from hames.journal.values import File, Json, JsonObject, to_json
 from hames.kernel.scope import Scope, current_scope
 from hames.kernel.steps import Attempt, Step
 from hames.models.outputs import output_type
+from hames.models.router import GivenModel
 from hames.services import Services
+from hames.tools.python import PythonTool
+from hames.typed_call import TypedCall
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 Duration: TypeAlias = float | str | timedelta
 
+Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
+
 MAX_MAP_ITEMS = 100_000
 _EFFECTS = get_args(Effect)
 
 
-class Context:
+class AskOptions(TypedDict, total=False):
+    system: str | None
+    files: Sequence[File | JsonObject]  # Pictures or documents to show the model.
+    temperature: float | None
+    max_tokens: int | None
+    on_overflow: OnOverflow  # What to do with a prompt that does not fit the context window.
+    timeout: Duration | None  # For each attempt.
+    retries: int | None
+
+
+class LlmOptions(AskOptions, total=False):
+    model: str | GivenModel | None  # An entry of hames.toml, or a `hames.Model`.
+    name: str  # The name of the step.
+
+
+class Context(Generic[Deps_co]):
     """Records everything that a workflow's body does that could give a different result on resume."""
 
     def __init__(self, services: Services, scope: Scope) -> None:
         self._services = services
         self._root = scope
         self._patches: dict[str, bool] = {}
+        self._is_remembering = False
         current_scope.set(scope)
 
     @property
     def user(self) -> str:
         """Who started the run."""
         return self._root.run.record.username
+
+    @property
+    def deps(self) -> Deps_co:
+        """What the runtime's dependencies function built for this run. Use it inside steps."""
+        return cast(Deps_co, self._root.run.deps)
 
     async def step(
         self,
@@ -59,7 +88,9 @@ class Context:
             raise UsageError(f"the effect of step {name!r} must be read, idempotent or once, not {effect!r}")
         if not callable(function):
             raise UsageError(f"step {name!r} needs a function and its arguments, not the result of calling one")
-        request = {"args": [_as_json(arg) for arg in args]} | ({"kwargs": _as_json(kwargs)} if kwargs else {})
+        request: JsonObject = {"args": [_as_json(self._unless_deps(arg)) for arg in args]}
+        if kwargs:
+            request["kwargs"] = _as_json({key: self._unless_deps(value) for key, value in kwargs.items()})
 
         def execute(attempt: Attempt) -> Awaitable[object]:
             return attempt.call(function, *args, **kwargs)
@@ -68,6 +99,19 @@ class Context:
         step.needs_thread = not inspect.iscoroutinefunction(function)
         return await self._scope.step(_step_name(name), step)
 
+    async def run(self, call: TypedCall[T]) -> T:
+        """Make a call that `with_args` built, inside this run, and return its result as the declared type."""
+        if not isinstance(call, TypedCall):
+            raise UsageError(f"ctx.run takes what `with_args` returns, such as my_tool.with_args(1), and not {call!r}")
+        if isinstance(call.target, PythonTool):
+            output = await self.tool(call.target, call.params)
+        elif isinstance(getattr(call.target, "spec", None), AgentSpec):
+            output = await self.agent(call.target, call.message or "", call.params)
+        else:
+            ref = str(vars(call.target)["name"])
+            output = await self._invoke(self._services.including(call.target), ref, "workflow", call.params, {})
+        return await call.result_from(output, self._root.run.read_file)
+
     async def tool(self, tool: Any, args: Mapping[str, Any] | None = None) -> Json:
         """Call a tool through the gate. `tool` is a name, `name@version` or a `@hames.tool` function."""
         services, ref = self._resolve(tool)
@@ -75,13 +119,30 @@ class Context:
         given = scope.run.to_json(args or {}, f"the arguments of {ref}")
         return (await services.tools.call(scope, _step_name(ref.partition("@")[0]), ref, given)).output
 
+    @overload
     async def llm(
         self,
         prompt: str,
-        values: Mapping[str, Any] | None = None,
+        values: Mapping[str, object] | None = None,
         *,
-        output: Any = None,
-        model: Any = None,
+        output: None = None,
+        **options: Unpack[LlmOptions],
+    ) -> str: ...
+    @overload
+    async def llm(
+        self, prompt: str, values: Mapping[str, object] | None = None, *, output: type[T], **options: Unpack[LlmOptions]
+    ) -> T: ...
+    @overload
+    async def llm(
+        self, prompt: str, values: Mapping[str, object] | None = None, *, output: object, **options: Unpack[LlmOptions]
+    ) -> Json: ...
+    async def llm(
+        self,
+        prompt: str,
+        values: Mapping[str, object] | None = None,
+        *,
+        output: object = None,
+        model: str | GivenModel | None = None,
         system: str | None = None,
         files: Sequence[File | JsonObject] = (),
         temperature: float | None = None,
@@ -112,18 +173,24 @@ class Context:
         )
         return kind.build(reply)
 
-    async def agent(self, agent: Any, message: str, params: Mapping[str, Any] | None = None) -> Json:
-        """Run an agent, by name or as a `hames.Agent`, and return its output. Raises if it stops at a limit."""
+    async def agent(
+        self, agent: Any, message: str, params: Mapping[str, Any] | None = None, *, remember: bool = False
+    ) -> Json:
+        """Run an agent, by name or as a `hames.Agent`, and return its output. Raises if it stops at a limit.
+
+        With `remember`, the agent takes a turn in the run's thread, if the run has one.
+        """
         services, ref = self._resolve(agent)
-
-        async def run(scope: Scope) -> Json:
-            request = {"params": scope.run.to_json(params or {}, "params"), "message": message}
-            finish = await services.invoke(scope, ref, request)
-            if finish.error:
-                raise finish.error
-            return finish.output
-
-        return (await self._scope.child(_step_name(ref.partition("@")[0]), run, type="agent")).value
+        warn_of_listed_message(message)
+        if not remember:
+            return await self._invoke(services, ref, "agent", params, {"message": message})
+        if self._is_remembering:
+            raise UsageError("agents with remember=True share one conversation, so they cannot run side by side")
+        self._is_remembering = True
+        try:
+            return await self._invoke(services, ref, "agent", params, {"message": message, "remember": True})
+        finally:
+            self._is_remembering = False
 
     async def wait(self, signal: str, *, timeout: Duration | None = None, schema: JsonObject | None = None) -> Json:
         """Return the data of the next signal with this name, or raise `WaitTimeout`. The run is parked meanwhile."""
@@ -186,6 +253,28 @@ class Context:
         bodies = (functools.partial(run_branch, index, call) for index, call in enumerate(calls))
         return await self._scope.within(name).gather_without_doubt(bodies, concurrency=concurrency)
 
+    async def _invoke(
+        self, services: Services, ref: str, kind: str, params: Mapping[str, object] | None, request: JsonObject
+    ) -> Json:
+        async def run(scope: Scope) -> Json:
+            finish = await services.invoke(scope, ref, {"params": scope.run.to_json(params or {}, "params"), **request})
+            if finish.error:
+                raise finish.error
+            return finish.output
+
+        outer = self._scope
+        try:
+            return (await outer.child(_step_name(ref.partition("@")[0]), run, type=kind)).value
+        finally:
+            current_scope.set(outer)  # A Python workflow inside has set its own.
+
+    def _unless_deps(self, argument: object) -> object:
+        """The dependencies, and the objects that they hold, are recorded by a placeholder."""
+        deps = self._root.run.deps
+        if deps is None or isinstance(argument, str | int | float | None):
+            return argument
+        return "<deps>" if argument is deps or any(argument is part for part in _parts_of(deps)) else argument
+
     def _resolve(self, target: Any) -> tuple[Services, str]:
         if isinstance(target, str):
             return self._services, target
@@ -193,6 +282,21 @@ class Context:
         if not isinstance(spec, NamedTool | AgentSpec):
             raise UsageError(f"{target!r} is not a name, a @hames.tool function or a hames.Agent")
         return self._services.including(target), label_of(spec.name, spec.version)
+
+
+def warn_of_listed_message(message: object) -> None:
+    if isinstance(message, list | tuple):
+        advice = "To give an agent earlier messages, use `await runtime.thread(id).append(messages)`"
+        warnings.warn(f"message is a list, so the model gets it as one JSON text. {advice}", stacklevel=3)
+
+
+def _parts_of(deps: object) -> Iterable[object]:
+    if isinstance(deps, Mapping):
+        return deps.values()
+    if isinstance(deps, tuple):
+        return deps
+    slots = (getattr(deps, name, None) for name in getattr(type(deps), "__slots__", ()))
+    return [*getattr(deps, "__dict__", {}).values(), *slots]
 
 
 def _as_json(argument: object) -> Json:

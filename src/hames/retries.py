@@ -1,5 +1,6 @@
 """Decides whether to retry a failed attempt, and how long to pause first."""
 
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from random import Random
@@ -38,6 +39,11 @@ def pause_after(error: StepError, failures: int, random: Random) -> float:
     is_throttled = error.code == "throttled" and error.retry_after_s is None
     backoff = FOR_THROTTLED_CALLS if is_throttled else FOR_CALLS
     return (error.retry_after_s or 0) + backoff.pause_s(failures) * random.uniform(0.5, 1)
+
+
+def pause_in_outage_s(lasted_s: float, longest_s: float = math.inf) -> float:
+    """For a run that parks between its attempts, and so counts time instead of failures."""
+    return min(max(lasted_s / 4, 2.0), longest_s)
 
 
 async def retry(

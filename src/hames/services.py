@@ -1,7 +1,7 @@
 """The services that a running program may call. The runtime builds a set for each snapshot of the definitions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from hames.definitions.agents import AgentSpec
@@ -22,6 +22,7 @@ class Services:
     agents: Mapping[str, AgentSpec]  # Agents from both files and Python code.
     linker: "Linker"
     agent_objects: Mapping[str, object]  # The objects behind the Python agents in `agents`.
+    workflow_objects: Mapping[str, object] = field(default_factory=dict)  # Those that were added by `including`.
 
     @property
     def media(self) -> MediaModels:
@@ -32,14 +33,27 @@ class Services:
         return await self.linker.invoke(self, scope, ref, request)
 
     def including(self, value: object) -> "Services":
-        """A copy of these services with one more Python tool or agent, which hides any other of the same name."""
+        """These services with one more Python tool, agent or workflow, which hides any other of the same name."""
         return self.linker.including(self, value)
+
+
+class Described(Protocol):
+    @property
+    def version(self) -> str | None: ...
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def params(self) -> JsonObject | None: ...
 
 
 class Linker(Protocol):
     """Finds programs by name and registers Python objects. The runtime's catalog, a layer above, implements it."""
 
     async def invoke(self, services: Services, scope: Scope, ref: str, request: JsonObject) -> Finish: ...
+
+    def workflow(self, services: Services, ref: str) -> Described | None: ...
 
     async def run_plan(self, services: Services, scope: Scope, params: JsonObject) -> Json: ...
 

@@ -4,16 +4,14 @@ import ast
 import asyncio
 import inspect
 import json
-import os
 import re
 import shlex
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
-import openai
-import pydantic
 import pytest
 
 import hames
@@ -40,10 +38,6 @@ PETSTORE = "{openapi: 3.1.0, paths: {/pets: {get: {operationId: findPets}}}}"
 @hames.tool(effect="read")
 def find_order(order_id: str) -> dict:
     return {"id": order_id, "customer": "Kim"}
-
-
-class Tone(pydantic.BaseModel):
-    tone: str
 
 
 def blocks(page, language):
@@ -101,9 +95,19 @@ def test_the_examples_of_durable_python(tmp_path):
     ]
 
 
-async def test_the_readme_s_refund(project):
-    paid = []
-    names = {"hames": hames, "pay_out": lambda order: paid.append(order["id"])}
+def test_the_programs_of_the_guide_to_embedding(tmp_path):
+    (tmp_path / "hames.toml").write_text(blocks("app.md", "toml")[0])
+    assert [printed_by(source, tmp_path) for source in blocks("app.md", "python")] == [
+        """{"text":"It has shipped."}\nIt has shipped.\n['user', 'assistant']\n[True]\n""",
+        "",
+        "42\n",
+        "Hello\n",
+    ]
+
+
+async def test_the_readme_s_refund(project, monkeypatch):
+    paid, names = [], {}
+    monkeypatch.setitem(sys.modules, "shop", SimpleNamespace(pay_out=lambda order: paid.append(order["id"])))
     [source] = blocks(ROOT / "README.md", "python")
     exec(source, names)
     project.objects, project.models = [names["refund"], find_order], {"default": (model := ScriptedModel("Sorry."))}
@@ -114,11 +118,12 @@ async def test_the_readme_s_refund(project):
     assert "apology to Kim" in model.requests[0].prompt
 
 
-@pytest.mark.parametrize("source", every_block("python", but=("README.md", "tutorial.md", "python.md")))
+@pytest.mark.parametrize("source", every_block("python", but=("README.md", "tutorial.md", "python.md", "app.md")))
 def test_other_python_runs(tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HAMES_KEY", "a key")
-    names = {"hames": hames, "openai": openai, "os": os, "find_order": find_order, "Tone": Tone, "text": "Hi"}
+    monkeypatch.setitem(sys.modules, "shop", SimpleNamespace())
+    names = {}
     with ChatServer(lambda _: {"tone": "happy"}) as server:
         source, names_a_server = re.subn(r"https?://[^/\"']+", server.origin, source)
         outcome = eval(compile(source, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)

@@ -39,6 +39,7 @@ WIRING = {
     "RunHandle": {"__init__"},
     "ScriptedModel": {"provider"},
     "StepError": {"happened"},
+    "Thread": {"__init__"},
     "Usage": {"to_json"},
 }
 
@@ -95,7 +96,7 @@ def members(cls):
     if dataclasses.is_dataclass(cls):
         for node in parse(cls).body:
             if isinstance(node, ast.AnnAssign):
-                yield node.target.id, re.sub(r" = dataclasses\.field\(.*", "", ast.unparse(node))
+                yield node.target.id, re.sub(r" = (dataclasses\.)?field\(.*", "", ast.unparse(node))
     for node in parse(cls).body:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             if not node.name.startswith("_") or node.name in ("__init__", "__aenter__"):

@@ -49,6 +49,9 @@ class Rig:
     async def load(self, run, started, bound, *, has_code):
         return Program(self.bodies[run.name] if has_code else None, self.secrets, self.grants)
 
+    def has_deps(self):
+        return False
+
     def python_names(self):
         return list(self.bodies)
 

@@ -90,15 +90,18 @@ class ToolCalls:
     async def _make(self, scope: Scope, name: str, call: RequestedCall) -> Json:
         if call.error or call.name not in self.toolbox.refs:
             return await self._run_built_in(scope, name, call)
-        if call.name in self.toolbox.agents:
-            return (await scope.child(name, partial(self._delegate, call), type="agent")).value
+        if (is_agent := call.name in self.toolbox.agents) or call.name in self.toolbox.workflows:
+            delegate = partial(self._delegate, call)
+            return (await scope.child(name, delegate, type="agent" if is_agent else "workflow")).value
         return (await self.services.tools.call(scope, name, self.toolbox.refs[call.name], call.args)).output
 
     async def _delegate(self, call: RequestedCall, scope: Scope) -> Json:
         if scope.path.count("/tool#") > MAX_AGENT_DEPTH:
             raise ToolError(f"agents may call agents {MAX_AGENT_DEPTH} deep; do this yourself", code="too_deep")
         _require_valid(call, self.toolbox.tools[call.name].input_schema)
-        request = {"params": call.args.get("params"), "message": call.args["message"]}
+        request: JsonObject = {"params": call.args}
+        if call.name in self.toolbox.agents:
+            request = {"params": call.args.get("params"), "message": call.args["message"]}
         finish = await self.services.invoke(scope, self.toolbox.refs[call.name], request)
         if finish.error:
             raise finish.error

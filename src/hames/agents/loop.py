@@ -33,9 +33,11 @@ LOOP_WARNING = "Warning: you are repeating the same calls with the same results.
 SUPERSEDED = describe_failure(StepError("It was not made, since the user sent a new message.", code="not_made"))
 
 
-async def run_agent(services: Services, scope: Scope, spec: AgentSpec, params: JsonObject, message: Json) -> Finish:
+async def run_agent(
+    services: Services, scope: Scope, spec: AgentSpec, params: JsonObject, message: Json, *, remember: bool = False
+) -> Finish:
     """Run one turn of an agent. The caller has already validated `spec` and `params`."""
-    agent = _Agent(services, scope, spec, params, await Conversation.open(scope, services.tools))
+    agent = _Agent(services, scope, spec, params, await Conversation.open(scope, services.tools, remember=remember))
     await agent.add_user_message(as_text(message or params or "Begin."), params)
     return await agent.run()
 

@@ -23,6 +23,7 @@ class Toolbox:
         self.refs = spec.refs(stage, services.tools.names())
         self.tools = {name: info for name, ref in self.refs.items() if (info := _describe(services, ref))}
         self.agents = {name for name in self.tools if _is_agent(services, name)}
+        self.workflows = {name for name in self.tools if _workflow_as_tool(services, self.refs[name])}
         self.is_routed = False
         self._gate = services.tools
         self._settings = spec.agent.context
@@ -63,7 +64,8 @@ class Toolbox:
         await self._gate.refresh()
 
         def look() -> list[str]:
-            now = {name: self._gate.describe(self.refs[name]) for name in self.tools if name not in self.agents}
+            programs = self.agents | self.workflows
+            now = {name: self._gate.describe(self.refs[name]) for name in self.tools if name not in programs}
             return [name for name, tool in now.items() if not routing.is_usable(tool, scope.run.may)]
 
         withheld: list[str] = scope.decide(":withheld", look)
@@ -84,11 +86,20 @@ def _describe(services: Services, ref: str) -> ToolInfo | None:
     if _is_agent(services, name):
         return _agent_as_tool((version and services.project.agents.get(ref)) or services.agents[name])
     try:
-        return services.tools.describe(ref)
+        return _workflow_as_tool(services, ref) or services.tools.describe(ref)
     except ToolError as error:
         if error.code != "tool_down":
             raise
         return None
+
+
+def _workflow_as_tool(services: Services, ref: str) -> ToolInfo | None:
+    """A tool or an agent of the same name comes first."""
+    name = ref.partition("@")[0]
+    if name in services.agents or services.tools.has(ref) or not (found := services.linker.workflow(services, ref)):
+        return None
+    description, schema = found.description or f"Run the workflow {name}.", {"type": "object", **(found.params or {})}
+    return ToolInfo(name, found.version, description, schema, "once", None, None, False, "healthy")
 
 
 def _agent_as_tool(spec: AgentSpec) -> ToolInfo:

@@ -1,47 +1,84 @@
 """`hames.Agent`: a model with tools, in a bounded loop. It needs no project, and may also be defined in one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Literal, TypedDict, Unpack, overload
 
+from typing_extensions import TypeVar
+
+from hames.api.blocking import call_blocking
+from hames.api.events import Event
 from hames.api.model import Model
-from hames.api.standalone import Standalone
+from hames.api.standalone import Body, Standalone
+from hames.context import Duration, warn_of_listed_message
 from hames.definitions.agents import AgentSpec, AgentTable
 from hames.definitions.base import Known, label_of
 from hames.definitions.keywords import from_keywords
 from hames.errors import ModelError, UsageError
-from hames.journal.values import Usage
+from hames.journal.values import Json, JsonObject, Usage
 from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope, refuse_in_workflow_body
 from hames.models.outputs import output_type
 from hames.runtime.objects import PythonAgent
+from hames.runtime.python_workflow import PythonWorkflow
 from hames.services import Services
 from hames.tools.python import PythonTool, tool
+from hames.typed_call import TypedCall
+
+T = TypeVar("T")
+Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
 
-@dataclass(frozen=True, slots=True)
-class AgentResult:
-    output: Any  # at a limit, the work so far: {text, results}
+@dataclass(frozen=True)
+class AgentResult(Generic[Output_co]):
+    output: Output_co  # If the agent stopped at a limit, this is its work so far instead: {text, results}.
     stop_reason: str
     usage: Usage
 
 
-class Agent(PythonAgent):
-    """Takes the keys of an agent file's `[agent]` table, and its `stages`.
+class AgentOptions(TypedDict, total=False):
+    """The keys of an agent file's `[agent]` table."""
 
-    `model` is a `hames.Model` or, in a project, an entry's name. `tools` holds functions, other agents and, in a
-    project, names and globs. `output` is a type or a JSON Schema.
-    """
+    instructions: str  # The system prompt, which is a template.
+    instructions_file: str
+    description: str  # What callers and other agents are told about it.
+    version: str | float | None
+    temperature: float | None
+    max_tokens: int | None  # For each reply.
+    params: JsonObject | None  # A JSON Schema for its params.
+    output_schema: JsonObject | None
+    goal: str | bool | None  # A guard. Once it holds, the agent concludes.
+    max_steps: int  # The most model calls in one turn.
+    budget: Mapping[str, float | None]  # The most `tokens` or `usd` for one turn.
+    timeout: Duration | None  # Working time. Waiting does not count.
+    on_limit: Literal["stop", "ask"]
+    context: Mapping[str, object]  # How its context window is managed.
 
+
+class AgentArguments(AgentOptions, total=False):
+    model: Model | str | None  # A `hames.Model` or, in a project, an entry's name.
+    tools: Sequence[object]  # Functions, workflows, other agents and, in a project, names and globs.
+    stages: Sequence[Mapping[str, Any]]
+
+
+class Agent(PythonAgent, Generic[Output_co]):
+    """A model with tools, in a bounded loop. `output` is a type or a JSON Schema; without one, it answers in text."""
+
+    @overload
+    def __init__(self: "Agent[T]", name: str, *, output: type[T], **keys: Unpack[AgentArguments]) -> None: ...
+    @overload
+    def __init__(self: "Agent[str]", name: str, *, output: None = None, **keys: Unpack[AgentArguments]) -> None: ...
+    @overload
+    def __init__(self: "Agent[Json]", name: str, *, output: object, **keys: Unpack[AgentArguments]) -> None: ...
     def __init__(
         self,
         name: str,
         *,
         model: Model | str | None = None,
-        tools: Sequence[Any] = (),
-        output: Any = None,
+        tools: Sequence[object] = (),
+        output: object = None,
         stages: Sequence[Mapping[str, Any]] = (),
-        **keys: Any,
+        **keys: Unpack[AgentOptions],
     ) -> None:
         if not isinstance(model, Model | str | None):
             raise UsageError("hames.Agent: model must be a hames.Model, or the name of an entry in hames.toml")
@@ -56,31 +93,56 @@ class Agent(PythonAgent):
             "tools": [_ref(each) for each in self.tools],
             "output_schema": self._output.schema,
         }
-        agent = from_keywords(AgentTable, table | keys, "hames.Agent")
+        agent = from_keywords(AgentTable, {**table, **keys}, "hames.Agent")
         self.spec = from_keywords(AgentSpec, {"agent": agent, "stages": list(stages)}, "hames.Agent")
         self._standalone: Standalone = model._standalone if isinstance(model, Model) else Standalone()
 
     def __repr__(self) -> str:
         return f"Agent({self.spec.name!r})"
 
-    async def run(self, message: str | None = None, params: Mapping[str, Any] | None = None) -> AgentResult:
-        """One turn, kept in memory only. Stopping at a limit is a result; any other failure raises."""
-        refuse_in_workflow_body("Agent.run", "ctx.agent")
+    def with_args(self, message: str | None = None, params: Mapping[str, object] | None = None) -> TypedCall[Output_co]:
+        """A turn of this agent, whose result arrives as its `output` type."""
+        return TypedCall(self, params or {}, message, self._output.adapter)
+
+    async def run(
+        self, message: str | None = None, params: Mapping[str, Any] | None = None, *, deps: object = None
+    ) -> AgentResult[Output_co]:
+        """One turn, kept in memory only. Stopping at a limit is a result; any other failure raises.
+
+        `deps` is what its tools get as `call.deps`.
+        """
+        finish, usage = await self._standalone.run(self._turn("Agent.run", message, params, deps))
+        if finish.error and not finish.stop_reason:
+            raise finish.error
+        output = finish.output if finish.error else self._typed(finish.output)
+        return AgentResult(output, finish.stop_reason or "", usage)
+
+    def run_sync(
+        self, message: str | None = None, params: Mapping[str, Any] | None = None, *, deps: object = None
+    ) -> AgentResult[Output_co]:
+        """As `run`, for code that is not async. It may be called from many threads."""
+        return call_blocking(lambda: self.run(message, params, deps=deps))
+
+    def stream(
+        self, message: str | None = None, params: Mapping[str, Any] | None = None, *, deps: object = None
+    ) -> AsyncGenerator[Event]:
+        """As `run`, but give the turn's events. The last is `run.ended`, and its `output` is the answer as JSON."""
+        return self._standalone.stream(self._turn("Agent.stream", message, params, deps))
+
+    def _turn(self, called: str, message: str | None, params: Mapping[str, Any] | None, deps: object) -> Body:
+        refuse_in_workflow_body(called, "ctx.agent")
+        warn_of_listed_message(message)
 
         async def body(services: Services, scope: Scope) -> Finish:
-            services = services.including(self)
+            services, scope.run.deps = services.including(self), deps
             tools = [*services.tools.names(), *(each.label for each in services.tools.tools)]
-            known = Known(tools, services.agents, (), services.models.names())
+            known = Known(tools, services.agents, services.workflow_objects, services.models.names())
             if problems := list(self.spec.problems(known)):
                 raise _mistakes(problems)
             request = {"params": scope.run.to_json(params or {}, "params"), "message": message}
             return await services.invoke(scope, self.spec.name, request)
 
-        finish, usage = await self._standalone.run(body)
-        if finish.error and not finish.stop_reason:
-            raise finish.error
-        output = finish.output if finish.error else self._typed(finish.output)
-        return AgentResult(output, finish.stop_reason or "", usage)
+        return body
 
     def _typed(self, output: Any) -> Any:
         if problems := self._output.problems(output):
@@ -88,18 +150,20 @@ class Agent(PythonAgent):
         return self._output.build(output)
 
 
-def _as_tool(value: object) -> "str | PythonTool | Agent":
-    if isinstance(value, str | PythonTool | Agent):
+def _as_tool(value: object) -> str | PythonTool | PythonWorkflow | Agent:
+    if isinstance(value, str | PythonTool | PythonWorkflow | Agent):
         return value
     if callable(value):
         return tool(value)
-    raise UsageError(f"hames.Agent: {value!r} is no function, agent or name of a tool")
+    raise UsageError(f"hames.Agent: {value!r} is no function, workflow, agent or name of a tool")
 
 
-def _ref(given: "str | PythonTool | Agent") -> str:
+def _ref(given: str | PythonTool | PythonWorkflow | Agent) -> str:
     """A tool keeps its version, or a higher one of the same name would be called in its place."""
     if isinstance(given, PythonTool):
         return label_of(given.spec.name, given.spec.version)
+    if isinstance(given, PythonWorkflow):
+        return given.name
     return given if isinstance(given, str) else given.spec.name
 
 

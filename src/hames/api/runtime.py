@@ -3,44 +3,54 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping, MutableMapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
 
+from hames.api.blocking import call_blocking
+from hames.api.engines import EnginePerLoop
+from hames.api.handles import RunHandle, Thread
 from hames.api.model import Model
+from hames.api.session import Request, Session, StartOptions, Target, checked_roles
 from hames.clock import Clock
-from hames.errors import RunError, UsageError
-from hames.journal.events import Event, Kind
-from hames.journal.values import File, Json, JsonObject, is_file
-from hames.kernel.halts import Finish
-from hames.kernel.scope import refuse_in_workflow_body
-from hames.runs.caller import LOCAL, Caller, local_caller
-from hames.runs.following import Follower, follow_until, settle
+from hames.errors import UsageError
+from hames.extras import needs_extra
+from hames.journal.values import Json, require_label
+from hames.runs.caller import LOCAL, Caller, end_user, local_caller
+from hames.runs.following import follow_until
 from hames.runs.interface import Resolution
 from hames.runs.service import RunService
-from hames.runs.views import lacks_worker, view
-from hames.runtime.catalog import Runnable, from_agent_object, from_function
+from hames.runtime.catalog import from_agent_object, from_function
+from hames.runtime.deps import BuildDeps, DepsFunction
 from hames.runtime.engine import Engine
 from hames.runtime.objects import PythonAgent
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.store.records import RunRecord
 from hames.tools.hooks import Hook
 from hames.tools.python import PythonTool
+from hames.typed_call import TypedCall
 
-Target = str | PythonWorkflow | PythonAgent
+if TYPE_CHECKING:
+    from hames.server.mount import Mounted
 
-# How long `result` waits for some other process to take a run whose code this one lacks.
-NO_WORKER_AFTER_S = 5.0
+T = TypeVar("T")
+_Message: TypeAlias = MutableMapping[str, Any]
+AsgiApp: TypeAlias = Callable[
+    [_Message, Callable[[], Awaitable[_Message]], Callable[[_Message], Awaitable[None]]], Awaitable[None]
+]
 
 log = logging.getLogger("hames.runtime")
 
 
-class Runtime:
-    """Advances the runs that it starts, retries or waits for. With `worker`, every run of the store that it can.
+class TrustedOptions(StartOptions, total=False):
+    user: str | None  # Whose run it is.
+    roles: Sequence[str] | None  # The run has these roles' permissions. Without any given, it has all.
 
-    `include` adds workflows, agents, tools and hooks that are defined outside the project's folders.
-    `models` replaces entries of hames.toml by `Model` objects, and `store` replaces its URL.
-    """
+
+class Runtime(Session):
+    """A project, opened inside this program. Its own methods are trusted; `acting_as` gives those of an end user."""
 
     def __init__(
         self,
@@ -51,193 +61,250 @@ class Runtime:
         store: str | None = None,
         clock: Clock | None = None,
         worker: bool = False,
+        deps: BuildDeps | None = None,
     ) -> None:
+        """
+        Args:
+            project: The project's folder. An empty one will do.
+            include: Workflows, agents, tools and hooks that are defined outside the project's folders.
+            models: `Model` objects that replace entries of hames.toml.
+            store: A URL that replaces the one in hames.toml.
+            clock: A clock for tests.
+            worker: Advance every run in the store. Otherwise it advances the runs that it starts, retries or follows.
+            deps: Builds a run's dependencies whenever the run is loaded. It replaces the project's `@hames.deps`.
+        """
         objects = list(include)
         for each in objects:
-            if not isinstance(each, PythonWorkflow | PythonAgent | PythonTool | Hook):
+            if not isinstance(each, PythonWorkflow | PythonAgent | PythonTool | Hook | DepsFunction):
                 raise UsageError(f"include takes workflows, agents, tools and hooks; {each!r} lacks its decorator")
         for name, model in (models or {}).items():
             if not isinstance(model, Model):
                 raise UsageError(f"models[{name!r}] must be a hames.Model, not a {type(model).__name__}")
-        self._engine = Engine(project, store=store, clock=clock, models=models, objects=objects)
-        self._takes_all = worker
-        self._open = False
-        self._started: dict[str, contextlib.ExitStack] = {}
+        if deps is not None:
+            objects.append(deps if isinstance(deps, DepsFunction) else DepsFunction(deps))
+        new_engine = partial(Engine, Path(project).resolve(), store=store, clock=clock, models=models, objects=objects)
+        new_engine()  # A missing folder or a broken hames.toml is reported here, where it was named.
+        self._open_engine = partial(_open, new_engine, takes_all=worker)
+        self._for_sync_calls = EnginePerLoop(self._open_engine)
+        self._engine: Engine | None = None
+        self._opened = contextlib.AsyncExitStack()
+        self._opened_in_process = 0
+        self._mounts: list[Mounted] = []
 
     async def __aenter__(self) -> Self:
-        await self._engine.__aenter__()
-        try:
-            await self._engine.catalog()
-        except BaseException as error:
-            if isinstance(error, UsageError) and error.code == "mcp_unreachable":
-                log.warning("%s", error)  # The server may be back by the first start, which asks it again.
-            else:
-                await self._engine.__aexit__()
-                raise
-        if self._takes_all:
+        if self._engine and self._opened_in_process == os.getpid():
+            raise UsageError("the runtime is open already")
+        self._engine = await self._opened.enter_async_context(self._open_engine())
+        self._opened_in_process = os.getpid()
+        if self._mounts:
             self._engine.worker.take_all_runs()
-        self._engine.host.observers.append(self._let_go_if_ended)
-        self._open = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
         """Steps in flight get time to finish. Unfinished runs stay in the store, for any worker to go on with."""
-        self._open = False
-        await self._engine.__aexit__()
-        self._started.clear()  # opened again, it has a new worker, which follows none of them
+        self._engine = None
+        for mounted in self._mounts:
+            mounted.close()
+        await self._opened.aclose()
 
+    def acting_as(self, user: str, roles: Sequence[str] = (), tenant: str = "default") -> Session:
+        """A runtime's methods for one end user, under the rules that the server has for a key with these roles."""
+        user, tenant, given = (
+            require_label(user, "a user's name"),
+            require_label(tenant, "a tenant"),
+            checked_roles(roles),
+        )
+        return _Embedded(self, lambda engine: end_user(engine.settings, user, given, tenant))
+
+    def asgi(self) -> AsgiApp:
+        """The HTTP API and the console, to mount under any prefix. The runtime then advances every run in the store."""
+        with needs_extra("server", "runtime.asgi()"):
+            from hames.server.mount import Mounted
+        mounted = Mounted(lambda: self._engine)
+        self._mounts.append(mounted)
+        if self._engine:
+            self._engine.worker.take_all_runs()
+        return mounted
+
+    @overload
+    async def run(self, target: TypedCall[T], **options: Unpack[TrustedOptions]) -> T: ...
+    @overload
     async def run(
         self,
         target: Target,
         params: Mapping[str, Any] | None = None,
         *,
         message: str | None = None,
+        **options: Unpack[TrustedOptions],
+    ) -> Json: ...
+    async def run(
+        self,
+        target: Target | TypedCall[Any],
+        params: Mapping[str, Any] | None = None,
+        *,
+        message: str | None = None,
         id: str | None = None,
         thread: str | None = None,
+        tags: Mapping[str, str] | None = None,
         user: str | None = None,
         roles: Sequence[str] | None = None,
     ) -> Json:
         """Start a run and give its output. An `id` that exists follows that run, and takes it over if need be."""
-        return await (await self._start(target, params, message, id, thread, user, roles)).result()
+        run: Callable[..., Awaitable[Json]] = self._trusted(user, roles).run
+        return await run(target, params, message=message, id=id, thread=thread, tags=tags)
 
+    @overload
+    async def start(self, target: TypedCall[T], **options: Unpack[TrustedOptions]) -> RunHandle[T]: ...
+    @overload
     async def start(
         self,
         target: Target,
         params: Mapping[str, Any] | None = None,
         *,
         message: str | None = None,
+        **options: Unpack[TrustedOptions],
+    ) -> RunHandle[Json]: ...
+    async def start(
+        self,
+        target: Target | TypedCall[Any],
+        params: Mapping[str, Any] | None = None,
+        *,
+        message: str | None = None,
         id: str | None = None,
         thread: str | None = None,
+        tags: Mapping[str, str] | None = None,
         user: str | None = None,
         roles: Sequence[str] | None = None,
-    ) -> "RunHandle":
-        """As `run`, but returns as soon as the run is on disk."""
-        handle = await self._start(target, params, message, id, thread, user, roles)
-        if handle._record.ended_at is None:
-            self._keep_advancing(handle._record)
-        return handle
+    ) -> RunHandle[Json]:
+        """As `run`, but return as soon as the run is on disk."""
+        start: Callable[..., Awaitable[RunHandle[Json]]] = self._trusted(user, roles).start
+        return await start(target, params, message=message, id=id, thread=thread, tags=tags)
 
-    async def find(self, id: str, *, user: str | None = None) -> "RunHandle":
-        """A handle on any run of the store. Its answers are recorded as `user`'s."""
-        return RunHandle(self, await RunService(self._opened()).find(id), user)
-
-    async def _start(
+    @overload
+    def run_sync(self, target: TypedCall[T], **options: Unpack[TrustedOptions]) -> T: ...
+    @overload
+    def run_sync(
         self,
         target: Target,
-        params: Mapping[str, Any] | None,
-        message: str | None,
-        id: str | None,
-        thread: str | None,
-        user: str | None,
-        roles: Sequence[str] | None,
-    ) -> "RunHandle":
-        refuse_in_workflow_body("Starting a run", "ctx.step, or await the other workflow with this ctx")
-        engine = self._opened()
-        runs = RunService(engine, local_caller(engine.settings, user, roles))
-        return RunHandle(self, await runs.start(_runnable(target), params, message=message, id=id, thread=thread), user)
+        params: Mapping[str, Any] | None = None,
+        *,
+        message: str | None = None,
+        **options: Unpack[TrustedOptions],
+    ) -> Json: ...
+    def run_sync(
+        self,
+        target: Target | TypedCall[Any],
+        params: Mapping[str, Any] | None = None,
+        *,
+        message: str | None = None,
+        id: str | None = None,
+        thread: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        user: str | None = None,
+        roles: Sequence[str] | None = None,
+    ) -> Json:
+        """As `run`, for code that is not async. A runtime that is not open opens itself, and stays open."""
+        run_sync: Callable[..., Json] = self._trusted(user, roles).run_sync
+        return run_sync(target, params, message=message, id=id, thread=thread, tags=tags)
 
-    def _opened(self) -> Engine:
-        if not self._open:
-            raise UsageError("the runtime is not open; use it as `async with hames.Runtime(folder) as runtime:`")
-        return self._engine
+    async def find(self, id: str, *, user: str | None = None) -> RunHandle[Json]:
+        """A handle on any run of the store. Its answers are recorded as `user`'s."""
+        return await self._trusted(user).find(id)
 
-    def _keep_advancing(self, run: RunRecord) -> None:
-        if run.uid not in self._started and not self._takes_all:
-            following = self._started[run.uid] = contextlib.ExitStack()
-            following.enter_context(self._engine.worker.following(run.uid))
+    def thread(self, id: str, *, user: str | None = None) -> Thread:
+        """A conversation. If it is new, `append` makes it `user`'s."""
+        return self._trusted(user).thread(id)
 
-    def _let_go_if_ended(self, run: RunRecord, events: list[Event]) -> None:
-        if events[-1].kind is Kind.RUN_ENDED and (following := self._started.pop(run.uid, None)):
-            following.close()
+    def _trusted(self, user: str | None, roles: Sequence[str] | None = None) -> Session:
+        """`roles` limit the runs that the session starts. Code that holds a handle needs no role to steer its run."""
+        return _Embedded(
+            self, lambda _: Caller(user or LOCAL.user), lambda engine: local_caller(engine.settings, user, roles)
+        )
 
-
-class RunHandle:
-    """One run. Answers return once they are on disk. The code that holds a handle is trusted, so they need no role."""
-
-    def __init__(self, runtime: Runtime, record: RunRecord, user: str | None) -> None:
-        self.id = record.id
-        self._runtime = runtime
-        self._record = record
-        self._caller = Caller(user or LOCAL.user)
-
-    def __repr__(self) -> str:
-        return f"RunHandle({self.id!r})"
-
-    async def result(self) -> Json:
-        """The output, however long the run waits. Raises `RunError` if it fails, is cancelled or is blocked."""
-        if task := self._engine.worker.advancing(self._record.uid):
-            await asyncio.wait([task])
-            active = None if task.cancelled() else task.result()
-            if active and isinstance(active.halted, Finish) and not active.halted.error:
-                return active.view.secrets.mask({"output": active.halted.output})["output"]
-        with Follower(self._engine, self._record) as follower:
-            while True:
-                record = (await follower.next_update()).run
-                has_result = record.is_settled and record.status != "waiting"
-                if has_result or await lacks_worker(self._engine, record, NO_WORKER_AFTER_S):
-                    break
-        run = await view(self._engine, record)
-        if run["status"] != "succeeded":
-            raise RunError(run)
-        return run["output"]
-
-    async def settled(self) -> JsonObject:
-        """The run, once it has ended or needs someone."""
-        return await view(self._engine, await settle(self._engine, self._record))
-
-    async def show(self) -> JsonObject:
-        """The run as it is now."""
-        return await self._runs.show(self.id)
-
-    async def signal(self, name: str, data: Any = None) -> None:
-        await self._runs.signal(self.id, name, data)
-
-    async def approve(self, wait: str | None = None, *, comment: str | None = None) -> None:
-        await self._runs.approve(self.id, wait, True, comment)
-
-    async def reject(self, wait: str | None = None, *, comment: str | None = None) -> None:
-        await self._runs.approve(self.id, wait, False, comment)
-
-    async def resolve(self, resolution: Resolution, output: Any = None, *, wait: str | None = None) -> None:
-        """Say what became of an effect that is in doubt. With "done", `output` stands for its result."""
-        if resolution not in get_args(Resolution):
-            raise UsageError(f"a resolution is done, retry or fail, not {resolution!r}")
-        record = await self._runs.find(self.id)
-        for warning in await self._runs.resolve(self.id, wait, resolution, output):
-            log.warning("%s", warning)
-        if record.ended_at is not None:  # Nobody follows a run that has ended, so nobody else would read the answer.
-            await follow_until(
-                self._engine, record, lambda run: run.mail_read > record.mail_posted and run.owner is None
-            )
-
-    async def cancel(self, *, force: bool = False) -> None:
-        """Effects in flight get 10 s to end, so that they are not left in doubt. `force` does not wait."""
-        await self._runs.cancel(self.id, force=force)
-        self._runtime._keep_advancing(self._record)
-
-    async def retry(self) -> None:
-        """Go on from the failed steps. The runtime advances it from here, as if it had started it."""
-        await self._runs.retry(self.id)
-        self._runtime._keep_advancing(self._record)
-
-    async def read_file(self, file: JsonObject) -> File:
-        """The bytes behind a file's value in the run's output."""
-        if not is_file(file):
-            raise UsageError(f"read_file takes a file's value, {{file, name, content_type, size}}, not {file!r:.200}")
-        return File(await self._runs.download(file), file["name"], file["content_type"])
-
-    @property
-    def _engine(self) -> Engine:
-        return self._runtime._opened()
-
-    @property
     def _runs(self) -> RunService:
-        return RunService(self._engine, self._caller)
+        return _EmbeddedRuns(self._current_engine())
+
+    def _current_engine(self) -> Engine:
+        engine = self._engine if self._opened_in_process == os.getpid() else None
+        if engine and engine.host.loop is not asyncio.get_running_loop():
+            raise UsageError("the runtime was opened on another event loop; from another thread, call run_sync")
+        if engine := engine or self._for_sync_calls.if_open():
+            return engine
+        raise UsageError("the runtime is not open; use it as `async with hames.Runtime(folder) as runtime:`")
+
+    def _call_blocking(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if self._engine and self._opened_in_process == os.getpid():
+            return call_blocking(work, self._engine.host.loop)
+
+        async def once_open() -> T:
+            await self._for_sync_calls.get()
+            return await work()
+
+        return call_blocking(once_open)
 
 
-def _runnable(target: Target) -> str | Runnable:
-    if isinstance(target, str):
-        return target
-    if not isinstance(target, PythonWorkflow | PythonAgent):
-        raise UsageError(f"{target!r} is not a name, a @hames.workflow function or a hames.Agent")
-    return from_function(target) if isinstance(target, PythonWorkflow) else from_agent_object(target)
+@contextlib.asynccontextmanager
+async def _open(new_engine: Callable[[], Engine], *, takes_all: bool) -> AsyncIterator[Engine]:
+    async with new_engine() as engine:
+        try:
+            await engine.catalog()
+        except UsageError as error:
+            if error.code != "mcp_unreachable":
+                raise
+            log.warning("%s", error)  # The server may be back by the first start, which asks it again.
+        if takes_all:
+            engine.worker.take_all_runs()
+        yield engine
+
+
+class _Embedded(Session):
+    """One caller's view of a runtime. Callers are made for each request, so that they have today's permissions."""
+
+    def __init__(
+        self, runtime: Runtime, caller: Callable[[Engine], Caller], starter: Callable[[Engine], Caller] | None = None
+    ) -> None:
+        self._runtime = runtime
+        self._caller = caller
+        self._starter = starter or caller
+
+    def _runs(self) -> RunService:
+        engine = self._runtime._current_engine()
+        return _EmbeddedRuns(engine, self._caller(engine))
+
+    async def _start(self, request: Request, *, is_awaited: bool) -> RunRecord:
+        engine, (target, params, message, options, _) = self._runtime._current_engine(), request
+        runs = RunService(engine, self._starter(engine), streams=not is_awaited)
+        if isinstance(target, PythonTool):
+            run = await runs.call_tool(target, params or {}, id=options["id"], tags=options["tags"])
+        elif isinstance(target, str):
+            run = await runs.start(target, params, message=message, **options)
+        else:
+            runnable = from_function(target) if isinstance(target, PythonWorkflow) else from_agent_object(target)
+            run = await runs.start(runnable, params, message=message, **options)
+        if not is_awaited and run.ended_at is None:
+            engine.worker.follow_to_its_end(run.uid)
+        return run
+
+    def _call_blocking(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return self._runtime._call_blocking(work)
+
+
+class _EmbeddedRuns(RunService):
+    """There may be no worker that takes all runs, so this process carries out the requests that nobody waits for."""
+
+    async def cancel(self, id: str, *, force: bool = False) -> None:
+        await super().cancel(id, force=force)
+        self.engine.worker.follow_to_its_end((await self.find(id)).uid)
+
+    async def retry(self, id: str) -> None:
+        await super().retry(id)
+        self.engine.worker.follow_to_its_end((await self.find(id)).uid)
+
+    async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json = None) -> list[str]:
+        before = await self.find(id)
+        warnings = await super().resolve(id, wait, resolution, output)
+        if before.ended_at is not None:
+            await follow_until(
+                self.engine, before, lambda run: run.mail_read > before.mail_posted and run.owner is None
+            )
+        return warnings

@@ -77,7 +77,7 @@ class AgentTable(Spec):
     model: str = "default"
     temperature: float | None = Field(None, ge=0)
     max_tokens: int | None = Field(None, gt=0, description="For each reply")
-    tools: list[str] = Field([], description="Names or globs of tools, and names of other agents")
+    tools: list[str] = Field([], description="Names or globs of tools, and names of workflows and other agents")
     params: Schema | None = None
     output_schema: Schema | None = None
     goal: Guard | None = None
@@ -200,8 +200,8 @@ def expand(patterns: Sequence[str], names: Iterable[str]) -> dict[str, str]:
 def _tool_problems(place: Location, patterns: Sequence[str], known: Known) -> Findings:
     for index, ref in enumerate(patterns):
         matches = is_glob(ref) and expand([ref], known.tools)
-        if not (matches or known.has_tool(ref) or ref in known.agents):
-            yield (*place, index), unknown("tool", ref, [*known.tools, *known.agents])
+        if not (matches or known.has_tool(ref) or ref in known.agents or ref in known.workflows):
+            yield (*place, index), unknown("tool", ref, [*known.tools, *known.agents, *known.workflows])
 
 
 def _name_problems(place: Location, template: Json, results: set[str], known: Known) -> Findings:

@@ -38,6 +38,9 @@ class Programs(Protocol):
     async def load(self, run: RunRecord, started: JsonObject, bound: object, *, has_code: bool) -> Program:
         """`bound` is the Python object that the run was started with here, or None. A `UsageError` blocks the run."""
 
+    def has_deps(self) -> bool:
+        """Whether this process has a function that builds dependencies."""
+
     def python_names(self) -> list[str]:
         """The names under which this process has code for a run that was started with a Python object."""
 
@@ -120,6 +123,7 @@ class Worker:
         self._programs = programs
         self._tasks: dict[str, asyncio.Task[Execution | None]] = {}
         self._suspects: dict[str, int] = {}
+        self._kept: dict[str, contextlib.ExitStack] = {}
         self._followed: Counter[str] = Counter()
         self._slots = TenantCounts()  # A run holds a slot from before it is created or claimed until its release.
         self._backlog: set[str] = set()  # The tenants whose due runs found no free slot.
@@ -189,6 +193,12 @@ class Worker:
             if not self._followed[uid]:
                 del self._followed[uid]
 
+    def follow_to_its_end(self, uid: str) -> None:
+        """Like `following`, but it lasts until the run ends in this worker."""
+        if uid not in self._kept and not self.takes_all:
+            self._kept[uid] = contextlib.ExitStack()
+            self._kept[uid].enter_context(self.following(uid))
+
     def advancing(self, uid: str) -> asyncio.Task[Execution | None] | None:
         return self._tasks.get(uid)
 
@@ -198,6 +208,8 @@ class Worker:
 
     async def has_code(self, run: RunRecord) -> bool:
         """Whether this worker has a run's program. It does not if the run is bound to another live worker."""
+        if run.needs_deps and not self._programs.has_deps():
+            return False
         if run.kind != "python":
             return True
         is_known = self.bindings.get(run.uid) is not None or run.name in self._programs.python_names()
@@ -306,14 +318,15 @@ class Worker:
     async def _due(self, now: float) -> list[RunRecord]:
         if not self.takes_all:
             return await self._due_among(set(self._followed), now)
-        runs, names = self._store.runs, self._programs.python_names()
-        due = await runs.due(now, python_names=names, limit=_FEW_DUE + 1)
+        runs, programs = self._store.runs, self._programs
+        find_due = partial(runs.due, now, python_names=programs.python_names(), has_deps=programs.has_deps())
+        due = await find_due(limit=_FEW_DUE + 1)
         if len(due) <= _FEW_DUE:
             return due
         return [
             record
             for tenant in await runs.tenants_with_due(now)
-            for record in await runs.due(now, python_names=names, limit=self._room(tenant) + 1, tenant=tenant)
+            for record in await find_due(limit=self._room(tenant) + 1, tenant=tenant)
         ]
 
     async def _due_among(self, uids: set[str], now: float) -> list[RunRecord]:
@@ -387,6 +400,8 @@ class Worker:
         self.bindings.note_status(record.uid, run.view.state.status)
         if not run.view.state.ended or run.has_mail:
             self.nudge()
+        elif kept := self._kept.pop(record.uid, None):
+            kept.close()
         return run
 
     def _clear_suspect(self, uid: str) -> None:

@@ -46,6 +46,11 @@ class Recording:
         carried = self.state.outcomes.get(":memory")
         return carried.data.get("output") if carried else None
 
+    def memories(self) -> list[JsonObject]:
+        """Like `memory`, for each agent of the run that took a turn in its thread, in order."""
+        steps = (each.data for each in self.events if each.kind == Kind.STEP_DONE and each.data["type"] == "memory")
+        return [step["output"] for step in steps if "head" in step["output"]]
+
     def to_json(self) -> JsonObject:
         return {
             "hames_recording": FORMAT,
@@ -63,9 +68,9 @@ class Recording:
 async def record(store: Store, run: RunRecord, events: list[Event], discovered: JsonObject) -> Recording:
     recording = Recording(run, events, discovered)
     recording.files = await load_files(store, run.tenant, [event.data for event in events])
-    if memory := recording.memory():
-        filed = ThreadBlocks(store.database, store.commits, run.tenant, memory["thread"])
-        recording.blocks = await filed.read(memory["head"]["start"], memory["head"]["end"])
+    if memories := recording.memories():
+        filed = ThreadBlocks(store.database, store.commits, run.tenant, memories[0]["thread"])
+        recording.blocks = await filed.read(memories[0]["head"]["start"], memories[-1]["head"]["end"])
     return recording
 
 

@@ -55,8 +55,8 @@ class Redactor:
         run = replace(recording.run, username=change(recording.run.username), id=change(recording.run.id))
         events = [_redacted(event, change) for event in recording.events]
         redacted = Recording(run, events, recording.discovered, [], change(recording.blocks))
-        if memory := redacted.memory():
-            file = Blob.of(encode(change(notes)), memory["notes"]["content_type"])
+        for memory, its_notes in zip(redacted.memories(), notes, strict=True):
+            file = Blob.of(encode(change(its_notes)), memory["notes"]["content_type"])
             memory["notes"] |= {"file": file.digest, "size": len(file.data)}
             redacted.files.append(file)
         return redacted
@@ -134,10 +134,10 @@ def _content(event: Event) -> JsonObject:
     }
 
 
-def _notes(recording: Recording) -> Json:
-    """A conversation's first message and summaries, which are stored as a file."""
-    digest = memory["notes"]["file"] if (memory := recording.memory()) else None
-    return next((decode(file.data) for file in recording.files if file.digest == digest), {})
+def _notes(recording: Recording) -> list[Json]:
+    """Each conversation's first message and summaries, which are stored as a file."""
+    files = {file.digest: file.data for file in recording.files}
+    return [decode(files.get(memory["notes"]["file"], b"{}")) for memory in recording.memories()]
 
 
 def _offered_tools(recording: Recording) -> str:

@@ -127,7 +127,7 @@ async def _prepare(host: Host, recording: Recording, program: Program) -> Execut
     record.next_seq = recording.events[-1].seq + 1
     record.crashes = record.mail_posted = record.mail_read = 0
     await host.store.journals.create(Append(record, blobs=recording.files))
-    if memory := recording.memory():  # An agent reads its earlier turns from the store.
+    for memory in recording.memories()[-1:]:  # An agent reads its earlier turns from the store.
         turns = ThreadBlocks(host.store.database, host.store.commits, recording.run.tenant, memory["thread"])
         await turns.file(memory["head"]["end"] - len(recording.blocks), [(block, "") for block in recording.blocks])
     run = Execution(host, record, recording.events, program)

@@ -32,6 +32,9 @@ class StartContext(TypedDict, total=False):
     memory: list[JsonObject]  # The conversation history that comes with an eval's case.
     secrets: JsonObject  # What is masked in the request's `previous`.
     via: str
+    tags: dict[str, str]
+    deps: bool  # It was started by a process with a dependencies function.
+    stream: bool  # Its model replies are streamed, since whoever started it may read its events.
 
 
 class RunStarted(StartContext):

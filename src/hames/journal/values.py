@@ -21,6 +21,7 @@ from hames.errors import StepError, UsageError
 Json: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Any]
 
+MAX_TAGS = 20
 MAX_VALUE_BYTES = 32 * 1024 * 1024
 MAX_DEPTH = 200  # The nesting limit for a value that comes from outside Hames.
 _MAX_STORED_DEPTH = 250  # Higher, because Hames nests such a value a few levels deep in its own records.
@@ -147,13 +148,24 @@ def files_in(value: Json) -> Iterator[JsonObject]:
             unseen += reversed(item.values() if isinstance(item, dict) else item)
 
 
-def is_label(text: str) -> bool:
-    return bool(_LABEL.fullmatch(text))
+def is_label(text: object) -> bool:
+    return isinstance(text, str) and bool(_LABEL.fullmatch(text))
+
+
+def checked_tags(tags: Mapping[str, str] | None) -> dict[str, str]:
+    """Keys hold no `:` or `=`, since URLs and command lines put those between a key and its value."""
+    if not isinstance(tags, Mapping | None) or len(tags or ()) > MAX_TAGS:
+        raise UsageError(f"tags must be a mapping of at most {MAX_TAGS} keys to text")
+    for key, value in (tags or {}).items():
+        if not {":", "="}.isdisjoint(require_label(key, "a tag's key")):
+            raise UsageError(f"a tag's key may hold neither : nor =, and {key!r} does")
+        require_label(value, f"the tag {key}")
+    return dict(tags or {})
 
 
 def require_label(text: str, what: str) -> str:
     if not is_label(text):
-        raise UsageError(f"{what} must be 1 to 200 characters, with no control characters")
+        raise UsageError(f"{what} must be text of 1 to 200 characters, with no control characters")
     return text
 
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import logging
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, assert_never
@@ -12,7 +14,7 @@ from hames.errors import HamesError, StepError
 from hames.journal import paths
 from hames.journal.events import BLOCKING_WAITS, Event, Kind, error_to_json
 from hames.journal.payloads import RunEnded, RunParked, RunResumed, ScopeRetried, WaitClosed
-from hames.journal.secrets import Secrets
+from hames.journal.secrets import Secrets, shorten
 from hames.journal.values import Json
 from hames.kernel.branches import Branch
 from hames.kernel.halts import Blocked, Cancel, Finish, Halt, HandOver, Lost, Park
@@ -24,11 +26,16 @@ from hames.kernel.run import ActiveRun
 from hames.kernel.scope import Body, Scope
 from hames.kernel.steps import Place
 from hames.kernel.view import RunView
+from hames.retries import pause_in_outage_s
 from hames.store.records import RunRecord
 from hames.store.tables.journals import Release
 
 MAX_CRASHES = 5
 UNWIND_GRACE_S = 5
+DEPS_TIMEOUT_S = 60
+DEPS_WAIT = ":deps"
+
+log = logging.getLogger("hames.kernel")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +48,8 @@ class Program:
     user: str | None = None  # The user that the program sees, if that is not the run's own.
     stop_reason_if_cancelled: str | None = None
     interceptor: Callable[[RunView], Awaitable[StepInterceptor]] | None = None
+    # It builds the run's dependencies before the body starts, and adds their cleanup to the stack.
+    open_deps: Callable[[RunView, AsyncExitStack], Awaitable[object]] | None = None
 
 
 class Execution:
@@ -92,7 +101,9 @@ class Execution:
         if run.has_mail:
             await run.read_mail()
         _before_program(run)
-        if not run.halted:
+        if not run.halted and self._program.open_deps:
+            await self._run_with_deps(self._program.open_deps)
+        elif not run.halted:
             await self._run_program()
         try:
             await _record_halt(run, self._program)
@@ -101,6 +112,29 @@ class Execution:
                 raise
         finally:
             run.recorder.abandon()
+
+    async def _run_with_deps(self, open_deps: Callable[[RunView, AsyncExitStack], Awaitable[object]]) -> None:
+        """If they cannot be built, the run parks with all its waits as they were, and tries again later."""
+        run, cleanup, about = self._run, AsyncExitStack(), {"run": self.record}
+        try:
+            async with run.clock.timeout(DEPS_TIMEOUT_S):
+                self.view.deps = await open_deps(self.view, cleanup)
+        except Exception as error:
+            log.warning("could not build the dependencies of run %s", self.record.id, exc_info=error, extra=about)
+            reason = f"they took over {DEPS_TIMEOUT_S} s" if type(error) is TimeoutError else repr(error)
+            message = f"its dependencies cannot be built, and will be tried again: {shorten(reason, 500)}"
+            waited_s = run.clock.now() - run.waits.open(DEPS_WAIT, "timer", {"message": message}).at
+            run.halt(Park(run.clock.now() + pause_in_outage_s(waited_s, longest_s=DEPS_TIMEOUT_S)))
+            return
+        try:
+            if not run.halted:
+                run.waits.close(DEPS_WAIT)
+                await self._run_program()
+        finally:
+            try:
+                await cleanup.aclose()
+            except Exception:
+                log.exception("could not close the dependencies of run %s", self.record.id, extra=about)
 
     async def _run_program(self) -> None:
         run = self._run

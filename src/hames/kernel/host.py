@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import threading
 from collections.abc import Callable
 from random import Random
 
@@ -24,6 +25,7 @@ class Host:
         self.clock = clock
         self.random = random
         self.loop = asyncio.get_running_loop()  # Before Python 3.12, each lookup costs a system call.
+        self.thread_id = threading.get_ident()  # The thread of the event loop.
         self.observers: list[Callable[[RunRecord, list[Event]], None]] = []  # They get events once those are on disk.
         cores = os.cpu_count() or 1
         self.cpu_slots = FairSlots(cores)

@@ -16,8 +16,8 @@ from hames.kernel.effects import EffectInProgress
 from hames.kernel.halts import Finish
 from hames.kernel.interceptor import PendingStep, StepInterceptor
 from hames.kernel.limits import Allowance, Budget, Deadline, worked_s
-from hames.kernel.run import SHORT_WAIT_S
 from hames.kernel.steps import AskApproval, Attempt, Place, Step, current_attempt, perform_read
+from hames.retries import pause_in_outage_s
 
 T = TypeVar("T")
 Body: TypeAlias = Callable[["Scope"], Awaitable[T]]
@@ -127,7 +127,7 @@ class Scope:
         try:
             while not await is_ready():
                 wait = run.waits.open(path, "timer", {"message": message})
-                pause_s = max((run.clock.now() - wait.at) / 4, 2 * SHORT_WAIT_S)
+                pause_s = pause_in_outage_s(run.clock.now() - wait.at)
                 await run.waits.rest(self._branch, path, run.clock.now() + pause_s)
         finally:
             if not run.halted:

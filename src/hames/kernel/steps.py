@@ -19,6 +19,7 @@ from hames.journal.secrets import shorten
 from hames.journal.values import NO_USAGE, Json, JsonObject, Usage, require_shallow, to_json
 from hames.kernel.branches import Branch
 from hames.kernel.limits import Budget, Deadline
+from hames.kernel.live import LiveChannel
 from hames.kernel.run import ActiveRun
 from hames.kernel.threads import ReservedThread
 from hames.kernel.view import RunView
@@ -85,6 +86,7 @@ class Attempt:
         # A `once` effect sets this. An interruption then calls it, and the step keeps waiting for its thread.
         self.on_overdue: Callable[[], None] | None = None
         self._thread: ReservedThread | None = None
+        self._live: LiveChannel | None = None
 
     def charge(self, usage: Usage) -> None:
         self.usage += usage
@@ -100,8 +102,9 @@ class Attempt:
 
     def emit(self, kind: str, **fields: Json) -> None:
         """Send live output, such as a token, to whoever is watching. It is not journaled."""
-        run = self.run
-        run.store.notifications.publish(run.record.uid, {"kind": kind, "path": self.path, **run.secrets.redact(fields)})
+        if self._place.branch.in_step:  # A thread that outlived its step has nothing more to say.
+            self._live = self._live or LiveChannel(self._place.run, self.path)
+            self._live.emit(kind, fields)
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a user's function, sync or async, without blocking the event loop."""
@@ -246,6 +249,9 @@ async def working(attempt: Attempt, work: Awaitable[T]) -> T:
         for deadline in place.deadlines:
             deadline.step_ended()
         place.branch.in_step = False
+        if attempt._live:
+            attempt._live.close()
+            attempt._live = None
         current_attempt.reset(token)
         attempt.took_s += place.run.clock.now() - started_at
 

@@ -17,6 +17,7 @@ class RunView:
         self.store = run.store
         self.clock = run.clock
         self.secrets = run.recorder.secrets
+        self.deps: object = None  # What the program's `open_deps` gave. It is never journaled.
         self._run = run
 
     @property

@@ -30,11 +30,11 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
 @dataclass(frozen=True, slots=True)
 class OutputType:
     schema: JsonObject | None = None  # None means plain text.
-    _adapter: TypeAdapter[Any] | None = None
+    adapter: TypeAdapter[Any] | None = None
 
     def build(self, value: Json) -> Any:
         """Convert validated JSON to an instance of the type."""
-        return self._adapter.validate_json(encode(value)) if self._adapter else value
+        return self.adapter.validate_json(encode(value)) if self.adapter else value
 
     def problems(self, value: Json) -> list[str]:
         """Return the errors of the type's own validators. Pass this method as a model call's `check`."""

@@ -422,7 +422,9 @@ class ChatCall:
         return output | {"output": reading.value} if reading and not completion.calls else output
 
     def _is_watched(self) -> bool:
-        return self._run.store.notifications.is_watched(self._run.record.uid)
+        return "stream" in self._run.state.started.data or self._run.store.notifications.is_watched(
+            self._run.record.uid
+        )
 
 
 def _without_foreign_private(endpoint: ModelEndpoint, message: Message) -> Message:

@@ -95,19 +95,18 @@ class ModelRouter:
 
     def _endpoint(self, name: str, spec: ModelSpec) -> ModelEndpoint:
         if (name, spec.model) not in self._endpoints:
-            provider = self._stand_ins.get(name) or self._open(spec)
+            if (provider := self._stand_ins.get(name)) is None:
+                self._opened.append(provider := self._open(spec))
             self._endpoints[name, spec.model] = ModelEndpoint(self._host, name.partition("#")[0], spec, provider)
         return self._endpoints[name, spec.model]
 
     def _open(self, spec: ModelSpec) -> Provider:
-        """Providers are imported lazily, because importing aiohttp would slow down every command."""
+        """Providers are imported here, because importing aiohttp alone would slow down every command."""
         if spec.provider in ("openai", "local"):
             from hames.models.providers.chat import ChatClient
 
             embedded = (lambda: self._embedded.endpoint(spec, self._folder)) if spec.provider == "local" else None
-            self._opened.append(ChatClient(spec, self._host.clock, embedded))
-        else:
-            from hames.models.providers.adapter import Adapter
+            return ChatClient(spec, self._host.clock, embedded)
+        from hames.models.providers.adapter import Adapter
 
-            self._opened.append(Adapter(spec, self._host.clock))
-        return self._opened[-1]
+        return Adapter(spec, self._host.clock)

@@ -29,6 +29,7 @@ class Caller:
     tenant: str = DEFAULT_TENANT
     roles: tuple[str, ...] = ()
     permissions: tuple[str, ...] = (EVERYTHING,)
+    is_at_machine: bool = True  # It is false for the holder of a key, and for an application's end user.
     key: str | None = None  # The id of the API key that the request came with.
     via: str | None = None  # The key's own user, if it acts for someone else.
     request_id: str | None = None
@@ -39,7 +40,7 @@ class Caller:
 
     @property
     def sees_all(self) -> bool:
-        return self.key is None or (self.via is None and (self.may("runs:read") or self.may("runs:manage")))
+        return self.is_at_machine or (self.via is None and (self.may("runs:read") or self.may("runs:manage")))
 
     @property
     def steers_all(self) -> bool:
@@ -123,7 +124,17 @@ def local_caller(
 def key_holder(settings: Settings, key: Key, request_id: str | None) -> Caller:
     if not (permissions := settings.permissions_of(key.roles)):
         raise Forbidden("this key has no role that grants anything")
-    return Caller(key.user, key.tenant, tuple(key.roles), permissions, key=key.id, request_id=request_id)
+    return Caller(
+        key.user, key.tenant, tuple(key.roles), permissions, is_at_machine=False, key=key.id, request_id=request_id
+    )
+
+
+def end_user(settings: Settings, user: str, roles: Sequence[str], tenant: str) -> Caller:
+    """A user whom an application has signed in. They have the rights of a key with these roles, and no more."""
+    if not (permissions := settings.permissions_of(roles)):
+        known = ", ".join([ADMIN, *settings.roles])
+        raise Forbidden(f"{user} has no role that grants anything; roles is {list(roles)}, and hames.toml has: {known}")
+    return Caller(user, tenant, tuple(roles), permissions, is_at_machine=False)
 
 
 def _to_start(ref: str) -> str:

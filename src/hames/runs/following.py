@@ -1,39 +1,82 @@
 """Following a run as it goes. A follower holds a flag and a bounded queue, so it can never slow the run."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple, Self
+from functools import partial
+from typing import NamedTuple, Self, cast
 
-from hames.journal.events import ENDED, JournalEvent
+from hames.journal.events import ENDED
 from hames.journal.values import Json, JsonObject
-from hames.runs.interface import LiveEvent, is_at_rest
+from hames.kernel.live import repeat_topic
+from hames.runs.interface import LiveEvent, RunEvent, is_at_rest
 from hames.runs.views import describe_event, open_waits, outside_waits, view
 from hames.runtime.engine import Engine
 from hames.store.records import RunRecord
 
 POLL_S = 0.5  # Notifications may be lost.
 MAX_UNREAD_LIVE = 2000
+MAX_UNREAD_PIECES = 500  # Past this, new text is joined to the last piece, so that a slow reader loses none.
 EVENTS_PER_READ = 100
 
 
 class Update(NamedTuple):
     run: RunRecord
-    live: list[LiveEvent]  # What has come since the last update.
+    live: list[tuple[int, LiveEvent]]  # What has come since the last update, each with the `seq` that it precedes.
     is_poll: bool  # Nothing was heard for `POLL_S`.
 
 
-class Follower:
-    """Enter it before the first token that it must not miss. With `advance`, this process runs the run if none does."""
+class LiveQueue:
+    """Live output that a follower has yet to read. Each draft's text comes out once, in order and without gaps."""
 
-    def __init__(self, engine: Engine, run: RunRecord, *, advance: bool = True, after_seq: int = -1) -> None:
+    def __init__(self, ask_to_repeat: Callable[[], None]) -> None:
+        self.unread: deque[tuple[int, LiveEvent]] = deque(maxlen=MAX_UNREAD_LIVE)
+        self._ask_to_repeat = ask_to_repeat
+        self._drafts: dict[
+            str, tuple[str, Counter[str]]
+        ] = {}  # By path: the draft, and how much of each kind has come.
+        self._has_asked = False
+
+    def add(self, sent: JsonObject) -> None:
+        path, kind, before_seq = sent["path"], sent["kind"], sent.get("before_seq", 0)
+        if "offset" not in sent:
+            if kind == "restart":
+                self._drafts.pop(path, None)
+            self.unread.append((before_seq, cast(LiveEvent, {key: sent[key] for key in sent if key != "before_seq"})))
+            return
+        if path in self._drafts and self._drafts[path][0] != sent["draft"]:  # Its worker died, or the step was retried.
+            self.add({"kind": "restart", "path": path, "before_seq": before_seq})
+        lengths = self._drafts.setdefault(path, (sent["draft"], Counter()))[1]
+        if sent["offset"] > lengths[kind]:
+            if not self._has_asked:
+                self._has_asked = True
+                self._ask_to_repeat()
+        elif text := sent["text"][lengths[kind] - sent["offset"] :]:
+            lengths[kind] += len(text)
+            self._has_asked = False
+            last = self.unread[-1][1] if len(self.unread) >= MAX_UNREAD_PIECES else None
+            if last and (last["path"], last["kind"]) == (path, kind):
+                last["text"] += text
+            else:
+                self.unread.append((before_seq, {"kind": kind, "path": path, "text": text}))
+
+
+class Follower:
+    """With `advance`, this process runs the run if no other does. With `live`, updates hold the run's live output."""
+
+    def __init__(
+        self, engine: Engine, run: RunRecord, *, advance: bool = True, live: bool = False, after_seq: int = -1
+    ) -> None:
         self.run = run
         self._engine = engine
         self._advance = advance
+        self._wants_live = live
         self._next_seq = after_seq + 1
-        self._live: deque[LiveEvent] = deque(maxlen=MAX_UNREAD_LIVE)
+        self._ask_to_repeat = partial(engine.store.notifications.publish, repeat_topic(run.uid))
+        self._queue = LiveQueue(self._ask_to_repeat)
+        self._live = self._queue.unread
         self._woken = asyncio.Event()
         self._is_stale = True
         self._opened = ExitStack()
@@ -41,7 +84,11 @@ class Follower:
     def __enter__(self) -> Self:
         if self._advance:
             self._opened.enter_context(self._engine.worker.following(self.run.uid))
-        self._opened.enter_context(self._engine.store.notifications.listen(self.run.uid, self._hear))
+        self._opened.enter_context(
+            self._engine.store.notifications.listen(self.run.uid, self._hear, live=self._wants_live)
+        )
+        if self._wants_live:
+            self._ask_to_repeat()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,19 +115,28 @@ class Follower:
         self.run = await self._engine.store.runs.get(self.run.tenant, self.run.id)
         return self.run
 
-    async def new_events(self, *, whole: bool) -> AsyncIterator[list[JournalEvent]]:
-        """The journal up to the last update, in batches. With `whole`, large fields are loaded, and end a batch."""
-        store, run = self._engine.store, self.run
+    async def events(self, update: Update, *, whole: bool) -> AsyncIterator[list[RunEvent]]:
+        """The journal's new events and an update's live output, in order and in batches.
+
+        With `whole`, large fields are loaded. Each ends its batch, so that a batch stays small.
+        """
+        store, run, live = self._engine.store, update.run, deque(update.live)
         while self._next_seq < run.next_seq and (
-            page := await store.journals.read(run.uid, self._next_seq, EVENTS_PER_READ)
+            page := await store.journals.read(
+                run.uid, self._next_seq, min(EVENTS_PER_READ, run.next_seq - self._next_seq)
+            )
         ):
-            self._next_seq, batch = page[-1].seq + 1, []
+            self._next_seq, batch = page[-1].seq + 1, list[RunEvent]()
             for event in page:
+                while live and live[0][0] <= event.seq:
+                    batch.append(live.popleft()[1])
                 data = await store.blobs.restore(run.tenant, event.data) if whole else event.data
                 batch.append(describe_event(replace(event, data=data)))
                 if data is not event.data or event is page[-1]:
                     yield batch
                     batch = []
+        if live:
+            yield [event for _, event in live]
 
     async def until(self, is_done: Callable[[RunRecord], bool]) -> RunRecord:
         while not is_done((await self.next_update()).run):
@@ -122,10 +178,12 @@ class Follower:
         return {"status": run.status, "waits": [] if run.status in ENDED else await open_waits(engine, run)}
 
     def _hear(self, live: Json) -> None:
-        if live:
-            self._live.append(live)
-        else:
+        if not live:
             self._is_stale = True
+        elif self._wants_live:
+            self._queue.add(live)
+        else:
+            return
         self._woken.set()
 
 

@@ -3,7 +3,8 @@
 A run is its JSON, as over HTTP. Failures are `HamesError`s.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NotRequired, Protocol, TypeAlias, TypedDict
 
 from hames.errors import Conflict
@@ -12,6 +13,12 @@ from hames.journal.summary import needs_answer
 from hames.journal.values import Json, JsonObject
 
 Resolution: TypeAlias = Literal["done", "retry", "fail"]
+Tags: TypeAlias = Mapping[str, str]
+
+AT_REST = "at_rest"  # The kind of the last server-sent event of a stream that was asked to end at rest.
+STATUSES = ("queued", "running", *PARKED, *ENDED)
+# How long a wait for an output gives other processes to take a run whose code this one lacks.
+NO_WORKER_AFTER_S = 5.0
 
 # The ids of the waits that keep a queued run from starting.
 THREAD_IN_DOUBT, NO_CODE = "thread", "code"
@@ -23,6 +30,7 @@ class LiveEvent(TypedDict):
     kind: str
     path: str
     text: NotRequired[str]
+    name: NotRequired[str]  # The tool of a `tool_call`.
 
 
 RunEvent: TypeAlias = JournalEvent | LiveEvent
@@ -36,19 +44,65 @@ class Started(Protocol):
     def name(self) -> str: ...
 
 
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """Which runs to find. A run must fit every field that is given, and any one of the statuses."""
+
+    statuses: Sequence[str] = ()
+    name: str | None = None
+    user: str | None = None
+    thread: str | None = None
+    tags: Tags = field(default_factory=dict)
+
+
+class ThreadMessage(TypedDict):
+    index: int  # Its position among the thread's messages, from 0.
+    role: Literal["user", "assistant"]
+    content: str
+    name: NotRequired[str]
+    at: NotRequired[str]
+
+
+class ThreadInfo(TypedDict):
+    id: str
+    user: str
+
+
+class Threads(Protocol):
+    """A thread that does not exist reads as empty. One that the caller may not see is `NotFound`."""
+
+    def find_all(self, user: str | None = None) -> AsyncIterator[ThreadInfo]:
+        """In the order of their ids."""
+
+    async def messages(self, id: str) -> list[ThreadMessage]: ...
+
+    async def append(self, id: str, messages: Sequence[Mapping[str, object]]) -> None:
+        """Import history. The thread's next turn remembers it."""
+
+    async def search(self, id: str, text: str, limit: int) -> list[ThreadMessage]:
+        """The best matches come first."""
+
+    async def delete(self, id: str) -> None:
+        """Erase the thread and its runs, all of which must have finished."""
+
+
 class Runs(Protocol):
+    @property
+    def threads(self) -> Threads: ...
+
     async def params_schema(self, name: str) -> JsonObject | None:
         """That of a workflow or an agent."""
 
     async def start(
         self,
         name: str,
-        params: JsonObject | None = None,
+        params: Mapping[str, object] | None = None,
         /,
         *,
         message: str | None = None,
         id: str | None = None,
         thread: str | None = None,
+        tags: Tags | None = None,
         detach: bool = False,
     ) -> Started:
         """`params` may hold `File`s. With `detach`, this process does not begin the run."""
@@ -59,7 +113,9 @@ class Runs(Protocol):
     async def tool_schema(self, name: str) -> JsonObject:
         """The input schema of `name` or `name@version`."""
 
-    async def call_tool(self, name: str, args: JsonObject, *, id: str | None = None) -> Started:
+    async def call_tool(
+        self, name: str, args: Mapping[str, object], /, *, id: str | None = None, tags: Tags | None = None
+    ) -> Started:
         """Start one call, as a run. `args` may hold `File`s."""
 
     async def follow(self, id: str, on_event: Callable[[JournalEvent], None]) -> JsonObject:
@@ -75,7 +131,22 @@ class Runs(Protocol):
         name: str | None = None,
         thread: str | None = None,
         user: str | None = None,
+        tags: Tags | None = None,
     ) -> list[JsonObject]: ...
+
+    def find_all(self, wanted: Wanted) -> AsyncIterator[Started]:
+        """Every run that fits, newest first. They are fetched a page at a time."""
+
+    async def find(self, id: str) -> Started: ...
+
+    async def output(self, run: Started) -> Json:
+        """Wait for a run's output, however long it is parked. Raises `RunError` if it will give none."""
+
+    async def settled(self, id: str) -> JsonObject:
+        """The run, once it is at rest."""
+
+    def stream(self, id: str, after_seq: int = -1) -> AsyncGenerator[RunEvent]:
+        """The journal's later events, whole, and live output among them, until the run is at rest."""
 
     async def events(self, id: str) -> list[JournalEvent]: ...
 

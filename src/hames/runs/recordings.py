@@ -18,6 +18,7 @@ from hames.runs.caller import Caller
 from hames.runs.starting import NewRun
 from hames.runs.views import whole_events
 from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool
+from hames.runtime.deps import Absent
 from hames.runtime.engine import Engine
 from hames.runtime.programs import body_of, stop_reason_if_cancelled
 from hames.store.records import RunRecord, require_native
@@ -49,6 +50,7 @@ async def replay_today(engine: Engine, recording: Recording, version: str | None
         catalog.secrets,
         stop_reason_if_cancelled=stop_reason_if_cancelled(recording.run, started),
     )
+    program = replace(program, open_deps=_absent_deps) if started.get("deps") else program
     return await replay(recording, with_interceptor(program, started))
 
 
@@ -71,6 +73,7 @@ async def check_fork(engine: Engine, run: RunRecord, asked: ForkRequest, caller:
     snapshot = await engine.catalogs.store_snapshot(catalog)
     new = NewRun(runnable.name, runnable.kind, snapshot, started["request"], starter, asked.id)
     new.version, new.tasks, new.context = runnable.version, runnable.tasks, context
+    new.tags, new.needs_deps = run.tag_values, run.needs_deps
     new.inherited, spilled = stored(events)
     edited = [] if asked.output is UNEDITED else await load_files(engine.store, run.tenant, asked.output)
     new.files = [*source.files, *edited, *spilled]
@@ -80,6 +83,10 @@ async def check_fork(engine: Engine, run: RunRecord, asked: ForkRequest, caller:
 def require_model(engine: Engine, model: str | None) -> None:
     if model is not None and model not in engine.models.names():
         raise UsageError(unknown("model", model, engine.models.names()), code="unknown_model")
+
+
+async def _absent_deps(*_: object) -> Absent:
+    return Absent()
 
 
 def _todays(catalog: Catalog, run: RunRecord, version: str | None) -> Runnable:

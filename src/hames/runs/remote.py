@@ -1,28 +1,35 @@
-"""`Runs` over HTTP. The server authorizes each request with its own `RunService`."""
+"""`Runs` and `Threads` over HTTP. The server authorizes each request with its own `RunService`."""
 
 import asyncio
 import contextlib
-import json
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, NamedTuple, cast
-from urllib.parse import quote, urlencode
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from typing import NamedTuple, cast
 
-import aiohttp
-from yarl import URL
-
-from hames.errors import Conflict, Forbidden, HamesError, NotFound, UsageError
-from hames.journal.events import BLOCKING_WAITS, PARKED, JournalEvent
-from hames.journal.values import File, Json, JsonObject
-from hames.runs.interface import Resolution, is_at_rest, pick_wait
+from hames.errors import RunError
+from hames.journal.events import BLOCKING_WAITS, ENDED, PARKED, JournalEvent
+from hames.journal.values import File, Json, JsonObject, checked_json, checked_tags, refuse, to_json
+from hames.runs.connection import Connection, Pool, Unavailable, parse, require_usable
+from hames.runs.interface import (
+    AT_REST,
+    NO_CODE,
+    NO_WORKER_AFTER_S,
+    LiveEvent,
+    Resolution,
+    RunEvent,
+    Started,
+    Tags,
+    ThreadInfo,
+    ThreadMessage,
+    Wanted,
+    is_at_rest,
+    pick_wait,
+)
 
 PROGRESS_EVERY_S = 0.5
-OUTAGE_RETRIES = 120  # a follower sits through a minute of a restart
+LONG_POLL_S = 30
+OUTAGE_RETRIES = 120  # A follower sits through a minute of a restart.
 MAX_PAGE = 500
-_ERRORS: dict[int, type[HamesError]] = {403: Forbidden, 404: NotFound, 409: Conflict}
-
-
-class Unavailable(HamesError):
-    code = "server_unavailable"
 
 
 class RemoteRun(NamedTuple):
@@ -34,57 +41,118 @@ class RemoteRun(NamedTuple):
 async def connect(
     url: str, key: str, user: str | None = None, roles: Sequence[str] = ()
 ) -> AsyncIterator["RemoteRuns"]:
-    """With a `user`, the key acts for them."""
-    url, key = url.rstrip("/"), key.strip()
-    if not url.startswith(("http://", "https://")):
-        raise UsageError("--url must start with http:// or https://")
-    if not (key and key.isascii() and key.isprintable()):
-        raise UsageError("--url needs a key in HAMES_KEY; `hames keys create` makes one", code="unauthorized")
-    headers = {"Authorization": f"Bearer {key}"}
-    for name, value in (("Hames-User", user), ("Hames-Roles", ",".join(roles))):
-        headers |= {name: _escape(value)} if value else {}
-    timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
-    async with aiohttp.ClientSession(headers=headers, timeout=timeout) as session:
-        yield RemoteRuns(session, url)
+    """For the command line. With a `user`, the key acts for them."""
+    require_usable(url, key, "--url", "HAMES_KEY")
+    async with Pool() as pool:
+        yield RemoteRuns(Connection(pool, url, key, user or None, roles or None))
+
+
+class RemoteThreads:
+    def __init__(self, http: Connection) -> None:
+        self._http = http
+
+    def find_all(self, user: str | None = None) -> AsyncIterator[ThreadInfo]:
+        return self._http.items(["threads"], user=user, limit=MAX_PAGE)
+
+    async def messages(self, id: str) -> list[ThreadMessage]:
+        return [message async for message in self._http.items(["threads", id, "messages"])]
+
+    async def append(self, id: str, messages: Sequence[Mapping[str, object]]) -> None:
+        await self._http.json("POST", ["threads", id, "messages"], {"messages": checked_json(messages, "the messages")})
+
+    async def search(self, id: str, text: str, limit: int) -> list[ThreadMessage]:
+        return [message async for message in self._http.items(["threads", id, "search"], text=text, limit=limit)]
+
+    async def delete(self, id: str) -> None:
+        await self._http.json("DELETE", ["threads", id])
 
 
 class RemoteRuns:
-    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session = session
-        self._url = url
+    def __init__(self, http: Connection) -> None:
+        self.threads = RemoteThreads(http)
+        self._http = http
 
     async def params_schema(self, name: str) -> JsonObject | None:
-        definition = await self._json("GET", ["definitions", name])
+        definition = await self._http.json("GET", ["definitions", name])
         return definition["params"] or None
 
     async def start(
         self,
         name: str,
-        params: JsonObject | None = None,
+        params: Mapping[str, object] | None = None,
         *,
         message: str | None = None,
         id: str | None = None,
         thread: str | None = None,
+        tags: Tags | None = None,
         detach: bool = False,
     ) -> RemoteRun:
         body = {"name": name, "params": await self._uploaded(params), "message": message, "id": id, "thread": thread}
-        return _started(await self._json("POST", ["runs"], body))
+        body |= {"tags": checked_tags(tags)} if tags else {}  # An older server would refuse the field.
+        return _started(await self._http.json("POST", ["runs"], body))
 
     async def tools(self) -> list[JsonObject]:
-        return await self._items(["tools"])
+        return [tool async for tool in self._http.items(["tools"])]
 
     async def tool_schema(self, name: str) -> JsonObject:
-        schema: JsonObject = (await self._json("GET", ["tools", name]))["input_schema"]
+        schema: JsonObject = (await self._http.json("GET", ["tools", name]))["input_schema"]
         return schema
 
-    async def call_tool(self, name: str, args: JsonObject, *, id: str | None = None) -> RemoteRun:
-        return _started(await self._json("POST", ["tools", name, "call"], await self._uploaded(args), id=id, wait=0))
+    async def call_tool(
+        self, name: str, args: Mapping[str, object], *, id: str | None = None, tags: Tags | None = None
+    ) -> RemoteRun:
+        query = {"id": id, "wait": 0, "tag": _tag_pairs(tags)}
+        return _started(await self._http.json("POST", ["tools", name, "call"], await self._uploaded(args), **query))
+
+    async def find(self, id: str) -> RemoteRun:
+        return _started(await self.show(id))
+
+    async def output(self, run: Started) -> Json:
+        lacks_worker_since = None
+        while (shown := await self.settled(run.id))["status"] != "succeeded":
+            lacks_worker = any(wait["id"] == NO_CODE for wait in shown["waits"])
+            lacks_worker_since = (lacks_worker_since or time.monotonic()) if lacks_worker else None
+            is_abandoned = lacks_worker_since and time.monotonic() - lacks_worker_since > NO_WORKER_AFTER_S
+            if shown["status"] in (*ENDED, "blocked") or is_abandoned:
+                raise RunError(shown)
+            await asyncio.sleep(PROGRESS_EVERY_S)
+        return shown["output"]
+
+    async def settled(self, id: str) -> JsonObject:
+        failures = 0
+        while True:
+            try:
+                run, failures = await self._http.json("GET", ["runs", id], wait=LONG_POLL_S), 0
+                if is_at_rest(run, await self._earlier_turn(run)):
+                    return run
+            except Unavailable:
+                if (failures := failures + 1) > OUTAGE_RETRIES:
+                    raise
+            await asyncio.sleep(PROGRESS_EVERY_S)
+
+    async def stream(self, id: str, after_seq: int = -1) -> AsyncGenerator[RunEvent]:
+        """If the connection breaks, the stream goes on from the last event. Text under way then starts again."""
+        failures, speaking = 0, set[str]()
+        while True:
+            try:
+                async for event in self._http.server_sent(["runs", id, "events"], cursor=after_seq, until="rest"):
+                    if event["kind"] == AT_REST:
+                        return
+                    failures, after_seq = 0, event.get("seq", after_seq)
+                    (speaking.discard if "seq" in event else speaking.add)(event["path"])
+                    yield cast(RunEvent, event)
+            except Unavailable:
+                if (failures := failures + 1) > OUTAGE_RETRIES:
+                    raise
+            while speaking:
+                yield LiveEvent(kind="restart", path=speaking.pop())
+            await asyncio.sleep(PROGRESS_EVERY_S)
 
     async def follow(self, id: str, on_event: Callable[[JournalEvent], None]) -> JsonObject:
         last_seq, failures = -1, 0
         while True:
             try:
-                run = await self._json("GET", ["runs", id], wait=PROGRESS_EVERY_S)
+                run = await self._http.json("GET", ["runs", id], wait=PROGRESS_EVERY_S)
                 for event in await self.events(id, last_seq):
                     on_event(event)
                     last_seq = event["seq"]
@@ -97,7 +165,7 @@ class RemoteRuns:
                 await asyncio.sleep(PROGRESS_EVERY_S)
 
     async def show(self, id: str) -> JsonObject:
-        return await self._json("GET", ["runs", id])
+        return await self._http.json("GET", ["runs", id])
 
     async def newest(
         self,
@@ -107,96 +175,81 @@ class RemoteRuns:
         name: str | None = None,
         thread: str | None = None,
         user: str | None = None,
+        tags: Tags | None = None,
     ) -> list[JsonObject]:
-        wanted = {"status": statuses, "name": name, "thread": thread, "user": user}
-        return await self._items(["runs"], limit, limit=min(limit, MAX_PAGE), **wanted)
+        found = []
+        async for run in self._runs(Wanted(statuses, name, user, thread, tags or {}), min(limit, MAX_PAGE)):
+            found.append(run)
+            if len(found) == limit:
+                break
+        return found
+
+    async def find_all(self, wanted: Wanted) -> AsyncIterator[RemoteRun]:
+        async for run in self._runs(wanted, MAX_PAGE):
+            yield _started(run)
 
     async def events(self, id: str, after_seq: int = -1) -> list[JournalEvent]:
-        return cast(list[JournalEvent], await self._items(["runs", id, "journal"], cursor=after_seq))
+        return [event async for event in self._http.items(["runs", id, "journal"], cursor=after_seq)]
 
     async def signal(self, id: str, name: str, data: Json = None) -> None:
-        await self._json("POST", ["runs", id, "signals", name], data)
+        await self._http.json("POST", ["runs", id, "signals", name], checked_json(data, "the signal's data"))
 
     async def approve(self, id: str, wait: str | None, approved: bool, comment: str | None = None) -> None:
         await self._answer(id, ("approval",), wait, {"approved": approved, "comment": comment})
 
     async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json = None) -> list[str]:
-        run = await self._answer(id, BLOCKING_WAITS, wait, {"resolution": resolution, "output": output})
+        run = await self._answer(
+            id, BLOCKING_WAITS, wait, {"resolution": resolution, "output": checked_json(output, "output")}
+        )
         return list(run.get("warnings", ()))
 
     async def cancel(self, id: str, *, force: bool = False) -> None:
-        await self._json("POST", ["runs", id, "cancel"], force="true" if force else None)
+        await self._http.json("POST", ["runs", id, "cancel"], force="true" if force else None)
 
     async def retry(self, id: str) -> None:
-        await self._json("POST", ["runs", id, "retry"])
+        await self._http.json("POST", ["runs", id, "retry"])
 
     async def fork(self, id: str, asked: JsonObject) -> RemoteRun:
-        return _started(await self._json("POST", ["runs", id, "fork"], asked))
+        return _started(await self._http.json("POST", ["runs", id, "fork"], asked))
 
     async def download(self, file: JsonObject) -> bytes:
-        return await self._request("GET", ["files", str(file["file"])])
+        return await self._http.read("GET", ["files", str(file["file"])])
+
+    def _runs(self, wanted: Wanted, page_size: int) -> AsyncIterator[JsonObject]:
+        query = {"status": wanted.statuses, "name": wanted.name, "thread": wanted.thread, "user": wanted.user}
+        return self._http.items(["runs"], limit=page_size, tag=_tag_pairs(wanted.tags), **query)
 
     async def _answer(self, id: str, kinds: tuple[str, ...], wait: str | None, answer: JsonObject) -> JsonObject:
         found = pick_wait(id, (await self.show(id))["waits"], kinds, wait)
-        return await self._json("POST", ["runs", id, "waits", found["id"]], answer)
+        return await self._http.json("POST", ["runs", id, "waits", found["id"]], answer)
 
     async def _earlier_turn(self, run: JsonObject) -> JsonObject | None:
         if run["status"] != "queued" or not run["thread"]:
             return None
         return next(iter(await self.newest(1, statuses=PARKED, thread=run["thread"])), None)
 
-    async def _uploaded(self, value: Any) -> Json:
-        if isinstance(value, File):
-            return _parse(await self._request("POST", ["files"], value.data, value.content_type, name=value.name))
-        if isinstance(value, dict):
-            return {key: await self._uploaded(item) for key, item in value.items()}
-        return [await self._uploaded(item) for item in value] if isinstance(value, list) else value
+    async def _uploaded(self, value: object) -> Json:
+        """The value as JSON, with each of its files uploaded and replaced by a file value."""
+        files: list[tuple[File, JsonObject]] = []
 
-    async def _items(self, path: list[str], at_most: int | None = None, /, **query: Any) -> list[JsonObject]:
-        items: list[JsonObject] = []
-        while True:
-            page = await self._json("GET", path, **query)
-            items += page["items"]
-            query["cursor"] = page["next"]
-            if page["next"] is None or (at_most and len(items) >= at_most):
-                return list(items[:at_most])
+        def set_aside(part: object, field: str) -> Json:
+            file = File(part) if isinstance(part, bytes) else part
+            if not isinstance(file, File):
+                return refuse(part, field)
+            files.append((file, {}))
+            return None
 
-    async def _json(self, method: str, path: list[str], body: Json = None, /, **query: Any) -> JsonObject:
-        data = None if body is None else json.dumps(body).encode()
-        return _parse(await self._request(method, path, data, "application/json", **query))
-
-    async def _request(
-        self, method: str, path: list[str], data: bytes | None = None, content_type: str = "", /, **query: Any
-    ) -> bytes:
-        given = urlencode({name: value for name, value in query.items() if value is not None}, True, errors="replace")
-        headers = {} if data is None else {"Content-Type": content_type}
-        try:
-            url = URL(f"{self._url}/v1/{'/'.join(map(_escape, path))}?{given}", encoded=True)
-            async with self._session.request(method, url, data=data, headers=headers, allow_redirects=False) as reply:
-                body = await reply.read()
-        except ValueError as error:
-            raise UsageError(f"--url is not a valid URL: {error}") from error
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise Unavailable(f"cannot reach the server at {self._url}: {error}") from error
-        if reply.status == 200:
-            return body
-        is_ours = reply.content_type == "application/problem+json"
-        problem = _parse(body) if is_ours else {"detail": f"{self._url} answered {reply.status} {reply.reason}"}
-        kind = Unavailable if reply.status == 429 or reply.status >= 500 else _ERRORS.get(reply.status, UsageError)
-        raise kind(problem.get("detail", ""), code=problem.get("code"))
+        if (plain := to_json(value, "params", set_aside)) is None or not files:
+            return plain
+        for file, uploaded in files:
+            uploaded |= parse(await self._http.read("POST", ["files"], file.data, file.content_type, name=file.name))
+        in_order = (uploaded for _, uploaded in files)
+        return to_json(value, "params", lambda *_: next(in_order))
 
 
 def _started(run: JsonObject) -> RemoteRun:
     return RemoteRun(run["id"], run["name"])
 
 
-def _escape(text: str) -> str:
-    return quote(text, safe="", errors="replace")
-
-
-def _parse(body: bytes) -> JsonObject:
-    try:
-        document: JsonObject = json.loads(body)
-    except ValueError:
-        raise UsageError("--url does not name a Hames server: its answer is not JSON") from None
-    return document
+def _tag_pairs(tags: Tags | None) -> list[str]:
+    return [f"{key}:{value}" for key, value in checked_tags(tags).items()]

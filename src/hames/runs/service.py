@@ -1,23 +1,37 @@
 """`RunService`: all that one caller may do with the runs of this process's store. Each method authorizes, then acts."""
 
+import asyncio
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from hames.definitions.schema.checks import explain, violations
-from hames.errors import Conflict, NotFound, ToolError, UsageError
+from hames.definitions.wording import unknown
+from hames.errors import Conflict, NotFound, RunError, ToolError, UsageError
 from hames.evals.fork import UNEDITED, ForkRequest
 from hames.evals.results import newest_outside_evals
 from hames.journal.events import BLOCKING_WAITS, ENDED, JournalEvent, Kind
 from hames.journal.payloads import Answer, CancelRequest, MailPayload, RetryRequest, Sent, Signal
-from hames.journal.values import Json, JsonObject, checked_json, require_label
+from hames.journal.values import Json, JsonObject, checked_json, checked_tags, require_label
+from hames.kernel.halts import Finish
 from hames.runs import starting, views
 from hames.runs.caller import LOCAL, Caller
-from hames.runs.following import Follower, Update
-from hames.runs.interface import LiveEvent, Resolution, pick_wait
+from hames.runs.following import Follower, Update, settle
+from hames.runs.interface import (
+    NO_WORKER_AFTER_S,
+    STATUSES,
+    LiveEvent,
+    Resolution,
+    RunEvent,
+    Started,
+    Tags,
+    Wanted,
+    pick_wait,
+)
 from hames.runs.recordings import check_fork
+from hames.runs.threads import ThreadService
 from hames.runtime.catalog import PLAN, Runnable
 from hames.runtime.engine import Engine
 from hames.store.notifications.hub import DUE
@@ -25,21 +39,31 @@ from hames.store.records import SCHEDULED_ID_PREFIX, RunRecord
 from hames.store.tables.inbox import Mail
 from hames.store.tables.runs import RunFilter
 from hames.tools.contract import ToolInfo, violation_details
+from hames.tools.python import PythonTool
 
 # Given a tenant and the id that was asked for, it wraps the storing of a new run, and may refuse it.
 Admit: TypeAlias = Callable[[str, str | None], AbstractAsyncContextManager[None]]
 
+RUNS_PER_PAGE = 200
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 class RunService:
     """It implements `Runs`, which documents the methods that a remote client has too."""
 
-    def __init__(self, engine: Engine, caller: Caller = LOCAL, admit: Admit | None = None) -> None:
+    def __init__(
+        self, engine: Engine, caller: Caller = LOCAL, admit: Admit | None = None, *, streams: bool = False
+    ) -> None:
+        """With `streams`, the runs that it starts stream their model replies, in whichever process they run."""
+        self._streams = streams
         self.engine = engine
         self.caller = caller
         self._store = engine.store
         self._admit = admit
+
+    @property
+    def threads(self) -> ThreadService:
+        return ThreadService(self.engine, self.caller)
 
     # What can be started
 
@@ -87,6 +111,7 @@ class RunService:
         message: str | None = None,
         id: str | None = None,
         thread: str | None = None,
+        tags: Tags | None = None,
         detach: bool = False,
         previous: JsonObject | None = None,
         context: JsonObject | None = None,
@@ -94,18 +119,26 @@ class RunService:
         """`previous` is the result of a schedule's last run. `context` is recorded with the start."""
         self.caller.require_start(target if isinstance(target, str) else target.name)
         self._require_usable(id)
-        thread_owner = None if thread is None else await self._thread_owner(thread)
+        thread_owner = None if thread is None else await self.threads.required_owner(thread)
         params, context = {} if params is None else params, context or {}
         new = await starting.check_start(
             self.engine, self.caller, target, params, message=message, id=id, thread=thread, context=context
         )
-        new.thread_owner = thread_owner
+        new.thread_owner, new.tags = thread_owner, checked_tags(tags)
         return await self._create(new, previous, detach=detach)
 
-    async def call_tool(self, name: str, args: Mapping[str, object], *, id: str | None = None) -> RunRecord:
-        await self.tool(name)
+    async def call_tool(
+        self, tool: str | PythonTool, args: Mapping[str, object], *, id: str | None = None, tags: Tags | None = None
+    ) -> RunRecord:
+        if isinstance(tool, str):
+            await self.tool(tool)
+        else:
+            for permission in filter(None, ("tools:call", tool.spec.permission)):
+                self.caller.require(permission)
         self._require_usable(id)
-        return await self._create(await starting.check_tool_call(self.engine, self.caller, name, args, id))
+        new = await starting.check_tool_call(self.engine, self.caller, tool, args, id)
+        new.tags = checked_tags(tags)
+        return await self._create(new)
 
     async def start_plan(
         self,
@@ -122,7 +155,7 @@ class RunService:
         return await self._create(await starting.check_plan(self.engine, self.caller, params, id))
 
     async def fork(self, id: str, asked: JsonObject) -> RunRecord:
-        """To say what a step gave, or that an effect may happen again, is to resolve it."""
+        """A fork that replaces a step's output, or repeats effects, also needs the permission to resolve doubts."""
         source, request = await self._steerable(id), ForkRequest(**asked)
         self._require_usable(request.id)
         if source.kind == "tool":
@@ -168,25 +201,65 @@ class RunService:
         name: str | None = None,
         thread: str | None = None,
         user: str | None = None,
+        tags: Tags | None = None,
     ) -> list[JsonObject]:
-        found = await self.records(limit, RunFilter(self.caller.tenant, statuses, name, user, thread))
+        found = await self.records(limit, self._filter(Wanted(statuses, name, user, thread, tags or {})))
         return [await views.list_view(self.engine, run) for run in found]
+
+    async def find_all(self, wanted: Wanted) -> AsyncIterator[RunRecord]:
+        page_filter = self._filter(wanted)
+        while page := await self.records(RUNS_PER_PAGE, page_filter):
+            for run in page:
+                yield run
+            page_filter = replace(page_filter, before_uid=page[-1].uid)
+
+    # Following. This process advances the run meanwhile, if no other does.
+
+    async def output(self, run: Started) -> Json:
+        record = run if isinstance(run, RunRecord) else await self.find(run.id)
+        if task := self.engine.worker.advancing(record.uid):  # If it ends here, its output need not be read back.
+            await asyncio.wait([task])
+            execution = None if task.cancelled() else task.result()
+            if execution and isinstance(execution.halted, Finish) and not execution.halted.error:
+                return execution.view.secrets.mask({"output": execution.halted.output})["output"]
+        with Follower(self.engine, record) as follower:
+            while True:
+                record = (await follower.next_update()).run
+                has_result = record.is_settled and record.status != "waiting"
+                if has_result or await views.lacks_worker(self.engine, record, NO_WORKER_AFTER_S):
+                    break
+        shown = await views.view(self.engine, record)
+        if shown["status"] != "succeeded":
+            raise RunError(shown)
+        return shown["output"]
+
+    async def settled(self, id: str) -> JsonObject:
+        return await views.view(self.engine, await settle(self.engine, await self.find(id)))
+
+    async def stream(self, id: str, after_seq: int = -1) -> AsyncGenerator[RunEvent]:
+        with Follower(self.engine, await self.find(id), live=True, after_seq=after_seq) as follower:
+            while True:
+                async for batch in follower.events(await follower.next_update(), whole=True):
+                    for event in batch:
+                        yield event
+                if await follower.is_at_rest():
+                    return
 
     async def follow(
         self, id: str, on_event: Callable[[JournalEvent], None], on_live: Callable[[LiveEvent], None] | None = None
     ) -> JsonObject:
-        """This process advances the run meanwhile, if no other does."""
-
         async def hand_over(update: Update) -> None:
-            for live in update.live:
-                if on_live:
-                    on_live(live)
-            async for batch in follower.new_events(whole=False):
+            async for batch in follower.events(update, whole=False):
                 for event in batch:
-                    on_event(event)
+                    if "seq" in event:
+                        on_event(cast(JournalEvent, event))
+                    elif on_live:
+                        on_live(event)
 
-        with Follower(self.engine, await self.find(id)) as follower:
+        with Follower(self.engine, await self.find(id), live=on_live is not None) as follower:
             return await views.view(self.engine, await follower.until_rest(hand_over))
+
+    # Files
 
     async def file_type(self, digest: str) -> str:
         caller = self.caller
@@ -196,7 +269,7 @@ class RunService:
         raise NotFound(f"there is no file {digest!r}")
 
     async def download(self, file: JsonObject) -> bytes:
-        if self.caller.key:
+        if not self.caller.is_at_machine:
             await self.file_type(str(file["file"]))
         return await self._store.blobs.get(self.caller.tenant, str(file["file"]))
 
@@ -248,26 +321,22 @@ class RunService:
         return run
 
     def _require_usable(self, id: str | None) -> None:
-        if self.caller.key and id is not None and id.startswith(SCHEDULED_ID_PREFIX):
+        if not self.caller.is_at_machine and id is not None and id.startswith(SCHEDULED_ID_PREFIX):
             raise UsageError(f"ids that start with {SCHEDULED_ID_PREFIX!r} are kept for scheduled runs")
 
-    async def _thread_owner(self, thread: str) -> str | None:
-        """Whose a thread must be for the caller's turn. A new one becomes theirs only with its first run."""
-        caller = self.caller
-        require_label(thread, "a thread's name")
-        if caller.steers_all:
-            return None
-        # Anyone else is refused by the store, in words that do not say whose the thread is.
-        may_read = caller.via is None and caller.may("runs:read")
-        if may_read and (owner := await self._store.owners.of_thread(caller.tenant, thread)):
-            caller.require_steering(owner)
-        return caller.user
+    def _filter(self, wanted: Wanted) -> RunFilter:
+        if strange := set(wanted.statuses) - set(STATUSES):
+            raise UsageError(unknown("status", min(strange), STATUSES))
+        for label in filter(None, (wanted.name, wanted.user, wanted.thread)):
+            require_label(label, "a filter")
+        tags = checked_tags(wanted.tags)
+        return RunFilter(self.caller.tenant, wanted.statuses, wanted.name, wanted.user, wanted.thread, tags=tags)
 
     async def _create(
         self, new: starting.NewRun, previous: JsonObject | None = None, *, detach: bool = False
     ) -> RunRecord:
         await self._require_own_files(new.request, besides={file.digest for file in new.files})
-        new.context |= self.caller.provenance()
+        new.context |= self.caller.provenance() | ({"stream": True} if self._streams else {})
         if previous:
             starting.pass_on_output(previous, new)
         return await self._store_run(new, detach=detach)
@@ -283,7 +352,7 @@ class RunService:
 
     async def _require_own_files(self, value: Json, besides: set[str]) -> None:
         """A run reads any file of its tenant that it is handed, so callers may hand it only those that they see."""
-        if self.caller.key:
+        if not self.caller.is_at_machine:
             for digest in set(_named_files(value)) - besides:
                 await self.file_type(digest)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hames.definitions.agents import AgentSpec
+from hames.definitions.base import label_of
 from hames.definitions.schema.checks import check_params, explain
 from hames.errors import Conflict, StoreUnavailable, UsageError
 from hames.evals.rollouts import assignment
@@ -16,13 +17,14 @@ from hames.journal.events import Event, Kind
 from hames.journal.secrets import MARKER
 from hames.journal.values import BadValue, Json, JsonObject, encode, require_label, require_shallow
 from hames.runs.caller import Caller
-from hames.runtime.catalog import PLAN, Catalog, Runnable
+from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool_object
 from hames.runtime.engine import Engine
 from hames.store.notifications.hub import DUE
 from hames.store.records import RunRecord
 from hames.store.tables.blobs import compress_large
 from hames.store.tables.journals import Append
 from hames.tools.contract import violation_details
+from hames.tools.python import PythonTool
 
 _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
@@ -38,12 +40,14 @@ class NewRun:
     caller: Caller = field(default_factory=Caller)
     id: str | None = None
     thread: str | None = None
-    thread_owner: str | None = None  # Whose the thread must be, if that matters.
+    thread_owner: str | None = None  # The owner that the thread must have, or None if any will do.
     version: str | None = None
     tasks: list[str] = field(default_factory=list)  # The tasks that a workflow file declares.
     context: JsonObject = field(default_factory=dict)  # It is recorded with the start, but is no part of the request.
     files: list[Blob] = field(default_factory=list)  # The files that the request names and the store lacks.
     inherited: list[Event] = field(default_factory=list)  # A fork's events after its start, ready to store.
+    tags: dict[str, str] = field(default_factory=dict)
+    needs_deps: bool = False  # It is true anyway if this process has a dependencies function.
     bound: Runnable | None = None  # The Python object that the run is started with.
     is_private: bool = False  # That object is not the project's, so no other worker may use the project's in its place.
 
@@ -81,20 +85,24 @@ async def check_start(
 
 
 async def check_tool_call(
-    engine: Engine, caller: Caller, name: str, args: Mapping[str, object], id: str | None
+    engine: Engine, caller: Caller, target: str | PythonTool, args: Mapping[str, object], id: str | None
 ) -> NewRun:
     """A request for one call through the gate. Bad arguments are refused before there is a run."""
     catalog = await engine.catalog()
+    name = target if isinstance(target, str) else label_of(target.spec.name, target.spec.version)
     context = await _versions(engine, catalog, name, caller, None, id)
     gate = catalog.for_run(context).services.tools
+    gate = gate if isinstance(target, str) else gate.including([target])
     tool, (values, files) = gate.find(name), _with_files(args)
     if found := gate.check_args(name, values):
         message = f"bad arguments for {name}: {explain(found)}"
         raise UsageError(message, code="bad_arguments", details=violation_details(found))
     snapshot = await engine.catalogs.store_snapshot(catalog)
-    return NewRun(
-        tool.name, "tool", snapshot, {"params": values}, caller, id, version=tool.version, context=context, files=files
-    )
+    new = NewRun(tool.name, "tool", snapshot, {"params": values}, caller, id)
+    new.version, new.context, new.files = tool.version, context, files
+    if not isinstance(target, str) and target not in catalog.objects.tools.values():
+        new.kind, new.bound, new.is_private = "python", from_tool_object(target), True
+    return new
 
 
 async def check_plan(engine: Engine, caller: Caller, params: JsonObject, id: str | None) -> NewRun:
@@ -116,7 +124,8 @@ async def create_run(engine: Engine, new: NewRun, *, detach: bool = False) -> Ru
 
     An id that exists gives that run, or a `Conflict` if it was started with another request.
     """
-    owned = not detach and engine.worker.reserve(new.caller.tenant)
+    can_begin = not new.needs_deps or engine.programs.has_deps()
+    owned = can_begin and not detach and engine.worker.reserve(new.caller.tenant)
     try:
         first, started = _first_append(engine, new, owned)
         first.blobs = await compress_large(first.blobs)
@@ -161,6 +170,8 @@ def _first_append(engine: Engine, new: NewRun, owned: bool) -> tuple[Append, Eve
         thread=new.thread,
         bound_to=engine.worker.id if new.is_private and engine.worker.serves(new.name) else None,
         next_seq=1 + len(new.inherited),
+        tags=json.dumps(new.tags) if new.tags else None,
+        needs_deps=new.needs_deps or engine.programs.has_deps(),
     )
     if owned:
         record.status, record.owner, record.epoch = "running", engine.worker.id, 1
@@ -168,6 +179,8 @@ def _first_append(engine: Engine, new: NewRun, owned: bool) -> tuple[Append, Eve
         record.wake_at = now
     data = {"request": new.request, "by": caller.user, "roles": list(caller.roles), **new.context}
     data |= {"permissions": list(caller.permissions), "tasks": new.tasks}
+    data |= {"tags": new.tags} if new.tags else {}
+    data |= {"deps": True} if record.needs_deps else {}
     first = Append(record, blobs=list(new.files), thread_owner=new.thread_owner)
     if len(body := encode(data)) > blobs.INLINE_BYTES:
         data, spilled = blobs.spill(data)

@@ -41,7 +41,7 @@ async def list_view(engine: Engine, run: RunRecord) -> JsonObject:
 async def lacks_worker(engine: Engine, run: RunRecord, for_s: float) -> bool:
     """Whether a run has been due for this long, and neither this worker nor a known one has its code."""
     is_due = run.owner is None and run.wake_at is not None and run.wake_at + for_s <= engine.host.clock.now()
-    if not is_due or run.kind != "python":
+    if not is_due or not run.needs_own_code:
         return False
     return not (await engine.worker.may_take(run) or await engine.worker.is_bound_elsewhere(run))
 
@@ -55,7 +55,8 @@ async def outside_waits(engine: Engine, run: RunRecord) -> list[JsonObject]:
         message = f"an effect of run {earlier.id}, an earlier turn of this thread, is in doubt; resolve it there"
         shown = {"id": THREAD_IN_DOUBT, "message": message, "blocked_by": earlier.id}
     elif await lacks_worker(engine, run, OTHERS_CLAIM_WITHIN_S):
-        message = f"no worker has the code of {run.name}; start one that has it, or cancel the run"
+        lacking = "the code or the dependencies" if run.needs_deps else "the code"
+        message = f"no worker has {lacking} of {run.name}; start one that has it, or cancel the run"
         shown = {"id": NO_CODE, "message": message}
     else:
         return []
@@ -98,6 +99,7 @@ def describe(run: RunRecord, summary: JsonObject) -> JsonObject:
         "version": run.version,
         "user": run.username,
         "thread": run.thread,
+        "tags": run.tag_values,
         "created_at": iso_time(run.created_at),
         "ended_at": None if run.ended_at is None else iso_time(run.ended_at),
     }

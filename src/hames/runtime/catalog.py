@@ -25,6 +25,7 @@ from hames.services import Services
 from hames.tools.embed import embed_tool
 from hames.tools.gate import Gate
 from hames.tools.hub import ToolHub
+from hames.tools.python import PythonTool
 from hames.workflows.program import run_workflow
 
 
@@ -165,12 +166,20 @@ class Catalog:
     async def invoke(self, services: Services, scope: Scope, ref: str, request: JsonObject) -> Finish:
         if isinstance(agent := services.agent_objects.get(ref.partition("@")[0]), PythonAgent):
             runnable = self.find(ref) if agent is self.objects.agents.get(agent.spec.name) else from_agent_object(agent)
+        elif isinstance(workflow := services.workflow_objects.get(ref.partition("@")[0]), PythonWorkflow):
+            runnable = from_function(workflow)
         else:  # A definition file uses the project's tools and agents, whatever Python objects its caller has.
             runnable, services = self.find(ref), self.services
         if ref in self._versions:
             scope.note({"type": "version", "name": ref, "version": runnable.version})
         params = check_params(runnable.params, request.get("params") or {})
         return await runnable.run(services, scope, request | {"params": params})
+
+    def workflow(self, services: Services, ref: str) -> Runnable | None:
+        name = ref.partition("@")[0]
+        if isinstance(workflow := services.workflow_objects.get(name), PythonWorkflow):
+            return from_function(workflow)
+        return self.find(ref) if name in self.objects.workflows or self.project.workflows.get(ref) else None
 
     async def run_plan(self, services: Services, scope: Scope, params: JsonObject) -> Json:
         from hames.workflows.planner import run_plan  # Imported late, since most processes never plan.
@@ -185,6 +194,7 @@ class Catalog:
             tools=services.tools.including(added.tools.values()),
             agents={**services.agents, **{name: agent.spec for name, agent in added.agents.items()}},
             agent_objects={**services.agent_objects, **added.agents},
+            workflow_objects={**services.workflow_objects, **added.workflows},
         )
 
 
@@ -225,6 +235,16 @@ def from_tool(name: str, version: str | None) -> Runnable:
     return Runnable(name, "tool", run, version)
 
 
+def from_tool_object(tool: PythonTool) -> Runnable:
+    """A direct call of a tool that the project does not have."""
+    runnable = from_tool(tool.spec.name, tool.spec.version)
+
+    def run(services: Services, scope: Scope, request: JsonObject) -> Awaitable[Finish]:
+        return runnable.run(services.including(tool), scope, request)
+
+    return replace(runnable, run=run, source=tool)
+
+
 async def _plan(services: Services, scope: Scope, request: JsonObject) -> Finish:
     return Finish(await services.linker.run_plan(services, scope, request["params"]))
 
@@ -244,7 +264,9 @@ def _from_agent(spec: AgentSpec) -> Runnable:
     def run(services: Services, scope: Scope, request: JsonObject) -> Awaitable[Finish]:
         from hames.agents.loop import run_agent  # Imported late, since most processes run no agent.
 
-        return run_agent(services, scope, spec, request["params"], request.get("message"))
+        return run_agent(
+            services, scope, spec, request["params"], request.get("message"), remember="remember" in request
+        )
 
     return Runnable(spec.name, "agent", run, spec.version, spec.description, spec.params, spec=spec)
 

@@ -12,7 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from hames.definitions.agents import AgentSpec
-from hames.errors import HamesError, Problem
+from hames.errors import HamesError, Problem, UsageError
+from hames.runtime.deps import DepsFunction
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.tools.hooks import Hook
 from hames.tools.python import PythonTool
@@ -34,6 +35,7 @@ class PythonObjects:
     agents: dict[str, PythonAgent] = field(default_factory=dict)
     tools: dict[tuple[str, str | None], PythonTool] = field(default_factory=dict)
     hooks: list[Hook] = field(default_factory=list)
+    deps: DepsFunction | None = None
 
     def add(self, values: Iterable[object]) -> None:
         """Add the workflows, tools, hooks and agents among `values`, and ignore everything else."""
@@ -43,6 +45,10 @@ class PythonObjects:
                 self.workflows[value.name] = value
             elif isinstance(value, PythonTool):
                 self.tools[value.spec.name, value.spec.version] = value
+            elif isinstance(value, DepsFunction):
+                if self.deps and self.deps.origin != value.origin:
+                    raise UsageError("a project may mark only one function @hames.deps", code="bad_definition")
+                self.deps = value
             elif isinstance(value, Hook) and not any(map(value.repeats, self.hooks)):
                 self.hooks.append(value)
             elif isinstance(value, PythonAgent) and self.agents.get(value.spec.name) is not value:
@@ -55,6 +61,7 @@ class PythonObjects:
     def including(self, values: Iterable[object]) -> "PythonObjects":
         more = PythonObjects(dict(self.workflows), dict(self.agents), dict(self.tools), list(self.hooks))
         more.add(values)
+        more.deps = more.deps or self.deps
         return more
 
 

@@ -26,6 +26,9 @@ class ProgramLoader:
         self._store = store
         self._todays_settings = todays_settings
 
+    def has_deps(self) -> bool:
+        return self._catalogs.objects.deps is not None
+
     def python_names(self) -> list[str]:
         return self._catalogs.names_for_python_runs()
 
@@ -36,7 +39,9 @@ class ProgramLoader:
             return program
         runnable = bound if isinstance(bound, Runnable) else _runnable_of(run, catalog)
         body = body_of(runnable, catalog.for_run(started).services)
-        return with_interceptor(replace(program, body=body, grants=await self._grants(started)), started)
+        deps, grants = self._catalogs.objects.deps, await self._grants(started)
+        program = replace(program, body=body, grants=grants, open_deps=deps.open if deps else None)
+        return with_interceptor(program, started)
 
     async def secrets_of(self, run: RunRecord) -> Secrets:
         try:

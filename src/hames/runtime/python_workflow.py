@@ -4,23 +4,30 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
-from typing import Any, get_type_hints, overload
+from typing import Any, Concatenate, Generic, TypeAlias, get_origin, get_type_hints, overload
+
+from typing_extensions import ParamSpec, TypeVar
 
 from hames.context import Context
 from hames.errors import HamesError, UsageError
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.services import Services
-from hames.tools.contract import BadArguments, describe_call, read_files
+from hames.tools.contract import BadArguments, describe_call
 from hames.tools.python import Signature
+from hames.typed_call import TypedCall, load_files
 
-Function = Callable[..., Awaitable[Any]]
+Function: TypeAlias = Callable[..., Awaitable[Any]]
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
 
 
-class PythonWorkflow:
+class PythonWorkflow(Generic[P, R]):
     """A decorated workflow function. Called with another workflow's context, it runs inline like any function."""
 
-    def __init__(self, function: Function, name: str | None, version: str | None) -> None:
+    def __init__(
+        self, function: Callable[Concatenate[Context, P], Awaitable[R]], name: str | None, version: str | None
+    ) -> None:
         if not inspect.iscoroutinefunction(function) or not inspect.signature(function).parameters:
             raise UsageError(
                 f"a workflow is an async function that takes a hames.Context first, and {function!r} is not",
@@ -32,8 +39,12 @@ class PythonWorkflow:
         self.version = version
         self.description = inspect.getdoc(function) or ""
 
-    def __call__(self, ctx: Context, *args: Any, **kwargs: Any) -> Awaitable[Any]:
+    def __call__(self, ctx: Context, *args: P.args, **kwargs: P.kwargs) -> Awaitable[R]:
         return self.function(ctx, *args, **kwargs)
+
+    def with_args(self, *args: P.args, **kwargs: P.kwargs) -> TypedCall[R]:
+        """A call of this workflow, whose result arrives as the function's return type."""
+        return self.signature.typed_call(self, self.function, args, kwargs)
 
     # This is computed on first use, since an annotation may name a class that is defined later in the file.
     @functools.cached_property
@@ -52,7 +63,7 @@ class PythonWorkflow:
     async def run(self, services: Services, scope: Scope, params: JsonObject) -> Json:
         run, signature = scope.run, self.signature
         try:
-            values = await read_files(run, params) if signature.takes_files else params
+            values = await load_files(params, run.read_file) if signature.takes_files else params
             keywords = signature.keywords(values, describe_call(run, self.name, params))
             return await self.function(Context(services, scope), **keywords)
         except Exception as error:
@@ -71,13 +82,15 @@ def _takes_context(function: Function, parameter: inspect.Parameter) -> bool:
         hint = get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))["first"]
     except NameError:  # The annotation names something that is imported only for type checkers.
         return True
-    return hint in (parameter.empty, Any, Context, Context | None)
+    return hint in (parameter.empty, Any, Context, Context | None) or get_origin(hint) is Context
 
 
 @overload
-def workflow(function: Function, /) -> PythonWorkflow: ...
+def workflow(function: Callable[Concatenate[Context, P], Awaitable[R]], /) -> PythonWorkflow[P, R]: ...
 @overload
-def workflow(*, name: str | None = None, version: str | None = None) -> Callable[[Function], PythonWorkflow]: ...
+def workflow(
+    *, name: str | None = None, version: str | None = None
+) -> Callable[[Callable[Concatenate[Context, P], Awaitable[R]]], PythonWorkflow[P, R]]: ...
 def workflow(
     function: Function | None = None, /, *, name: str | None = None, version: str | None = None
 ) -> PythonWorkflow | Callable[[Function], PythonWorkflow]:

@@ -22,13 +22,14 @@ from hames.server.routes import (
     runs,
     stats,
     sync,
+    threads,
     tools,
     waits,
 )
 from hames.server.shapes import Problem
 from hames.server.state import ServerState
 
-ROUTES = (runs, changes, events, stats, waits, definitions, tools, files, sync, chat, mcp, health, console)
+ROUTES = (runs, changes, events, stats, waits, threads, definitions, tools, files, sync, chat, mcp, health, console)
 
 
 def create_app(server: ServerState) -> FastAPI:

@@ -10,7 +10,8 @@ from fastapi.dependencies.models import Dependant
 from pydantic import AfterValidator
 
 from hames.definitions.wording import unknown
-from hames.journal.values import JsonObject
+from hames.errors import UsageError
+from hames.journal.values import JsonObject, checked_tags
 from hames.runs.caller import Caller
 from hames.runs.service import RunService
 from hames.runs.views import view
@@ -42,7 +43,7 @@ class RequestContext:
         self.server: ServerState = request.app.state.server
         self.engine: Engine = self.server.engine
         self.caller: Caller = request.state.caller
-        self.runs = RunService(self.engine, self.caller, self.server.pressure.admit)
+        self.runs = RunService(self.engine, self.caller, self.server.pressure.admit, streams=self.server.is_mounted)
         self._cleanup = cleanup
 
     def watch(self) -> Watch:
@@ -98,6 +99,15 @@ async def _visible_run(ctx: ThisRequest, id: Segment) -> RunRecord:
     return await ctx.runs.find(id)
 
 
+async def _tags(
+    tag: Annotated[list[str] | None, Query(description="KEY:VALUE; may be repeated")] = None,
+) -> dict[str, str]:
+    if lacking := [pair for pair in tag or () if ":" not in pair]:
+        raise UsageError(f"a tag is written KEY:VALUE, and {lacking[0][:100]!r} is not")
+    return checked_tags({key: value for key, _, value in (pair.partition(":") for pair in tag or ())})
+
+
+TagsInQuery = Annotated[dict[str, str], Depends(_tags)]
 Reply = Annotated[RunReply, Depends(_reply)]
 # A run that the caller may not see gives a 404, whatever else is wrong with the request.
 VisibleRun = Annotated[RunRecord, Depends(_visible_run)]

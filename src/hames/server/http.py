@@ -39,7 +39,7 @@ class _Server(uvicorn.Server):
 async def serving(state: ServerState, listener: socket.socket) -> AsyncIterator[Callable[[], None]]:
     """Serve HTTP, and yield a function that stops new requests. Open requests are answered when the block ends."""
     config = uvicorn.Config(
-        _with_request_ids(create_app(state)),
+        with_request_ids(create_app(state)),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -70,7 +70,7 @@ async def serving(state: ServerState, listener: socket.socket) -> AsyncIterator[
         await task
 
 
-def _with_request_ids(app: ASGIApp) -> ASGIApp:
+def with_request_ids(app: ASGIApp) -> ASGIApp:
     """Give each request an id, which appears in its response, its log lines and the runs that it starts.
 
     This wraps the whole application, so that the response to a crash has the id too.

@@ -81,6 +81,7 @@ class Run(BaseModel):
     version: str | None
     user: str
     thread: str | None
+    tags: dict[str, str]
     created_at: str
     ended_at: str | None
     warnings: Warnings = []

@@ -56,7 +56,8 @@ def _holding(counts: TenantCounts, tenant: str) -> Iterator[None]:
 
 
 class ServerState:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, is_mounted: bool = False) -> None:
+        self.is_mounted = is_mounted  # It is inside an application, whose engine streams replies only on request.
         self.engine = engine
         self.pressure = BackPressure(engine)
         self.reloader = Reloader(engine)

@@ -24,8 +24,10 @@ class Watch:
         self._request = request
         self._cleanup = cleanup
 
-    def follow(self, run: RunRecord, after_seq: int = -1) -> Follower:
-        return self._cleanup.enter_context(Follower(self._server.engine, run, advance=False, after_seq=after_seq))
+    def follow(self, run: RunRecord, after_seq: int = -1, *, live: bool = True) -> Follower:
+        return self._cleanup.enter_context(
+            Follower(self._server.engine, run, advance=False, live=live, after_seq=after_seq)
+        )
 
     async def updates(self, follower: Follower) -> AsyncIterator[tuple[Update, bool]]:
         """Yield (update, keep-alive is due) until the client leaves, its key is revoked or the server stops."""
@@ -47,7 +49,7 @@ class Watch:
 
     async def until_rest(self, run: RunRecord, limit_s: float) -> Follower:
         """Return when the run has ended or needs someone, or after `limit_s`."""
-        follower = self.follow(run)
+        follower = self.follow(run, live=False)
         with suppress(TimeoutError):
             async with asyncio.timeout(limit_s):
                 async for _ in self.updates(follower):

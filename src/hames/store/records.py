@@ -1,5 +1,6 @@
 """A run's row: who owns it, when it is due, and a summary for lists. The journal is the source of truth."""
 
+import json
 from dataclasses import dataclass, fields
 from operator import attrgetter
 
@@ -39,6 +40,17 @@ class RunRecord:
     needs_answer: bool = False  # True if the run has an open wait other than a timer.
     synced_by: str | None = None  # For a run that ran elsewhere, the user whose key sent it here.
     bound_to: str | None = None  # The worker that holds the Python object which the run was started with.
+    tags: str | None = None  # A JSON object.
+    needs_deps: bool = False  # Only a process with a dependencies function may advance the run.
+
+    @property
+    def tag_values(self) -> dict[str, str]:
+        return json.loads(self.tags) if self.tags else {}
+
+    @property
+    def needs_own_code(self) -> bool:
+        """Whether some workers of the project may lack what the run needs."""
+        return self.kind == "python" or self.needs_deps
 
     @property
     def is_settled(self) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
@@ -16,7 +17,7 @@ from hames.journal.blobs import Blob
 from hames.journal.events import ENDED, Event, Kind
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
-from hames.journal.values import JsonObject, decode, encode, require_label
+from hames.journal.values import JsonObject, checked_tags, decode, encode, require_label
 from hames.store.archive import bundles
 from hames.store.records import RunRecord
 from hames.store.store import Store
@@ -160,6 +161,7 @@ async def receive(store: Store, bundle: SyncBundle, *, tenant: str, owner: str, 
         ended_at=bundle.ended.at,
         summary=encode(bundle.summary),
         synced_by=sender,
+        tags=json.dumps(tags) if (tags := checked_tags(bundle.events[0].data.get("tags"))) else None,
     )
     stored = [bundle.snapshot, *await compress_large(bundle.blobs)]
     return await store.synced_runs.receive(run, sent.uid, bundle.events, stored)

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
-from hames.api.model import Model
+from hames.api.model import Model, ModelOptions
 from hames.errors import ModelError
 from hames.journal.values import to_json
 from hames.models.outputs import json_text
@@ -20,9 +20,11 @@ class ScriptedModel(Model):
     `requests` lists every request. Only their `prompt`, `messages`, `tools` and `output_schema` are public.
     """
 
-    def __init__(self, *replies: Any, **entry: Any) -> None:
-        defaults: dict[str, Any] = {"model": "scripted", "base_url": "http://scripted"}
-        super().__init__(**defaults | entry)
+    def __init__(
+        self, *replies: object, model: str = "scripted", fallback: Model | None = None, **entry: Unpack[ModelOptions]
+    ) -> None:
+        entry.setdefault("base_url", "http://scripted")
+        super().__init__(model, fallback=fallback, **entry)
         self.requests: list[Request] = []
         self._stand_in = _Script(replies, self.requests)
 

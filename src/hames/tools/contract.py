@@ -2,10 +2,14 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeAlias, cast
+
+from typing_extensions import TypeVar
 
 from hames.definitions.base import Effect, label_of
 from hames.definitions.schema.checks import Violation
@@ -16,6 +20,8 @@ from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, is_file, to_json
 from hames.kernel.steps import Attempt, current_attempt
 from hames.kernel.view import RunView
+
+Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
 
 DISPLAY_CHARS = 500
 KEY_VARIABLE = "HAMES_IDEMPOTENCY_KEY"  # Passes the key to a tool that runs in its own process.
@@ -96,8 +102,8 @@ class ToolResult(NamedTuple):
         return shorten(text, DISPLAY_CHARS)
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
+@dataclass(frozen=True)
+class ToolCall(Generic[Deps_co]):
     """The tool call in progress. It is passed to hooks, and to a Python tool's parameter of this type."""
 
     tool: str
@@ -105,11 +111,21 @@ class ToolCall:
     run_id: str
     user: str
     tenant: str
+    deps: Deps_co = field(default=cast(Deps_co, None), repr=False, compare=False)
+
+    def progress(self, text: str) -> None:
+        """Send a live event of kind `progress` to whoever follows the run. A sync tool may call it too."""
+        if attempt := current_attempt.get():
+            host, emit = attempt.run.host, partial(attempt.emit, "progress", text=str(text))
+            if threading.get_ident() == host.thread_id:
+                emit()
+            else:
+                host.loop.call_soon_threadsafe(emit)
 
 
-def describe_call(run: RunView, tool: str, args: JsonObject) -> ToolCall:
+def describe_call(run: RunView, tool: str, args: JsonObject) -> ToolCall[object]:
     """`args` is copied, because a user's function may change it, and neither the journal nor a retry may see that."""
-    return ToolCall(tool, to_json(args), run.record.id, run.record.username, run.record.tenant)
+    return ToolCall(tool, to_json(args), run.record.id, run.record.username, run.record.tenant, run.deps)
 
 
 class UnusableReply(ToolError):
@@ -140,15 +156,6 @@ def violation_details(found: list[Violation]) -> JsonObject:
 def reply_too_large(limit_bytes: int) -> UnusableReply:
     message = f"the reply is over the limit of {limit_bytes:,} bytes ([tools] max_reply_bytes)"
     return UnusableReply(message, code="reply_too_large")
-
-
-async def read_files(run: RunView, value: Json) -> Json:
-    """Return `value` with each file reference in it loaded as a `File`."""
-    if is_file(value):
-        return await run.read_file(value)
-    if isinstance(value, dict):
-        return {key: await read_files(run, item) for key, item in value.items()}
-    return [await read_files(run, item) for item in value] if isinstance(value, list) else value
 
 
 def idempotency_key() -> str:

@@ -92,6 +92,9 @@ class Gate:
     def names(self) -> list[str]:
         return [tool.name for tool in self._registry]
 
+    def has(self, ref: str) -> bool:
+        return self._registry.get(ref) is not None or ref in self.built_in
+
     def find(self, ref: str) -> Tool:
         held = self._registry.get(label_of(ref, self.versions[ref])) if ref in self.versions else None
         if tool := held or self._registry.get(ref) or self.built_in.get(ref):

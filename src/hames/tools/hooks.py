@@ -5,26 +5,34 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from types import CodeType
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Generic, Literal, ParamSpec, TypeAlias, overload
+
+from typing_extensions import TypeVar
 
 from hames.errors import UsageError
+from hames.tools.contract import ToolCall
 
 Function: TypeAlias = Callable[..., Any]
+P = ParamSpec("P")
+R = TypeVar("R")
+F_co = TypeVar("F_co", bound=Function, covariant=True, default=Function)
+Before = TypeVar("Before", bound=Callable[[ToolCall[Any]], object])
+After = TypeVar("After", bound=Callable[[ToolCall[Any], Any], object])
 
 
 @dataclass(frozen=True, slots=True)
-class Hook:
+class Hook(Generic[F_co]):
     when: Literal["before", "after"]
     tools: tuple[str, ...]  # Tool names or glob patterns.
-    function: Function
+    function: F_co
 
     def __post_init__(self) -> None:
         if isinstance(self.function, Hook) or not all(isinstance(name, str) for name in self.tools):
             message = f'a hook has one decorator, with names or globs: @hames.{self.when}_tool("charge", "refund*")'
             raise UsageError(message, code="bad_definition")
 
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
+    def __call__(self: "Hook[Callable[P, R]]", *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
 
     def applies(self, when: str, tool: str) -> bool:
         return when == self.when and any(fnmatchcase(tool, pattern) for pattern in self.tools)
@@ -41,19 +49,19 @@ class Hook:
 
 
 @overload
-def before_tool(function: Function, /) -> Hook: ...
+def before_tool(function: Before, /) -> Hook[Before]: ...
 @overload
-def before_tool(*tools: str) -> Callable[[Function], Hook]: ...
-def before_tool(*tools: Any) -> Hook | Callable[[Function], Hook]:
+def before_tool(*tools: str) -> Callable[[Before], Hook[Before]]: ...
+def before_tool(*tools: Any) -> Hook | Callable[[Any], Hook]:
     """Run `function(call)` before calls to these tools. It may return other arguments, or raise to refuse the call."""
     return _decorate("before", tools)
 
 
 @overload
-def after_tool(function: Function, /) -> Hook: ...
+def after_tool(function: After, /) -> Hook[After]: ...
 @overload
-def after_tool(*tools: str) -> Callable[[Function], Hook]: ...
-def after_tool(*tools: Any) -> Hook | Callable[[Function], Hook]:
+def after_tool(*tools: str) -> Callable[[After], Hook[After]]: ...
+def after_tool(*tools: Any) -> Hook | Callable[[Any], Hook]:
     """Run `function(call, output)` after calls to these tools. It may return another output, or raise to fail."""
     return _decorate("after", tools)
 

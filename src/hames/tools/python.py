@@ -5,14 +5,18 @@ import functools
 import inspect
 import typing
 import uuid
-from collections.abc import Callable
-from typing import Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any, Literal, ParamSpec, TypedDict, Unpack, cast, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
+from typing_extensions import TypeVar
 
+from hames.definitions.base import Effect
 from hames.definitions.keywords import explain_invalid, from_keywords
 from hames.definitions.tools import NamedTool, Schemas
 from hames.errors import ToolError, UsageError
@@ -27,29 +31,66 @@ from hames.tools.contract import (
     UnusableReply,
     describe_call,
     preparing_to_send,
-    read_files,
 )
 from hames.tools.hooks import Function
+from hames.tools.with_args import WithArgs
+from hames.typed_call import TypedCall, load_files
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Function)
+F_co = TypeVar("F_co", bound=Function, covariant=True, default=Function)
 
 
-class PythonTool:
+class ToolOptions(TypedDict, total=False):
+    """The keys of a tool's file. A table, such as that of `approval`, is a mapping."""
+
+    name: str  # By default, the function's name.
+    version: str | float | None
+    description: str  # By default, the function's docstring.
+    effect: Effect | None  # It decides what happens when the outcome of a call is unknown.
+    key: str | None  # A template. Calls with the same key are one effect, across runs.
+    reconcile: str | None  # The read tool that says whether an effect in doubt has happened.
+    bind: Mapping[str, object]  # Arguments that the runtime sets, which no caller or model can.
+    permission: str | None  # What a run needs in order to call the tool.
+    approval: bool | str | Mapping[str, object] | None  # When a person must approve a call first.
+    group: str | None  # Related tools, for routing.
+    timeout: float | str | timedelta | None  # For each attempt.
+    retries: int
+    concurrency: int | None  # Calls in flight, in each process.
+    polling: bool  # An agent may repeat the same call without being stopped for a loop.
+    schema: Mapping[str, JsonObject | None]  # JSON Schemas for `input` and `output`.
+    ok_when: bool | str | None  # A guard that tells a failure from a success by the output.
+    display: str | None  # A template for a caption that people see.
+    sla: Mapping[str, float] | None
+    health_check: Mapping[str, object] | None
+    fallback: Mapping[str, object] | None  # Another `tool`, a `cache` or a `value`.
+    offline: Literal["fail", "wait"]  # What a call does while its host cannot be reached.
+    sandbox: bool | Mapping[str, object] | None  # Run the function in a confined process.
+    env: Mapping[str, str]  # The variables of that process.
+
+
+class PythonTool(WithArgs[F_co]):
     """A function declared as a tool. Outside a workflow it can be called directly, which bypasses the gate."""
 
-    def __init__(self, function: Function, options: JsonObject) -> None:
+    def __init__(self, function: F_co, options: Mapping[str, object]) -> None:
         if not callable(function):
             message = f"@hames.tool goes on a function, and takes keywords such as name=; it was given {function!r}"
             raise UsageError(message, code="bad_definition")
         functools.update_wrapper(self, function)
-        self.function = function
+        self.function: Function = function
         self.is_async = inspect.iscoroutinefunction(function)
         defaults = {"name": getattr(function, "__name__", None), "description": inspect.getdoc(function) or ""}
-        self._declared = from_keywords(NamedTool, defaults | options, f"tool {defaults['name']}")
+        self._declared = from_keywords(NamedTool, {**defaults, **options}, f"tool {defaults['name']}")
         if self._declared.env and not self._declared.sandbox:
             raise UsageError(f"tool {self._declared.name}: env goes with sandbox=True", code="bad_definition")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: "PythonTool[Callable[P, R]]", *args: P.args, **kwargs: P.kwargs) -> R:
         refuse_in_workflow_body(f"Calling the tool {self._declared.name}", "ctx.tool")
-        return self.function(*args, **kwargs)
+        return cast(R, self.function(*args, **kwargs))
+
+    def _typed_call(self, args: Sequence[object], kwargs: JsonObject) -> TypedCall[Any]:
+        return self.signature.typed_call(self, self.function, args, kwargs)
 
     # The signature is read on first use, because an annotation may name a class that is defined further down.
     @functools.cached_property
@@ -74,10 +115,10 @@ class PythonTool:
 
 
 @overload
-def tool(function: Function, /, **options: Any) -> PythonTool: ...
+def tool(function: F, /, **options: Unpack[ToolOptions]) -> PythonTool[F]: ...
 @overload
-def tool(**options: Any) -> Callable[[Function], PythonTool]: ...
-def tool(function: Function | None = None, /, **options: Any) -> PythonTool | Callable[[Function], PythonTool]:
+def tool(**options: Unpack[ToolOptions]) -> Callable[[F], PythonTool[F]]: ...
+def tool(function: F | None = None, /, **options: Unpack[ToolOptions]) -> PythonTool[F] | Callable[[F], PythonTool[F]]:
     """Make a function a tool. The options are the keys of a tool's file, such as `effect` and `permission`.
 
     Its name, docstring and annotations give the tool's name, description and schemas.
@@ -99,9 +140,12 @@ def in_process(python: PythonTool, busy: set[object], max_threads: int) -> Trans
             busy.discard(token)
 
     async def send(attempt: Attempt, args: JsonObject) -> object:
+        if signature.needs_deps and attempt.run.deps is None:
+            message = f"{name} takes dependencies, and this process has none; pass deps= or mark a function @hames.deps"
+            raise ToolError(message, code="no_deps")
         with preparing_to_send():
             call = describe_call(attempt.run, name, args)
-            values = await read_files(attempt.run, args) if signature.takes_files else call.args
+            values = await load_files(args, attempt.run.read_file) if signature.takes_files else call.args
             keywords = signature.keywords(values, call)
         if python.is_async:
             return signature.check_result(await attempt.call(python.function, **keywords))
@@ -116,6 +160,7 @@ def in_process(python: PythonTool, busy: set[object], max_threads: int) -> Trans
 class Signature:
     def __init__(self, function: Function) -> None:
         self.takes_files = False
+        self.needs_deps = False
         self.call_parameter: str | None = None  # The name of the parameter that takes a `ToolCall`.
         try:
             hints = typing.get_type_hints(function, include_extras=True)
@@ -144,6 +189,22 @@ class Signature:
         keywords = {name: getattr(parsed, field) for field, name in self._names.items()} | (parsed.model_extra or {})
         return keywords | {self.call_parameter: call} if self.call_parameter else keywords
 
+    def typed_call(
+        self, target: object, function: Function, args: Sequence[object], kwargs: JsonObject
+    ) -> TypedCall[Any]:
+        """Name the positional arguments. Their values are checked when the call is made."""
+        names, name = list(self._names.values()), getattr(function, "__name__", function)
+        positional = dict(zip(names, args, strict=False))
+        if len(args) > len(names) or positional.keys() & kwargs.keys():
+            raise UsageError(f"{name} takes ({', '.join(names)}), each at most once", code="bad_arguments")
+        holder = SimpleNamespace(__annotations__={"return": function.__annotations__.get("return", Any)})
+        try:
+            hints = typing.get_type_hints(holder, inspect.unwrap(function).__globals__, include_extras=True)
+            return TypedCall(target, positional | kwargs, result_type=TypeAdapter(hints["return"]))
+        except (NameError, PydanticUserError) as error:
+            reason = str(error).partition(". ")[0]
+            raise UsageError(f"the return type of {name} has no JSON form: {reason}", code="bad_definition") from None
+
     def check_result(self, result: object) -> object:
         try:
             return self._result.validate_python(result, by_name=True) if self._result else result
@@ -160,8 +221,9 @@ class Signature:
                 config["extra"] = "allow"
             elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
                 raise TypeError(f"{parameter.name} cannot be passed by name")
-            elif hints.get(parameter.name) is ToolCall:
+            elif ToolCall in (hint := hints.get(parameter.name), typing.get_origin(hint)):
                 self.call_parameter = parameter.name
+                self.needs_deps = typing.get_args(hint) not in ((), (Any,), (object,), (type(None),))
             else:
                 self._names[f"field{index}"] = parameter.name
                 fields[f"field{index}"] = _field(parameter, hints.get(parameter.name, Any))

@@ -7,21 +7,26 @@ retried once a later turn exists. So saved blocks are final, and a journal can r
 
 from hames.agents.context.memory import Block, Memory, describe_failure
 from hames.agents.context.window import QUOTE_SHARE, clip
+from hames.clock import iso_time
 from hames.definitions.templates.engine import as_text
 from hames.errors import StepError
 from hames.journal import blobs, paths
 from hames.journal.events import Event, Kind, error_from_json
+from hames.journal.secrets import Secrets
 from hames.journal.values import File, Json, JsonObject, decode, encode
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.kernel.view import RunView
 from hames.models.messages import Message, user_message
 from hames.retrieval.keywords import index_terms
+from hames.store.store import Store
 from hames.store.tables.thread_blocks import ThreadBlocks
 from hames.tools.gate import Gate
 
 STEP = ":memory"
 TURNS_PER_READ = 20
+LAST_TURN = 2**62
+IMPORTED_QUOTE_TOKENS = 200
 LATE_RESULT_TOKENS = 300
 MADE = as_text({"took_effect": True, "message": "The call succeeded. The turn was stopped before its result was read."})
 NOT_MADE = describe_failure(StepError("The turn was stopped, and the call did not take effect.", code="not_made"))
@@ -34,20 +39,36 @@ class Conversation:
         self.filed = filed  # Set only on a thread.
 
     @classmethod
-    async def open(cls, scope: Scope, gate: Gate) -> "Conversation":
-        """Only a run's top-level agent uses the thread. A fork uses it too, through the step that it inherited."""
+    async def open(cls, scope: Scope, gate: Gate, *, remember: bool = False) -> "Conversation":
+        """Only a run's top-level agent uses the thread, or one that is told to `remember`.
+
+        A fork has no thread, but it keeps the memory that it inherited.
+        """
         run = scope.run
-        if scope.path:
+        has_thread = run.record.thread is not None or paths.join(scope.path, STEP) in run.state.outcomes
+        if scope.path and not (remember and has_thread):
             return cls(Memory())
-        if run.record.thread is None and STEP not in run.state.outcomes:
+        if not has_thread:
             memory = Memory()
             for change in run.state.started.data.get("memory", ()):  # An eval case may supply earlier turns.
                 memory.apply(change | {"add": run.secrets.unmask(change["add"])} if "add" in change else change)
             return cls(memory)
         step = Step("memory", {}, lambda _: _carry_over(run, gate), retries=3, wraps_values=True)
         carried = await scope.step(STEP, step)
-        filed = FiledBlocks(run, carried["thread"])
+        filed = FiledBlocks(run.store, run.secrets, run.record.tenant, carried["thread"])
         return cls(await _load(run, filed, carried), filed)
+
+    @classmethod
+    async def of_thread(cls, filed: "FiledBlocks") -> "Conversation":
+        """A thread so far, for reading. Every block counts as archived, so that recall finds it."""
+        events, turn = await filed.last_agent_turn(LAST_TURN)
+        carried, changes = await filed.last_conversation(events) if events else ({"head": {"end": 0}}, [])
+        memory = Memory(end=carried["head"]["end"])
+        for _, change in changes:
+            memory.apply(change)
+        await filed.add_imports(memory, turn, LAST_TURN)
+        memory.start = memory.end
+        return cls(memory, filed)
 
     async def change(self, scope: Scope, beside: str = "", **change: Json) -> None:
         """Apply a change with `Memory.apply`. Parallel branches pass their step name as `beside` for a unique path."""
@@ -80,11 +101,14 @@ class Conversation:
 
 
 class FiledBlocks:
-    """The stored blocks of a thread's earlier turns. Secrets in them are masked, as in events."""
+    """What the store holds of a thread's earlier turns. Secrets in it are masked, as in events."""
 
-    def __init__(self, run: RunView, thread: str) -> None:
-        self.table = ThreadBlocks(run.store.database, run.store.commits, run.record.tenant, thread)
-        self._secrets = run.secrets
+    def __init__(self, store: Store, secrets: Secrets, tenant: str, thread: str) -> None:
+        self.table = ThreadBlocks(store.database, store.commits, tenant, thread)
+        self._store = store
+        self._secrets = secrets
+        self._tenant = tenant
+        self._thread = thread
 
     async def file(self, start: int, blocks: list[Block]) -> None:
         mask, redact = self._secrets.mask, self._secrets.redact
@@ -95,6 +119,36 @@ class FiledBlocks:
 
     async def without_vectors(self, before: int, limit: int) -> dict[int, Block]:
         return {at: self._block(stored) for at, stored in (await self.table.without_vectors(before, limit)).items()}
+
+    async def last_agent_turn(self, before_turn: int) -> tuple[list[Event], int]:
+        """Its events and its number. Turns that never began or did not run an agent are skipped."""
+        while earlier := await self._store.runs.turns_before(self._tenant, self._thread, before_turn, TURNS_PER_READ):
+            for run in earlier:
+                events, before_turn = await self._store.journals.read(run.uid), run.turn or 0
+                if any(map(_is_memory_step, events)):
+                    return events, before_turn
+        return [], 0
+
+    async def last_conversation(self, events: list[Event]) -> tuple[JsonObject, list[tuple[str, JsonObject]]]:
+        """What the last agent in these events began with, and each of its changes with the path of its step."""
+        changes: list[tuple[str, JsonObject]] = []
+        for step in filter(_is_memory_step, reversed(events)):
+            if "head" in (output := await self.output_of(step)):
+                return output, changes[::-1]
+            dated = {"add": output["add"] | {"at": iso_time(step.at)}} if "add" in output else {}
+            changes.append((step.path, output | dated))
+        raise AssertionError("a conversation's first memory step holds its head")
+
+    async def add_imports(self, memory: Memory, after_turn: int, before_turn: int) -> None:
+        for stored in await self._store.threads.imports_between(self._tenant, self._thread, after_turn, before_turn):
+            block = self._secrets.unmask(stored)
+            if not memory.end and block.get("by_user"):
+                memory.opening = clip(block["message"]["content"], IMPORTED_QUOTE_TOKENS)
+            memory.apply({"add": block})
+
+    async def output_of(self, step: Event) -> Json:
+        stored = await self._store.blobs.restore(self._tenant, blobs.only(step.data, "output"))
+        return self._secrets.unmask(stored)["output"]
 
     def _block(self, stored: JsonObject) -> Block:
         return Block(**self._secrets.unmask(stored))
@@ -109,24 +163,32 @@ async def _load(run: RunView, filed: FiledBlocks, carried: JsonObject) -> Memory
 
 async def _carry_over(run: RunView, gate: Gate) -> JsonObject:
     thread = run.record.thread or ""
-    filed, memory = FiledBlocks(run, thread), Memory()
-    if events := await _events_of_last_turn(run):
-        first, *changes = [(step.path, await _output(run, step)) for step in events if _is_memory_step(step)]
-        memory = await _load(run, filed, first[1])
+    filed, memory, known = FiledBlocks(run.store, run.secrets, run.record.tenant, thread), Memory(), 0
+    own_turn = run.record.turn or 0
+    if any(map(_is_memory_step, run.state.outcomes.values())):  # Another agent of this run has had the thread.
+        events, turn = await run.store.journals.read(run.record.uid), own_turn
+    else:
+        events, turn = await filed.last_agent_turn(own_turn)
+    if events:
+        carried, changes = await filed.last_conversation(events)
+        memory = await _load(run, filed, carried)
         known, last_added_at = memory.end, None
         for path, change in changes:
             memory.apply(change)
             last_added_at = paths.shown(path) if "add" in change else last_added_at
-        if last_added_at and (late := await _late_results(run, gate, events, last_added_at, memory.blocks[-1])):
+        if last_added_at and (late := await _late_results(run, filed, gate, events, last_added_at, memory.blocks[-1])):
             memory.apply({"amend": {"results": late}})
-        await filed.file(known, memory.between(known, memory.end))
+    await filed.add_imports(memory, turn, own_turn)
+    await filed.file(known, memory.between(known, memory.end))
     head = memory.head()
     # These fields rarely change, so as a file they are stored once for all the turns between compactions.
     notes = encode(run.secrets.mask({name: head.pop(name) for name in ("opening", "backbone", "summaries")}))
     return {"thread": thread, "head": head, "notes": File(notes, "notes.json", "application/json")}
 
 
-async def _late_results(run: RunView, gate: Gate, events: list[Event], turn: str, block: Block) -> dict[str, str]:
+async def _late_results(
+    run: RunView, filed: FiledBlocks, gate: Gate, events: list[Event], turn: str, block: Block
+) -> dict[str, str]:
     """Return the results of the tool calls that were still running when their turn was stopped.
 
     Such a call ended in the cancel's grace period, or a person resolved it. Unless told, the model would repeat it.
@@ -145,25 +207,9 @@ async def _late_results(run: RunView, gate: Gate, events: list[Event], turn: str
         elif ending.path == path and gate.hooks("after", call.name):
             results[number] = MADE  # The output is withheld, because the hooks that may redact it have not run.
         else:
-            results[number] = clip(as_text(await _output(run, ending)), LATE_RESULT_TOKENS)
+            results[number] = clip(as_text(await filed.output_of(ending)), LATE_RESULT_TOKENS)
     return results
-
-
-async def _events_of_last_turn(run: RunView) -> list[Event]:
-    """Skip turns that never began or did not run an agent."""
-    turn = run.record
-    while earlier := await run.store.runs.earlier_turns(turn, TURNS_PER_READ):
-        for turn in earlier:
-            events = await run.store.journals.read(turn.uid)
-            if any(map(_is_memory_step, events)):
-                return events
-    return []
 
 
 def _is_memory_step(event: Event) -> bool:
     return event.kind == Kind.STEP_DONE and event.data["type"] == "memory"
-
-
-async def _output(run: RunView, step: Event) -> Json:
-    stored = await run.store.blobs.restore(run.record.tenant, blobs.only(step.data, "output"))
-    return run.secrets.unmask(stored)["output"]

@@ -25,6 +25,8 @@ class Block:
     results: dict[str, str] = field(default_factory=dict)  # Keyed by the call's number, starting at "1".
     whole: dict[str, str] = field(default_factory=dict)  # The full texts behind previews. Key "0" is the message.
     recalled: str = ""  # Passages from the archive, shown before the message.
+    name: str = ""  # The speaker of an imported message, if it is known.
+    at: str = ""  # When the message was sent, if it is known.
     _tokens: int | None = field(default=None, compare=False)
 
     @property
@@ -43,7 +45,8 @@ class Block:
 
     def text(self) -> str:
         """Return the block as plain text, for summaries and search."""
-        speaker = "User" if self.by_user else "Assistant" if self.message["role"] == "assistant" else "Note"
+        role = "User" if self.by_user else "Assistant" if self.message["role"] == "assistant" else "Note"
+        speaker = self.name or role
         lines = [f"{speaker}: {self.message['content']}"] if self.message["content"] else []
         for number, call in self.calls.items():
             lines.append(f"Tool {call.name} {as_text(call.args)} gave: {self.results.get(number, INTERRUPTED)}")

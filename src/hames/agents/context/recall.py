@@ -29,16 +29,20 @@ class Recall:
 
     async def search(self, attempt: Attempt, query: str, limit: int, tokens: int) -> list[str]:
         """Return up to `limit` passages, oldest first. Call this inside a step, because its result can vary."""
-        by_keywords = await self._by_keywords(query, limit)
-        try:
-            by_meaning = await self._by_meaning(attempt.run.host, query, limit)
-            attempt.detail["search"] = "keywords and vectors"
-        except vectors.NoVectors as reason:
-            by_meaning, attempt.detail["search"] = [], f"keywords only: {reason}"
-        interleaved = (found for pair in zip_longest(by_keywords, by_meaning) for found in pair if found is not None)
-        positions = attempt.detail["positions"] = sorted(list(dict.fromkeys(interleaved))[:limit])
+        ranked, attempt.detail["search"] = await self.rank(attempt.run.host, query, limit)
+        positions = attempt.detail["positions"] = sorted(ranked)
         blocks = [block for position in positions if (block := await self._conversation.block(position))]
         return [_excerpt(block.text(), query, tokens // len(blocks)) for block in blocks]
+
+    async def rank(self, host: Host, query: str, limit: int) -> tuple[list[int], str]:
+        """The positions of the best matches, best first, and how they were found."""
+        by_keywords = await self._by_keywords(query, limit)
+        try:
+            by_meaning, method = await self._by_meaning(host, query, limit), "keywords and vectors"
+        except vectors.NoVectors as reason:
+            by_meaning, method = [], f"keywords only: {reason}"
+        interleaved = (found for pair in zip_longest(by_keywords, by_meaning) for found in pair if found is not None)
+        return list(dict.fromkeys(interleaved))[:limit], method
 
     async def _by_keywords(self, query: str, limit: int) -> list[int]:
         memory, filed = self._memory, self._conversation.filed

@@ -5,22 +5,22 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import Invocation, client_command
+from hames.cli.command import Invocation, NameOption, StatusOption, TagOption, ThreadOption, client_command
 from hames.cli.terminal import table
+from hames.cli.values import parse_tags
 from hames.definitions.wording import unknown
 from hames.errors import Forbidden, UsageError
-from hames.journal.events import ENDED, PARKED
 from hames.journal.values import JsonObject
-
-STATUSES = ("queued", "running", *PARKED, *ENDED)
+from hames.runs.interface import STATUSES
 
 
 @client_command
 async def main(
     call: Invocation,
-    status: Annotated[list[str] | None, typer.Option(metavar="S", help="Only this status; may be repeated.")] = None,
-    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Only this workflow or agent.")] = None,
-    thread: Annotated[str | None, typer.Option(metavar="T", help="Only this conversation.")] = None,
+    status: StatusOption = None,
+    name: NameOption = None,
+    thread: ThreadOption = None,
+    tag: TagOption = None,
     limit: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="At most this many.")] = 50,
 ) -> None:
     if invalid := set(status or ()) - set(STATUSES):
@@ -28,7 +28,9 @@ async def main(
 
     async def seen_by(viewer: Invocation) -> list[JsonObject]:
         async with viewer.runs() as runs:
-            return await runs.newest(limit, statuses=status or (), name=name, thread=thread, user=call.user)
+            return await runs.newest(
+                limit, statuses=status or (), name=name, thread=thread, user=call.user, tags=parse_tags(tag)
+            )
 
     try:
         found = await seen_by(call)

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import IdOption, Invocation, OutOption, ParamOption, client_command
+from hames.cli.command import IdOption, Invocation, OutOption, ParamOption, TagOption, client_command
 from hames.cli.following import act_and_follow
-from hames.cli.values import parse_params
+from hames.cli.values import parse_params, parse_tags
 from hames.runs.interface import Runs
 
 
@@ -19,12 +19,13 @@ async def main(
     params: Annotated[str | None, typer.Option(metavar="JSON", help="Params as an object, or @FILE.")] = None,
     id: IdOption = None,
     thread: Annotated[str | None, typer.Option(metavar="T", help="Take a turn in this conversation.")] = None,
+    tag: TagOption = None,
     out: OutOption = None,
     detach: Annotated[bool, typer.Option("--detach", help="Only queue it, for a worker or for resume.")] = False,
 ) -> int:
     async def start(runs: Runs) -> str:
         values = parse_params(pairs or [], params, await runs.params_schema(name) if pairs else None)
-        run = await runs.start(name, values, message=message, id=id, thread=thread, detach=detach)
+        run = await runs.start(name, values, message=message, id=id, thread=thread, tags=parse_tags(tag), detach=detach)
         if not detach:
             call.terminal.note(f"Run {run.id} of {run.name}", "bold")
         return run.id

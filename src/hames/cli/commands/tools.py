@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from hames.cli.command import IdOption, Invocation, OutOption, client_command, command
+from hames.cli.command import IdOption, Invocation, OutOption, TagOption, client_command, command
 from hames.cli.following import act_and_follow
 from hames.cli.terminal import one_line, table
-from hames.cli.values import parse_params
+from hames.cli.values import parse_params, parse_tags
 from hames.journal.values import Json, JsonObject
 from hames.runs.interface import Runs
 
@@ -36,13 +36,14 @@ async def call_tool(
     ] = None,
     params: Annotated[str | None, typer.Option(metavar="JSON", help="Arguments as an object, or @FILE.")] = None,
     id: IdOption = None,
+    tag: TagOption = None,
     out: OutOption = None,
 ) -> int:
     """Call a tool once, as a run, with the usual checks. Its effect is real."""
 
     async def start(runs: Runs) -> str:
         args = parse_params(pairs or [], params, await runs.tool_schema(name) if pairs else None)
-        return (await runs.call_tool(name, args, id=id)).id
+        return (await runs.call_tool(name, args, id=id, tags=parse_tags(tag))).id
 
     return await act_and_follow(call, start, out, starts=True)
 

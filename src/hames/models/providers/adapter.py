@@ -24,12 +24,14 @@ CLAUDE_MAX_TOKENS = 16_384  # Anthropic requires a limit, and requires streaming
 
 
 class Adapter:
-    def __init__(self, spec: ModelSpec, clock: Clock) -> None:
+    def __init__(self, spec: ModelSpec, clock: Clock, model: "Model | None" = None) -> None:
+        """`model` is a user's own pydantic-ai model. Without one, `spec` says which to open."""
+        self._is_given = model is not None
         self._spec = spec
         self._clock = clock
         self._opening = asyncio.Lock()
         self._http: httpx2.AsyncClient | None = None
-        self._model: Model | None = None
+        self._model = model
 
     async def prepare(self) -> None:
         async with self._opening:
@@ -46,6 +48,8 @@ class Adapter:
         except ModelError:
             raise
         except Exception as error:  # Each SDK raises its own errors for a reply that it cannot read.
+            # This is how a pydantic-ai model says that it cannot stream. The request is then made without a stream.
+            request.ignored_stream = bool(request.live) and isinstance(error, NotImplementedError | AssertionError)
             raise self._failure(error, request) from None
         finally:
             current_request.reset(token)
@@ -83,7 +87,8 @@ class Adapter:
             finally:
                 response = stream.get()
                 request.raw_reply = request.raw_reply or json_text(dump(response))
-        if response.finish_reason is None and not (response.provider_details or {}).get("finish_reason"):
+        has_ended = response.finish_reason or (response.provider_details or {}).get("finish_reason")
+        if not (has_ended or self._is_given):  # A user's own model need not say why it stopped.
             raise failure("stream_broken", "the stream ended before the reply did")
         return response
 

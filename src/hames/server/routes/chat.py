@@ -153,7 +153,7 @@ class _Completion:
         streamed = _StreamedText()
         yield sse(self._chunk({"role": "assistant", "content": ""}))
         async for update, keep_alive in self._until_rest():
-            if with_tokens and (pieces := list(filter(None, map(streamed.after_live, update.live)))):
+            if with_tokens and (pieces := list(filter(None, (streamed.after_live(live) for _, live in update.live)))):
                 yield b"".join(sse(self._chunk({"content": piece})) for piece in pieces)
             if keep_alive:
                 yield KEEP_ALIVE

@@ -5,12 +5,11 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from starlette.staticfiles import StaticFiles
 
-import hames
 from hames.errors import NotFound
 
 router = APIRouter(include_in_schema=False)
 
-_FILES = StaticFiles(directory=Path(hames.__file__).with_name("console"))
+_FILES = StaticFiles(directory=Path(__file__).parents[2] / "console")
 # The system's table of types is not used, because on Windows it may list scripts as plain text.
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _POLICY = (

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, cast
 
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel, Field
@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from hames.journal.events import ENDED, Event, Kind
 from hames.journal.values import JsonObject
 from hames.runs.following import Follower
+from hames.runs.interface import AT_REST
 from hames.runs.views import describe_event
 from hames.server.dependencies import ThisRequest, VisibleRun
 from hames.server.responses import KEEP_ALIVE, PAGE_BYTES, EventStream, JsonResponse, sse, to_bytes
@@ -39,10 +40,13 @@ async def stream_events(
     run: VisibleRun,
     last_event_id: Annotated[int | None, Header(ge=-1, le=MAX_SEQ)] = None,
     cursor: After = -1,
+    until: Annotated[
+        Literal["end", "rest"], Query(description="With `rest`, also stop when the run needs someone")
+    ] = "end",
 ) -> EventStream:
     """Stream events until the run ends. An event's id is its `seq`. Live output, such as `token`, has no id."""
     watch = ctx.watch()
-    return EventStream(_stream(watch, watch.follow(run, cursor if last_event_id is None else last_event_id)))
+    return EventStream(_stream(watch, watch.follow(run, cursor if last_event_id is None else last_event_id), until))
 
 
 class JournalPage(Page[JournalEvent]):
@@ -69,13 +73,14 @@ def _next_cursor(run: RunRecord, page: list[Event]) -> str | None:
     return str(page[-1].seq) if page and page[-1].seq + 1 < run.next_seq else None
 
 
-async def _stream(watch: Watch, follower: Follower) -> AsyncIterator[bytes]:
-    async for (run, live, _), keep_alive in watch.updates(follower):
-        if live:
-            yield b"".join(sse(each, each["kind"]) for each in live)
-        async for batch in follower.new_events(whole=True):
-            yield b"".join(sse(event, event["kind"], event["seq"]) for event in batch)
-        if run.status in ENDED and run.is_settled:
+async def _stream(watch: Watch, follower: Follower, until: str) -> AsyncIterator[bytes]:
+    async for update, keep_alive in watch.updates(follower):
+        async for batch in follower.events(update, whole=True):
+            yield b"".join(sse(event, event["kind"], cast(int | None, event.get("seq"))) for event in batch)
+        if until == "rest" and await follower.is_at_rest():
+            yield sse({"kind": AT_REST}, AT_REST)
+            return
+        if update.run.status in ENDED and update.run.is_settled:
             return
         if keep_alive:
             yield KEEP_ALIVE

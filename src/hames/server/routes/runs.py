@@ -8,7 +8,7 @@ from fastapi import Body as FromBody
 from pydantic import Field
 
 from hames.runs.views import list_view
-from hames.server.dependencies import Reply, Segment, ThisRequest, VisibleRun
+from hames.server.dependencies import Reply, Segment, TagsInQuery, ThisRequest, VisibleRun
 from hames.server.responses import JsonResponse, page_of
 from hames.server.shapes import Body, Cursor, Label, Page, PageSize, Run, Status
 from hames.store.tables.runs import RunFilter
@@ -22,11 +22,14 @@ class Start(Body):
     message: str | None = Field(None, description="For an agent")
     id: Label | None = Field(None, description="The same id with the same request gives the same run")
     thread: Label | None = Field(None, description="The conversation that this is a turn of")
+    tags: dict[str, str] | None = Field(None, description="To find the run by")
 
 
 @router.post("", response_model=Run)
 async def start_run(ctx: ThisRequest, reply: Reply, start: Start) -> JsonResponse:
-    run = await ctx.runs.start(start.name, start.params, message=start.message, id=start.id, thread=start.thread)
+    run = await ctx.runs.start(
+        start.name, start.params, message=start.message, id=start.id, thread=start.thread, tags=start.tags
+    )
     return await reply(run.id)
 
 
@@ -37,6 +40,7 @@ class RunPage(Page[Run]):
 @router.get("", response_model=RunPage)
 async def list_runs(
     ctx: ThisRequest,
+    tags: TagsInQuery,
     status: Annotated[list[Status] | None, Query()] = None,
     name: Label | None = None,
     user: Label | None = None,
@@ -55,6 +59,7 @@ async def list_runs(
         thread=thread,
         since=_timestamp(since),
         until=_timestamp(until),
+        tags=tags,
         before_uid=cursor,
     )
     runs = await ctx.runs.records(limit + 1, wanted)

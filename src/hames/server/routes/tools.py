@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Body
 
-from hames.server.dependencies import RunReply, Segment, ThisRequest, WaitSeconds
+from hames.server.dependencies import RunReply, Segment, TagsInQuery, ThisRequest, WaitSeconds
 from hames.server.responses import JsonResponse
 from hames.server.shapes import Label, Page, Run
 from hames.tools.contract import BadArguments
@@ -32,6 +32,7 @@ async def get_tool(ctx: ThisRequest, name: Segment) -> JsonResponse:
 async def call_tool(
     ctx: ThisRequest,
     name: Segment,
+    tags: TagsInQuery,
     body: Annotated[dict[str, Any] | None, Body()] = None,
     id: Label | None = None,
     wait_s: WaitSeconds = 60,
@@ -41,7 +42,7 @@ async def call_tool(
     is_wrapped = list(args) == ["args"] and isinstance(args["args"], dict)
     if is_wrapped and "args" not in tool.input_schema.get("properties", ()):
         args = args["args"]
-    run = await reply.view((await ctx.runs.call_tool(name, args, id=id)).id)
+    run = await reply.view((await ctx.runs.call_tool(name, args, id=id, tags=tags)).id)
     # Arguments can fit the schema but not the tool's URL, headers or key. Only the call itself finds that out.
     if run["error"] and run["error"]["code"] == BadArguments.code:
         raise BadArguments(run["error"]["message"])

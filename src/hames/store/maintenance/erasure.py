@@ -45,6 +45,19 @@ async def erase_user(store: Store, tenant: str, user: str) -> int:
     return erased
 
 
+async def erase_thread(store: Store, tenant: str, thread: str) -> int:
+    """Erase a thread with its runs and messages. Returns the number of runs."""
+    turns = f"SELECT {COLUMNS} FROM runs WHERE tenant = $1 AND thread = $2 AND turn IS NOT NULL ORDER BY turn"
+    eraser, erased = await _Eraser.of(store, keeps_outcomes=False), 0
+    while runs := [RunRecord(*row) for row in await store.database.scan(turns, tenant, thread)]:
+        _require_finished(runs)
+        for start in range(0, len(runs), RUNS_PER_COMMIT):
+            erased += await eraser.erase(runs[start : start + RUNS_PER_COMMIT])
+    await store.commits.write(lambda transaction: eraser.delete_empty_thread(transaction, tenant, thread))
+    await eraser.finish()
+    return erased
+
+
 async def prune(store: Store, ended_before: float) -> int:
     """Erase the runs that are past retention. Returns their number."""
     eraser, erased = await _Eraser.of(store, keeps_outcomes=True), 0
@@ -87,7 +100,7 @@ class _Eraser:
         await release_blobs(transaction, tenant, uploader(user))
         threads = await transaction.execute("SELECT id FROM threads WHERE tenant = $1 AND username = $2", tenant, user)
         for (thread,) in threads:
-            await self._delete_empty_thread(transaction, tenant, thread)
+            await self.delete_empty_thread(transaction, tenant, thread)
 
     async def finish(self) -> None:
         await delete_erased_objects(self._store)
@@ -117,10 +130,10 @@ class _Eraser:
             )
             await release_blobs(transaction, run.tenant, keys_of(run))
         if run.thread is not None and run.turn is not None:
-            await self._delete_empty_thread(transaction, run.tenant, run.thread)
+            await self.delete_empty_thread(transaction, run.tenant, run.thread)
         return True
 
-    async def _delete_empty_thread(self, transaction: Transaction, tenant: str, thread: str) -> None:
+    async def delete_empty_thread(self, transaction: Transaction, tenant: str, thread: str) -> None:
         await transaction.execute("SELECT 1 FROM threads WHERE tenant = $1 AND id = $2 FOR UPDATE", tenant, thread)
         if not await transaction.execute(  # A synced run has no turn, and only shares the thread's name.
             "SELECT 1 FROM runs WHERE tenant = $1 AND thread = $2 AND turn IS NOT NULL LIMIT 1", tenant, thread

@@ -21,6 +21,7 @@ from hames.store.tables import threads
 from hames.store.tables.base import Table
 from hames.store.tables.blobs import insert_blobs
 from hames.store.tables.effect_keys import KeyChange, change_key
+from hames.store.tables.tags import index_tags
 
 INSERT_EVENT = "INSERT INTO events VALUES ($1, $2, $3, $4, $5, $6)"
 
@@ -121,6 +122,7 @@ async def _create_all(transaction: Transaction, appends: list[Append]) -> list[R
         known[run.tenant, run.id] = run
         created.append(append)
     await transaction.execute_many(records.INSERT, unthreaded)
+    await index_tags(transaction, (append.run for append in created))
     await _insert_contents(transaction, created)
     return [known[append.run.tenant, append.run.id] for append in appends]
 

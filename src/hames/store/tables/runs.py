@@ -1,8 +1,8 @@
 """Finding runs, and claiming them or taking them from their owner."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from hames.errors import NotFound
@@ -15,7 +15,7 @@ from hames.store.tables.threads import UNFINISHED
 
 # A worker does not need a run's code to cancel it, or to resolve the doubts of a run that has ended.
 _NEEDS_NO_CODE = (
-    "(kind != 'python' OR ended_at IS NOT NULL OR EXISTS "
+    "(ended_at IS NOT NULL OR EXISTS "
     f"(SELECT 1 FROM inbox WHERE run = runs.uid AND number > runs.mail_read AND inbox.kind = '{Kind.CANCEL}'))"
 )
 # This query jumps from tenant to tenant in the index, so it never reads the runs that have ended.
@@ -39,6 +39,7 @@ class RunFilter:
     since: float | None = None
     until: float | None = None
     id_prefix: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
     needs_answer: bool = False
     before_uid: str | None = None  # The last run of the previous page.
 
@@ -85,6 +86,11 @@ class RunTable(Table):
     async def _newest_with(self, status: str | None, wanted: RunFilter, limit: int) -> list[RunRecord]:
         # A thread has few runs, so its index plus a sort is fastest. Appending '' disables the other indexes.
         unindexed = " || ''" if wanted.thread else ""
+        tags = [f"{key}:{value}" for key, value in wanted.tags.items()]
+        source, order = "runs", f"uid{unindexed}"
+        # Otherwise the first tag's index leads. CROSS JOIN keeps SQLite from choosing another.
+        if is_led_by_tag := bool(tags) and not wanted.thread:
+            source, order = "(SELECT tenant AS owning, tag, run FROM run_tags) AS tagged CROSS JOIN runs", "run"
         terms: dict[str, Any] = {
             "tenant = ?": wanted.tenant,
             f"status{unindexed} = ?": status,
@@ -94,23 +100,25 @@ class RunTable(Table):
             "created_at >= ?": wanted.since,
             "created_at < ?": wanted.until,
             f"substr(id, 1, {len(wanted.id_prefix or '')}) = ?": wanted.id_prefix,
-            "uid < ?": wanted.before_uid,
+            "run < ?" if is_led_by_tag else "uid < ?": wanted.before_uid,
+            "uid = run AND owning = $1 AND tag = ?": tags.pop(0) if is_led_by_tag else None,
         }
+        for number, tag in enumerate(tags):
+            has = f"SELECT 1 FROM run_tags t{number} WHERE t{number}.tenant = $1 AND t{number}.run = uid"
+            terms[f"EXISTS ({has} AND t{number}.tag = ?)"] = tag
         given = {term: value for term, value in terms.items() if value is not None}
         where = " AND ".join(term.replace("?", f"${number}") for number, term in enumerate(given, 1))
         if wanted.needs_answer:
             where += " AND needs_answer"
         # The inner query reads only one index, which also holds the columns that it filters by.
-        page = f"SELECT uid FROM runs WHERE {where} ORDER BY uid{unindexed} DESC LIMIT {limit:d}"
+        page = f"SELECT uid FROM {source} WHERE {where} ORDER BY {order} DESC LIMIT {limit:d}"
         rows = await self._database.scan(f"SELECT {COLUMNS} FROM runs WHERE uid IN ({page})", *given.values())
         return [RunRecord(*row) for row in rows]
 
-    async def earlier_turns(self, run: RunRecord, limit: int) -> list[RunRecord]:
-        """The turns before this run on its thread, latest first."""
-        return await self._select(
-            "tenant = $1 AND thread = $2 AND turn < $3 ORDER BY turn DESC LIMIT $4",
-            *(run.tenant, run.thread, run.turn, limit),
-        )
+    async def turns_before(self, tenant: str, thread: str, turn: int, limit: int) -> list[RunRecord]:
+        """The runs of a thread that come before this turn, latest first."""
+        where = "tenant = $1 AND thread = $2 AND turn < $3 ORDER BY turn DESC LIMIT $4"
+        return await self._select(where, tenant, thread, turn, limit)
 
     async def current_turn(self, run: RunRecord) -> RunRecord | None:
         """The first unfinished turn of this run's thread, which a held run waits for."""
@@ -118,13 +126,14 @@ class RunTable(Table):
         return next(iter(await self._select(unfinished, run.tenant, run.thread)), None)
 
     async def due(
-        self, now: float, *, python_names: list[str], limit: int, tenant: str | None = None
+        self, now: float, *, python_names: list[str], has_deps: bool, limit: int, tenant: str | None = None
     ) -> list[RunRecord]:
         """Due runs that have no owner, and that a worker with these Python programs may advance."""
+        deps = "" if has_deps else " AND NOT needs_deps"
         of_tenant, args = ("", []) if tenant is None else ("tenant = $5 AND ", [tenant])
         return await self._select(
             f"{of_tenant}wake_at <= $1 AND owner IS NULL AND format <= $2 "
-            f"AND (name = ANY($3) OR {_NEEDS_NO_CODE}) ORDER BY wake_at LIMIT $4",
+            f"AND ((kind != 'python' OR name = ANY($3)){deps} OR {_NEEDS_NO_CODE}) ORDER BY wake_at LIMIT $4",
             *(now, FORMAT, python_names, limit, *args),
         )
 
@@ -134,7 +143,7 @@ class RunTable(Table):
 
     async def needs_code(self, run: RunRecord) -> bool:
         """Whether only a worker that has the run's Python code can take it further."""
-        if run.kind != "python":
+        if not run.needs_own_code:
             return False
         return not await self._database.read(f"SELECT 1 FROM runs WHERE uid = $1 AND {_NEEDS_NO_CODE}", run.uid)
 

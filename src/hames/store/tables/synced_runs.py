@@ -15,6 +15,7 @@ from hames.store.records import SCHEDULED_ID_PREFIX, RunRecord
 from hames.store.tables.blobs import insert_blobs
 from hames.store.tables.journals import INSERT_EVENT
 from hames.store.tables.runs import RunTable
+from hames.store.tables.tags import index_tags
 
 RUNS_PER_PAGE = 100
 _KEPT_ID_CHARS = 180
@@ -51,6 +52,7 @@ class SyncedRuns:
                 if first_sender != run.synced_by:
                     raise Conflict(f"run {id} was synced by another user")
                 await _extend(transaction, run, events, known_events)
+                await index_tags(transaction, [run])
                 await insert_blobs(transaction, run.tenant, run.uid, blobs)
             return id
 

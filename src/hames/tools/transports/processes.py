@@ -1,7 +1,6 @@
 """Tools that run in their own process (commands and sandboxed Python), and the bubblewrap sandbox around them."""
 
 import asyncio
-import dataclasses
 import inspect
 import itertools
 import os
@@ -23,12 +22,12 @@ from hames.tools.contract import (
     UnusableReply,
     describe_call,
     preparing_to_send,
-    read_files,
     reply_too_large,
 )
 from hames.tools.python import PythonTool
 from hames.tools.transports import sandboxed_python
 from hames.tools.transports.http import json_or_text
+from hames.typed_call import load_files
 
 STDERR_TAIL_BYTES = 2000
 CHUNK_BYTES = 2**16
@@ -77,8 +76,8 @@ class Processes:
 
         async def send(attempt: Attempt, args: JsonObject) -> object:
             with preparing_to_send():
-                values = await read_files(attempt.run, args) if tool.signature.takes_files else args
-            call = dataclasses.asdict(describe_call(attempt.run, spec.name, args))
+                values = await load_files(args, attempt.run.read_file) if tool.signature.takes_files else args
+            call = vars(describe_call(attempt.run, spec.name, args)) | {"deps": None}
             job = {"root": str(root), "module": module, "name": tool.function.__name__, "values": values, "call": call}
             readable = [source.parent, package, *libraries]
             reply = await self._run(attempt, spec, command, source.parent, readable, sandboxed_python.pack(job))

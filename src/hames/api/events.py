@@ -1,0 +1,47 @@
+"""`hames.Event`: a run's journal and live output, as a program reads them."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import cast
+
+from hames.journal.events import Kind
+from hames.journal.values import JsonObject
+from hames.runs.interface import RunEvent
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    kind: str  # A kind of the journal's, or `token`, `reasoning`, `tool_call`, `progress` or `restart`.
+    path: str  # The step that it belongs to.
+    data: JsonObject
+    seq: int | None = None  # Its position in the journal, or None if it is live.
+
+
+async def as_events(stream: AsyncGenerator[RunEvent], *, with_missed_replies: bool) -> AsyncGenerator[Event]:
+    """Before a model step's end, whatever the reader lacks of its text comes as one more token.
+
+    So a reply is whole even if it ended before the reader joined, or was not streamed. Without `with_missed_replies`,
+    only replies of which the reader has heard a part are completed.
+    """
+    heard: dict[str, list[str]] = {}
+    ended: set[str] = set()
+    async with aclosing(stream):
+        async for sent in stream:
+            fields = dict(cast(JsonObject, sent))
+            kind, path = fields.pop("kind"), fields.pop("path")
+            if "seq" not in fields:
+                if kind == "restart":
+                    heard.pop(path, None)
+                elif path in ended:
+                    continue  # Live output from another process can arrive after its step's end was read.
+                elif kind == "token":
+                    heard.setdefault(path, []).append(fields["text"])
+                yield Event(kind, path, fields)
+                continue
+            if kind == Kind.STEP_DONE and fields["data"]["type"] == "model":
+                ended.add(path)
+                text, so_far = fields["data"]["output"]["message"]["content"], "".join(heard.pop(path, ()))
+                if (so_far or with_missed_replies) and text != so_far and text.startswith(so_far):
+                    yield Event("token", path, {"text": text.removeprefix(so_far)})
+            yield Event(kind, path, fields["data"], fields["seq"])
