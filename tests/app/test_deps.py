@@ -140,3 +140,39 @@ async def test_an_agent_with_no_project_takes_a_value():
 def test_a_value_in_place_of_a_function_is_refused(tmp_path):
     with pytest.raises(hames.UsageError, match="RunInfo"):
         hames.Runtime(tmp_path, deps=Deps("token", {}))
+
+
+async def test_a_cancel_does_not_wait_for_a_function_that_hangs(open_runtime):
+    has_begun = asyncio.Event()
+
+    async def hanging(run):
+        has_begun.set()
+        await asyncio.Event().wait()
+
+    async with open_runtime(deps=hanging, clock=MovableClock()) as runtime:
+        run = await runtime.start(order)
+        await has_begun.wait()
+        await run.cancel()
+        assert (await run.settled())["status"] == "cancelled"
+
+
+async def test_a_signal_that_comes_while_they_are_built_is_not_lost(open_runtime):
+    loads, may_finish = asyncio.Queue(), asyncio.Semaphore(1)
+
+    async def slow(run):
+        loads.put_nowait(run.id)
+        await may_finish.acquire()
+
+    @hames.workflow
+    async def both(ctx: hames.Context) -> list[int]:
+        return await ctx.gather(ctx.wait("a"), ctx.wait("b"))
+
+    async with open_runtime(deps=slow) as runtime:
+        await (run := await runtime.start(both)).settled()
+        await run.signal("a", 1)
+        await loads.get(), await loads.get()
+        await run.signal("b", 2)
+        async for event in run.events():
+            if event.kind == "mail.signal" and event.data["name"] == "b":
+                may_finish.release()
+        assert await run.result() == [1, 2]

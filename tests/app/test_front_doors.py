@@ -13,6 +13,7 @@ from fastapi import FastAPI
 
 import hames
 from hames.testing import ScriptedModel
+from support.server import Client
 
 HOLD = "{dag: {name: hold, output: '{{ go }}'}, tasks: [{name: go, type: wait}]}"
 
@@ -138,3 +139,25 @@ def test_a_thread_is_imported_from_a_file_as_users_save_it_and_erased_with_its_u
     assert project.cli("threads", "list", "--json").json == [{"id": "two", "user": "ana"}]
     project.cli("erase", "--all-of", "ana", check=True)
     assert project.cli("threads", "list", "--json").json == []
+
+
+async def test_a_stream_that_is_resumed_in_mid_reply_voids_its_text_and_gets_it_again(project, new_key, serving):
+    has_spoken = asyncio.Event()
+
+    class Stalling:
+        async def complete(self, request):
+            request.on_text("Hello")
+            has_spoken.set()
+            await asyncio.Event().wait()
+
+    key, agent = new_key("root", "admin"), hames.Agent("support", model=hames.Model(provider=Stalling()))
+    async with hames.Runtime(project.folder) as runtime, serving(runtime) as url, Client(url, key) as http:
+        run = await runtime.start(agent.with_args("Hi"))
+        await has_spoken.wait()
+        for after, expected in ((None, ["token"]), (0, ["restart", "token"])):
+            live = []
+            async with http.events({"id": run.id}, after) as events:
+                while "token" not in live:
+                    live += [event["event"]] if (event := await anext(events))["id"] is None else []
+            assert (live, event["data"]["text"]) == (expected, "Hello")
+        await run.cancel()

@@ -191,7 +191,7 @@ class _Agent:
         layout = self._window.lay_out(self._memory)
         return await self._services.models.chat(
             self._turn,
-            "",
+            "",  # With no name of its own, the step has the path of its scope, such as `turn#1`.
             layout.messages,
             model=agent.model,
             tools=self._window.tools,

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Self, TypeVar
 
-from hames.api.session import Request, Session, checked_roles
+from hames.api.session import Session, StartRequest, checked_roles
 from hames.definitions.base import label_of
 from hames.journal.values import require_label
 from hames.runs.connection import Connection, Pool, require_usable
@@ -48,7 +48,7 @@ class Client(Session):
     def _runs(self) -> RemoteRuns:
         return RemoteRuns(Connection(self._pool, self._url, self._key, *self._acting))
 
-    async def _start(self, request: Request, *, is_awaited: bool) -> Started:
+    async def _start(self, request: StartRequest, *, is_awaited: bool) -> Started:
         target, options = request.target, request.options
         if not isinstance(target, str):
             named = target if isinstance(target, PythonWorkflow) else target.spec

@@ -31,12 +31,11 @@ async def as_events(stream: AsyncGenerator[RunEvent], *, with_missed_replies: bo
             fields = dict(cast(JsonObject, sent))
             kind, path = fields.pop("kind"), fields.pop("path")
             if "seq" not in fields:
-                if kind == "restart":
-                    heard.pop(path, None)
-                elif path in ended:
-                    continue  # Live output from another process can arrive after its step's end was read.
-                elif kind == "token":
-                    heard.setdefault(path, []).append(fields["text"])
+                # Live output from another process can arrive after its step's end was read.
+                if path in ended or (kind == "restart" and heard.pop(path, None) is None):
+                    continue
+                if kind != "restart":
+                    heard.setdefault(path, []).append(fields["text"] if kind == "token" else "")
                 yield Event(kind, path, fields)
                 continue
             if kind == Kind.STEP_DONE and fields["data"]["type"] == "model":

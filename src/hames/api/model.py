@@ -17,7 +17,7 @@ from hames.errors import UsageError
 from hames.journal.values import File, Json, JsonObject
 from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope, refuse_in_workflow_body
-from hames.models import provider as pipeline
+from hames.models.provider import ProviderClient
 from hames.services import Services
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class ModelOptions(TypedDict, total=False):
 class Model:
     """Calls on one object share its connections, rate limits and breaker."""
 
-    _stand_in: pipeline.Provider | None = None
+    _stand_in: ProviderClient | None = None
 
     def __init__(
         self, model: str | None = None, *, fallback: "Model | None" = None, **entry: Unpack[ModelOptions]
@@ -178,7 +178,7 @@ def _asking(
     return body
 
 
-def _adapted(own: Any, spec: ModelSpec) -> pipeline.Provider:
+def _adapted(own: Any, spec: ModelSpec) -> ProviderClient:
     if any(base.__module__ == "pydantic_ai.models" for base in type(own).__mro__):
         from hames.models.providers.adapter import Adapter
 

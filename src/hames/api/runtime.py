@@ -13,7 +13,7 @@ from hames.api.blocking import call_blocking
 from hames.api.engines import EnginePerLoop
 from hames.api.handles import RunHandle, Thread
 from hames.api.model import Model
-from hames.api.session import Request, Session, StartOptions, Target, checked_roles
+from hames.api.session import Session, StartOptions, StartRequest, Target, checked_roles
 from hames.clock import Clock
 from hames.errors import UsageError
 from hames.extras import needs_extra
@@ -271,7 +271,7 @@ class _Embedded(Session):
         engine = self._runtime._current_engine()
         return _EmbeddedRuns(engine, self._caller(engine))
 
-    async def _start(self, request: Request, *, is_awaited: bool) -> RunRecord:
+    async def _start(self, request: StartRequest, *, is_awaited: bool) -> RunRecord:
         engine, (target, params, message, options, _) = self._runtime._current_engine(), request
         runs = RunService(engine, self._starter(engine), streams=not is_awaited)
         if isinstance(target, PythonTool):

@@ -25,7 +25,7 @@ class StartOptions(TypedDict, total=False):
     tags: Mapping[str, str] | None  # To find the run by.
 
 
-class Request(NamedTuple):
+class StartRequest(NamedTuple):
     target: Target | PythonTool
     params: Mapping[str, Any] | None
     message: str | None
@@ -35,7 +35,7 @@ class Request(NamedTuple):
 
 def request_for(
     target: object, params: Mapping[str, Any] | None, message: str | None, options: StartOptions
-) -> Request:
+) -> StartRequest:
     refuse_in_workflow_body("Starting a run", "ctx.run, ctx.step, or await the other workflow with this ctx")
     call = target if isinstance(target, TypedCall) else None
     if call and (params is not None or message is not None):
@@ -46,7 +46,7 @@ def request_for(
         hint = "; to call a tool, pass tool.with_args(...)" * isinstance(target, PythonTool)
         raise UsageError(f"{target!r} is not a name, a @hames.workflow function or a hames.Agent{hint}")
     warn_of_listed_message(message)
-    return Request(target, params, message, options, call)
+    return StartRequest(target, params, message, options, call)
 
 
 class Session:
@@ -156,7 +156,7 @@ class Session:
     def _runs(self) -> Runs:
         raise NotImplementedError
 
-    async def _start(self, request: Request, *, is_awaited: bool) -> Started:
+    async def _start(self, request: StartRequest, *, is_awaited: bool) -> Started:
         """`is_awaited` says that the caller waits for the output at once, and so reads no events."""
         raise NotImplementedError
 

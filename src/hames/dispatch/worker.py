@@ -24,7 +24,7 @@ from hames.store.records import RunRecord
 MAX_RETRIABLE_BINDINGS = 1000
 # A run whose workers keep dying is a suspect. The more crashes it has seen, the fewer suspects may run at once, until
 # the run that causes them crashes alone. A suspect is cleared as soon as it finishes a step.
-_SUSPECTS_AT_ONCE = {2: 32}
+_SUSPECTS_AT_ONCE = {2: 32}  # By the number of crashes. With more crashes, a suspect runs alone.
 _CRASHES_TO_SUSPECT = 2
 # With more due runs than this, the oldest may all belong to one tenant, so they are fetched tenant by tenant.
 _FEW_DUE = 64

@@ -4,8 +4,8 @@ import asyncio
 import contextvars
 import logging
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, assert_never
@@ -117,9 +117,11 @@ class Execution:
         """If they cannot be built, the run parks with all its waits as they were, and tries again later."""
         run, cleanup, about = self._run, AsyncExitStack(), {"run": self.record}
         try:
-            async with run.clock.timeout(DEPS_TIMEOUT_S):
+            async with _awaiting_deps(run), run.clock.timeout(DEPS_TIMEOUT_S):
                 self.view.deps = await open_deps(self.view, cleanup)
         except Exception as error:
+            if run.halted:
+                return
             log.warning("could not build the dependencies of run %s", self.record.id, exc_info=error, extra=about)
             reason = f"they took over {DEPS_TIMEOUT_S} s" if type(error) is TimeoutError else repr(error)
             message = f"its dependencies cannot be built, and will be tried again: {shorten(reason, 500)}"
@@ -162,6 +164,23 @@ class Execution:
             await run.await_resolutions(branch, "")
         output = await run.recorder.to_json_off_loop(finish.output, "the run's output")
         return Finish(output, finish.error, finish.stop_reason)
+
+
+@asynccontextmanager
+async def _awaiting_deps(run: ActiveRun) -> AsyncIterator[None]:
+    """Interrupt the block with a `TimeoutError` if the run is cancelled or handed over meanwhile."""
+    async with asyncio.timeout(None) as interruption:
+
+        def interrupt(_: object) -> None:
+            if run.awaits_deps:
+                interruption.reschedule(0)
+
+        run.awaits_deps = True
+        run.on_halt.add_done_callback(interrupt)
+        try:
+            yield
+        finally:
+            run.awaits_deps = False
 
 
 def _before_program(run: ActiveRun) -> None:

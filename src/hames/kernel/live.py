@@ -47,10 +47,11 @@ class LiveChannel:
         for kind, buffer in self._texts.items():
             text = buffer.getvalue()
             for offset in range(0, len(text), CHARS_PER_REPEAT):
-                self._publish_text(kind, offset, text[offset : offset + CHARS_PER_REPEAT])
+                self._publish_text(kind, offset, text[offset : offset + CHARS_PER_REPEAT], is_repeat=True)
 
-    def _publish_text(self, kind: str, offset: int, text: str) -> None:
-        self._publish(kind, {"text": text, "draft": f"{self._origin}.{self._restarts}", "offset": offset})
+    def _publish_text(self, kind: str, offset: int, text: str, *, is_repeat: bool = False) -> None:
+        draft = f"{self._origin}.{self._restarts}"
+        self._publish(kind, {"text": text, "draft": draft, "offset": offset, "is_repeat": is_repeat})
 
     def _publish(self, kind: str, fields: JsonObject) -> None:
         """`before_seq` places it among the journal's events."""

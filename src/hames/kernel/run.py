@@ -40,6 +40,7 @@ class ActiveRun:
         self.takes_changed_variables = False
         self.halted: Halt | None = None
         self.on_halt: asyncio.Future[None] = host.loop.create_future()
+        self.awaits_deps = False  # The program has not begun, but mail must already take effect.
         self.draining = False
         self.held_back = False  # True if a step did not start because the worker is draining.
         self.sending = 0  # The number of effects in flight.
@@ -116,7 +117,7 @@ class ActiveRun:
             self.recorder.record(Kind(letter.kind), "", letter.data).data = dict(letter.data)
             self._mail_read += 1
             self.recorder.pending.mail_read = self._mail_read
-        if self.activity.branches:
+        if self.activity.branches or self.awaits_deps:
             self.act_on_mail()
 
     async def read_mail_if_any(self) -> None:

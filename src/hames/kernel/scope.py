@@ -303,7 +303,8 @@ class Scope:
         run = self._active
         if asked := run.state.requests.get(path) or run.state.scopes.get(path):
             await self._require_same(asked, type, request, tuple(step.itemized) if step else ())
-        await run.order.take_turns(self._branch, path)  # The turn is due even if mail has since withdrawn the request.
+        # A resume repeats the journal's order, even for a request that mail has since withdrawn.
+        await run.order.take_turns(self._branch, path)
         if path not in run.state.outcomes:
             await run.order.catch_up(self._branch)
             # Code that goes on after an interruption, as a `finally` does, must not act while an effect is in doubt.

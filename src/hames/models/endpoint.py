@@ -11,7 +11,7 @@ from hames.kernel.host import Host
 from hames.models.breaker import ModelBreaker
 from hames.models.limits import RateLimiter
 from hames.models.prices import Pricer, find_pricer
-from hames.models.provider import Completion, Dialect, Provider, Request, first_dialect
+from hames.models.provider import Completion, Dialect, ProviderClient, Request, first_dialect
 from hames.models.tokens import estimate, estimate_request
 from hames.slots import FairSlots
 
@@ -20,7 +20,7 @@ FIRST_OUTPUT_GUESS = 256
 
 
 class ModelEndpoint:
-    def __init__(self, host: Host, name: str, spec: ModelSpec, provider: Provider) -> None:
+    def __init__(self, host: Host, name: str, spec: ModelSpec, provider: ProviderClient) -> None:
         self.name = name
         self.spec = spec
         self.provider = provider

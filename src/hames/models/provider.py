@@ -78,7 +78,7 @@ class Completion:
     usd: float | None = None  # Set only if the provider reports a cost.
 
 
-class Provider(Protocol):
+class ProviderClient(Protocol):
     async def prepare(self) -> None:
         """Do slow first-time work, such as loading a model. The call's timeout does not apply."""
 

@@ -12,7 +12,7 @@ from hames.errors import UsageError
 from hames.kernel.host import Host
 from hames.kernel.scope import Scope
 from hames.models.endpoint import ModelEndpoint
-from hames.models.provider import Provider
+from hames.models.provider import ProviderClient
 
 DEFAULT = "default"
 
@@ -21,7 +21,7 @@ class GivenModel(Protocol):
     """A model that is a Python object, not an entry of hames.toml."""
 
     spec: ModelSpec
-    _stand_in: Provider | None  # A scripted model answers in place of the provider that its spec names.
+    _stand_in: ProviderClient | None  # A scripted model answers in place of the provider that its spec names.
 
     @property
     def fallback(self) -> "GivenModel | None": ...
@@ -36,10 +36,10 @@ class ModelRouter:
         self._host = host
         self._folder = folder
         self._specs = dict(entries)
-        self._stand_ins: dict[str, Provider | None] = {}
+        self._stand_ins: dict[str, ProviderClient | None] = {}
         self._endpoints: dict[tuple[str, str], ModelEndpoint] = {}  # Keyed by entry name and model.
         self._generated_names: dict[tuple[str, str, int], str] = {}
-        self._opened: list[Provider] = []
+        self._opened: list[ProviderClient] = []
         self._embedded = EmbeddedModels()
         for name, model in (given or {}).items():
             self._specs[name], self._stand_ins[name] = self._spec_with_fallback(model), model._stand_in
@@ -100,7 +100,7 @@ class ModelRouter:
             self._endpoints[name, spec.model] = ModelEndpoint(self._host, name.partition("#")[0], spec, provider)
         return self._endpoints[name, spec.model]
 
-    def _open(self, spec: ModelSpec) -> Provider:
+    def _open(self, spec: ModelSpec) -> ProviderClient:
         """Providers are imported here, because importing aiohttp alone would slow down every command."""
         if spec.provider in ("openai", "local"):
             from hames.models.providers.chat import ChatClient

@@ -31,7 +31,9 @@ class Update(NamedTuple):
 class LiveQueue:
     """Live output that a follower has yet to read. Each draft's text comes out once, in order and without gaps."""
 
-    def __init__(self, ask_to_repeat: Callable[[], None]) -> None:
+    def __init__(self, ask_to_repeat: Callable[[], None], *, is_resumed: bool) -> None:
+        """A reader that `is_resumed` may have some text from before, so a `restart` precedes text that is repeated."""
+        self._is_resumed = is_resumed
         self.unread: deque[tuple[int, LiveEvent]] = deque(maxlen=MAX_UNREAD_LIVE)
         self._ask_to_repeat = ask_to_repeat
         self._drafts: dict[
@@ -46,7 +48,9 @@ class LiveQueue:
                 self._drafts.pop(path, None)
             self.unread.append((before_seq, cast(LiveEvent, {key: sent[key] for key in sent if key != "before_seq"})))
             return
-        if path in self._drafts and self._drafts[path][0] != sent["draft"]:  # Its worker died, or the step was retried.
+        known = self._drafts.get(path)
+        has_new_draft = known is not None and known[0] != sent["draft"]  # Its worker died, or the step was retried.
+        if has_new_draft or (self._is_resumed and sent["is_repeat"] and not (known and known[1])):
             self.add({"kind": "restart", "path": path, "before_seq": before_seq})
         lengths = self._drafts.setdefault(path, (sent["draft"], Counter()))[1]
         if sent["offset"] > lengths[kind]:
@@ -75,7 +79,7 @@ class Follower:
         self._wants_live = live
         self._next_seq = after_seq + 1
         self._ask_to_repeat = partial(engine.store.notifications.publish, repeat_topic(run.uid))
-        self._queue = LiveQueue(self._ask_to_repeat)
+        self._queue = LiveQueue(self._ask_to_repeat, is_resumed=after_seq >= 0)
         self._live = self._queue.unread
         self._woken = asyncio.Event()
         self._is_stale = True

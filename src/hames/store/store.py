@@ -31,7 +31,7 @@ from hames.store.tables.rollouts import RolloutTable
 from hames.store.tables.runs import RunTable
 from hames.store.tables.shared import SharedValues
 from hames.store.tables.synced_runs import SyncedRuns
-from hames.store.tables.threads import Threads
+from hames.store.tables.threads import ThreadTable
 
 if TYPE_CHECKING:
     from hames.definitions.settings import ArchiveSettings
@@ -56,7 +56,7 @@ class Store:
         self.shared = SharedValues(database, self.commits, clock)
         self.keys = Keys(database, self.commits, clock)
         self.owners = Owners(database, self.commits)
-        self.threads = Threads(database, self.commits)
+        self.threads = ThreadTable(database, self.commits)
         self.evals = EvalTable(database, self.commits)
         self.rollouts = RolloutTable(database, self.commits)
         self.synced_runs = SyncedRuns(self.runs, self.commits)

@@ -332,7 +332,8 @@ class GatedCall:
         step = self._step("tool", delivery.execute)
         step.effect, step.key, step.timeout_s = tool.effect, self._key, timeout_s
         step.retries = policy.retries if retries is None else retries
-        step.check, step.slot = delivery.check, lambda: delivery
+        step.check = delivery.check
+        step.slot = lambda: delivery  # As a context manager, it holds a place among the tool's calls in flight.
         step.reconcile = self._reconcile if policy.reconcile else None
         step.needs_thread, step.output_schema = tool.needs_thread, tool.output_schema
         return step

@@ -6,7 +6,7 @@ import threading
 
 from hames.errors import StoreUnavailable
 from hames.store.drivers.database import Database
-from hames.store.drivers.postgres import Session
+from hames.store.drivers.postgres import OwnConnection
 
 RENEW_TIMEOUT_S = 3
 LEAVE_TIMEOUT_S = 2
@@ -27,7 +27,7 @@ class LeaseLiveness:
 
     def __init__(self, database: Database, url: str) -> None:
         self._database = database
-        self._session = Session(url)
+        self._session = OwnConnection(url)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_in_use = threading.Lock()
 

@@ -109,7 +109,7 @@ def _number(name: str, text: str) -> int:
     return int(text)
 
 
-class Session:
+class OwnConnection:
     """A connection that reconnects on entering `async with`. An outage in the block raises `StoreUnavailable`."""
 
     def __init__(self, url: str, set_up: Callable[[asyncpg.Connection], Awaitable[object]] | None = None) -> None:
@@ -167,10 +167,12 @@ class PostgresDatabase:
     dialect = "postgres"
 
     def __init__(self, url: str) -> None:
-        self._writer = Session(url, self._set_up_writer)
+        self._writer = OwnConnection(url, self._set_up_writer)
         self._writer_key = secrets.randbits(31)
-        self._scanner = Session(url)
-        self._readers = [Session(url, lambda connection: connection.execute(_PREFER_INDEXES)) for _ in range(READERS)]
+        self._scanner = OwnConnection(url)
+        self._readers = [
+            OwnConnection(url, lambda connection: connection.execute(_PREFER_INDEXES)) for _ in range(READERS)
+        ]
         self._idle_readers = list(self._readers)
         self._reader_slots = asyncio.Semaphore(READERS)
         self._scanner_slot = asyncio.Lock()
@@ -262,7 +264,7 @@ async def _fetch(connection: asyncpg.Connection, sql: str, args: Sequence[Any], 
     return list(map(tuple, await connection.fetch(sql, *args, timeout=timeout_s)))
 
 
-async def _read_through_outages(session: Session, sql: str, args: Sequence[Any], timeout_s: float) -> list[Row]:
+async def _read_through_outages(session: OwnConnection, sql: str, args: Sequence[Any], timeout_s: float) -> list[Row]:
     async def read() -> list[Row]:
         async with session as connection:
             return await _fetch(connection, sql, args, timeout_s)

@@ -10,7 +10,7 @@ import asyncpg
 
 from hames.errors import StoreUnavailable
 from hames.journal.values import Json
-from hames.store.drivers.postgres import Session
+from hames.store.drivers.postgres import OwnConnection
 from hames.store.notifications.hub import Notifications
 
 CHANNEL = "hames_hints"
@@ -24,7 +24,7 @@ TIMEOUT_S = 10
 class PostgresChannel:
     def __init__(self, url: str, notifications: Notifications) -> None:
         self._notifications = notifications
-        self._session = Session(url, lambda connection: connection.add_listener(CHANNEL, self._receive))
+        self._session = OwnConnection(url, lambda connection: connection.add_listener(CHANNEL, self._receive))
         self._sender = secrets.token_hex(8)
         self._changed: dict[str, None] = {}
         self._live: list[tuple[str, Json]] = []

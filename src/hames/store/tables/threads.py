@@ -13,7 +13,7 @@ from hames.store.tables.base import Table
 UNFINISHED = "(ended_at IS NULL OR needs_answer)"
 
 
-class Threads(Table):
+class ThreadTable(Table):
     async def page(self, tenant: str, user: str | None, after: str, limit: int) -> list[tuple[str, str]]:
         """The ids and owners of threads, in the order of their ids."""
         of_user, args = ("", []) if user is None else (" AND username = $4", [user])

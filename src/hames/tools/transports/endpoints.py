@@ -22,7 +22,7 @@ from hames.tools.transports.http import HttpClient, HttpRequest, header_value
 _URL_PUNCTUATION = "%/:?#[]@!$&'()*+,;={}"
 
 
-class Place(NamedTuple):
+class ArgumentPlace(NamedTuple):
     where: str  # One of query, header, cookie and body. With body, the argument is the whole body.
     name: str
     style: str | None = None  # For a query: explode, deepObject, json, or the separator between a list's items.
@@ -34,7 +34,9 @@ class HttpEndpoint:
     url: str  # It may contain {placeholders}.
     headers: Mapping[str, Json]  # The values are templates over `args` and `run`.
     encoding: str = "json"  # One of json, form and multipart, or the media type of a body that is sent unchanged.
-    places: Mapping[str, Place] = field(default_factory=dict)  # Other arguments go in the body, or a GET's query.
+    places: Mapping[str, ArgumentPlace] = field(
+        default_factory=dict
+    )  # Other arguments go in the body, or a GET's query.
     bodiless: bool = False  # If no argument is left for the body, send no body rather than an empty one.
 
 
@@ -84,8 +86,8 @@ class _RequestBuilder:
         request.url = self._fixed_url if self._fixed_url and not query else self._url(args, query)
         return request
 
-    def _split_by_place(self, args: JsonObject) -> tuple[dict[str, list[tuple[Place, Json]]], JsonObject]:
-        placed: dict[str, list[tuple[Place, Json]]] = {"query": [], "header": [], "cookie": [], "body": []}
+    def _split_by_place(self, args: JsonObject) -> tuple[dict[str, list[tuple[ArgumentPlace, Json]]], JsonObject]:
+        placed: dict[str, list[tuple[ArgumentPlace, Json]]] = {"query": [], "header": [], "cookie": [], "body": []}
         rest = {}
         for name, value in args.items():
             if place := self._endpoint.places.get(name):
@@ -127,7 +129,9 @@ def _pairs(name: str, value: Json, style: str | None = None) -> Iterator[tuple[s
         yield name, as_text(value) if style == "json" else _joined(value, style or ",")
 
 
-def _placed_headers(headers: list[tuple[Place, Json]], cookies: list[tuple[Place, Json]]) -> dict[str, str]:
+def _placed_headers(
+    headers: list[tuple[ArgumentPlace, Json]], cookies: list[tuple[ArgumentPlace, Json]]
+) -> dict[str, str]:
     placed = {place.name: _joined(value) for place, value in headers if value is not None}
     if pairs := [f"{place.name}={quote(_joined(value), safe='')}" for place, value in cookies if value is not None]:
         placed["Cookie"] = "; ".join(pairs)

@@ -10,7 +10,7 @@ from hames.definitions.schema.checks import schema_mistake
 from hames.definitions.tools import PLACEHOLDER, SAFE_METHODS
 from hames.journal.values import Json, JsonObject
 from hames.tools.contract import FILE_SCHEMA
-from hames.tools.transports.endpoints import HttpEndpoint, Place
+from hames.tools.transports.endpoints import ArgumentPlace, HttpEndpoint
 
 METHODS = ("get", "head", "post", "put", "patch", "delete", "options")
 _ENCODINGS = {"application/x-www-form-urlencoded": "form", "multipart/form-data": "multipart"}
@@ -94,7 +94,7 @@ class _Importer:
         self._headers = headers
         self._properties: JsonObject = {}
         self._schema: JsonObject = {"type": "object", "properties": self._properties, "required": []}
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, ArgumentPlace] = {}
 
     def operation(self, name: str, path: str, base_url: str | None) -> Operation:
         declared = self._declared
@@ -131,7 +131,7 @@ class _Importer:
         schema = holder.get("schema", {})
         self._add(name, schema, parameter.get("description"), where == "path" or parameter.get("required"))
         if where != "path":
-            self._places[name] = Place(where, wire_name, _style(parameter))
+            self._places[name] = ArgumentPlace(where, wire_name, _style(parameter))
 
     def _add_body(self, body: JsonObject) -> str:
         """Add the request body to the arguments, and return its encoding."""
@@ -151,7 +151,7 @@ class _Importer:
             name = "request_body" if "body" in self._properties else "body"
             whole = declared or ({} if is_structured else FILE_SCHEMA)
             self._add(name, whole, body.get("description"), body.get("required"))
-            self._places[name] = Place("body", name)
+            self._places[name] = ArgumentPlace("body", name)
         return encoding
 
     def _add(self, name: str, schema: JsonObject, description: str | None, required: bool | None) -> None:
