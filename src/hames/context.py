@@ -273,7 +273,12 @@ class Context(Generic[Deps_co]):
         deps = self._root.run.deps
         if deps is None or isinstance(argument, str | int | float | None):
             return argument
-        return "<deps>" if argument is deps or any(argument is part for part in _parts_of(deps)) else argument
+        if argument is deps or any(argument is part for part in _parts_of(deps)):
+            return "<deps>"
+        if type(argument) is dict:
+            return {key: self._unless_deps(item) for key, item in argument.items()}
+        is_sequence = type(argument) is list or type(argument) is tuple
+        return [self._unless_deps(item) for item in cast(Sequence[object], argument)] if is_sequence else argument
 
     def _resolve(self, target: Any) -> tuple[Services, str]:
         if isinstance(target, str):

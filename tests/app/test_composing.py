@@ -1,8 +1,13 @@
 """Workflows around conversations and inside agents, and providers of one's own."""
 
 import asyncio
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator, BaseModel
 from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as PydanticTestModel
@@ -164,3 +169,42 @@ async def test_any_pydantic_ai_model_is_a_provider_whether_or_not_it_streams():
         (hames.Model(provider=PydanticTestModel(custom_output_text="a b c")), "a b c"),
     ):
         assert "".join([event.data["text"] async for event in model.stream("Hi") if event.kind == "token"]) == text
+
+
+@dataclass
+class Approved:
+    reason: str
+
+
+@dataclass
+class Rejected:
+    reason: str
+
+
+class Cents(BaseModel):
+    amount: Annotated[int, AfterValidator(lambda dollars: 100 * dollars)]
+
+
+async def test_a_typed_value_that_json_would_change_is_refused_before_any_run(open_runtime):
+    @hames.workflow
+    async def review(ctx: hames.Context) -> list[Approved | Rejected]:
+        return [Rejected("fraud")]
+
+    @hames.tool(effect="once")
+    def act(
+        verdict: Approved | Rejected | None = None, price: Cents | None = None, after: timedelta = timedelta()
+    ) -> str:
+        return f"{verdict} {after}"
+
+    for call in (
+        review.with_args,
+        partial(act.with_args, Rejected("no")),
+        partial(act.with_args, price=Cents(amount=5)),
+    ):
+        with pytest.raises(hames.UsageError, match=r"look alike|would arrive as"):
+            call()
+    async with open_runtime() as runtime:
+        assert (
+            await runtime.run(act.with_args(Approved("ok"), after=timedelta(hours=1)))
+            == "Approved(reason='ok') 1:00:00"
+        )

@@ -30,7 +30,7 @@ def look_up(deps, connection):
 
 @hames.workflow
 async def order(ctx: hames.Context[Deps]) -> list:
-    found = await ctx.step("look", look_up, ctx.deps, connection=ctx.deps.connection, effect="read")
+    found = await ctx.step("look", look_up, [{"nested": ctx.deps}], connection=ctx.deps.connection, effect="read")
     await ctx.wait("go")
     return [found, await ctx.run(pay.with_args())]
 
@@ -140,6 +140,8 @@ async def test_an_agent_with_no_project_takes_a_value():
 def test_a_value_in_place_of_a_function_is_refused(tmp_path):
     with pytest.raises(hames.UsageError, match="RunInfo"):
         hames.Runtime(tmp_path, deps=Deps("token", {}))
+    with pytest.raises(hames.UsageError, match="asynccontextmanager"):
+        hames.deps(contextlib.contextmanager(lambda run: (yield)))
 
 
 async def test_a_cancel_does_not_wait_for_a_function_that_hangs(open_runtime):
@@ -176,3 +178,25 @@ async def test_a_signal_that_comes_while_they_are_built_is_not_lost(open_runtime
             if event.kind == "mail.signal" and event.data["name"] == "b":
                 may_finish.release()
         assert await run.result() == [1, 2]
+
+
+async def test_a_leaked_cancellation_is_a_failure_like_any_other_and_a_hanging_cleanup_is_cut_off(
+    open_runtime, monkeypatch
+):
+    monkeypatch.setattr("hames.kernel.execution.UNWIND_GRACE_S", 0.05)
+    clock, loads = MovableClock(), []
+
+    @contextlib.asynccontextmanager
+    async def troubled(run):
+        loads.append(run.id)
+        if len(loads) == 1:
+            raise asyncio.CancelledError
+        yield Deps("12345", {})
+        await asyncio.Event().wait()
+
+    async with open_runtime(deps=troubled, clock=clock) as runtime:
+        run = await runtime.start(pay.with_args())
+        async for event in run.events():
+            if event.kind == "run.parked":
+                clock.advance(2)
+        assert (await run.result(), len(loads)) == (5, 2)

@@ -122,6 +122,7 @@ def test_cancel_and_retry_take_filters_and_ask_first(project):
     project.cli("retry", "--status", "cancelled", "-y", check=True)
     assert statuses("--tag", "batch=1") == {"a": "waiting", "b": "waiting"}
     assert [project.cli("cancel", *words).returncode for words in ((), ("a", "--name", "hold"))] == [2, 2]
+    assert "twice" in project.cli("cancel", "--tag", "batch=1", "--tag", "batch=2", "--yes").stderr
 
 
 def test_a_thread_is_imported_from_a_file_as_users_save_it_and_erased_with_its_user(project):

@@ -38,6 +38,7 @@ class _BackgroundLoop:
 
 
 _lock = threading.RLock()
+_is_exiting = False
 _background: _BackgroundLoop | None = None
 # A forked child must never close what it inherited, since the parent still uses those files and connections.
 _inherited: list[_BackgroundLoop | None] = []
@@ -46,6 +47,10 @@ _inherited: list[_BackgroundLoop | None] = []
 def call_blocking(work: Callable[[], Coroutine[Any, Any, T]], loop: asyncio.AbstractEventLoop | None = None) -> T:
     """Do `work` on `loop`, or else on the background loop, and block this thread until it is done."""
     global _background
+    if _is_exiting:
+        raise UsageError(
+            "the program is ending, and Python starts no more threads; join yours before the main one ends"
+        )
     if loop is not None:
         return _wait_for(work, loop)
     with _lock:
@@ -76,6 +81,12 @@ def _stop(*, only_if_idle: bool) -> None:
             _background = None
 
 
+def _at_exit() -> None:
+    global _is_exiting
+    _is_exiting = True
+    _stop(only_if_idle=True)
+
+
 def _forget_in_child() -> None:
     global _background, _lock
     _inherited.append(_background)
@@ -86,4 +97,4 @@ def _forget_in_child() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lambda: _stop(only_if_idle=True), after_in_child=_forget_in_child)
 # `atexit` would be too late: by then the thread pools, which closing a store needs, refuse all work.
-threading._register_atexit(lambda: _stop(only_if_idle=True))  # type: ignore[attr-defined]
+threading._register_atexit(_at_exit)  # type: ignore[attr-defined]

@@ -18,11 +18,14 @@ class Event:
     seq: int | None = None  # Its position in the journal, or None if it is live.
 
 
-async def as_events(stream: AsyncGenerator[RunEvent], *, with_missed_replies: bool) -> AsyncGenerator[Event]:
+async def as_events(
+    stream: AsyncGenerator[RunEvent], *, with_missed_replies: bool, is_resumed: bool = False
+) -> AsyncGenerator[Event]:
     """Before a model step's end, whatever the reader lacks of its text comes as one more token.
 
     So a reply is whole even if it ended before the reader joined, or was not streamed. Without `with_missed_replies`,
-    only replies of which the reader has heard a part are completed.
+    only replies of which the reader has heard a part are completed. A reader that `is_resumed` may have text from an
+    earlier stream, so it gets a `restart` before any text that it may have had.
     """
     heard: dict[str, list[str]] = {}
     ended: set[str] = set()
@@ -32,7 +35,7 @@ async def as_events(stream: AsyncGenerator[RunEvent], *, with_missed_replies: bo
             kind, path = fields.pop("kind"), fields.pop("path")
             if "seq" not in fields:
                 # Live output from another process can arrive after its step's end was read.
-                if path in ended or (kind == "restart" and heard.pop(path, None) is None):
+                if path in ended or (kind == "restart" and heard.pop(path, None) is None and not is_resumed):
                     continue
                 if kind != "restart":
                     heard.setdefault(path, []).append(fields["text"] if kind == "token" else "")
@@ -42,5 +45,7 @@ async def as_events(stream: AsyncGenerator[RunEvent], *, with_missed_replies: bo
                 ended.add(path)
                 text, so_far = fields["data"]["output"]["message"]["content"], "".join(heard.pop(path, ()))
                 if (so_far or with_missed_replies) and text != so_far and text.startswith(so_far):
+                    if is_resumed and not so_far:
+                        yield Event("restart", path, {})
                     yield Event("token", path, {"text": text.removeprefix(so_far)})
             yield Event(kind, path, fields["data"], fields["seq"])

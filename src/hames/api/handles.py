@@ -42,7 +42,7 @@ class RunHandle(Generic[Result_co]):
 
     def events(self, after: int = 0) -> AsyncGenerator[Event]:
         """Journal events with a `seq` above `after`, and live output, until the run has ended or needs someone."""
-        return as_events(self._runs().stream(self.id, after), with_missed_replies=self._is_new)
+        return as_events(self._runs().stream(self.id, after), with_missed_replies=self._is_new, is_resumed=after > 0)
 
     async def settled(self) -> JsonObject:
         """The run, once it has ended or needs someone."""

@@ -8,13 +8,15 @@ from hames.cli.files import read_file
 from hames.definitions.schema.checks import field_schema, violations
 from hames.errors import UsageError
 from hames.journal.blobs import to_json_with_files
-from hames.journal.values import File, Json, JsonObject, checked_tags
+from hames.journal.values import File, Json, JsonObject
 
 
 def parse_json(text: str, what: str) -> Json:
     """Parse `text` as JSON or, if it is `@FILE`, the contents of that file."""
     try:
         return _loads(_contents(read_file(Path(text[1:]).expanduser())) if text.startswith("@") else text)
+    except UnicodeError:
+        raise UsageError(f"{what} is not UTF-8; save it in that encoding") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{what} is not JSON: {error}. Text needs its double quotes, as in '\"yes\"'") from None
 
@@ -61,9 +63,3 @@ def _loads(text: str) -> Json:
     value = json.loads(text)
     json.dumps(value, allow_nan=False)  # Python parses NaN and 1e999, but they are not valid JSON values.
     return value
-
-
-def parse_tags(pairs: list[str] | None) -> dict[str, str]:
-    if lacking := [pair for pair in pairs or () if "=" not in pair]:
-        raise UsageError(f"--tag takes K=V, not {lacking[0]!r}")
-    return checked_tags({key: value for key, _, value in (pair.partition("=") for pair in pairs or ())})

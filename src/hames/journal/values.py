@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -161,6 +161,17 @@ def checked_tags(tags: Mapping[str, str] | None) -> dict[str, str]:
             raise UsageError(f"a tag's key may hold neither : nor =, and {key!r} does")
         require_label(value, f"the tag {key}")
     return dict(tags or {})
+
+
+def parse_tags(pairs: Sequence[str] | None, separator: str) -> dict[str, str]:
+    """Tags as a command line or a URL gives them."""
+    tags: dict[str, str] = {}
+    for key, found, value in (pair.partition(separator) for pair in pairs or ()):
+        if not found:
+            raise UsageError(f"a tag is written KEY{separator}VALUE, and {key[:100]!r} is not")
+        if tags.setdefault(key, value) != value:
+            raise UsageError(f"the tag {key[:100]} is given twice, and a run has only one value for it")
+    return checked_tags(tags)
 
 
 def require_label(text: str, what: str) -> str:

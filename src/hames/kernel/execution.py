@@ -24,7 +24,7 @@ from hames.kernel.limits import Budget
 from hames.kernel.order import JournalOrder
 from hames.kernel.run import ActiveRun
 from hames.kernel.scope import Body, Scope
-from hames.kernel.steps import Place
+from hames.kernel.steps import Place, is_being_cancelled
 from hames.kernel.view import RunView
 from hames.retries import pause_in_outage_s
 from hames.store.records import RunRecord
@@ -119,7 +119,9 @@ class Execution:
         try:
             async with _awaiting_deps(run), run.clock.timeout(DEPS_TIMEOUT_S):
                 self.view.deps = await open_deps(self.view, cleanup)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if is_being_cancelled():
+                raise
             if run.halted:
                 return
             log.warning("could not build the dependencies of run %s", self.record.id, exc_info=error, extra=about)
@@ -134,8 +136,11 @@ class Execution:
                 await self._run_program()
         finally:
             try:
-                await cleanup.aclose()
-            except Exception:
+                async with asyncio.timeout(UNWIND_GRACE_S):
+                    await cleanup.aclose()
+            except (Exception, asyncio.CancelledError):
+                if is_being_cancelled():
+                    raise
                 log.exception("could not close the dependencies of run %s", self.record.id, extra=about)
 
     async def _run_program(self) -> None:

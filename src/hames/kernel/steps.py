@@ -240,8 +240,7 @@ async def working(attempt: Attempt, work: Awaitable[T]) -> T:
     except SystemExit as error:
         raise RuntimeError(f"the step called exit({error.code!r})") from error
     except asyncio.CancelledError as error:
-        task = asyncio.current_task()
-        if place.run.halted or task is None or task.cancelling():
+        if place.run.halted or is_being_cancelled():
             raise
         # Nobody cancelled this step. Its code awaited a task of its own that was cancelled.
         raise RuntimeError(f"the function raised {error!r}") from error
@@ -254,6 +253,12 @@ async def working(attempt: Attempt, work: Awaitable[T]) -> T:
             attempt._live = None
         current_attempt.reset(token)
         attempt.took_s += place.run.clock.now() - started_at
+
+
+def is_being_cancelled() -> bool:
+    """Whether this task was told to stop. A `CancelledError` may also just have leaked from a task that it awaited."""
+    task = asyncio.current_task()
+    return task is None or task.cancelling() > 0
 
 
 async def accept(attempt: Attempt, step: Step, returned: object) -> Json:

@@ -33,8 +33,8 @@ R = TypeVar("R", bound=Awaitable[object] | AbstractAsyncContextManager[object])
 class DepsFunction(Generic[R_co]):
     def __init__(self, function: Callable[[RunInfo], R_co]) -> None:
         inner = inspect.unwrap(function) if callable(function) else None
-        if inspect.isasyncgenfunction(function):
-            raise UsageError("a deps function that yields needs @contextlib.asynccontextmanager", code="bad_definition")
+        if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(inner):
+            raise UsageError("a deps function that yields must be an @asynccontextmanager", code="bad_definition")
         try:
             inspect.signature(function).bind(None)
         except TypeError:

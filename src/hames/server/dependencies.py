@@ -10,8 +10,7 @@ from fastapi.dependencies.models import Dependant
 from pydantic import AfterValidator
 
 from hames.definitions.wording import unknown
-from hames.errors import UsageError
-from hames.journal.values import JsonObject, checked_tags
+from hames.journal.values import JsonObject, parse_tags
 from hames.runs.caller import Caller
 from hames.runs.service import RunService
 from hames.runs.views import view
@@ -102,9 +101,7 @@ async def _visible_run(ctx: ThisRequest, id: Segment) -> RunRecord:
 async def _tags(
     tag: Annotated[list[str] | None, Query(description="KEY:VALUE; may be repeated")] = None,
 ) -> dict[str, str]:
-    if lacking := [pair for pair in tag or () if ":" not in pair]:
-        raise UsageError(f"a tag is written KEY:VALUE, and {lacking[0][:100]!r} is not")
-    return checked_tags({key: value for key, _, value in (pair.partition(":") for pair in tag or ())})
+    return parse_tags(tag, ":")
 
 
 TagsInQuery = Annotated[dict[str, str], Depends(_tags)]

@@ -7,7 +7,6 @@ import typing
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from types import SimpleNamespace
 from typing import Any, Literal, ParamSpec, TypedDict, Unpack, cast, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
@@ -34,7 +33,7 @@ from hames.tools.contract import (
 )
 from hames.tools.hooks import Function
 from hames.tools.with_args import WithArgs
-from hames.typed_call import TypedCall, load_files
+from hames.typed_call import TypedCall, as_argument, load_files, result_type_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -197,13 +196,13 @@ class Signature:
         positional = dict(zip(names, args, strict=False))
         if len(args) > len(names) or positional.keys() & kwargs.keys():
             raise UsageError(f"{name} takes ({', '.join(names)}), each at most once", code="bad_arguments")
-        holder = SimpleNamespace(__annotations__={"return": function.__annotations__.get("return", Any)})
-        try:
-            hints = typing.get_type_hints(holder, inspect.unwrap(function).__globals__, include_extras=True)
-            return TypedCall(target, positional | kwargs, result_type=TypeAdapter(hints["return"]))
-        except (NameError, PydanticUserError) as error:
-            reason = str(error).partition(". ")[0]
-            raise UsageError(f"the return type of {name} has no JSON form: {reason}", code="bad_definition") from None
+        given = positional | kwargs
+        for field, parameter in self._names.items():
+            if parameter in given:
+                given[parameter] = as_argument(
+                    given[parameter], self._arguments.model_fields[field].annotation, parameter
+                )
+        return TypedCall(target, given, result_type=result_type_of(function))
 
     def check_result(self, result: object) -> object:
         try:

@@ -15,8 +15,8 @@ from hames.cli.command import (
     client_command,
 )
 from hames.cli.following import steer_and_follow
-from hames.cli.values import parse_tags
 from hames.journal.events import PARKED
+from hames.journal.values import parse_tags
 from hames.runs.interface import Wanted
 
 
@@ -33,7 +33,7 @@ async def main(
     tag: TagOption = None,
     yes: YesOption = False,
 ) -> int:
-    wanted = Wanted(status or (), name, None, thread, parse_tags(tag))
+    wanted = Wanted(status or (), name, None, thread, parse_tags(tag, "="))
     if is_bulk(run, wanted):
         unended = ("queued", "running", *PARKED)
         return await steer_all(call, "Cancel", wanted, unended, lambda runs, id: runs.cancel(id, force=force), yes=yes)

@@ -7,10 +7,9 @@ import typer
 
 from hames.cli.command import Invocation, NameOption, StatusOption, TagOption, ThreadOption, client_command
 from hames.cli.terminal import table
-from hames.cli.values import parse_tags
 from hames.definitions.wording import unknown
 from hames.errors import Forbidden, UsageError
-from hames.journal.values import JsonObject
+from hames.journal.values import JsonObject, parse_tags
 from hames.runs.interface import STATUSES
 
 
@@ -29,7 +28,7 @@ async def main(
     async def seen_by(viewer: Invocation) -> list[JsonObject]:
         async with viewer.runs() as runs:
             return await runs.newest(
-                limit, statuses=status or (), name=name, thread=thread, user=call.user, tags=parse_tags(tag)
+                limit, statuses=status or (), name=name, thread=thread, user=call.user, tags=parse_tags(tag, "=")
             )
 
     try:

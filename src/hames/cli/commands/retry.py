@@ -16,7 +16,7 @@ from hames.cli.command import (
     client_command,
 )
 from hames.cli.following import steer_and_follow
-from hames.cli.values import parse_tags
+from hames.journal.values import parse_tags
 from hames.runs.interface import Wanted
 
 
@@ -33,7 +33,7 @@ async def main(
     tag: TagOption = None,
     yes: YesOption = False,
 ) -> int:
-    wanted = Wanted(status or (), name, None, thread, parse_tags(tag))
+    wanted = Wanted(status or (), name, None, thread, parse_tags(tag, "="))
     if is_bulk(run, wanted):
         return await steer_all(call, "Retry", wanted, ["failed"], lambda runs, id: runs.retry(id), yes=yes)
     return await steer_and_follow(call, run or "", lambda runs: runs.retry(run or ""), out)

@@ -6,7 +6,8 @@ import typer
 
 from hames.cli.command import IdOption, Invocation, OutOption, ParamOption, TagOption, client_command
 from hames.cli.following import act_and_follow
-from hames.cli.values import parse_params, parse_tags
+from hames.cli.values import parse_params
+from hames.journal.values import parse_tags
 from hames.runs.interface import Runs
 
 
@@ -25,7 +26,9 @@ async def main(
 ) -> int:
     async def start(runs: Runs) -> str:
         values = parse_params(pairs or [], params, await runs.params_schema(name) if pairs else None)
-        run = await runs.start(name, values, message=message, id=id, thread=thread, tags=parse_tags(tag), detach=detach)
+        run = await runs.start(
+            name, values, message=message, id=id, thread=thread, tags=parse_tags(tag, "="), detach=detach
+        )
         if not detach:
             call.terminal.note(f"Run {run.id} of {run.name}", "bold")
         return run.id

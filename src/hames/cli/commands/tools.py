@@ -7,8 +7,8 @@ import typer
 from hames.cli.command import IdOption, Invocation, OutOption, TagOption, client_command, command
 from hames.cli.following import act_and_follow
 from hames.cli.terminal import one_line, table
-from hames.cli.values import parse_params, parse_tags
-from hames.journal.values import Json, JsonObject
+from hames.cli.values import parse_params
+from hames.journal.values import Json, JsonObject, parse_tags
 from hames.runs.interface import Runs
 
 app = typer.Typer()
@@ -43,7 +43,7 @@ async def call_tool(
 
     async def start(runs: Runs) -> str:
         args = parse_params(pairs or [], params, await runs.tool_schema(name) if pairs else None)
-        return (await runs.call_tool(name, args, id=id, tags=parse_tags(tag))).id
+        return (await runs.call_tool(name, args, id=id, tags=parse_tags(tag, "="))).id
 
     return await act_and_follow(call, start, out, starts=True)
 
