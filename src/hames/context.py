@@ -20,7 +20,7 @@ from hames.errors import UsageError
 from hames.journal import paths
 from hames.journal.values import File, Json, JsonObject, to_json
 from hames.kernel.scope import Scope, current_scope
-from hames.kernel.steps import Attempt, Step
+from hames.kernel.steps import Attempt, Step, is_async
 from hames.models.outputs import output_type
 from hames.models.router import GivenModel
 from hames.services import Services
@@ -96,7 +96,7 @@ class Context(Generic[Deps_co]):
             return attempt.call(function, *args, **kwargs)
 
         step = Step("function", request, execute, effect, _timeout_s(timeout), retries)
-        step.needs_thread = not inspect.iscoroutinefunction(function)
+        step.needs_thread = not is_async(function)
         return await self._scope.step(_step_name(name), step)
 
     async def run(self, call: TypedCall[T]) -> T:

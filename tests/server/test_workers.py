@@ -55,7 +55,7 @@ async def test_a_tenant_at_its_limit_leaves_room_for_others(tmp_path):
         await flood(rig, held, "loud", 100)
         await flood(rig, held, "quiet", 2)
         assert sorted([await held.entered.get() for _ in range(5)]) == ["loud"] * 3 + ["quiet"] * 2
-        assert await rig.store.runs.count_queued("loud", 1000) == 97
+        assert await rig.store.runs.count("loud", "queued", 1000) == 97
         for _ in range(102):
             held.let_go.release()
         assert [await held.entered.get() for _ in range(97)] == ["loud"] * 97

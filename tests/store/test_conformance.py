@@ -228,7 +228,7 @@ async def test_lists_filter_and_page_within_a_tenant(rig):
     assert await names(statuses=["queued"], since=0.0, user=ME.user) == "cb"
     assert await names(before_uid=runs[1].uid) == await names(name="a") == await names(id_prefix="id-a") == "a"
     assert await rig.store.runs.tenants_with_due(rig.clock.now()) == ["default", "other"]
-    assert await rig.store.runs.count_queued(ME.tenant, 2) == 2
+    assert await rig.store.runs.count(ME.tenant, "queued", 2) == 2
 
 
 async def test_files_and_keys_are_scoped_to_their_owners(rig):

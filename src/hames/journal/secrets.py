@@ -92,6 +92,8 @@ class Secrets:
 
     def mask(self, record: JsonObject) -> JsonObject:
         """Return the form in which an event's data, or a record of the same shape, is stored."""
+        if not self.may_change(encode(record)):
+            return record
         masked, marker = dict(record), dict[str, JsonObject]()
         for field in record.keys() - _CONTROL_FIELDS:
             if self._may_hold(encoded := encode(record[field])):

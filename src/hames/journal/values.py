@@ -117,6 +117,8 @@ def to_json(value: object, field: str = "value", otherwise: Callable[[object, st
     """Copy `value` as it would read back from a journal. `otherwise` converts each part that has no JSON form."""
     if value is None or type(value) is bool or (type(value) is str and len(value) < _SURELY_SMALL_CHARS):
         return value
+    if type(value) is int and value.bit_length() < 64:
+        return value
     try:
         plain = _copy_plain(value)
     except pydantic_core.ValidationError:
@@ -128,6 +130,8 @@ def to_json(value: object, field: str = "value", otherwise: Callable[[object, st
 
 def require_shallow(value: Json, field: str) -> None:
     """Refuse a value from outside that is nested too deeply to fit inside Hames's own records."""
+    if type(value) is not dict and type(value) is not list:
+        return
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         if not (containers := [each for each in level if type(each) in (dict, list)]):
@@ -154,13 +158,15 @@ def is_label(text: object) -> bool:
 
 def checked_tags(tags: Mapping[str, str] | None) -> dict[str, str]:
     """Keys hold no `:` or `=`, since URLs and command lines put those between a key and its value."""
-    if not isinstance(tags, Mapping | None) or len(tags or ()) > MAX_TAGS:
+    if tags is None:
+        return {}
+    if not isinstance(tags, Mapping) or len(tags) > MAX_TAGS:
         raise UsageError(f"tags must be a mapping of at most {MAX_TAGS} keys to text")
-    for key, value in (tags or {}).items():
+    for key, value in tags.items():
         if not {":", "="}.isdisjoint(require_label(key, "a tag's key")):
             raise UsageError(f"a tag's key may hold neither : nor =, and {key!r} does")
         require_label(value, f"the tag {key}")
-    return dict(tags or {})
+    return dict(tags)
 
 
 def parse_tags(pairs: Sequence[str] | None, separator: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, TypeAlias, TypeVar, Unpack, cast
 
 from hames.definitions.base import Effect
@@ -109,7 +110,7 @@ class Attempt:
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a user's function, sync or async, without blocking the event loop."""
         try:
-            if inspect.iscoroutinefunction(function):
+            if is_async(function):
                 return await function(*args, **kwargs)
             result = await self.in_thread(functools.partial(function, *args, **kwargs))
             return await result if inspect.isawaitable(result) else result
@@ -253,6 +254,12 @@ async def working(attempt: Attempt, work: Awaitable[T]) -> T:
             attempt._live = None
         current_attempt.reset(token)
         attempt.took_s += place.run.clock.now() - started_at
+
+
+def is_async(function: Callable[..., object]) -> bool:
+    """As `inspect.iscoroutinefunction`, which is slow enough to show in the cost of a step."""
+    is_plainly = type(function) is FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE
+    return bool(is_plainly) or inspect.iscoroutinefunction(function)
 
 
 def is_being_cancelled() -> bool:

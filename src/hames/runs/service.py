@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 from typing import TypeAlias, cast
 
@@ -342,7 +342,9 @@ class RunService:
         return await self._store_run(new, detach=detach)
 
     async def _store_run(self, new: starting.NewRun, *, detach: bool = False) -> RunRecord:
-        async with self._admit(self.caller.tenant, new.id) if self._admit else nullcontext():
+        if self._admit is None:
+            return await starting.create_run(self.engine, new, detach=detach)
+        async with self._admit(self.caller.tenant, new.id):
             return await starting.create_run(self.engine, new, detach=detach)
 
     async def _handed_in(self, value: object, what: str) -> Json:

@@ -1,7 +1,6 @@
 """Builds the program that the kernel advances for a stored run, from the definitions that the run started with."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
 from hames.definitions.base import label_of
 from hames.definitions.settings import Settings
@@ -34,13 +33,18 @@ class ProgramLoader:
 
     async def load(self, run: RunRecord, started: JsonObject, bound: object, *, has_code: bool) -> Program:
         catalog = await self._catalogs.of_snapshot(run.snapshot)
-        program = Program(None, catalog.secrets, stop_reason_if_cancelled=stop_reason_if_cancelled(run, started))
+        stop_reason = stop_reason_if_cancelled(run, started)
         if not has_code:
-            return program
+            return Program(None, catalog.secrets, stop_reason_if_cancelled=stop_reason)
         runnable = bound if isinstance(bound, Runnable) else _runnable_of(run, catalog)
-        body = body_of(runnable, catalog.for_run(started).services)
-        deps, grants = self._catalogs.objects.deps, await self._grants(started)
-        program = replace(program, body=body, grants=grants, open_deps=deps.open if deps else None)
+        deps = self._catalogs.objects.deps
+        program = Program(
+            body_of(runnable, catalog.for_run(started).services),
+            catalog.secrets,
+            await self._grants(started),
+            stop_reason_if_cancelled=stop_reason,
+            open_deps=deps.open if deps else None,
+        )
         return with_interceptor(program, started)
 
     async def secrets_of(self, run: RunRecord) -> Secrets:

@@ -30,7 +30,7 @@ class BackPressure:
         # Count the starts that are not yet stored too, or a burst of requests would all pass the limit together.
         not_yet_stored = self._starting.by_tenant[tenant]
         with _holding(self._starting, tenant):
-            is_full = await runs.count_queued(tenant, limit) + not_yet_stored >= limit
+            is_full = await runs.count(tenant, "queued", limit) + not_yet_stored >= limit
             if is_full and not (id and await runs.find(tenant, id)):
                 raise Full(f"this tenant has {limit:,} runs queued, which is the limit")
             yield

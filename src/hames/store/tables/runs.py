@@ -13,6 +13,7 @@ from hames.store.records import COLUMNS, RunRecord
 from hames.store.tables.base import Table
 from hames.store.tables.threads import UNFINISHED
 
+_FEW_RUNS = 2000
 # A worker does not need a run's code to cancel it, or to resolve the doubts of a run that has ended.
 _NEEDS_NO_CODE = (
     "(ended_at IS NOT NULL OR EXISTS "
@@ -88,8 +89,11 @@ class RunTable(Table):
         unindexed = " || ''" if wanted.thread else ""
         tags = [f"{key}:{value}" for key, value in wanted.tags.items()]
         source, order = "runs", f"uid{unindexed}"
-        # Otherwise the first tag's index leads. CROSS JOIN keeps SQLite from choosing another.
-        if is_led_by_tag := bool(tags) and not wanted.thread:
+        # Otherwise the first tag's index leads, unless few runs have the status. CROSS JOIN holds SQLite to that order.
+        is_led_by_tag = bool(tags) and not wanted.thread
+        if is_led_by_tag and status:
+            is_led_by_tag = await self.count(wanted.tenant, status, _FEW_RUNS) == _FEW_RUNS
+        if is_led_by_tag:
             source, order = "(SELECT tenant AS owning, tag, run FROM run_tags) AS tagged CROSS JOIN runs", "run"
         terms: dict[str, Any] = {
             "tenant = ?": wanted.tenant,
@@ -158,10 +162,10 @@ class RunTable(Table):
             now,
         )
 
-    async def count_queued(self, tenant: str, at_most: int) -> int:
+    async def count(self, tenant: str, status: str, at_most: int) -> int:
         [(count,)] = await self._database.read(
-            "SELECT COUNT(*) FROM (SELECT 1 FROM runs WHERE tenant = $1 AND status = 'queued' LIMIT $2) AS queued",
-            *(tenant, at_most),
+            "SELECT COUNT(*) FROM (SELECT 1 FROM runs WHERE tenant = $1 AND status = $2 LIMIT $3) AS found",
+            *(tenant, status, at_most),
         )
         return int(count)
 
