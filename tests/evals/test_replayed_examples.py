@@ -2,6 +2,7 @@
 
 import io
 import json
+import runpy
 import socket
 import wave
 
@@ -9,6 +10,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+import hames
 from hames.cli.examples import examples, find_example
 from hames.journal.values import File
 from hames.runs.recordings import recording_of
@@ -70,6 +72,22 @@ async def parts_desk(project):
         return await project.run("parts_desk", files)
 
 
+async def web_support(project):
+    app = runpy.run_path(str(project.folder / "app.py"))
+    models = {"default": ScriptedModel(call("my_orders"), call("refund", order="A17"), "Refunded")}
+    async with hames.Runtime(project.folder, include=[app["support"]], models=models, deps=app["load_deps"]) as runtime:
+        run = await runtime.acting_as("ana", ["customer"]).start("support", message="Refund my kettle")
+        await run.settled()
+        await run.approve()
+        await run.result()
+        return await run.show()
+
+
+def agents_in_code(folder):
+    app = folder / "app.py"
+    return [runpy.run_path(str(app))["support"]] if app.exists() else []
+
+
 # How each is run, and some words of one of its prompts.
 EXAMPLES = {
     "sales_report": (sales_report, "workflows/sales_report.toml", "Copy the time"),
@@ -77,6 +95,7 @@ EXAMPLES = {
     "refund_support": (refund_support, "agents/support.toml", "a shop's support"),
     "supplier_contracts": (supplier_contracts, "agents/contracts.toml", "You handle"),
     "parts_desk": (parts_desk, "workflows/parts_desk.toml", "the part number"),
+    "web_support": (web_support, "app.py", "Help the customer with"),
 }
 
 
@@ -94,10 +113,10 @@ async def test_it_replays_offline_and_one_changed_word_is_shown(project, name, t
     connections = []
     monkeypatch.setattr(socket.socket, "connect", lambda _, address: connections.append(address))
     find_example(name).copy_to(elsewhere := tmp_path / "elsewhere")
-    assert replay(file, elsewhere, strict=True) == run["output"]
+    assert replay(file, elsewhere, strict=True, include=agents_in_code(elsewhere)) == run["output"]
     (elsewhere / definition).write_text(
         (elsewhere / definition).read_text().replace(words, words.replace(word, "giraffe"))
     )
     with pytest.raises(AssertionError, match=rf"\[-{word}-\]\{{\+giraffe\+\}}"):
-        replay(file, elsewhere)
-    assert connections == [] and not list(elsewhere.glob("outbox/*"))
+        replay(file, elsewhere, include=agents_in_code(elsewhere))
+    assert connections == [] and not list(elsewhere.glob("outbox/*")) and not (elsewhere / "refunds.log").exists()

@@ -200,7 +200,7 @@ async def test_every_example_loads_without_a_warning_and_says_what_to_try(projec
     example = find_example(name)
     example.copy_to(project.folder)
     assert not (await (await project.engine()).catalog()).warnings
-    assert example.summary and any("hames" in line for line in example.first_commands)
+    assert example.summary and any("hames" in line or "uvicorn" in line for line in example.first_commands)
 
 
 @pytest.mark.parametrize(
