@@ -49,7 +49,8 @@ class Adapter:
             raise
         except Exception as error:  # Each SDK raises its own errors for a reply that it cannot read.
             # This is how a pydantic-ai model says that it cannot stream. The request is then made without a stream.
-            request.ignored_stream = bool(request.live) and isinstance(error, NotImplementedError | AssertionError)
+            if self._is_given and request.live and isinstance(error, NotImplementedError | AssertionError):
+                request.ignored_stream = True
             raise self._failure(error, request) from None
         finally:
             current_request.reset(token)
