@@ -92,7 +92,7 @@ class Secrets:
 
     def mask(self, record: JsonObject) -> JsonObject:
         """Return the form in which an event's data, or a record of the same shape, is stored."""
-        if not self.may_change(encode(record)):
+        if not self.may_change(body := encode(record)):
             return record
         masked, marker = dict(record), dict[str, JsonObject]()
         for field in record.keys() - _CONTROL_FIELDS:
@@ -100,7 +100,7 @@ class Secrets:
                 masked[field], names = self._mask_field(field, record[field], has_lookalikes=b"${" in encoded)
                 marker |= {field: {name: self._fingerprint(name) for name in sorted(names)}} if names else {}
         # An empty marker distinguishes this record from format 1, where any `${NAME}` may be a masked secret.
-        return masked | {MARKER: dict(sorted(marker.items()))} if marker or b"${" in encode(record) else record
+        return masked | {MARKER: dict(sorted(marker.items()))} if marker or b"${" in body else record
 
     def unmask(self, record: JsonObject, *, even_changed: bool = False) -> JsonObject:
         """The inverse of `mask`. A variable whose value has changed stays `${NAME}`, unless `even_changed` is set."""
