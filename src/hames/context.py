@@ -18,7 +18,7 @@ from hames.definitions.templates.render import off_loop, render_text
 from hames.definitions.tools import NamedTool
 from hames.errors import UsageError
 from hames.journal import paths
-from hames.journal.values import File, Json, JsonObject, to_json
+from hames.journal.values import File, Json, JsonObject, is_plain_scalar, to_json
 from hames.kernel.scope import Scope, current_scope
 from hames.kernel.steps import Attempt, Step, is_async
 from hames.models.outputs import output_type
@@ -88,7 +88,9 @@ class Context(Generic[Deps_co]):
             raise UsageError(f"the effect of step {name!r} must be read, idempotent or once, not {effect!r}")
         if not callable(function):
             raise UsageError(f"step {name!r} needs a function and its arguments, not the result of calling one")
-        request: JsonObject = {"args": [_as_json(self._unless_deps(arg)) for arg in args]}
+        request: JsonObject = {
+            "args": [arg if is_plain_scalar(arg) else _as_json(self._unless_deps(arg)) for arg in args]
+        }
         if kwargs:
             request["kwargs"] = _as_json({key: self._unless_deps(value) for key, value in kwargs.items()})
 

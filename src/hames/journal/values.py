@@ -113,11 +113,16 @@ def refuse(value: object, field: str) -> Json:
     raise BadValue(f"{field} is a {type(value).__name__}, which cannot be stored as JSON")
 
 
+def is_plain_scalar(value: object) -> bool:
+    """Whether the value is its own JSON form, and needs no copy or check. Most steps' arguments and outputs are."""
+    if type(value) is int:
+        return value.bit_length() < 64
+    return value is None or type(value) is bool or (type(value) is str and len(value) < _SURELY_SMALL_CHARS)
+
+
 def to_json(value: object, field: str = "value", otherwise: Callable[[object, str], Json] = refuse) -> Json:
     """Copy `value` as it would read back from a journal. `otherwise` converts each part that has no JSON form."""
-    if value is None or type(value) is bool or (type(value) is str and len(value) < _SURELY_SMALL_CHARS):
-        return value
-    if type(value) is int and value.bit_length() < 64:
+    if is_plain_scalar(value):
         return value
     try:
         plain = _copy_plain(value)

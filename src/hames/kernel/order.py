@@ -16,6 +16,14 @@ from hames.kernel.branches import Branch
 class JournalOrder:
     def __init__(self, state: RunState) -> None:
         self._turns: dict[str, list[int]] = {}
+        self._effects: set[str] = set()
+        self._upcoming: deque[int] = deque()
+        self._queued: dict[int, Branch[Any]] = {}
+        self._after_last: dict[Branch[Any], None] = {}
+        if state.requests or state.outcomes:  # A new run has nothing to replay.
+            self._collect_turns(state)
+
+    def _collect_turns(self, state: RunState) -> None:
         recorded = [
             *state.effects.items(),
             *((path, event.seq) for path, event in state.intents.items() if path not in state.effects),
@@ -27,8 +35,11 @@ class JournalOrder:
                 self._turns.setdefault(path, []).append(seq)
         self._effects = {path for path in state.effects if path in self._turns}
         self._upcoming = deque(sorted(seq for turns in self._turns.values() for seq in turns))
-        self._queued: dict[int, Branch[Any]] = {}
-        self._after_last: dict[Branch[Any], None] = {}
+
+    @property
+    def is_caught_up(self) -> bool:
+        """Whether every recorded turn has been taken, so that a step has nothing to wait for."""
+        return not (self._turns or self._upcoming)
 
     def has_history_in(self, scope: str) -> bool:
         """Whether an earlier execution got further in this scope than this execution has."""

@@ -170,7 +170,8 @@ class ActiveRun:
         for mail in self.state.mail.values():
             if blobs.REFERENCES in mail.data:
                 mail.data = await self.recorder.load(mail, *mail.data.keys() - {blobs.REFERENCES}, "data")
-        await self._restore_mail_of_format_1()
+        if self.state.mail:
+            await self._restore_mail_of_format_1()
 
     async def _restore_mail_of_format_1(self) -> None:
         """Format 1 masked mail in a way that cannot be undone. The inbox still has it as it was sent."""

@@ -304,9 +304,11 @@ class Scope:
         if asked := run.state.requests.get(path) or run.state.scopes.get(path):
             await self._require_same(asked, type, request, tuple(step.itemized) if step else ())
         # A resume repeats the journal's order, even for a request that mail has since withdrawn.
-        await run.order.take_turns(self._branch, path)
+        if not run.order.is_caught_up:
+            await run.order.take_turns(self._branch, path)
+            if path not in run.state.outcomes:
+                await run.order.catch_up(self._branch)
         if path not in run.state.outcomes:
-            await run.order.catch_up(self._branch)
             # Code that goes on after an interruption, as a `finally` does, must not act while an effect is in doubt.
             while self._branch.abandoned:
                 if (abandoned := self._branch.abandoned.pop()) != path:

@@ -17,7 +17,7 @@ from hames.errors import HamesError, OutcomeUnknown, StepError
 from hames.journal.events import Kind, as_step_error, error_to_json
 from hames.journal.payloads import Ending, StepEnded
 from hames.journal.secrets import shorten
-from hames.journal.values import NO_USAGE, Json, JsonObject, Usage, require_shallow, to_json
+from hames.journal.values import NO_USAGE, Json, JsonObject, Usage, is_plain_scalar, require_shallow, to_json
 from hames.kernel.branches import Branch
 from hames.kernel.limits import Budget, Deadline
 from hames.kernel.live import LiveChannel
@@ -183,7 +183,9 @@ async def perform_read(attempt: Attempt, step: Step, request: JsonObject) -> Exc
 
     recorder, cause = attempt._place.run.recorder, None
     try:
-        output = await retry(try_once, step.retries, functools.partial(back_off, attempt))
+        output = await (
+            retry(try_once, step.retries, functools.partial(back_off, attempt)) if step.retries else try_once()
+        )
         kind, outcome = Kind.STEP_DONE, attempt.outcome(step, request=request, output=output)
     except Exception as error:
         cause = error
@@ -270,10 +272,12 @@ def is_being_cancelled() -> bool:
 
 async def accept(attempt: Attempt, step: Step, returned: object) -> Json:
     """The output as it will be stored, once it has passed the step's check."""
-    field = f"{attempt.path}: output"
-    output = await attempt._place.run.recorder.to_json_off_loop(returned, field)
-    if not step.wraps_values:
-        require_shallow(output, field)
+    output = returned
+    if not is_plain_scalar(returned):
+        field = f"{attempt.path}: output"
+        output = await attempt._place.run.recorder.to_json_off_loop(returned, field)
+        if not step.wraps_values:
+            require_shallow(output, field)
     if step.check:
         try:
             await step.check(attempt, output)

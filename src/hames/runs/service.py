@@ -5,7 +5,7 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 from hames.definitions.schema.checks import explain, violations
 from hames.definitions.wording import unknown
@@ -218,7 +218,7 @@ class RunService:
     async def output(self, run: Started) -> Json:
         record = run if isinstance(run, RunRecord) else await self.find(run.id)
         if task := self.engine.worker.advancing(record.uid):  # If it ends here, its output need not be read back.
-            await asyncio.wait([task])
+            await _until_done(task)
             execution = None if task.cancelled() else task.result()
             if execution and isinstance(execution.halted, Finish) and not execution.halted.error:
                 return execution.view.secrets.mask({"output": execution.halted.output})["output"]
@@ -381,6 +381,13 @@ class RunService:
 
     def _sent(self) -> Sent:
         return Sent(sent_at=self.engine.host.clock.now(), **self.caller.authorship())
+
+
+def _until_done(task: asyncio.Task[Any]) -> asyncio.Future[None]:
+    """As `asyncio.wait([task])`, whose overhead shows in the cost of a short run."""
+    done = task.get_loop().create_future()
+    task.add_done_callback(lambda _: done.done() or done.set_result(None))
+    return done
 
 
 def _named_files(value: Json) -> Iterator[str]:

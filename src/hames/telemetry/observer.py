@@ -69,7 +69,7 @@ class Telemetry:
             await poster.close()
 
     def _observe(self, run: RunRecord, events: list[Event]) -> None:
-        is_relevant = self._traces or any(event.data.get("type") != "function" for event in events)
+        is_relevant = self._traces or len(events) > 1 or events[0].data.get("type") != "function"
         if is_relevant and not self._backlog.add((run, events)):
             self._count_dropped("events", len(events))
 
