@@ -165,7 +165,10 @@ class MailRefused(TypedDict):
 
 
 class Note(TypedDict):
-    """Information for readers only. A `version` note has a name and a version, and a `fork` note has a message."""
+    """A fact about the run that is no step. A `version` note has a name and a version, and a `fork` note a message.
+
+    `tools/untrusted.py` describes the types `untrusted` and `exposed`, and `agents/workspace/files.py` `workspace`.
+    """
 
     type: str
     name: NotRequired[str]

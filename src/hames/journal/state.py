@@ -28,6 +28,7 @@ class RunState:
         self.waits: dict[str, Event] = {}  # Only the open waits.
         self.mail: dict[int, Event] = {}  # Mail that is not yet consumed, in order of arrival.
         self.retries: dict[str, list[Event]] = {}
+        self.notes: dict[str, list[Event]] = {}  # By their type.
         self.charges: list[tuple[str, Usage]] = []
         self.usage = NO_USAGE
         self.tasks: dict[str, str] = {}
@@ -100,6 +101,9 @@ class RunState:
     def _receive(self, event: Event) -> None:
         self.mail[event.seq] = event
 
+    def _note(self, event: Event) -> None:
+        self.notes.setdefault(event.data["type"], []).append(event)
+
     def _retry(self, event: Event) -> None:
         self.retries.setdefault(event.path, []).append(event)
         if not event.path:
@@ -164,4 +168,5 @@ _HANDLERS: dict[str, Callable[[RunState, Event], None]] = {
     Kind.ANSWER: RunState._receive,
     Kind.CANCEL: RunState._receive,
     Kind.RETRY: RunState._receive,
+    Kind.NOTE: RunState._note,
 }

@@ -121,6 +121,11 @@ class Scope:
         answer: JsonObject = await self._wait(name, "approval", request, request | shown, timeout_s)
         return answer
 
+    async def wait_for_answer(self, name: str, question: str) -> JsonObject:
+        """Ask the run's user a question. Returns {text, by}."""
+        answer: JsonObject = await self._wait(name, "question", {"question": question}, {"message": question}, None)
+        return answer
+
     async def wait_until(self, name: str, is_ready: Callable[[], Awaitable[bool]], message: str) -> None:
         """Park until `is_ready` returns True, polling less and less often. This is not a step: a resume polls again."""
         path, run = paths.join(self.path, name), self._active

@@ -105,7 +105,7 @@ class Waits:
         wait = next((wait for wait in self._state.waits.values() if wait.data["id"] == mail.data["wait"]), None)
         if wait is None or not _in_time(mail, wait):
             self._refuse(mail, "its wait is over")
-        elif wait.data["kind"] == "approval":
+        elif wait.data["kind"] in ("approval", "question"):
             self._finish(wait, mail, mail.data["data"] | {"by": mail.data["by"]})
         elif wait.data["kind"] == "in_doubt":
             self._resolve(wait, mail)
