@@ -88,6 +88,8 @@ class ToolCalls:
         return outcome
 
     async def _make(self, scope: Scope, name: str, call: RequestedCall) -> Json:
+        if not call.error and (built_in := self.toolbox.built_in.get(call.name)):
+            return (await self.services.tools.call(scope, name, built_in, call.args)).output
         if call.error or call.name not in self.toolbox.refs:
             return await self._run_built_in(scope, name, call)
         if (is_agent := call.name in self.toolbox.agents) or call.name in self.toolbox.workflows:

@@ -9,6 +9,8 @@ from itertools import count
 from typing import assert_never
 
 from hames.agents import moves
+from hames.agents.builtins.contract import AgentTurn, Feature
+from hames.agents.builtins.features import open_features
 from hames.agents.calls import ToolCalls
 from hames.agents.context.conversation import Conversation
 from hames.agents.context.keeper import ContextKeeper
@@ -55,11 +57,15 @@ class _Agent:
         self._progress = moves.TurnState()
         self._allowances = scope.limit_budget(tokens=spec.agent.budget.tokens, usd=spec.agent.budget.usd)
         self._context = ContextKeeper(services.models, scope, spec, conversation)
-        self._toolbox = Toolbox(services, spec, spec.stage(self._memory.stage))
+        self._features: Feature
+        self._toolbox: Toolbox
         self._turn: Scope  # The scope of the latest model call.
         self._window: Window
 
     async def run(self) -> Finish:
+        services, spec = self._services, self._spec
+        self._features = await open_features(AgentTurn(services, spec, self._scope, self._conversation, self._params))
+        self._toolbox = Toolbox(services, spec, spec.stage(self._memory.stage), self._features.tools)
         move_numbers = count(1)
         while True:
             if (message := await _poll_user_message(self._scope, next(move_numbers))) is not None:
@@ -128,7 +134,7 @@ class _Agent:
             progress.worked_s = self._turn.decide(":worked", scope.worked_s)
 
     async def _enter(self, stage: Stage) -> None:
-        progress, self._toolbox = self._progress, Toolbox(self._services, self._spec, stage)
+        progress, self._toolbox = self._progress, Toolbox(self._services, self._spec, stage, self._features.tools)
         stale = {*self._toolbox.refs, *([stage.wait.signal] if stage.wait else [])}
         self._scope.decide(":stage", lambda: stage.name)
         await self._conversation.change(self._scope, stage=stage.name, results=_without(self._memory.results, stale))
@@ -187,6 +193,7 @@ class _Agent:
         self._turn = self._scope.within(f"turn#{self._progress.steps}")
         texts = self._spec.instructions, self._toolbox.stage.instructions
         parts = [(await off_loop(render_text, text, names)).strip() for text in texts]
+        parts.append(self._features.instructions)
         self._window = await self._context.prepare(self._scope, self._turn, "\n\n".join(filter(None, parts)), toolbox)
         layout = self._window.lay_out(self._memory)
         return await self._services.models.chat(

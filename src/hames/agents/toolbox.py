@@ -11,16 +11,18 @@ from hames.kernel.steps import Attempt, Step
 from hames.models.messages import ToolDefinition
 from hames.models.tokens import estimate
 from hames.services import Services
-from hames.tools.contract import ToolInfo
+from hames.tools.contract import Tool, ToolInfo
 
 KEPT_IN_USE = 3  # Routing keeps the most recently called tools, so that "do it again" works.
 FOUND_PER_SEARCH = 5
 
 
 class Toolbox:
-    def __init__(self, services: Services, spec: AgentSpec, stage: Stage) -> None:
+    def __init__(self, services: Services, spec: AgentSpec, stage: Stage, built_in: Sequence[Tool] = ()) -> None:
+        """The `built_in` tools are offered in every stage and never routed. A listed tool hides one of its name."""
         self.stage = stage
         self.refs = spec.refs(stage, services.tools.names())
+        self.built_in = {tool.name: tool for tool in built_in if tool.name not in self.refs}
         self.tools = {name: info for name, ref in self.refs.items() if (info := _describe(services, ref))}
         self.agents = {name for name in self.tools if _is_agent(services, name)}
         self.workflows = {name for name in self.tools if _workflow_as_tool(services, self.refs[name])}
@@ -33,10 +35,18 @@ class Toolbox:
 
     async def offer(self, scope: Scope, intent: str, in_use: Sequence[str], tokens: int) -> list[ToolDefinition]:
         """Return definitions that fit in `tokens`, in a fixed order, without tools that are down or forbidden."""
+        always = [
+            {"name": name, "description": tool.policy.description, "input_schema": tool.policy.schemas.input}
+            for name, tool in self.built_in.items()
+        ]
+        return [*await self._route(scope, intent, in_use, tokens - sum(map(estimate, always))), *always]
+
+    async def _route(self, scope: Scope, intent: str, in_use: Sequence[str], tokens: int) -> list[ToolDefinition]:
         withheld = await self._withheld(scope)
         self._usable = [tool for name, tool in self.tools.items() if name not in withheld]
         definitions = {tool.name: definition(tool) for tool in self._usable}
-        self.is_routed = len(definitions) > self._settings.route_above or estimate([*definitions.values()]) > tokens
+        is_too_long = bool(definitions) and estimate([*definitions.values()]) > tokens
+        self.is_routed = len(definitions) > self._settings.route_above or is_too_long
         if not self.is_routed:
             return list(definitions.values())
         if self._ranking is None or self._ranking[0] != intent:

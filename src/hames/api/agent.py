@@ -45,6 +45,8 @@ class AgentOptions(TypedDict, total=False):
     version: str | float | None
     temperature: float | None
     max_tokens: int | None  # For each reply.
+    knowledge: Sequence[str]  # The entries of `[knowledge]` in hames.toml that it may search.
+    memory: Literal["user"] | None  # Remember facts about each user across their threads.
     params: JsonObject | None  # A JSON Schema for its params.
     output_schema: JsonObject | None
     goal: str | bool | None  # A guard. Once it holds, the agent concludes.

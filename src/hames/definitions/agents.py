@@ -78,6 +78,8 @@ class AgentTable(Spec):
     temperature: float | None = Field(None, ge=0)
     max_tokens: int | None = Field(None, gt=0, description="For each reply")
     tools: list[str] = Field([], description="Names or globs of tools, and names of workflows and other agents")
+    knowledge: list[str] = Field([], description="The entries of [knowledge] in hames.toml that it may search")
+    memory: Literal["user"] | None = Field(None, description="Remember facts about each user across their threads")
     params: Schema | None = None
     output_schema: Schema | None = None
     goal: Guard | None = None

@@ -167,7 +167,7 @@ class EvalInterceptor:
         def give_recorded() -> bool:
             return self._answers.give(pending, self._answers.find(lambda answer: is_alike(answer, pending)))
 
-        if pending.type == "signal":
+        if pending.type in ("signal", "question"):
             give_recorded()
         elif pending.type == "timer" and ":remind" not in pending.path:  # Reminders would repeat without end.
             pending.settle(output=None)

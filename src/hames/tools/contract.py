@@ -18,6 +18,7 @@ from hames.definitions.tools import Policy
 from hames.errors import StepError, ToolError, UsageError
 from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, is_file, to_json
+from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, current_attempt
 from hames.kernel.view import RunView
 
@@ -61,6 +62,8 @@ class Tool:
     result_schema: JsonObject | None = None  # The schema of a Python function's return type.
     # Returns whatever shapes a request besides its arguments, such as its headers. It is part of the cache key.
     variant: Callable[[RunView, JsonObject], Awaitable[Json]] | None = None
+    # A built-in tool that takes its own steps, or waits, has this in place of `send`. It gets the call's scope.
+    perform: Callable[[Scope, JsonObject], Awaitable[Json]] | None = None
 
     @property
     def label(self) -> str:

@@ -156,7 +156,7 @@ class Gate:
         self,
         scope: Scope,
         name: str,
-        ref: str,
+        ref: str | Tool,
         args: Json,
         *,
         timeout_s: float | None = None,
@@ -164,6 +164,8 @@ class Gate:
     ) -> ToolResult:
         """Run the steps of one call at `name`. It raises `StepError` on failure, and never `OutcomeUnknown`."""
         place = scope.within(name)
+        if isinstance(ref, Tool):
+            return await GatedCall(self, place, ref).make(args, timeout_s, retries)
         try:
             tool = self.find(ref)
         except ToolError as error:
@@ -273,7 +275,7 @@ class GatedCall:
         try:
             if self._policy.fallback:
                 await self._hub.health.monitor(self._tool).refresh()
-            output = await self._place.step("", await self._call_step(timeout_s, retries))
+            output = await self._perform(timeout_s, retries)
             result = ToolResult(output, self._recorded_caption() or await self._caption(output))
         except StepError as error:
             if error.happened or error.code in REFUSALS or not self._policy.fallback:
@@ -282,10 +284,22 @@ class GatedCall:
             self._place.mark("degraded")
         return await self._after(result) if self._gate.hooks("after", self._tool.name) else result
 
+    async def _perform(self, timeout_s: float | None, retries: int | None) -> Json:
+        """A refusal is raised inside the step, so that it cannot undo an outcome that is already recorded."""
+        try:
+            self._require_allowed(self._args)
+            if self._key is None and self._policy.key is not None:
+                self._key = f"{self._tool.name}:{await off_loop(self._render_key)}"
+        except StepError as error:
+            return await self._place.step("", self._step("tool", _raising(error)))
+        if self._tool.perform:
+            return await self._tool.perform(self._place, self._args)
+        return await self._place.step("", self._call_step(timeout_s, retries))
+
     async def _check_and_approve(self) -> None:
         """A call that was already made keeps its recorded steps, even if a deploy has since changed the tool."""
         place, approval, hooks = self._place, self._policy.approval, self._gate.hooks("before", self._tool.name)
-        was_made = place.was_reached("")
+        was_made = place.was_reached("") or place.path in self._run.state.scopes
         if place.was_reached(":check") or (not was_made and (approval or hooks)):
             self._args = await place.step(":check", self._step("check", self._check, hooks))
         if place.was_reached(":approval") or (approval and not was_made):
@@ -317,15 +331,8 @@ class GatedCall:
                 self._require_allowed(args)
         return args
 
-    async def _call_step(self, timeout_s: float | None, retries: int | None) -> Step:
-        """Build the call's step. A refusal is raised inside the step, so it cannot undo an already recorded outcome."""
+    def _call_step(self, timeout_s: float | None, retries: int | None) -> Step:
         tool, policy = self._tool, self._policy
-        try:
-            self._require_allowed(self._args)
-            if self._key is None and policy.key is not None:
-                self._key = f"{tool.name}:{await off_loop(self._render_key)}"
-        except StepError as error:
-            return self._step("tool", _raising(error))
         timeout_s = timeout_s or self._hub.timeout_s(tool)
         monitor, capacity = self._hub.health.monitor(tool), self._hub.capacity(tool)
         delivery = Delivery(self._place, tool, self._args, timeout_s, monitor, capacity, self._on_success)
