@@ -33,6 +33,7 @@ class StartContext(TypedDict, total=False):
     secrets: JsonObject  # What is masked in the request's `previous`.
     via: str
     tags: dict[str, str]
+    untrusted: JsonObject  # The mark that it inherits, as `tools.untrusted.mark_of` gave it.
     deps: bool  # It was started by a process with a dependencies function.
     stream: bool  # Its model replies are streamed, since whoever started it may read its events.
 
@@ -167,13 +168,14 @@ class MailRefused(TypedDict):
 class Note(TypedDict):
     """A fact about the run that is no step. A `version` note has a name and a version, and a `fork` note a message.
 
-    `tools/untrusted.py` describes the types `untrusted` and `exposed`, and `agents/workspace/files.py` `workspace`.
+    `tools/untrusted.py` describes the type `untrusted`, and `agents/workspace/state.py` the type `workspace`.
     """
 
     type: str
     name: NotRequired[str]
     version: NotRequired[str | None]
     message: NotRequired[str]
+    data: NotRequired[JsonObject]
 
 
 MailPayload: TypeAlias = Signal | Answer | CancelRequest | RetryRequest
