@@ -118,6 +118,12 @@ class Policy(Spec):
     bind: dict[str, Template] = Field({})
     permission: str | None = None
     approval: Approval | None = None
+    untrusted: bool = Field(False, description="Outsiders can write this tool's output, as with mail or web pages")
+    after_untrusted: Literal["ask", "allow"] | None = Field(
+        None,
+        description="Whether a call needs approval once a model has read untrusted output. "
+        "By default effects do, and so do reads that send their arguments outside",
+    )
     group: str | None = None
     timeout: Duration | None = Field(None, gt=0)
     retries: int = Field(3, ge=0, le=100)

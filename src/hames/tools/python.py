@@ -53,6 +53,8 @@ class ToolOptions(TypedDict, total=False):
     bind: Mapping[str, object]  # Arguments that the runtime sets, which no caller or model can.
     permission: str | None  # What a run needs in order to call the tool.
     approval: bool | str | Mapping[str, object] | None  # When a person must approve a call first.
+    untrusted: bool  # Outsiders can write its output, as with mail or web pages.
+    after_untrusted: Literal["ask", "allow"] | None  # Whether it needs approval once a model has read such output.
     group: str | None  # Related tools, for routing.
     timeout: float | str | timedelta | None  # For each attempt.
     retries: int
