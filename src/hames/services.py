@@ -28,6 +28,11 @@ class Services:
     def media(self) -> MediaModels:
         return MediaModels(self.models)
 
+    def agent(self, ref: str) -> AgentSpec | None:
+        """The agent `name` or `name@version`."""
+        name, _, version = ref.partition("@")
+        return (version and self.project.agents.get(ref)) or self.agents.get(name)
+
     async def invoke(self, scope: Scope, ref: str, request: JsonObject) -> Finish:
         """Run a workflow or an agent by name in this scope, given {params, message}. The params are checked first."""
         return await self.linker.invoke(self, scope, ref, request)

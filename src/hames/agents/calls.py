@@ -9,9 +9,8 @@ from hames.agents.context.conversation import Conversation
 from hames.agents.context.memory import describe_failure
 from hames.agents.context.recall import Recall
 from hames.agents.context.window import Window, clip, page
-from hames.agents.toolbox import FOUND_PER_SEARCH, Toolbox
+from hames.agents.toolbox import FOUND_PER_SEARCH, Toolbox, require_valid
 from hames.definitions.agents import AgentSpec
-from hames.definitions.schema.checks import explain, violations
 from hames.definitions.templates.engine import as_text
 from hames.definitions.wording import suggest
 from hames.errors import StepError, ToolError
@@ -21,9 +20,9 @@ from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.models.messages import RequestedCall, ToolDefinition
 from hames.services import Services
+from hames.tools.contract import ToolResult
 
 MAX_PARALLEL = 32
-MAX_AGENT_DEPTH = 5
 RESULT_SHARE = 0.3  # The share of the window's room that one result may use.
 ALL_RESULTS_SHARE = 0.45
 MIN_RESULT_TOKENS = 50
@@ -76,8 +75,10 @@ class ToolCalls:
     async def _make_and_remember(self, number: int, call: RequestedCall, scope: Scope) -> CallResult:
         name, key = f"tool#{number}", str(number)
         try:
-            output = await self._make(scope, name, call)
-            outcome = CallResult(call, as_text(output), output, call.name in self.toolbox.tools)
+            result = await self._make(scope, name, call)
+            # The remark comes first, since the end of a long result is cut off.
+            text = (f"[{result.remark}]\n" if result.remark else "") + as_text(result.output)
+            outcome = CallResult(call, text, result.output, call.name in self.toolbox.tools)
         except StepError as error:
             outcome = CallResult(call, describe_failure(error))
         amend = {"results": {key: outcome.text}}
@@ -87,30 +88,13 @@ class ToolCalls:
         await self.conversation.change(scope, name, amend=amend)
         return outcome
 
-    async def _make(self, scope: Scope, name: str, call: RequestedCall) -> Json:
-        if not call.error and (built_in := self.toolbox.built_in.get(call.name)):
-            return (await self.services.tools.call(scope, name, built_in, call.args)).output
-        if call.error or call.name not in self.toolbox.refs:
-            return await self._run_built_in(scope, name, call)
-        if (is_agent := call.name in self.toolbox.agents) or call.name in self.toolbox.workflows:
-            delegate = partial(self._delegate, call)
-            return (await scope.child(name, delegate, type="agent" if is_agent else "workflow")).value
-        return (await self.services.tools.call(scope, name, self.toolbox.refs[call.name], call.args)).output
-
-    async def _delegate(self, call: RequestedCall, scope: Scope) -> Json:
-        if scope.path.count("/tool#") > MAX_AGENT_DEPTH:
-            raise ToolError(f"agents may call agents {MAX_AGENT_DEPTH} deep; do this yourself", code="too_deep")
-        _require_valid(call, self.toolbox.tools[call.name].input_schema)
-        request: JsonObject = {"params": call.args}
-        if call.name in self.toolbox.agents:
-            request = {"params": call.args.get("params"), "message": call.args["message"]}
-        finish = await self.services.invoke(scope, self.toolbox.refs[call.name], request)
-        if finish.error:
-            raise finish.error
-        return finish.output
+    async def _make(self, scope: Scope, name: str, call: RequestedCall) -> ToolResult:
+        if call.error or not (call.name in self.toolbox.refs or call.name in self.toolbox.built_in):
+            return ToolResult(await self._run_built_in(scope, name, call))
+        return await self.toolbox.call(scope, name, call.name, call.args)
 
     async def _run_built_in(self, scope: Scope, name: str, call: RequestedCall) -> Json:
-        """Run a built-in tool or refuse the call. Either is recorded as a step, like any other tool call."""
+        """Run a tool of the context window, or refuse the call. Either is a step, like any other tool call."""
         built_in: list[tuple[ToolDefinition, Callable[[Attempt, JsonObject], Awaitable[Json]]]] = [
             (SEARCH_TOOLS, self._search_tools),
             (SEARCH_MEMORY, self._search_memory),
@@ -122,7 +106,7 @@ class ToolCalls:
                 raise ToolError(call.error, code="bad_arguments")
             for tool, answer in built_in:
                 if tool["name"] == call.name:
-                    _require_valid(call, tool["input_schema"])
+                    require_valid(call.name, call.args, tool["input_schema"])
                     return await answer(attempt, call.args)
             raise self._refusal(call.name)
 
@@ -158,8 +142,3 @@ class ToolCalls:
         # If the page starts inside a secret, masking recognizes the rest of it only after this mark.
         mark = "..." if attempt.run.secrets.is_split_at(text, offset) else ""
         return mark + page(text, handle, self._result_tokens - 1, offset)
-
-
-def _require_valid(call: RequestedCall, schema: JsonObject) -> None:
-    if found := violations(schema, call.args):
-        raise ToolError(f"bad arguments for {call.name}: {explain(found)}", code="bad_arguments")

@@ -4,6 +4,7 @@
 `turn#n/tool#m` is a tool call that it requested. The `compaction`, `wait` and `limit` paths are siblings of `turn#n`.
 """
 
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import assert_never
@@ -11,16 +12,19 @@ from typing import assert_never
 from hames.agents import moves
 from hames.agents.builtins.contract import AgentTurn, Feature
 from hames.agents.builtins.features import open_features
-from hames.agents.calls import ToolCalls
+from hames.agents.builtins.handoffs import PREFIX, reachable_agent
+from hames.agents.calls import CallResult, ToolCalls
 from hames.agents.context.conversation import Conversation
 from hames.agents.context.keeper import ContextKeeper
 from hames.agents.context.memory import describe_failure
 from hames.agents.context.window import Window
+from hames.agents.hooks import HookedModel
 from hames.agents.toolbox import Toolbox
 from hames.definitions.agents import REDIRECT_SIGNAL, AgentSpec, Reminder, Stage, StageWait
+from hames.definitions.schema.checks import check_params
 from hames.definitions.templates.engine import as_text
 from hames.definitions.templates.render import off_loop, render, render_text
-from hames.errors import StepError
+from hames.errors import StepError, UsageError
 from hames.journal.values import Json, JsonObject
 from hames.kernel.halts import Finish
 from hames.kernel.limits import BudgetExceeded
@@ -48,24 +52,24 @@ class _Agent:
     def __init__(
         self, services: Services, scope: Scope, spec: AgentSpec, params: JsonObject, conversation: Conversation
     ) -> None:
-        self._services = services
         self._scope = scope
-        self._spec = spec
-        self._params = params
+        self._first = spec  # The turn's limits, budget and output schema are this agent's, whoever takes over.
+        self._first_services = services
+        self._first_params = params
         self._conversation = conversation
         self._memory = conversation.memory
         self._progress = moves.TurnState()
         self._allowances = scope.limit_budget(tokens=spec.agent.budget.tokens, usd=spec.agent.budget.usd)
-        self._context = ContextKeeper(services.models, scope, spec, conversation)
+        self._become(self._agent_in_charge())
         self._features: Feature
         self._toolbox: Toolbox
         self._turn: Scope  # The scope of the latest model call.
         self._window: Window
 
     async def run(self) -> Finish:
-        services, spec = self._services, self._spec
-        self._features = await open_features(AgentTurn(services, spec, self._scope, self._conversation, self._params))
-        self._toolbox = Toolbox(services, spec, spec.stage(self._memory.stage), self._features.tools)
+        if (handoff := self._memory.handoff) and self._spec.name != handoff["to"].partition("@")[0]:
+            await self._conversation.change(self._scope, handoff=None, stage=None)
+        await self._equip()
         move_numbers = count(1)
         while True:
             if (message := await _poll_user_message(self._scope, next(move_numbers))) is not None:
@@ -73,8 +77,37 @@ class _Agent:
             elif finish := await self._make_move(await self._next_move()):
                 return finish
 
+    def _agent_in_charge(self) -> AgentSpec:
+        """A thread stays with the agent that it was handed to, unless a turn is started with a third one."""
+        handoff = self._memory.handoff
+        if handoff is None or handoff["first"] != self._first.name:
+            return self._first
+        return reachable_agent(self._first_services, self._first, handoff["to"]) or self._first
+
+    def _become(self, spec: AgentSpec) -> None:
+        self._spec, self._services, self._params = spec, self._first_services, self._first_params
+        if spec is not self._first:
+            if agent := self._services.agent_objects.get(spec.name):
+                self._services = self._services.including(agent)
+            with suppress(
+                UsageError
+            ):  # The params were checked for the first agent, and only gain this one's defaults.
+                self._params = check_params(spec.params, self._params)
+        self._context = ContextKeeper(self._services, self._scope, spec, self._conversation)
+
+    async def _equip(self) -> None:
+        services, spec = self._services, self._spec
+        turn = AgentTurn(services, spec, self._scope, self._conversation, self._params, self._first.name)
+        self._features = await open_features(turn)
+        self._toolbox = Toolbox(services, spec, spec.stage(self._memory.stage), self._features)
+
+    @property
+    def _output_schema(self) -> JsonObject | None:
+        return self._first.agent.output_schema or self._spec.agent.output_schema
+
     async def _next_move(self) -> moves.Move:
-        return await off_loop(moves.next_move, self._spec, self._toolbox.stage, self._progress, self._template_names())
+        stage, names = self._toolbox.stage, self._template_names()
+        return await off_loop(moves.next_move, self._spec, stage, self._progress, names, self._first)
 
     async def _make_move(self, move: moves.Move) -> Finish | None:
         match move:
@@ -122,19 +155,25 @@ class _Agent:
         calls = ToolCalls(
             self._services, self._spec, self._conversation, self._context.archive, toolbox, self._window, move.calls
         )
+        handoff = self._memory.handoff
         outcomes, progress.calls = await calls.make(self._turn), ()
-        await self._add_results({outcome.call.name: outcome.output for outcome in outcomes if outcome.is_result})
+        results, toolbox.script_results = toolbox.script_results, {}
+        await self._add_results(results | {each.call.name: each.output for each in outcomes if each.is_result})
         counted = [each for each in outcomes if not (each.is_result and toolbox.tools[each.call.name].polling)]
-        progress.count_repeats([each.call.name, each.call.args, each.text] for each in counted)
+        progress.count_repeats(map(_identity, counted))
         if images := self._images_in([outcome.output for outcome in outcomes]):
             await self._conversation.add(self._turn, user_message("[The images in those results]", images))
         if progress.repeats == moves.WARN_AT_REPEATS:
             await self._conversation.note(self._turn, LOOP_WARNING)
-        if self._spec.agent.timeout:
+        if self._first.agent.timeout:
             progress.worked_s = self._turn.decide(":worked", scope.worked_s)
+        if self._memory.handoff is not handoff:
+            progress.has_news = progress.was_signalled = False
+            self._become(self._agent_in_charge())
+            await self._equip()
 
     async def _enter(self, stage: Stage) -> None:
-        progress, self._toolbox = self._progress, Toolbox(self._services, self._spec, stage, self._features.tools)
+        progress, self._toolbox = self._progress, Toolbox(self._services, self._spec, stage, self._features)
         stale = {*self._toolbox.refs, *([stage.wait.signal] if stage.wait else [])}
         self._scope.decide(":stage", lambda: stage.name)
         await self._conversation.change(self._scope, stage=stage.name, results=_without(self._memory.results, stale))
@@ -161,7 +200,7 @@ class _Agent:
             reply = await self._ask_model(None)
         except StepError as error:
             limit = self._as_limit(error)
-            if self._spec.agent.output_schema:
+            if self._output_schema:
                 return await self._stop_or_ask(limit) or await self._close(then)
             self._scope.mark("degraded")  # The work is done, and only its summary is missing.
             return Finish(self._work_so_far(), stop_reason="goal")
@@ -174,7 +213,7 @@ class _Agent:
     async def _stop_or_ask(self, limit: moves.Limit) -> Finish | None:
         """End the turn at a limit, or return None if a person allows the agent to continue."""
         progress, reason = self._progress, limit.reason
-        if self._spec.agent.on_limit == "ask" and limit.can_go_on:
+        if self._first.agent.on_limit == "ask" and limit.can_go_on:
             request = {"agent": self._spec.name, "limit": limit.reason}
             message = f"The agent {self._spec.name} has stopped: {limit.message}. Let it go on?"
             if (await self._scope.wait_for_approval("limit", request, message=message))["approved"]:
@@ -196,13 +235,12 @@ class _Agent:
         parts.append(self._features.instructions)
         self._window = await self._context.prepare(self._scope, self._turn, "\n\n".join(filter(None, parts)), toolbox)
         layout = self._window.lay_out(self._memory)
-        return await self._services.models.chat(
+        return await HookedModel(self._services, agent.name, agent.model).chat(
             self._turn,
             "",  # With no name of its own, the step has the path of its scope, such as `turn#1`.
             layout.messages,
-            model=agent.model,
             tools=self._window.tools,
-            output_schema=agent.output_schema,
+            output_schema=self._output_schema,
             temperature=agent.temperature,
             max_tokens=agent.max_tokens,
             detail={"context": layout.spent},
@@ -229,6 +267,13 @@ class _Agent:
 
     def _template_names(self) -> JsonObject:
         return {"params": self._params, "results": self._memory.results, "run": self._scope.run.facts()}
+
+
+def _identity(outcome: CallResult) -> Json:
+    """What makes two calls the same. A transfer takes no arguments, so any that the model adds do not count."""
+    call = outcome.call
+    is_transfer = call.name.startswith(PREFIX) and not outcome.is_result
+    return [call.name, {} if is_transfer else call.args, outcome.text]
 
 
 def _without(results: JsonObject, names: set[str]) -> JsonObject:

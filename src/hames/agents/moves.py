@@ -86,14 +86,16 @@ class Limit:
 Move: TypeAlias = Think | Act | Enter | WaitForSignal | Close | Conclude | Limit
 
 
-def next_move(spec: AgentSpec, stage: Stage, progress: TurnState, names: JsonObject) -> Move:
-    """`names` are the variables that templates can read."""
-    agent = spec.agent
+def next_move(
+    spec: AgentSpec, stage: Stage, progress: TurnState, names: JsonObject, first: AgentSpec | None = None
+) -> Move:
+    """`names` are the variables that templates can read. After a handoff, the `first` agent's limits apply."""
+    agent, goal = (first or spec).agent, spec.agent.goal
     if progress.calls:
         return Act(progress.calls)
     if progress.has_news:
         target = _transition(spec, stage, progress, names)
-        if agent.goal is not None and _holds(agent.goal, names | {"results": progress.results}):
+        if goal is not None and _holds(goal, names | {"results": progress.results}):
             return Close(target)
         if target:
             return Enter(target)

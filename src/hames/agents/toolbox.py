@@ -3,35 +3,54 @@
 from collections.abc import Sequence
 
 from hames.agents import routing
+from hames.agents.builtins.code import code_tool
+from hames.agents.builtins.contract import Feature
 from hames.definitions.agents import AgentSpec, Stage
+from hames.definitions.schema.checks import explain, violations
 from hames.errors import ToolError
-from hames.journal.values import JsonObject
+from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.models.messages import ToolDefinition
+from hames.models.outputs import json_text
 from hames.models.tokens import estimate
 from hames.services import Services
-from hames.tools.contract import Tool, ToolInfo
+from hames.tools.approvals import Consent, require_approval_if_exposed
+from hames.tools.contract import ToolInfo, ToolResult
 
 KEPT_IN_USE = 3  # Routing keeps the most recently called tools, so that "do it again" works.
 FOUND_PER_SEARCH = 5
+MAX_AGENT_DEPTH = 5
 
 
 class Toolbox:
-    def __init__(self, services: Services, spec: AgentSpec, stage: Stage, built_in: Sequence[Tool] = ()) -> None:
-        """The `built_in` tools are offered in every stage and never routed. A listed tool hides one of its name."""
+    def __init__(self, services: Services, spec: AgentSpec, stage: Stage, features: Feature) -> None:
+        """The tools of `features` are offered in every stage and never routed. A listed tool hides one of its name."""
         self.stage = stage
         self.refs = spec.refs(stage, services.tools.names())
-        self.built_in = {tool.name: tool for tool in built_in if tool.name not in self.refs}
         self.tools = {name: info for name, ref in self.refs.items() if (info := _describe(services, ref))}
         self.agents = {name for name in self.tools if _is_agent(services, name)}
         self.workflows = {name for name in self.tools if _workflow_as_tool(services, self.refs[name])}
         self.is_routed = False
+        self.script_results: JsonObject = {}  # The latest output of each tool that a script called.
+        built_in = [*features.tools, *features.direct_tools]
+        self._has_code = "code" in spec.agent.builtins
+        if self._has_code:
+            callable_names = [*self.tools, *(tool.name for tool in features.tools)]
+            built_in.append(code_tool(spec.agent.code, callable_names, self.call, self._keep_results))
+        self.built_in = {tool.name: tool for tool in built_in if tool.name not in self.refs}
+        self._services = services
         self._gate = services.tools
         self._settings = spec.agent.context
         self._usable: list[ToolInfo] = []
         self._found: list[str] = []  # Tools that the model's own searches found, latest first.
         self._ranking: tuple[str, list[str]] | None = None  # The user's intent, and the best tools for it.
+
+    async def call(self, scope: Scope, step: str, tool: str, args: JsonObject) -> ToolResult:
+        """Call one of `refs` or `built_in`, for the model or its script."""
+        if tool in self.agents or tool in self.workflows:
+            return await self._delegate(scope.within(step), tool, args)
+        return await self._gate.call(scope, step, self.built_in.get(tool) or self.refs[tool], args)
 
     async def offer(self, scope: Scope, intent: str, in_use: Sequence[str], tokens: int) -> list[ToolDefinition]:
         """Return definitions that fit in `tokens`, in a fixed order, without tools that are down or forbidden."""
@@ -44,7 +63,7 @@ class Toolbox:
     async def _route(self, scope: Scope, intent: str, in_use: Sequence[str], tokens: int) -> list[ToolDefinition]:
         withheld = await self._withheld(scope)
         self._usable = [tool for name, tool in self.tools.items() if name not in withheld]
-        definitions = {tool.name: definition(tool) for tool in self._usable}
+        definitions = {tool.name: self._definition(tool) for tool in self._usable}
         is_too_long = bool(definitions) and estimate([*definitions.values()]) > tokens
         self.is_routed = len(definitions) > self._settings.route_above or is_too_long
         if not self.is_routed:
@@ -68,6 +87,36 @@ class Toolbox:
     def keep_offering(self, names: Sequence[str]) -> None:
         self._found = [*names, *self._found]
 
+    def _keep_results(self, outputs: JsonObject) -> None:
+        self.script_results |= {name: output for name, output in outputs.items() if name in self.tools}
+
+    def _definition(self, tool: ToolInfo) -> ToolDefinition:
+        """A script uses a tool's output unseen, so its author is told the shape."""
+        is_program = tool.name in self.agents or tool.name in self.workflows
+        if not self._has_code or is_program or not (schema := self._gate.find(self.refs[tool.name]).output_schema):
+            return definition(tool)
+        return definition(tool) | {"description": f"{tool.description} Returns: {json_text(schema)}".strip()}
+
+    async def _delegate(self, place: Scope, name: str, args: JsonObject) -> ToolResult:
+        """A workflow's own steps may do anything, so after untrusted input its call is approved as an effect is."""
+        is_agent, schema, consent = name in self.agents, self.tools[name].input_schema, Consent()
+        if not (is_agent or violations(schema, args)):
+            consent = await require_approval_if_exposed(place, args, tool=name, schema=schema)
+        given = args if consent.args is None else consent.args
+
+        async def invoke(scope: Scope) -> Json:
+            if scope.path.count("/tool#") > MAX_AGENT_DEPTH:
+                raise ToolError(f"agents may call agents {MAX_AGENT_DEPTH} deep; do this yourself", code="too_deep")
+            require_valid(name, given, schema)
+            request = {"params": given.get("params"), "message": given["message"]} if is_agent else {"params": given}
+            finish = await self._services.invoke(scope, self.refs[name], request)
+            if finish.error:
+                raise finish.error
+            return finish.output
+
+        finished = await place.child("", invoke, type="agent" if is_agent else "workflow")
+        return ToolResult(finished.value, remark=consent.remark())
+
     async def _withheld(self, scope: Scope) -> list[str]:
         if not self.tools:
             return []
@@ -82,6 +131,11 @@ class Toolbox:
         return withheld
 
 
+def require_valid(tool: str, args: JsonObject, schema: JsonObject) -> None:
+    if found := violations(schema, args):
+        raise ToolError(f"bad arguments for {tool}: {explain(found)}", code="bad_arguments")
+
+
 def definition(tool: ToolInfo) -> ToolDefinition:
     return {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
 
@@ -92,9 +146,8 @@ def _is_agent(services: Services, name: str) -> bool:
 
 def _describe(services: Services, ref: str) -> ToolInfo | None:
     """Return None for a tool of an optional server that is down."""
-    name, _, version = ref.partition("@")
-    if _is_agent(services, name):
-        return _agent_as_tool((version and services.project.agents.get(ref)) or services.agents[name])
+    if _is_agent(services, ref.partition("@")[0]) and (agent := services.agent(ref)):
+        return _agent_as_tool(agent)
     try:
         return _workflow_as_tool(services, ref) or services.tools.describe(ref)
     except ToolError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, Generic, Literal, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
@@ -11,7 +12,7 @@ from hames.api.events import Event
 from hames.api.model import Model
 from hames.api.standalone import Body, Standalone
 from hames.context import Duration, warn_of_listed_message
-from hames.definitions.agents import AgentSpec, AgentTable
+from hames.definitions.agents import AgentSpec, AgentTable, Builtin
 from hames.definitions.base import Known, label_of
 from hames.definitions.keywords import from_keywords
 from hames.errors import ModelError, UsageError
@@ -45,6 +46,8 @@ class AgentOptions(TypedDict, total=False):
     version: str | float | None
     temperature: float | None
     max_tokens: int | None  # For each reply.
+    builtins: Sequence[Builtin]  # Tools that Hames itself provides.
+    skills: str | PathLike[str]  # A folder of skills, each a folder with a SKILL.md.
     knowledge: Sequence[str]  # The entries of `[knowledge]` in hames.toml that it may search.
     memory: Literal["user"] | None  # Remember facts about each user across their threads.
     params: JsonObject | None  # A JSON Schema for its params.
@@ -55,11 +58,14 @@ class AgentOptions(TypedDict, total=False):
     timeout: Duration | None  # Working time. Waiting does not count.
     on_limit: Literal["stop", "ask"]
     context: Mapping[str, object]  # How its context window is managed.
+    workspace: Mapping[str, object]  # The limits of `files` and `shell`.
+    code: Mapping[str, object]  # The limits of `code`.
 
 
 class AgentArguments(AgentOptions, total=False):
     model: Model | str | None  # A `hames.Model` or, in a project, an entry's name.
     tools: Sequence[object]  # Functions, workflows, other agents and, in a project, names and globs.
+    handoffs: Sequence["Agent | str"]  # Agents that may take over the conversation, or their names.
     stages: Sequence[Mapping[str, Any]]
 
 
@@ -78,6 +84,7 @@ class Agent(PythonAgent, Generic[Output_co]):
         *,
         model: Model | str | None = None,
         tools: Sequence[object] = (),
+        handoffs: Sequence["Agent | str"] = (),
         output: object = None,
         stages: Sequence[Mapping[str, Any]] = (),
         **keys: Unpack[AgentOptions],
@@ -86,13 +93,17 @@ class Agent(PythonAgent, Generic[Output_co]):
             raise UsageError("hames.Agent: model must be a hames.Model, or the name of an entry in hames.toml")
         if isinstance(tools, str) or not isinstance(tools, Iterable):
             raise UsageError(f"hames.Agent: tools must be a list, not {tools!r}")
+        if not isinstance(handoffs, list | tuple) or not all(isinstance(each, Agent | str) for each in handoffs):
+            raise UsageError(f"hames.Agent: handoffs must be a list of agents or their names, not {handoffs!r}")
         self.model = model
+        self.handoffs = list(handoffs)
         self.tools = [_as_tool(each) for each in tools]
         self._output = output_type(output)
         table = {
             "name": name,
             "model": f"agent:{name}" if isinstance(model, Model) else model or "default",
             "tools": [_ref(each) for each in self.tools],
+            "handoffs": [_ref(each) for each in handoffs],
             "output_schema": self._output.schema,
         }
         agent = from_keywords(AgentTable, {**table, **keys}, "hames.Agent")

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
 from hames.definitions.base import NAME, VERSION, BudgetSpec, Duration, Known, Schema, Spec, Text
 from hames.definitions.loading.locations import Findings, Location
 from hames.definitions.loading.sources import FileTemplate
+from hames.definitions.skills import SkillFolder
 from hames.definitions.templates.render import Guard, Template, TextTemplate, references
 from hames.definitions.wording import unknown
 from hames.journal.values import Json, JsonObject
@@ -16,6 +17,8 @@ from hames.journal.values import Json, JsonObject
 TEMPLATE_NAMES = ("params", "results", "run")
 # A signal with this name carries a person's new message to an agent that is already running.
 REDIRECT_SIGNAL = "message"
+
+Builtin: TypeAlias = Literal["ask_user", "todos", "files", "shell", "code"]
 
 
 class ContextSpec(Spec):
@@ -27,6 +30,19 @@ class ContextSpec(Spec):
     images: bool = Field(True, description="Show the model the images among the params and the results")
     route_above: int = Field(20, ge=1, description="With more tools than this, only some are offered")
     offer: int = Field(10, ge=1, description="How many tools are offered above route_above")
+
+
+class WorkspaceSpec(Spec):
+    max_mb: int = Field(32, ge=1, le=1024, description="The size of all files together")
+    max_files: int = Field(2000, ge=1, le=50_000)
+    timeout: Duration = Field(120, gt=0, description="For each shell command")
+    memory_mb: int = Field(1024, ge=16, description="For each process of a shell command")
+
+
+class CodeSpec(Spec):
+    timeout: Duration = Field(10, gt=0, description="A script's own working time; its tool calls do not count")
+    memory_mb: int = Field(256, ge=1)
+    max_calls: int = Field(200, ge=1, le=10_000, description="Tool calls in one script")
 
 
 class Reminder(Spec):
@@ -78,6 +94,9 @@ class AgentTable(Spec):
     temperature: float | None = Field(None, ge=0)
     max_tokens: int | None = Field(None, gt=0, description="For each reply")
     tools: list[str] = Field([], description="Names or globs of tools, and names of workflows and other agents")
+    handoffs: list[str] = Field([], description="Agents that may take over the conversation")
+    builtins: list[Builtin] = Field([], description="Tools that Hames itself provides")
+    skills: SkillFolder | None = Field(None, description="A folder of skills, each a folder with a SKILL.md")
     knowledge: list[str] = Field([], description="The entries of [knowledge] in hames.toml that it may search")
     memory: Literal["user"] | None = Field(None, description="Remember facts about each user across their threads")
     params: Schema | None = None
@@ -88,6 +107,8 @@ class AgentTable(Spec):
     timeout: Duration | None = Field(None, gt=0, description="Working time; waiting does not count")
     on_limit: Literal["stop", "ask"] = "stop"
     context: ContextSpec = Field(default_factory=ContextSpec)
+    workspace: WorkspaceSpec = Field(default_factory=WorkspaceSpec)
+    code: CodeSpec = Field(default_factory=CodeSpec)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -142,6 +163,11 @@ class AgentSpec(Spec):
             if model and model not in known.models:
                 yield ("agent", *place), unknown("model", model, known.models)
         yield from _tool_problems(("agent", "tools"), agent.tools, known)
+        for index, ref in enumerate(agent.handoffs):
+            if ref.partition("@")[0] == agent.name:
+                yield ("agent", "handoffs", index), "an agent cannot hand off to itself"
+            elif ref not in known.agents:
+                yield ("agent", "handoffs", index), unknown("agent", ref, known.agents)
         results = {name for stage in self.stages or [self.stage(None)] for name in self.refs(stage, known.tools)}
         results |= {stage.wait.signal for stage in self.stages if stage.wait}
         for where, template in self._templates():

@@ -29,7 +29,7 @@ from hames.models.media.files import attached_to, is_picture, read_attached
 from hames.models.messages import Message, Reply, ToolDefinition, assistant_message, system_message, user_message
 from hames.models.outputs import CUT_OFF, Check, Reading
 from hames.models.provider import Completion, Dialect, Request, step_down
-from hames.models.question import Question
+from hames.models.question import Question, Review
 from hames.models.record import CallRecord
 from hames.models.router import DEFAULT, GivenModel, ModelRouter
 from hames.models.tokens import SUMMARY_INSTRUCTIONS, estimate, estimate_request, summarize, truncate
@@ -42,6 +42,7 @@ MAX_REFITS = 6
 MIN_ROOM_TOKENS = 32
 # Token estimates are high, so Hames refuses a prompt only if this share of its estimate is already too long.
 CERTAIN_OVERFLOW_SHARE = 0.8
+UNREVIEWED = "it does not fit the schema"
 _ITEMIZED = ("messages", "tools", "sent")
 
 log = logging.getLogger("hames.models")
@@ -163,11 +164,12 @@ class ModelPipeline:
         timeout_s: float | None = None,
         retries: int | None = None,
         detail: JsonObject | None = None,
+        review: Review | None = None,
     ) -> Reply:
         """`detail` is added to the step's record, and is not compared on resume."""
         offered = [{key: tool[key] for key in ("name", "description", "input_schema")} for tool in tools]
         question = Question(list(messages), offered, output_schema, check, temperature, max_tokens, timeout_s, retries)
-        question.detail = detail or {}
+        question.detail, question.review = detail or {}, review
         return await self._chat_step(scope, name, model, question)
 
     async def perform(self, call: ModelCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
@@ -203,7 +205,12 @@ class ModelPipeline:
             work: Work = "vision" if any(map(is_picture, attached_to(question.messages))) else "chat"
             chat = ChatCall(attempt, question, CallRecord(attempt.detail, itemized=itemized))
             attempt.detail |= question.detail
-            return await self.perform(ModelCall(attempt, work, model, question.timeout_s, question.retries), chat.ask)
+            try:
+                return await self.perform(
+                    ModelCall(attempt, work, model, question.timeout_s, question.retries), chat.ask
+                )
+            except _Vetoed as veto:
+                raise veto.error from None
 
         optional = {
             "tools": question.tools or None,
@@ -294,6 +301,13 @@ class EndpointCall:
             raise failure("timeout", f"no reply within {self._timeout_s:g} s") from None
 
 
+class _Vetoed(Exception):
+    """Carries a review's error past the fallback chain, which must not ask another model instead."""
+
+    def __init__(self, error: ModelError) -> None:
+        self.error = error
+
+
 class ChatCall:
     """The parts of a call that only chat needs: dialects, reply budgets, live output and repair of invalid output."""
 
@@ -304,6 +318,7 @@ class ChatCall:
         self._run = attempt.run
         self._clock = self._run.clock
         self._live = LiveOutput(attempt.emit)
+        self._is_correcting = False
 
     async def ask(self, call: EndpointCall) -> JsonObject:
         """Ask one endpoint until its output is valid, and return the step's output."""
@@ -317,16 +332,40 @@ class ChatCall:
         for _ in range(endpoint.spec.output_retries + 1):
             completion, dialect = await self._get_reply(call, corrections)
             reading = question.read(completion, dialect)
-            if reading is None:
-                return self._output(endpoint, completion, None)
-            problems = reading.problems
-            self._record.note(output_mode=dialect.output_mode, problems=problems)
-            if not problems:
+            problems, objection = reading.problems if reading else [], None
+            # A problem may quote the reply, so with a review only the model is told of it.
+            shown = [UNREVIEWED] if problems and question.review and problems != [CUT_OFF] else problems
+            if reading:
+                self._record.note(output_mode=dialect.output_mode, problems=shown)
+            if reading and not problems:
                 unaided = "lenient" if reading.lenient else "none"
                 self._attempt.detail["defence"] = "feedback" if corrections else unaided
-                return self._output(endpoint, completion, reading)
+            if not problems:
+                try:
+                    reading = await self._review(completion, reading)
+                except ModelError as error:
+                    self._record.note(problems=[error.message])
+                    if not error.retryable:
+                        raise _Vetoed(error) from None
+                    problems, objection = [error.message], error
+                else:
+                    return self._output(endpoint, completion, reading)
             corrections = question.corrections(completion.text, problems, dialect)
-        raise _invalid_output_error(problems)
+        raise _Vetoed(objection) if objection else _invalid_output_error(shown)
+
+    async def _review(self, completion: Completion, reading: Reading | None) -> Reading | None:
+        """Put the reviewed text into `completion`. A reply that only calls tools has no text to review."""
+        review = self._question.review
+        if review is None or (completion.calls and not completion.text):
+            return reading
+        text = await review(self._attempt, completion.text)
+        is_changed, completion.text = text != completion.text, text
+        # A provider's private data may repeat the text. It is needed only to continue after tool calls.
+        completion.private = completion.private if completion.calls and not is_changed else None
+        if is_changed and not completion.calls and (reading := self._question.read_answer(text)) and reading.problems:
+            message = f"a hook's reply does not fit the output schema: {'; '.join(reading.problems)}"
+            raise ModelError(message, code="invalid_output")
+        return reading
 
     def _require_room(self, endpoint: ModelEndpoint) -> None:
         """Refuse a prompt that is too long, because some servers would silently drop its start."""
@@ -337,7 +376,7 @@ class ChatCall:
                 raise failure("context_overflow", message)
 
     async def _get_reply(self, call: EndpointCall, corrections: Sequence[Message]) -> tuple[Completion, Dialect]:
-        schema = self._question.output_schema
+        schema, self._is_correcting = self._question.output_schema, bool(corrections)
         dialect = call.endpoint.dialect(schema)
         request: Request
 
@@ -365,7 +404,7 @@ class ChatCall:
         request.messages = [_without_foreign_private(endpoint, message) for message in request.messages]
         self._live.start(show_text=not self._question.is_choice(dialect))
         wanted = self._is_watched() if endpoint.spec.stream is None else endpoint.spec.stream
-        request.live = self._live if wanted and dialect.streams else None
+        request.live = self._live if wanted and dialect.streams and not self._question.review else None
         return request
 
     async def _send_within_budget(self, call: EndpointCall, request: Request) -> Completion:
@@ -382,7 +421,8 @@ class ChatCall:
         if endpoint.limiter:
             await endpoint.limiter.settle(expected, usage.tokens)
         if completion.stop_reason == "content_filter":
-            raise failure("content_filter", f"the provider withheld its reply. {shorten(completion.text, 300)}".strip())
+            said = "" if self._question.review else shorten(completion.text, 300)
+            raise failure("content_filter", f"the provider withheld its reply. {said}".strip())
         if cut_off and completion.stop_reason == "length":
             raise cut_off
         return completion
@@ -393,6 +433,8 @@ class ChatCall:
             try:
                 completion = await call.timed(endpoint.provider.complete(request))
             finally:
+                if self._question.review:  # The raw reply is unreviewed, and so is the one that a correction repeats.
+                    request.raw_reply, request.body = None, None if self._is_correcting else request.body
                 self._record.add(endpoint, request, self._clock.now() - started_at, started_at - queued_at)
         except ModelError as error:
             self._record.note_error(endpoint.masked(error))

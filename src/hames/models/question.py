@@ -3,12 +3,14 @@
 Without native tool calls, the model replies with a JSON "choice": {"tool": ..., "args": ...} or {"answer": ...}.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from hames.definitions.models import ModelSpec
 from hames.journal.secrets import shorten
 from hames.journal.values import File, Json, JsonObject
+from hames.kernel.steps import Attempt
 from hames.models import outputs
 from hames.models.messages import Message, ToolDefinition, assistant_message, user_message, with_instructions
 from hames.models.outputs import Check, Reading, json_text
@@ -18,6 +20,9 @@ from hames.models.tool_calls import inline_references, wire_schema
 EMBEDDED_MAX_TOKENS = 1024  # Small models may never stop by themselves.
 MAX_ECHOED_CHARS = 8000
 REMINDER = 'Reply with JSON alone: {"tool": NAME, "args": {...}} to call a tool, or {"answer": ...} to answer.'
+
+# It gets a reply's text and returns the text to use. A retryable `ModelError` from it goes back to the model.
+Review: TypeAlias = Callable[[Attempt, str], Awaitable[str]]
 
 
 @dataclass(slots=True)
@@ -32,6 +37,7 @@ class Question:
     retries: int | None = None
     files: Mapping[str, File] = field(default_factory=dict)
     detail: JsonObject = field(default_factory=dict)
+    review: Review | None = None  # With one, no text of the model's is streamed or recorded until it has passed.
 
     def is_choice(self, dialect: Dialect) -> bool:
         """Whether the reply must be a choice. A model imitates its earlier calls even when it has no tools left."""
@@ -80,9 +86,17 @@ class Question:
         completion.text = choice["answer"] if schema is None else outputs.json_text(choice["answer"])
         return reading._replace(value=choice["answer"])
 
+    def read_answer(self, text: str) -> Reading | None:
+        """Check the text that a review put in place of the model's."""
+        if self.output_schema is None:
+            return None
+        problems_of = outputs.checker(self.output_schema, self.check)
+        return outputs.read_output(text, problems_of, may_be_text=outputs.takes_text(self.output_schema))
+
     def corrections(self, text: str, problems: list[str], dialect: Dialect) -> list[Message]:
         """Return the messages that show the model its mistake and ask it to try again."""
-        reminder = REMINDER if self.is_choice(dialect) else outputs.format_instructions(self.output_schema or {})
+        shape = "" if self.output_schema is None else outputs.format_instructions(self.output_schema)
+        reminder = REMINDER if self.is_choice(dialect) else shape
         echo = shorten(text, MAX_ECHOED_CHARS) if text.strip() else "(nothing)"
         feedback = "\n".join(["That reply cannot be used:", *(f"- {problem}" for problem in problems), reminder])
         return [assistant_message(echo), user_message(feedback.strip())]

@@ -24,6 +24,7 @@ class PythonAgent:
 
     spec: AgentSpec
     tools: Sequence[object]
+    handoffs: Sequence[object] = ()
     model: Any
 
 
@@ -54,9 +55,10 @@ class PythonObjects:
             elif isinstance(value, PythonAgent) and self.agents.get(value.spec.name) is not value:
                 self.agents[value.spec.name] = value
                 # The agent's own tools are added last, so they replace its sub-agents' tools of the same names.
-                self.add(each for each in value.tools if isinstance(each, PythonAgent))
+                others = [each for each in (*value.handoffs, *value.tools) if isinstance(each, PythonAgent)]
+                self.add(others)
                 self.add(each for each in value.tools if not isinstance(each, PythonAgent))
-                self.agents |= {each.spec.name: each for each in (*value.tools, value) if isinstance(each, PythonAgent)}
+                self.agents |= {each.spec.name: each for each in (*others, value)}
 
     def including(self, values: Iterable[object]) -> "PythonObjects":
         more = PythonObjects(dict(self.workflows), dict(self.agents), dict(self.tools), list(self.hooks))

@@ -93,6 +93,7 @@ class ToolResult(NamedTuple):
     output: Json
     caption: str | None = None  # Rendered from the tool's `display` template.
     degraded: bool = False
+    remark: str | None = None  # What the call's approver changed or said, for the model.
 
     @property
     def display(self) -> str:

@@ -4,6 +4,7 @@ The steps of a call have these names, which are part of the stored format:
 
 NAME:check      checks the permission and the schema, and runs the "before" hooks (only with an approval or a hook)
 NAME:approval   waits for a person's approval
+NAME:edited     checks the arguments again, if the approver changed them
 NAME            the call itself, or its refusal
 NAME:fallback   a cached result, or a call to another tool
 NAME:after      runs the "after" hooks
@@ -16,20 +17,22 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import NoReturn, Self
 
 from hames.definitions.base import Registry, label_of
 from hames.definitions.loading.project import Project
 from hames.definitions.schema.checks import Violation, explain, violations
 from hames.definitions.templates.render import off_loop, render, render_text
-from hames.definitions.tools import PLACEHOLDER, UNDECLARED_EFFECT, Approval
+from hames.definitions.tools import PLACEHOLDER, UNDECLARED_EFFECT
 from hames.definitions.wording import suggest
 from hames.errors import Problem, StepError, ToolError
 from hames.journal.secrets import Secrets
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
-from hames.tools.approvals import require_approval
+from hames.tools import untrusted
+from hames.tools.approvals import Consent, require_approval, require_approval_if_exposed, was_made
 from hames.tools.assembly import file_tools, python_tool
 from hames.tools.contract import BadArguments, Tool, ToolInfo, ToolResult, describe_call, violation_details
 from hames.tools.delivery import Delivery, judge_output
@@ -196,7 +199,10 @@ class Gate:
             return await self.hub.http.call(attempt, HttpRequest("GET", parse_url(url), sent, trusted=trusted))
 
         step = Step("http_get", {"url": url, "headers": headers} if headers else {"url": url}, get)
-        return await scope.step(name, self._with_limits(step, timeout_s, retries))
+        place = scope.within(name)
+        if not trusted:
+            await require_approval_if_exposed(place, step.request)
+        return await place.step("", self._with_limits(step, timeout_s, retries))
 
     async def send_email(
         self,
@@ -213,7 +219,9 @@ class Gate:
         """Returns {message_id}."""
         fields = {"to": to, "subject": subject, "body": body, "attachments": attachments}
         step = email_step(self.hub.smtp, self.hub.folder, scope.run.to_json(fields, "email"))
-        return await scope.step(name, self._with_limits(step, timeout_s, retries))
+        place = scope.within(name)
+        await require_approval_if_exposed(place, step.request)
+        return await place.step("", self._with_limits(step, timeout_s, retries))
 
     def _may_exist(self, ref: str) -> bool:
         return self._registry.get(ref) is not None or ref.partition(".")[0] in self.absent
@@ -254,6 +262,12 @@ def _offered_schema(tool: Tool) -> JsonObject:
     return offered
 
 
+def editable_schema(tool: Tool) -> JsonObject:
+    """What an approver may give. They see the bound arguments too, so those may come back, and are bound again."""
+    schema, bound = _offered_schema(tool), {name: {"readOnly": True} for name in tool.policy.bind}
+    return schema | {"properties": schema.get("properties", {}) | bound} if bound else schema
+
+
 class GatedCall:
     """One call to one tool, from the permission check to the "after" hooks."""
 
@@ -271,7 +285,7 @@ class GatedCall:
 
     async def make(self, args: Json, timeout_s: float | None = None, retries: int | None = None) -> ToolResult:
         self._args = await self._bind_args(self._tool, self._run.to_json(args, "args"))
-        await self._check_and_approve()
+        consent = await self._check_and_approve()
         try:
             if self._policy.fallback:
                 await self._hub.health.monitor(self._tool).refresh()
@@ -279,10 +293,14 @@ class GatedCall:
             result = ToolResult(output, self._recorded_caption() or await self._caption(output))
         except StepError as error:
             if error.happened or error.code in REFUSALS or not self._policy.fallback:
+                if remark := consent.remark():
+                    error.details = error.details | {"approval": remark}
                 raise
             result = await self._fall_back(error)
             self._place.mark("degraded")
-        return await self._after(result) if self._gate.hooks("after", self._tool.name) else result
+        if self._gate.hooks("after", self._tool.name):
+            result = await self._after(result)
+        return result._replace(remark=remark) if (remark := consent.remark()) else result
 
     async def _perform(self, timeout_s: float | None, retries: int | None) -> Json:
         """A refusal is raised inside the step, so that it cannot undo an outcome that is already recorded."""
@@ -292,20 +310,39 @@ class GatedCall:
                 self._key = f"{self._tool.name}:{await off_loop(self._render_key)}"
         except StepError as error:
             return await self._place.step("", self._step("tool", _raising(error)))
+        if self._policy.untrusted:
+            untrusted.add_mark(self._place, {"tool": self._tool.name, "was_read": False})
         if self._tool.perform:
             return await self._tool.perform(self._place, self._args)
         return await self._place.step("", self._call_step(timeout_s, retries))
 
-    async def _check_and_approve(self) -> None:
+    async def _check_and_approve(self) -> Consent:
         """A call that was already made keeps its recorded steps, even if a deploy has since changed the tool."""
-        place, approval, hooks = self._place, self._policy.approval, self._gate.hooks("before", self._tool.name)
-        was_made = place.was_reached("") or place.path in self._run.state.scopes
-        if place.was_reached(":check") or (not was_made and (approval or hooks)):
+        place, hooks, is_new = self._place, self._gate.hooks("before", self._tool.name), not was_made(self._place)
+        approval = self._policy.approval if is_new else None
+        if place.was_reached(":check") or (is_new and (approval or hooks or self._exposure())):
             self._args = await place.step(":check", self._step("check", self._check, hooks))
-        if place.was_reached(":approval") or (approval and not was_made):
-            await require_approval(
-                place, approval or Approval(), self._template_names(), self._args, tool=self._tool.name
-            )
+        exposed_by = self._exposure() if is_new else None
+        if not (approval or exposed_by or place.was_reached(":approval")):
+            return Consent()
+        shown = {"tool": self._tool.name, "schema": editable_schema(self._tool)}
+        names = self._template_names()
+        consent = await require_approval(place, approval, names, self._args, exposed_by=exposed_by, **shown)
+        if consent.args is None:
+            return consent
+        self._args = await self._bind_args(self._tool, consent.args)
+        self._args = await place.step(":edited", self._step("check", self._check, hooks))
+        return replace(
+            consent, args={name: value for name, value in consent.args.items() if name not in self._policy.bind}
+        )
+
+    def _exposure(self) -> str | None:
+        source = untrusted.exposure(self._place)
+        return (
+            source
+            if source and isinstance(self._args, dict) and untrusted.reaches_outside(self._tool, self._args)
+            else None
+        )
 
     async def _bind_args(self, tool: Tool, args: Json) -> Json:
         bind = tool.policy.bind

@@ -8,9 +8,10 @@ from hames.agents.context.conversation import Conversation
 from hames.definitions.agents import AgentSpec
 from hames.definitions.base import Effect
 from hames.definitions.tools import Policy, Schemas
+from hames.errors import ToolError
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
-from hames.kernel.steps import Attempt
+from hames.kernel.steps import Attempt, Step
 from hames.services import Services
 from hames.tools.contract import Tool, Transport
 
@@ -28,12 +29,14 @@ class AgentTurn:
     scope: Scope
     conversation: Conversation
     params: JsonObject
+    first_agent: str  # The agent that the turn was started with.
 
 
 @dataclass(frozen=True, slots=True)
 class Feature:
     tools: Sequence[Tool] = ()
     instructions: str = ""  # Appended to the agent's own. It must be the same on resume, so a step must record it.
+    direct_tools: Sequence[Tool] = ()  # These change the conversation itself, so a script cannot call them.
 
 
 def builtin_tool(
@@ -55,6 +58,11 @@ def builtin_tool(
     schemas = Schemas.model_construct(input=schema, output=None)
     policy = Policy.model_construct(description=description, effect=effect, schemas=schemas, timeout=timeout_s)
     return Tool(name, None, "builtin", effect, policy, send or _never_sent, perform=perform)
+
+
+async def record_call(scope: Scope, tool: str, args: JsonObject, work: Callable[[Attempt], Awaitable[Json]]) -> Json:
+    """The step of a call that stays inside Hames. An eval always runs it, and never gives it a recorded answer."""
+    return await scope.step("", Step("tool", {"tool": tool, "args": args}, work, error_class=ToolError))
 
 
 async def _never_sent(attempt: Attempt, args: JsonObject) -> NoReturn:

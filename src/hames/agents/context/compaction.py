@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from hames.agents.context.conversation import Conversation
 from hames.agents.context.memory import Block
 from hames.agents.context.window import BACKBONE_SHARE, SUMMARY_SHARE, Window, clip
+from hames.agents.hooks import HookedModel
 from hames.errors import ModelError
 from hames.kernel.scope import Scope
 from hames.models.messages import system_message, user_message
-from hames.models.pipeline import ModelPipeline
 from hames.models.tokens import estimate, estimate_request
 
 log = logging.getLogger("hames.agents")
@@ -33,8 +33,7 @@ MAX_SUMMARIES = 3  # How many summaries fit before the older ones are merged.
 
 
 class Compactor:
-    def __init__(self, models: ModelPipeline, model: str, budget: int, conversation: Conversation) -> None:
-        self._models = models
+    def __init__(self, model: HookedModel, budget: int, conversation: Conversation) -> None:
         self._model = model
         self._budget = budget
         self._conversation = conversation
@@ -81,7 +80,7 @@ class Compactor:
         used, instructions = estimate_request(messages), self._budget - window.room
         parts = {"instructions": instructions, "backbone": estimate(known)}
         spent = {"budget": self._budget, "used": used, "parts": parts | {"recent": used - sum(parts.values())}}
-        reply = await self._models.chat(scope, name, messages, model=self._model, detail={"context": spent})
+        reply = await self._model.chat(scope, name, messages, detail={"context": spent})
         if not reply.text.strip():
             raise ModelError("the summary is empty", code="bad_reply")
         return clip(reply.text.strip(), tokens)

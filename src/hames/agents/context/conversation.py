@@ -21,6 +21,7 @@ from hames.models.messages import Message, user_message
 from hames.retrieval.keywords import index_terms
 from hames.store.store import Store
 from hames.store.tables.thread_blocks import ThreadBlocks
+from hames.tools import untrusted
 from hames.tools.gate import Gate
 
 STEP = ":memory"
@@ -55,6 +56,7 @@ class Conversation:
             return cls(memory)
         step = Step("memory", {}, lambda _: _carry_over(run, gate), retries=3, wraps_values=True)
         carried = await scope.step(STEP, step)
+        untrusted.add_mark(scope, carried.get("untrusted"))
         filed = FiledBlocks(run.store, run.secrets, run.record.tenant, carried["thread"])
         return cls(await _load(run, filed, carried), filed)
 
@@ -82,6 +84,10 @@ class Conversation:
 
     async def add(self, scope: Scope, message: Message) -> None:
         await self.change(scope, add={"message": message})
+
+    async def pin(self, scope: Scope, key: str, text: str) -> None:
+        """Keep showing `text` after the last block has left the window. It replaces an earlier text with this key."""
+        await self.change(scope, ":pin", pin={key: {"text": text, "at": self.memory.end - 1}})
 
     async def note(self, scope: Scope, text: str) -> None:
         """Add a note from the runtime for the model to read."""
@@ -164,14 +170,14 @@ async def _load(run: RunView, filed: FiledBlocks, carried: JsonObject) -> Memory
 async def _carry_over(run: RunView, gate: Gate) -> JsonObject:
     thread = run.record.thread or ""
     filed, memory, known = FiledBlocks(run.store, run.secrets, run.record.tenant, thread), Memory(), 0
-    own_turn = run.record.turn or 0
+    own_turn, mark = run.record.turn or 0, None
     if any(map(_is_memory_step, run.state.outcomes.values())):  # Another agent of this run has had the thread.
         events, turn = await run.store.journals.read(run.record.uid), own_turn
     else:
         events, turn = await filed.last_agent_turn(own_turn)
     if events:
         carried, changes = await filed.last_conversation(events)
-        memory = await _load(run, filed, carried)
+        memory, mark = await _load(run, filed, carried), untrusted.mark_in(events) or carried.get("untrusted")
         known, last_added_at = memory.end, None
         for path, change in changes:
             memory.apply(change)
@@ -182,8 +188,11 @@ async def _carry_over(run: RunView, gate: Gate) -> JsonObject:
     await filed.file(known, memory.between(known, memory.end))
     head = memory.head()
     # These fields rarely change, so as a file they are stored once for all the turns between compactions.
-    notes = encode(run.secrets.mask({name: head.pop(name) for name in ("opening", "backbone", "summaries")}))
-    return {"thread": thread, "head": head, "notes": File(notes, "notes.json", "application/json")}
+    steady: JsonObject = {
+        name: head.pop(name) for name in ("opening", "backbone", "summaries", "pinned") if name in head
+    }
+    notes = File(encode(run.secrets.mask(steady)), "notes.json", "application/json")
+    return {"thread": thread, "head": head, "notes": notes} | ({"untrusted": untrusted.as_read(mark)} if mark else {})
 
 
 async def _late_results(

@@ -1,20 +1,24 @@
 """Prepares the window for each model request: picks the tools, compacts the history and recalls earlier passages."""
 
+from dataclasses import replace
+
 from hames.agents.calls import READ_RESULT, SEARCH_MEMORY, SEARCH_TOOLS
 from hames.agents.context.compaction import Compactor
 from hames.agents.context.conversation import Conversation
 from hames.agents.context.recall import Recall
-from hames.agents.context.window import BLOCK_SHARE, Window, page
+from hames.agents.context.window import BLOCK_SHARE, Window, clip, page
+from hames.agents.hooks import HookedModel
 from hames.agents.toolbox import Toolbox
 from hames.definitions.agents import AgentSpec
 from hames.errors import StepError
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Step
 from hames.models.messages import ToolDefinition
-from hames.models.pipeline import ModelPipeline
 from hames.models.tokens import MESSAGE_TOKENS, estimate
+from hames.services import Services
 
 TOOLS_SHARE = 0.55  # The share of the room that is left after the instructions.
+PINNED_SHARE = 0.4  # The share of the room that is left after the tools too.
 RECALL_SHARE = 0.1
 MIN_RECALL_TOKENS = 30
 QUERY_CHARS = 1000
@@ -23,11 +27,11 @@ RECALLED = "[From earlier in this conversation, perhaps relevant]"
 
 
 class ContextKeeper:
-    def __init__(self, models: ModelPipeline, scope: Scope, spec: AgentSpec, conversation: Conversation) -> None:
+    def __init__(self, services: Services, scope: Scope, spec: AgentSpec, conversation: Conversation) -> None:
         self._settings = settings = spec.agent.context
         self._conversation = conversation
         self._memory = conversation.memory
-        summariser = settings.summary_model or spec.model
+        models, summariser = services.models, settings.summary_model or spec.model
         # The window sizes are recorded, because a run's requests must stay the same even if hames.toml changes.
         windows = scope.decide(":window", lambda: [models.context_window(name) for name in (spec.model, summariser)])
         self.budget = int(settings.share * windows[0])
@@ -35,7 +39,9 @@ class ContextKeeper:
             self.budget = min(self.budget, windows[0] - spec.agent.max_tokens)
         self.archive = Recall(conversation, settings)
         summary_budget = min(self.budget, int(settings.share * windows[1]))
-        self._compactor = Compactor(models, summariser, summary_budget, conversation)
+        self._compactor = Compactor(
+            HookedModel(services, spec.name, summariser, is_summary=True), summary_budget, conversation
+        )
 
     async def prepare(self, scope: Scope, turn: Scope, instructions: str, toolbox: Toolbox | None) -> Window:
         """Without a toolbox, the model must answer in text. Compaction steps go in `scope`, not in `turn`."""
@@ -45,11 +51,14 @@ class ContextKeeper:
             offered = await toolbox.offer(turn, self._intent(), self._in_use(), tokens)
 
         def window() -> Window:
-            return Window(self.budget, instructions, [*offered, *(self._built_in(toolbox) if toolbox else ())])
+            bare = Window(self.budget, instructions, [*offered, *(self._built_in(toolbox) if toolbox else ())])
+            return replace(bare, pinned=self._pinned(bare.share(PINNED_SHARE))) if self._memory.pinned else bare
 
         await self._shorten_message(turn, window())
         self._require_room_for_images(window())
-        compacted = await self._compactor.make_room(scope, window())
+        pinned, compacted = window().pinned, await self._compactor.make_room(scope, window())
+        if window().pinned != pinned:  # What has just left the window is pinned now, and takes room.
+            await self._compactor.make_room(scope, window())
         if self._memory.start and self._memory.window and (compacted or self._memory.blocks[-1].by_user):
             await self._recall(turn, window())
         return window()
@@ -61,6 +70,18 @@ class ContextKeeper:
             (READ_RESULT, self._memory.has_handles),
         )
         return [tool for tool, is_needed in needed if is_needed and tool["name"] not in toolbox.refs]
+
+    def _pinned(self, tokens: int) -> str:
+        """The pinned texts whose blocks have left the window. Short ones stay whole, and long ones share the rest."""
+        memory, kept = self._memory, []
+        texts = sorted(
+            (pin["text"] for pin in memory.pinned.values() if pin["at"] < memory.start),
+            key=lambda text: (len(text), text),
+        )
+        for index, text in enumerate(texts):
+            kept.append(clip(text, tokens // (len(texts) - index)))
+            tokens -= estimate(kept[-1])
+        return "\n\n".join(kept)
 
     def _intent(self) -> str:
         """Return the user's latest message. A short one, such as "yes, go on", gets the messages before it too."""

@@ -70,6 +70,8 @@ class Memory:
     has_handles: bool = False  # True if any block, in the window or the archive, shows a preview of a longer text.
     stage: str | None = None
     results: JsonObject = field(default_factory=dict)
+    pinned: JsonObject = field(default_factory=dict)  # Each is {text, at}. It is shown once block `at` is archived.
+    handoff: JsonObject | None = None  # {first, to}: the agent that the thread began with, and the one that has it now.
 
     @property
     def first_held(self) -> int:
@@ -83,11 +85,12 @@ class Memory:
         return self.blocks[start - self.first_held : end - self.first_held]
 
     def head(self) -> JsonObject:
-        """Return every field except the blocks."""
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "blocks"}
+        """Return every field except the blocks. The newer fields are left out unless they are in use."""
+        head = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "blocks"}
+        return {name: value for name, value in head.items() if value or name not in ("pinned", "handoff")}
 
     def apply(self, change: JsonObject) -> None:
-        """`add` is a new block, `amend` adds to the last one, and any other key replaces that field."""
+        """`add` is a new block, `amend` adds to the last one, and `pin` to `pinned`. Other keys replace a field."""
         for name, value in change.items():
             if name == "add":
                 self.blocks.append(Block(**value))
@@ -97,6 +100,8 @@ class Memory:
                 merged = {key: last.get(key, {}) | part for key, part in value.items() if isinstance(part, dict)}
                 self.blocks[-1] = Block(**last | value | merged)
                 self.has_handles |= "whole" in value
+            elif name == "pin":
+                self.pinned = self.pinned | value
             else:
                 setattr(self, name, value)
 

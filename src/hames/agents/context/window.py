@@ -3,7 +3,7 @@
 Room goes first to instructions, then to tool definitions, the backbone (the user's goal and constraints), recent blocks
 and summaries. Routing leaves room for the backbone when it picks the tools. A request has this layout:
 
-    instructions | one message with the backbone and the summaries | recent blocks
+    instructions | pinned todos and skills | one message with the backbone and the summaries | recent blocks
 
 Between compactions a request grows only at its end, so a provider's cache of its prefix stays valid.
 """
@@ -42,6 +42,7 @@ class Window:
     budget: int
     instructions: str
     tools: Sequence[ToolDefinition] = ()
+    pinned: str = ""  # It counts among the instructions, but is no system message, since the model wrote some of it.
 
     @cached_property
     def room(self) -> int:
@@ -118,7 +119,8 @@ class Window:
 
     @property
     def _system(self) -> list[Message]:
-        return [system_message(self.instructions)] if self.instructions else []
+        system = [system_message(self.instructions)] if self.instructions else []
+        return [*system, user_message(self.pinned)] if self.pinned else system
 
     @cached_property
     def _fixed_tokens(self) -> tuple[int, int]:

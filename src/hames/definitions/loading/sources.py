@@ -35,6 +35,14 @@ class Sources:
             self.texts[path] = _read_text(self._folder, path, max_bytes)
         return self.texts[path]
 
+    def paths_under(self, folder: str) -> list[str]:
+        """The files inside a folder, at any depth, except hidden ones. A snapshot has only those that were read."""
+        if self._folder is None:
+            return sorted(path for path in self.texts if path.startswith(f"{folder}/"))
+        root = self._folder / folder
+        inside = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
+        return sorted(f"{folder}/{path.as_posix()}" for path in inside if not any(p[0] == "." for p in path.parts))
+
     def parse(self, path: str, max_bytes: int = MAX_FILE_BYTES) -> Document:
         if path not in self._documents:
             self._documents[path] = parse_document(path, self.read(path, max_bytes))

@@ -33,7 +33,9 @@ STDERR_TAIL_BYTES = 2000
 CHUNK_BYTES = 2**16
 SCRATCH = "/scratch"
 SEARCH_PATH = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
+NO_BUBBLEWRAP = "the sandbox needs bubblewrap, on Linux. Install it (apt-get install bubblewrap)"
 OPT_OUT = "or set sandbox = false on the tool to run it with this process's own rights"
+_SANDBOX_ENV = {"PATH": SEARCH_PATH, "HOME": SCRATCH, "TMPDIR": SCRATCH}
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _SYSTEM_SETTINGS = ("/etc/alternatives", "/etc/fonts", "/etc/ld.so.cache", "/etc/localtime", "/etc/mime.types")
 # bubblewrap sets no memory limit, and Python cannot safely set one between fork and exec in a process with threads.
@@ -91,6 +93,24 @@ class Processes:
 
         return send
 
+    async def run_confined(
+        self, command: list[str], limits: Sandbox, folder: str, room_bytes: int, stdin: bytes
+    ) -> bytes:
+        """Run a model's command in the sandbox, with a writable `folder` of this size."""
+        if shutil.which("bwrap") is None:
+            raise ToolError(NO_BUBBLEWRAP, code="no_sandbox")
+        wrapped = sandboxed(command, limits, [], self._secret_paths(), {folder: room_bytes})
+        env = {"LANG": "C.UTF-8", **_SANDBOX_ENV}
+        status, output, errors = await _run_process(wrapped, env, Path("/"), stdin, room_bytes)
+        if errors.startswith("bwrap:"):
+            raise ToolError(
+                f"the sandbox cannot start ({errors}). Allow unprivileged user namespaces", code="no_sandbox"
+            )
+        if status:
+            message = f"the sandbox ended with status {status}, and nothing was changed: {errors}".removesuffix(": ")
+            raise ToolError(message, code="command_failed")
+        return output
+
     async def _run(
         self, attempt: Attempt, spec: NamedTool, command: list[str], folder: Path, readable: list[Path], stdin: bytes
     ) -> bytes:
@@ -98,7 +118,7 @@ class Processes:
         if spec.sandbox:
             readable += [_join_path(folder, path) for path in spec.sandbox.read]
             command = sandboxed(command, spec.sandbox, readable, self._secret_paths())
-            env = {"PATH": SEARCH_PATH, "HOME": SCRATCH, "TMPDIR": SCRATCH} | env
+            env = _SANDBOX_ENV | env
         else:
             env = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR") if name in os.environ} | env
         status, output, errors = await _run_process(command, env, folder, stdin, self._max_output_bytes)
@@ -161,12 +181,20 @@ def _join_path(folder: Path, path: str) -> Path:
     return Path(os.path.normpath(folder / path))
 
 
-def sandboxed(command: Sequence[str], limits: Sandbox, readable: Iterable[Path], secret: Iterable[Path]) -> list[str]:
-    """Wrap `command` in bubblewrap. It can read the system, this Python and `readable`, but nothing in `secret`."""
+def sandboxed(
+    command: Sequence[str],
+    limits: Sandbox,
+    readable: Iterable[Path],
+    secret: Iterable[Path],
+    writable: Mapping[str, int] | None = None,
+) -> list[str]:
+    """Wrap `command` in bubblewrap. It can read the system, this Python and `readable`, but nothing in `secret`.
+
+    `writable` gives the sizes in bytes of further empty folders, which live in the sandbox's memory.
+    """
     bwrap = shutil.which("bwrap")
     if bwrap is None:
-        message = f"the sandbox needs bubblewrap, on Linux. Install it (apt-get install bubblewrap), {OPT_OUT}"
-        raise ToolError(message, code="no_sandbox")
+        raise ToolError(f"{NO_BUBBLEWRAP}, {OPT_OUT}", code="no_sandbox")
     python = (sys.prefix, sys.base_prefix, str(Path(sys.base_prefix).resolve()))
     hidden = _outermost(path.resolve() for path in secret)
     wanted = [*map(Path, (*_SYSTEM, *_SYSTEM_SETTINGS, *python)), *readable]
@@ -176,6 +204,7 @@ def sandboxed(command: Sequence[str], limits: Sandbox, readable: Iterable[Path],
         *(word for root in roots for word in ("--ro-bind", str(root), str(root))),
         *_masks(roots, hidden),
         *("--proc", "/proc", "--dev", "/dev", "--size", str(limits.scratch_mb * 2**20), "--tmpfs", SCRATCH),
+        *(word for folder, size in (writable or {}).items() for word in ("--size", str(size), "--tmpfs", folder)),
         *("--remount-ro", "/proc", "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", SCRATCH),
         *("/bin/sh", "-c", _LIMIT_MEMORY, str(limits.memory_mb * 1024), *command),
     ]

@@ -1,0 +1,1 @@
+"""The files that the agents of a thread, or of a run with no thread, work on."""
