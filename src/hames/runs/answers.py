@@ -51,3 +51,7 @@ class AnsweredBy:
     async def remember(self, run: RunRecord, wait: JsonObject) -> None:
         if self._key:
             await self._shared.put(self._key, {"run": run.id, "wait": wait["id"]}, ANSWERS_KEPT_S)
+
+    async def forget(self) -> None:
+        if self._key:
+            await self._shared.put(self._key, None, ANSWERS_KEPT_S)
