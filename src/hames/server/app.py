@@ -25,11 +25,28 @@ from hames.server.routes import (
     threads,
     tools,
     waits,
+    workspaces,
 )
 from hames.server.shapes import Problem
 from hames.server.state import ServerState
 
-ROUTES = (runs, changes, events, stats, waits, threads, definitions, tools, files, sync, chat, mcp, health, console)
+ROUTES = (
+    runs,
+    changes,
+    events,
+    stats,
+    waits,
+    threads,
+    workspaces,
+    definitions,
+    tools,
+    files,
+    sync,
+    chat,
+    mcp,
+    health,
+    console,
+)
 
 
 def create_app(server: ServerState) -> FastAPI:

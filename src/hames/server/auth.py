@@ -21,6 +21,7 @@ from hames.telemetry.logs import current_request_id
 
 UPLOADS = "/v1/files"
 SYNC = "/v1/sync"
+_UPLOAD = re.compile(rf"{UPLOADS}|/v1/threads/[^/]+/files/.+")
 _GUARDED = re.compile(r"/(v1|mcp)(/|$)")
 
 
@@ -36,8 +37,8 @@ class AuthMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["path"] = _decode_path(scope["raw_path"])
         request, limits = Request(scope), self._server.engine.settings.server
-        is_upload = scope["path"] == UPLOADS
-        larger_limits = {UPLOADS: limits.max_upload_bytes, SYNC: limits.max_sync_bytes}
+        is_upload = _UPLOAD.fullmatch(scope["path"]) is not None
+        larger_limits = {scope["path"]: limits.max_upload_bytes} if is_upload else {SYNC: limits.max_sync_bytes}
         try:
             if is_guarded(scope["path"]):
                 request.state.caller = await self._authenticate(request)
