@@ -16,7 +16,7 @@ _SERVERS = {
     "chat": ("llama", "local", "An embedded model"),
     "transcription": ("whisper", "media", "Embedded transcription"),
     "speech": ("piper", "piper", "Embedded speech"),
-    "embedding": ("embedding", "media", "An embedded embedding model"),
+    "embedding": ("embedding", "memory", "An embedded embedding model"),
 }
 
 

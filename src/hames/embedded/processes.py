@@ -111,7 +111,7 @@ class _ModelProcess:
             stdin=asyncio.subprocess.PIPE,  # The child exits when this closes, so it never outlives its parent.
             stdout=asyncio.subprocess.PIPE,
             stderr=log,
-            env=_ENVIRONMENT | os.environ,
+            env=_ENVIRONMENT | {"OPENBLAS_NUM_THREADS": str(self._job.threads)} | os.environ,
             start_new_session=True,
         )
         assert process.stdout is not None
