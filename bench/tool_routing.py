@@ -32,7 +32,9 @@ async def hit_rate(folder: Path, use_vectors: bool) -> float:
     hits = 0
     async with Engine(None) as engine:
         for question in questions:
-            ranked, how = await rank(engine.host, tools, question["question"][0][0]["content"], use_vectors=use_vectors)
+            ranked, how = await rank(
+                engine.retrieval, tools, question["question"][0][0]["content"], use_vectors=use_vectors
+            )
             assert how.startswith("keywords only") != use_vectors, how
             hits += right[question["id"]] in [tool.name for tool in ranked[:OFFERED]]
     return hits / len(questions)

@@ -7,8 +7,11 @@ from collections.abc import Callable, Sequence
 
 from hames.journal.values import Json, encode
 from hames.kernel.host import Host
-from hames.retrieval import keywords, vectors
-from hames.store.tables.thread_blocks import similarities
+from hames.kernel.steps import current_attempt
+from hames.retrieval.embedder import NoVectors
+from hames.retrieval.engine import BOTH, Retrieval
+from hames.retrieval.ranking import keyword_scores
+from hames.retrieval.terms import terms
 from hames.tools.contract import ToolInfo
 from hames.tools.gate import Gate
 
@@ -20,11 +23,11 @@ GROUP_WEIGHT = 0.25
 VECTORS_KEPT_S = 30 * 86400
 
 
-async def search(gate: Gate, text: str, limit: int, may: Callable[[str], bool] = lambda _: True) -> list[ToolInfo]:
+async def search(gate: Gate, text: str, limit: int, retrieval: Retrieval | None = None) -> list[ToolInfo]:
     """The tools that an agent would be offered for `text`, best first."""
     await gate.refresh()
-    usable = [tool for tool in map(gate.describe, gate.names()) if is_usable(tool, may)]
-    return (await rank(gate.hub.host, usable, text))[0][:limit]
+    usable = [tool for tool in map(gate.describe, gate.names()) if is_usable(tool, lambda _: True)]
+    return (await rank(retrieval or gate.hub.host, usable, text))[0][:limit]
 
 
 def is_usable(tool: ToolInfo, may: Callable[[str], bool]) -> bool:
@@ -32,16 +35,17 @@ def is_usable(tool: ToolInfo, may: Callable[[str], bool]) -> bool:
 
 
 async def rank(
-    host: Host, tools: Sequence[ToolInfo], text: str, *, use_vectors: bool = True
+    retrieval: Host | Retrieval, tools: Sequence[ToolInfo], text: str, *, use_vectors: bool = True
 ) -> tuple[list[ToolInfo], str]:
     """Return all the tools, best first, and a description of the search method."""
-    found = keywords.scores(text, [_index(_summary(tool), _argument_text(tool.input_schema)) for tool in tools])
+    retrieval = Retrieval.of(retrieval)
+    found = keyword_scores(text, [_index(_summary(tool), _argument_text(tool.input_schema)) for tool in tools])
     try:
-        wanted = await vectors.embed_query(host, text, enabled=use_vectors)
-        near = similarities(wanted, await _vectors_of(host, [_summary(tool) for tool in tools]))
+        wanted = await retrieval.query_vector(text, current_attempt.get(), use_vectors=use_vectors)
+        near = await _similarities(retrieval, wanted, [_summary(tool) for tool in tools])
         scale = KEYWORD_WEIGHT / max([STRONG_KEYWORD_SCORE, *found])
-        found, how = [cosine + scale * score for cosine, score in zip(near, found, strict=True)], "keywords and vectors"
-    except vectors.NoVectors as reason:
+        found, how = [cosine + scale * score for cosine, score in zip(near, found, strict=True)], BOTH
+    except NoVectors as reason:
         how = f"keywords only: {reason}"
     lifted = _lift_groups(tools, found)
     return [tools[index] for index in sorted(range(len(tools)), key=lambda index: -lifted[index])], how
@@ -71,15 +75,17 @@ def _argument_text(schema: Json) -> str:
 
 
 @functools.lru_cache(maxsize=8192)
-def _index(summary: str, details: str) -> str:
-    return 2 * keywords.index_terms(summary) + keywords.index_terms(details)
+def _index(summary: str, details: str) -> list[str]:
+    return 2 * terms(summary) + terms(details)
 
 
-async def _vectors_of(host: Host, texts: list[str]) -> list[bytes]:
+async def _similarities(retrieval: Retrieval, wanted: bytes, texts: list[str]) -> list[float]:
     """The vectors are cached in the store, because embedding hundreds of tools takes a new process seconds."""
-    key = f"tool:vectors:{hashlib.sha256(encode(texts)).hexdigest()}"
-    if kept := await host.store.shared.get(key):
-        return [base64.b64decode(vector) for vector in kept]
-    made = await vectors.embed(host, texts)
-    await host.store.shared.put(key, [base64.b64encode(vector).decode() for vector in made], VECTORS_KEPT_S)
-    return made
+    from hames.retrieval.vectors import similarities  # Whoever has a vector has NumPy.
+
+    key = f"tool:vectors:{hashlib.sha256(encode([retrieval.embedder.name_for(wanted), texts])).hexdigest()}"
+    if kept := await retrieval.store.shared.get(key):
+        return similarities(wanted, [base64.b64decode(vector) for vector in kept])
+    made = await retrieval.embedder.embed(texts)
+    await retrieval.store.shared.put(key, [base64.b64encode(vector).decode() for vector in made], VECTORS_KEPT_S)
+    return similarities(wanted, made)

@@ -1,20 +1,21 @@
 """hames.toml and its tables. Every key is optional, and so is the file."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
-from hames.definitions.base import Duration, HeaderName, HeaderValue, Spec, as_list
+from hames.definitions.base import NAME, Duration, HeaderName, HeaderValue, Spec, as_list
 from hames.definitions.loading.documents import Document
 from hames.definitions.loading.locations import Findings
 from hames.definitions.loading.sources import Origin, Sources, read_environment
 from hames.definitions.loading.validation import describe, validate
 from hames.definitions.models import ModelSpec, fallback_problems
 from hames.definitions.tools import Url
+from hames.definitions.wording import unknown
 from hames.errors import DefinitionError, Problem
 from hames.permissions import EVERYTHING
 
@@ -175,6 +176,26 @@ class SyncSettings(Spec):
     interval: Duration = Field(30, gt=0, description="How often a worker sends what has finished")
 
 
+class RetrievalSettings(Spec):
+    model: str | None = Field(None, description="The entry of [models] that embeds; by default a small English model")
+
+    def problems(self, models: Mapping[str, ModelSpec]) -> Findings:
+        if self.model is None:
+            return
+        if self.model not in models:
+            yield ("retrieval", "model"), unknown("model", self.model, models)
+        elif (provider := models[self.model].provider) not in ("openai", "openai-responses", "local"):
+            yield ("retrieval", "model"), f'{provider} offers no embeddings; use provider "openai" or "local"'
+
+
+class KnowledgeSettings(Spec):
+    path: str = Field(min_length=1, description="A folder of Markdown, text, HTML, PDF and Word files")
+    description: str = Field("", description="Tells an agent what it can find there")
+    permission: str | None = Field(None, min_length=1, description="What a caller or a run needs in order to search it")
+    tenants: list[str] | None = Field(None, description="The tenants that may search it; by default all")
+    untrusted: bool = Field(False, description="Outsiders can write its documents")
+
+
 def _with_default_model(entries: Any) -> Any:
     return {"default": {"provider": "local"}} | entries if isinstance(entries, dict) else entries
 
@@ -197,6 +218,8 @@ class Settings(Spec):
     telemetry: TelemetrySettings = Field(default_factory=TelemetrySettings)
     alerts: AlertSettings = Field(default_factory=AlertSettings)
     sync: SyncSettings | None = None
+    retrieval: RetrievalSettings = Field(default_factory=RetrievalSettings)
+    knowledge: dict[Annotated[str, Field(pattern=NAME)], KnowledgeSettings] = Field({})
 
     _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
     _for_replay: bool = False
@@ -242,6 +265,7 @@ def read_settings(folder: Path, *, for_replay: bool = False) -> tuple[Settings, 
     if parsed.problems:
         return settings, parsed.problems
     findings = [*fallback_problems(settings.models), *settings.alerts.problems(settings.smtp)]
+    findings += settings.retrieval.problems(settings.models)
     return settings, describe(document, findings, environment.secrets)
 
 

@@ -1,67 +1,77 @@
-"""Embeds texts for search by meaning. If that is not possible, callers use keywords only and record the reason."""
+"""Arithmetic on vectors. Importing this needs NumPy, from the `memory` extra.
 
-import asyncio
+A passage's vector is stored twice. Its signs, one bit for each of 512 fixed directions, find the likely matches in a
+fast scan: the angle between two vectors shows in how many of their signs differ. Its 8-bit form then ranks those.
+"""
+
 import functools
-import logging
-import threading
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import AsyncIterator, Sequence
+from typing import TypeAlias
 
-from hames.kernel.host import Host
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-log = logging.getLogger("hames.agents")
+from hames.store.search.collections import PAGE_ROWS, Embedding
 
-MAX_CHARS = 2000  # This is more than the model reads.
-LOAD_WAIT_S = 60
-_NO_EXTRA = "the memory extra is not installed"
-_loading = threading.Lock()
+Vector: TypeAlias = NDArray[np.float32]
 
-
-class NoVectors(Exception):
-    """Search by meaning is not available. The message says why."""
+SIGN_BITS = 64 * (PAGE_ROWS - 1)
+CENTRE_DAMPING = 10  # The mean of a few vectors says little about what all texts share, so it counts for less.
 
 
-async def embed(host: Host, texts: Sequence[str]) -> list[bytes]:
-    loop = asyncio.get_running_loop()
-    try:
-        model = await asyncio.wait_for(loop.run_in_executor(host.threads["io"].executor, _load_once), LOAD_WAIT_S)
-    except TimeoutError:
-        model = f"the embedding model has not loaded within {LOAD_WAIT_S} s"
-    if isinstance(model, str):
-        if model != _NO_EXTRA:
-            host.store.notifications.alert("vectors_unavailable", "warning", "memory", model)
-        raise NoVectors(model)
-    return await loop.run_in_executor(host.threads["cpu"].executor, lambda: [model(text[:MAX_CHARS]) for text in texts])
+def compress(values: ArrayLike) -> bytes:
+    vector = np.asarray(values, np.float32)
+    return bytes(np.rint(vector * (127 / (np.abs(vector).max() or 1))).astype(np.int8).tobytes())
 
 
-async def embed_query(host: Host, text: str, *, enabled: bool) -> bytes:
-    if not enabled:
-        raise NoVectors("context.vectors is off")
-    if not _is_latin(text):
-        raise NoVectors("the embedding model does not read this script")
-    return (await embed(host, [text]))[0]
+def embedding_of(vector: bytes) -> Embedding:
+    signs = _directions(len(vector)) @ np.frombuffer(vector, np.int8).astype(np.float32) > 0
+    return Embedding(np.packbits(signs).tobytes(), vector)
 
 
-def _is_latin(text: str) -> bool:
-    """The model was trained on English, so it gives similar vectors for any two texts in Chinese, for example."""
-    letters = [char for char in text[:MAX_CHARS] if char.isalpha()]
-    return sum(char < "\u0250" for char in letters) > 0.7 * len(letters)
+def similarities(wanted: bytes, vectors: Sequence[bytes]) -> list[float]:
+    rows = _unit(_matrix([wanted, *vectors]))
+    found: list[float] = (rows[1:] @ rows[0]).tolist()
+    return found
 
 
-def _load_once() -> Callable[[str], bytes] | str:
-    with _loading:
-        return _load()
+def centre_of(vectors: Sequence[bytes]) -> Vector:
+    """What these texts have in common, such as their language and their speakers."""
+    return np.asarray(_unit(_matrix(vectors)).sum(axis=0) / (len(vectors) + CENTRE_DAMPING))
 
 
-@functools.cache
-def _load() -> Callable[[str], bytes] | str:
-    """Return the model, or the reason why it cannot be loaded. All runs in a process share the result."""
-    try:
-        from hames.retrieval.embedder import load_embedder
+def contrasts(wanted: bytes, vectors: Sequence[bytes], centre: Vector) -> list[float]:
+    """Similarities without what all the texts share. Unlike plain ones, they have about one scale for every model."""
+    rows = _unit(_unit(_matrix([wanted, *vectors])) - centre)
+    found: list[float] = (rows[1:] @ rows[0]).tolist()
+    return found
 
-        return load_embedder()
-    except ModuleNotFoundError:
-        return _NO_EXTRA
-    except Exception as error:
-        reason = f"the embedding model cannot be loaded ({type(error).__name__}: {str(error)[:200]})"
-        log.warning("%s; searching by keywords only", reason)
-        return reason
+
+async def nearest(wanted: bytes, pages: AsyncIterator[list[bytes]], before: int, limit: int) -> list[int]:
+    """The numbers below `before` whose signs differ least from those of `wanted`. On a tie, the latest wins."""
+    signs = np.frombuffer(embedding_of(wanted).signs or b"", "<u8")[:, None]
+    best = np.empty(0, np.int64)  # Each holds a count of equal signs in its upper half, and a number in its lower.
+    async for batch in pages:
+        words = np.hstack([np.frombuffer(page, "<u8").reshape(PAGE_ROWS, -1) for page in batch])
+        numbers, differing = words[0].view("<i8"), np.bitwise_count(words[1:] ^ signs).sum(axis=0, dtype=np.int16)
+        best = np.concatenate([best, ((SIGN_BITS - differing).astype(np.int64) << 32 | numbers)[numbers < before]])
+        if len(best) > limit:
+            best = np.partition(best, -limit)[-limit:]
+    found: list[int] = (best & 0xFFFFFFFF).tolist()
+    return found
+
+
+def _matrix(vectors: Sequence[bytes]) -> Vector:
+    return np.frombuffer(b"".join(vectors), np.int8).reshape(len(vectors), -1).astype(np.float32)
+
+
+def _unit(rows: Vector) -> Vector:
+    return np.asarray(rows / (np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None] + 1e-9))
+
+
+@functools.lru_cache(maxsize=2)
+def _directions(dimensions: int) -> Vector:
+    """Stored signs depend on these, so they come from a hash. NumPy's random numbers may change with its version."""
+    noise = np.frombuffer(hashlib.shake_128(b"hames").digest(SIGN_BITS * dimensions), np.int8)
+    return noise.reshape(SIGN_BITS, dimensions).astype(np.float32) + 0.5

@@ -2,12 +2,11 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from hames.clock import iso_time
-from hames.definitions.agents import ContextSpec
 from hames.definitions.keywords import list_invalid
 from hames.errors import NotFound, UsageError
 from hames.journal.secrets import Secrets
@@ -18,7 +17,7 @@ from hames.runtime.engine import Engine
 from hames.store.maintenance.erasure import erase_thread
 
 if TYPE_CHECKING:
-    from hames.agents.context.conversation import Conversation
+    from hames.agents.context.thread_index import ThreadIndex
 
 MAX_IMPORTED = 10_000
 MAX_FOUND = 1000
@@ -68,7 +67,9 @@ class ThreadService:
             after = page[-1]["id"]
 
     async def messages(self, id: str) -> list[ThreadMessage]:
-        return list((await self._read(id))[1].values())
+        if await self._visible_owner(id) is None:
+            return []
+        return cast(list[ThreadMessage], await (await self._index(id)).messages())
 
     async def append(self, id: str, messages: Sequence[Mapping[str, object]]) -> None:
         owner = await self.required_owner(id)
@@ -83,18 +84,14 @@ class ThreadService:
             await self._store.threads.add_import(
                 caller.tenant, id, masked, user=caller.user, expected_owner=owner, nonce=nonce
             )
+            await (await self._index(id)).prepare()
 
     async def search(self, id: str, text: str, limit: int) -> list[ThreadMessage]:
-        from hames.agents.context.recall import Recall
-
         if not (isinstance(text, str) and 0 < limit <= MAX_FOUND):
             raise UsageError(f"search takes a text, and a limit from 1 to {MAX_FOUND:,}")
-        conversation, messages = await self._read(id)
-        if not (messages and text.strip()):
+        if await self._visible_owner(id) is None or not text.strip():
             return []
-        # Blocks that hold only tool calls are ranked too, and are no messages, so more are asked for.
-        ranked, _ = await Recall(conversation, ContextSpec()).rank(self._engine.host, text, 2 * limit)
-        return [messages[position] for position in ranked if position in messages][:limit]
+        return cast(list[ThreadMessage], await (await self._index(id)).search(text, limit))
 
     async def delete(self, id: str) -> None:
         if owner := await self._visible_owner(id):
@@ -125,27 +122,10 @@ class ThreadService:
     async def _secrets(self) -> Secrets:
         return (await self._engine.catalog()).secrets
 
-    async def _read(self, id: str) -> tuple["Conversation", dict[int, ThreadMessage]]:
-        """The thread, and its messages by the position of their blocks. Secrets stay masked, as in a run's output."""
-        from hames.agents.context.conversation import Conversation, FiledBlocks  # Most processes run no agent.
-        from hames.agents.context.memory import Memory
+    async def _index(self, id: str) -> "ThreadIndex":
+        from hames.agents.context.conversation import FiledBlocks  # Most processes run no agent.
+        from hames.agents.context.thread_index import ThreadIndex
 
-        if await self._visible_owner(id) is None:
-            return Conversation(Memory()), {}
         secrets = await self._secrets()
         filed = FiledBlocks(self._store, secrets, self._caller.tenant, id)
-        conversation, messages = await Conversation.of_thread(filed), dict[int, ThreadMessage]()
-        blocks = [*await filed.read(0, conversation.memory.first_held), *conversation.memory.blocks]
-        for position, block in enumerate(blocks):
-            content = secrets.redact(block.whole.get("0") or block.message["content"])
-            if content and (block.by_user or block.message["role"] == "assistant"):
-                message = messages[position] = {
-                    "index": len(messages),
-                    "role": block.message["role"],
-                    "content": content,
-                }
-                if block.name:
-                    message["name"] = block.name
-                if block.at:
-                    message["at"] = block.at
-        return conversation, messages
+        return ThreadIndex(self._engine.retrieval, filed, secrets)

@@ -15,6 +15,7 @@ from hames.evals.rollouts import Rollouts
 from hames.kernel.host import Host
 from hames.models.pipeline import ModelPipeline
 from hames.models.router import GivenModel, ModelRouter
+from hames.retrieval.engine import Retrieval
 from hames.runtime.catalog import Catalog
 from hames.runtime.catalogs import Catalogs
 from hames.runtime.programs import ProgramLoader
@@ -68,6 +69,8 @@ class Engine:
             opened.push_async_callback(self.rollouts.close)
             self.models = ModelPipeline(ModelRouter(self.host, settings.models, folder, self._given_models))
             opened.push_async_callback(self.models.router.close)
+            self.retrieval = Retrieval(self.host, self.models, settings, folder)
+            opened.push_async_callback(self.retrieval.close)
             self.tool_hub = ToolHub(self.host, settings, folder)
             opened.push_async_callback(self.tool_hub.close)
             project = folder if self._has_project else None

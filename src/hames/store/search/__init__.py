@@ -1,0 +1,1 @@
+"""The search indexes: collections of passages, found by their terms and their vectors."""
