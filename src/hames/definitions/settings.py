@@ -15,6 +15,7 @@ from hames.definitions.loading.sources import Origin, Sources, read_environment
 from hames.definitions.loading.validation import describe, validate
 from hames.definitions.models import ModelSpec, fallback_problems
 from hames.definitions.tools import Url
+from hames.definitions.webhooks import NotifySpec
 from hames.definitions.wording import unknown
 from hames.errors import DefinitionError, Problem
 from hames.permissions import EVERYTHING
@@ -57,6 +58,7 @@ class ToolSettings(Spec):
 
 class EgressSettings(Spec):
     allow: list[str] = Field([], description="Private hosts, globs of hosts or networks that a URL from data may name")
+    proxy: bool = Field(False, description="Send requests through the proxy that HTTPS_PROXY or HTTP_PROXY names")
 
 
 class SmtpSettings(Spec):
@@ -80,6 +82,7 @@ class SmtpSettings(Spec):
 class ServerSettings(Spec):
     host: str = "127.0.0.1"
     port: int = Field(8700, ge=0, le=65535, description="0 picks a free port")
+    public_url: Url | None = Field(None, description="Where people reach the console, for links in notifications")
     workers: int = Field(1, ge=1, description="Processes, each serving HTTP and advancing runs")
     max_runs: int = Field(2000, ge=1, description="Runs that one process advances at once")
     max_runs_per_tenant: int = Field(1000, ge=1, description="Runs of one tenant that one process advances at once")
@@ -217,6 +220,7 @@ class Settings(Spec):
     archive: ArchiveSettings = Field(default_factory=ArchiveSettings)
     telemetry: TelemetrySettings = Field(default_factory=TelemetrySettings)
     alerts: AlertSettings = Field(default_factory=AlertSettings)
+    notify: list[NotifySpec] = Field([])
     sync: SyncSettings | None = None
     retrieval: RetrievalSettings = Field(default_factory=RetrievalSettings)
     knowledge: dict[Annotated[str, Field(pattern=NAME)], KnowledgeSettings] = Field({})
