@@ -7,7 +7,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -54,6 +55,8 @@ class Retrieval:
         self.settings = settings
         self.folder = folder
         self.embedder = Embedder(host, models, settings.retrieval.model)
+        self.indexing = defaultdict[str, asyncio.Lock](asyncio.Lock)  # By the name of a knowledge base.
+        self.followed: set[str] = set()  # The knowledge bases that this process has compared with their folders.
         self._embedding: dict[int, asyncio.Task[None]] = {}  # By the collection's id.
         vars(host)["retrieval"] = self
 
@@ -106,19 +109,11 @@ class Retrieval:
             query.attempt.detail["search"] = method
         return Ranking(dict(found), method)
 
-    async def embed(
-        self, collection: Collection, wait_s: float | None, progress: Callable[[int], None] | None = None
-    ) -> None:
-        """Make the missing vectors, and go on in the background after `wait_s`. `progress` gets the number left."""
-        embedder = self.embedder.name_for((await self.embedder.embed(["."]))[0])
+    async def embed(self, collection: Collection, wait_s: float) -> bool:
+        """Make the missing vectors. Gives False if that goes on in the background after `wait_s`."""
+        embedder = self.embedder.name_for((await self.embedder.embed(["A sample."]))[0])
         await collection.use_embedder(embedder)
-        if progress is None:
-            await self._wait_for_vectors(collection, embedder, wait_s)
-            return
-        while left := await collection.count_to_embed():
-            progress(left)
-            if await self._wait_for_vectors(collection, embedder, 1):
-                return
+        return await self._wait_for_vectors(collection, embedder, wait_s)
 
     async def _with_vectors(self, candidates: dict[int, Candidate], query: Query) -> dict[int, Candidate]:
         texts = {
@@ -136,7 +131,7 @@ class Retrieval:
             return False
         return await self._wait_for_vectors(collection, embedder, STEP_WAIT_S if query.attempt else WAIT_S)
 
-    async def _wait_for_vectors(self, collection: Collection, embedder: str, wait_s: float | None) -> bool:
+    async def _wait_for_vectors(self, collection: Collection, embedder: str, wait_s: float) -> bool:
         if (task := self._embedding.get(collection.id)) is None or task.done():
             task = self._embedding[collection.id] = asyncio.create_task(self._embed_missing(collection, embedder))
             task.add_done_callback(lambda _: self._forget(collection.id, task))

@@ -1,6 +1,7 @@
 """One search of one collection. The indexes name a few hundred candidates, and only those are read and scored."""
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -58,6 +59,9 @@ class Search:
             # With keywords alone, a message that matches nothing is no result, whatever surrounds it.
             lifted = ranking.in_conversation(scores, self._candidates, self._terms, cutoff)
             scores = {number: score for number, score in lifted.items() if number in scores}
+        else:
+            least = cutoff * max(scores.values()) if cutoff else -math.inf
+            scores = {number: score for number, score in scores.items() if score >= least}
         return [(number, scores[number]) for number in _best(scores, limit)]
 
     async def _match_terms(self, count: int) -> tuple[dict[str, float], list[int]]:

@@ -108,6 +108,10 @@ class Collection(Table):
         rows = await self._database.read(sql, self.id + start, self.id + END, limit)
         return {id - self.id: _unpack(data) for id, data in rows}
 
+    async def read_latest(self, limit: int) -> list[JsonObject]:
+        sql = "SELECT data FROM passages WHERE id >= $1 AND id < $2 ORDER BY id DESC LIMIT $3"
+        return list(map(_unpack, await self._read_column(sql, self.id, self.id + END, limit)))
+
     async def digests(self, start: int, end: int) -> dict[int, str]:
         sql = "SELECT id, digest FROM passages WHERE id >= $1 AND id < $2"
         return {id - self.id: digest for id, digest in await self._database.read(sql, self.id + start, self.id + end)}
@@ -194,8 +198,12 @@ class Collection(Table):
         sql = "UPDATE sources SET state = $3 WHERE collection = $1 AND name = $2 AND state IS NOT NULL"
         await self._commits.execute(sql, self.id, encode(name), encode(source_state))
 
-    async def delete_sources(self, names: Sequence[str]) -> None:
-        await self._write(lambda transaction, _: self._delete_sources(transaction, names))
+    async def delete_sources(self, names: Sequence[str]) -> bool:
+        """Gives whether there were any."""
+        sql = "SELECT 1 FROM sources WHERE collection = $1 AND name = $2"
+        if found := [name for name in names if await self._database.read(sql, self.id, encode(name))]:
+            await self._write(lambda transaction, _: self._delete_sources(transaction, found))
+        return bool(found)
 
     async def rewrite(self, rows: Sequence[PassageRow]) -> None:
         """Give new terms to those of these passages that are still there. They keep their vectors."""

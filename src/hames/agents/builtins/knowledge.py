@@ -1,0 +1,79 @@
+"""`search_knowledge`, and the check of the citations in an agent's answer."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hames.agents.builtins.contract import TEXT, AgentTurn, Feature, builtin_tool
+from hames.agents.context.memory import Memory
+from hames.journal.values import Json, JsonObject, decode
+from hames.kernel.steps import Attempt
+from hames.retrieval.citations import check_citations
+from hames.retrieval.knowledge import MAX_QUERY_CHARS, Knowledge, search_in_step
+
+NAME = "search_knowledge"
+PASSAGES_PER_SEARCH = 5
+TIMEOUT_S = 600  # The first search may have to index the folder.
+INSTRUCTIONS = (
+    f"Call {NAME} before you answer a question that the documents may cover, and answer from what it finds. After each "
+    "claim, cite its passage's id in square brackets. If the documents do not say, then say so."
+)
+
+
+async def open_feature(turn: AgentTurn) -> Feature:
+    retrieval, run = turn.services.retrieval, turn.scope.run
+
+    def admitted() -> list[JsonObject]:
+        bases = [Knowledge(retrieval, name) for name in dict.fromkeys(turn.spec.agent.knowledge)]
+        return [
+            {"name": base.name, "description": base.settings.description, "untrusted": base.settings.untrusted}
+            for base in bases
+            if base.admits(run.record.tenant, run.may)
+        ]
+
+    # This is recorded, because a run's requests must stay the same even if hames.toml changes.
+    if not (bases := turn.scope.decide(":knowledge", admitted)):
+        return Feature()
+
+    async def search(attempt: Attempt, args: JsonObject) -> Json:
+        names, query = [base["name"] for base in bases], args["query"][:MAX_QUERY_CHARS]
+        found = await search_in_step(retrieval, attempt, names, query, PASSAGES_PER_SEARCH)
+        return [{key: value for key, value in passage.items() if value is not None} for passage in found]
+
+    listed = "; ".join(
+        f"{base['name']} ({base['description']})" if base["description"] else base["name"] for base in bases
+    )
+    tool = builtin_tool(NAME, f"Search the documents: {listed}.", {"query": TEXT}, send=search, timeout_s=TIMEOUT_S)
+    if any(base["untrusted"] for base in bases):
+        tool = replace(tool, policy=tool.policy.model_copy(update={"untrusted": True}))
+    return Feature([tool], INSTRUCTIONS, reviews=[_CitationCheck(turn).review])
+
+
+class _CitationCheck:
+    def __init__(self, turn: AgentTurn) -> None:
+        self._turn = turn
+        self._has_objected = False
+
+    def review(self, answer: str) -> str | None:
+        """The model gets one chance to mend its citations. After that, they are only marked in the run's JSON."""
+        citations = check_citations(answer, list(_retrieved(self._turn.conversation.memory)))
+        self._turn.scope.note({"type": "citations", "citations": citations})
+        invented = [citation["id"] for citation in citations if not citation["verified"]]
+        if not invented or self._has_objected:
+            return None
+        self._has_objected = True
+        return f"No search gave {', '.join(invented)}. Answer again, and cite only ids that {NAME} gave"
+
+
+def _retrieved(memory: Memory) -> Iterator[JsonObject]:
+    """What this turn's searches gave, and those of earlier turns that were in the window. Hooks have seen it all."""
+    outputs = [memory.results.get(NAME)]  # A script's search is only here.
+    for block in memory.blocks:
+        for number in (number for number, call in block.calls.items() if call.name == NAME):
+            with contextlib.suppress(ValueError):
+                outputs.append(
+                    decode((block.whole.get(number) or block.results.get(number, "")).encode(errors="replace"))
+                )
+    for passage in (passage for output in outputs if isinstance(output, list) for passage in output):
+        if isinstance(passage, dict) and isinstance(passage.get("id"), str) and "source" in passage:
+            yield passage
