@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from hames.definitions.agents import AgentSpec
 from hames.definitions.loading.project import Project
@@ -12,6 +12,9 @@ from hames.kernel.scope import Scope
 from hames.models.media.calls import MediaModels
 from hames.models.pipeline import ModelPipeline
 from hames.tools.gate import Gate
+
+if TYPE_CHECKING:
+    from hames.retrieval.engine import Retrieval
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,12 @@ class Services:
         """The agent `name` or `name@version`."""
         name, _, version = ref.partition("@")
         return (version and self.project.agents.get(ref)) or self.agents.get(name)
+
+    @property
+    def retrieval(self) -> "Retrieval":
+        from hames.retrieval.engine import Retrieval
+
+        return Retrieval.of(self.tools.hub.host)
 
     async def invoke(self, scope: Scope, ref: str, request: JsonObject) -> Finish:
         """Run a workflow or an agent by name in this scope, given {params, message}. The params are checked first."""

@@ -5,7 +5,7 @@ import pytest
 
 import hames
 from hames.models.tokens import estimate_request
-from hames.retrieval import vectors
+from hames.retrieval import embedder
 from hames.store.drivers.schema import describe_tables
 from hames.testing import ScriptedModel
 
@@ -148,7 +148,7 @@ async def test_with_no_embedding_model_it_says_so_and_uses_keywords(shop, monkey
         raise OSError("no route to the hub")
 
     monkeypatch.setattr("hames.retrieval.embedder._fetch", fetch)
-    monkeypatch.setattr(vectors, "_load", vectors._load.__wrapped__)
+    monkeypatch.setattr(embedder, "_load", embedder._load.__wrapped__)
     found, how = await recalled(shop, "The locker's code is 4471.", "What opens the lockers?", "")
     assert found and how.startswith("keywords only") and "no route to the hub" in how and "keywords only" in caplog.text
 

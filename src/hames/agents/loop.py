@@ -148,7 +148,13 @@ class _Agent:
         await self._conversation.add(self._turn, reply.message)
         progress.calls, progress.words = reply.tool_calls, reply.text or progress.words
         progress.answer, progress.has_news = (None, False) if reply.tool_calls else (reply, True)
+        if progress.answer and (objection := self._review(reply)) and progress.steps < self._first.agent.max_steps:
+            progress.answer, progress.has_news = None, False
+            await self._conversation.note(self._turn, objection)
         return None
+
+    def _review(self, answer: Reply) -> str:
+        return " ".join(filter(None, [review(answer.text) for review in self._features.reviews]))
 
     async def _act(self, move: moves.Act) -> None:
         progress, toolbox, scope = self._progress, self._toolbox, self._scope
@@ -205,6 +211,7 @@ class _Agent:
             self._scope.mark("degraded")  # The work is done, and only its summary is missing.
             return Finish(self._work_so_far(), stop_reason="goal")
         await self._conversation.add(self._turn, assistant_message(reply.text) if reply.tool_calls else reply.message)
+        self._review(reply)  # The work is done, so an objection is only recorded.
         if then:
             self._progress.answer = None
             await self._enter(then)

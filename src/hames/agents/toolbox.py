@@ -42,6 +42,7 @@ class Toolbox:
         self._services = services
         self._gate = services.tools
         self._settings = spec.agent.context
+        self._retrieval = services.retrieval
         self._usable: list[ToolInfo] = []
         self._found: list[str] = []  # Tools that the model's own searches found, latest first.
         self._ranking: tuple[str, list[str]] | None = None  # The user's intent, and the best tools for it.
@@ -80,8 +81,8 @@ class Toolbox:
 
     async def rank(self, attempt: Attempt, text: str, limit: int) -> list[str]:
         """Call this inside a step, because its result can vary."""
-        host, use_vectors = attempt.run.host, self._settings.vectors
-        ranked, attempt.detail["search"] = await routing.rank(host, self._usable, text, use_vectors=use_vectors)
+        retrieval, use_vectors = self._retrieval, self._settings.vectors
+        ranked, attempt.detail["search"] = await routing.rank(retrieval, self._usable, text, use_vectors=use_vectors)
         return [tool.name for tool in ranked[:limit]]
 
     def keep_offering(self, names: Sequence[str]) -> None:

@@ -37,6 +37,7 @@ class Feature:
     tools: Sequence[Tool] = ()
     instructions: str = ""  # Appended to the agent's own. It must be the same on resume, so a step must record it.
     direct_tools: Sequence[Tool] = ()  # These change the conversation itself, so a script cannot call them.
+    reviews: Sequence[Callable[[str], str | None]] = ()  # Each reads an answer, and may object to it.
 
 
 def builtin_tool(

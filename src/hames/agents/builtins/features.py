@@ -27,4 +27,5 @@ async def open_features(turn: AgentTurn) -> Feature:
         [tool for feature in features for tool in feature.tools],
         "\n\n".join(feature.instructions for feature in features if feature.instructions),
         [tool for feature in features for tool in feature.direct_tools],
+        [review for feature in features for review in feature.reviews],
     )

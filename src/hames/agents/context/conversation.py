@@ -18,7 +18,6 @@ from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.kernel.view import RunView
 from hames.models.messages import Message, user_message
-from hames.retrieval.keywords import index_terms
 from hames.store.store import Store
 from hames.store.tables.thread_blocks import ThreadBlocks
 from hames.tools import untrusted
@@ -117,14 +116,10 @@ class FiledBlocks:
         self._thread = thread
 
     async def file(self, start: int, blocks: list[Block]) -> None:
-        mask, redact = self._secrets.mask, self._secrets.redact
-        await self.table.file(start, [(mask(block.to_json()), index_terms(redact(block.text()))) for block in blocks])
+        await self.table.put(start, [self._secrets.mask(block.to_json()) for block in blocks])
 
     async def read(self, start: int, end: int) -> list[Block]:
         return list(map(self._block, await self.table.read(start, end)))
-
-    async def without_vectors(self, before: int, limit: int) -> dict[int, Block]:
-        return {at: self._block(stored) for at, stored in (await self.table.without_vectors(before, limit)).items()}
 
     async def last_agent_turn(self, before_turn: int) -> tuple[list[Event], int]:
         """Its events and its number. Turns that never began or did not run an agent are skipped."""

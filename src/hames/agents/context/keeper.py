@@ -21,6 +21,8 @@ TOOLS_SHARE = 0.55  # The share of the room that is left after the instructions.
 PINNED_SHARE = 0.4  # The share of the room that is left after the tools too.
 RECALL_SHARE = 0.1
 MIN_RECALL_TOKENS = 30
+MAX_RECALLED = 30  # Unless the agent sets `recall`, passages fill their share of the room, up to this many.
+JOINING_TOKENS = 3  # This decides whether a recall step is taken, so recorded runs depend on it.
 QUERY_CHARS = 1000
 SHORT_MESSAGE_CHARS = 25
 RECALLED = "[From earlier in this conversation, perhaps relevant]"
@@ -37,7 +39,7 @@ class ContextKeeper:
         self.budget = int(settings.share * windows[0])
         if spec.agent.max_tokens:
             self.budget = min(self.budget, windows[0] - spec.agent.max_tokens)
-        self.archive = Recall(conversation, settings)
+        self.archive = Recall(conversation, settings, services.retrieval)
         summary_budget = min(self.budget, int(settings.share * windows[1]))
         self._compactor = Compactor(
             HookedModel(services, spec.name, summariser, is_summary=True), summary_budget, conversation
@@ -66,7 +68,7 @@ class ContextKeeper:
     def _built_in(self, toolbox: Toolbox) -> list[ToolDefinition]:
         needed = (
             (SEARCH_TOOLS, toolbox.is_routed),
-            (SEARCH_MEMORY, toolbox.tools and self._memory.start and self._settings.recall),
+            (SEARCH_MEMORY, toolbox.tools and self._memory.start and self._settings.recall != 0),
             (READ_RESULT, self._memory.has_handles),
         )
         return [tool for tool, is_needed in needed if is_needed and tool["name"] not in toolbox.refs]
@@ -116,12 +118,13 @@ class ContextKeeper:
         """Attach recalled passages to the block that prompted them, so that the next request has the same prefix."""
         memory, last, limit = self._memory, self._memory.blocks[-1], self._settings.recall
         tokens = min(window.share(RECALL_SHARE), window.share(BLOCK_SHARE) - last.tokens)
-        tokens -= estimate(RECALLED) + MESSAGE_TOKENS + limit
-        if not limit or last.recalled or tokens < MIN_RECALL_TOKENS:
+        tokens -= estimate(RECALLED) + MESSAGE_TOKENS + (limit or JOINING_TOKENS)
+        if limit == 0 or last.recalled or tokens < MIN_RECALL_TOKENS:
             return
         query = (memory.request or memory.opening)[:QUERY_CHARS]
         query += "" if last.by_user else f"\n{last.text()[:QUERY_CHARS]}"
-        step = Step("recall", {}, lambda attempt: self.archive.search(attempt, query, limit, tokens), retries=3)
+        most = limit or MAX_RECALLED
+        step = Step("recall", {}, lambda attempt: self.archive.search(attempt, query, most, tokens), retries=3)
         found = await scope.step(":recall", step)
         if new := [text for text in found if not any(text in block.recalled for block in memory.window)]:
             await self._conversation.change(scope, amend={"recalled": "\n".join([RECALLED, *new])})
