@@ -12,24 +12,27 @@ if TYPE_CHECKING:
     from hames.api.providers import ModelReply, ModelRequest, Provider
     from hames.api.runtime import Runtime
     from hames.api.session import Session
-    from hames.context import Context
+    from hames.children import ChildRun
+    from hames.context import Context, Saga
     from hames.errors import HamesError, ModelError, RunError, StepError, ToolError, UsageError, WaitTimeout
     from hames.journal.values import File, Usage
     from hames.runtime.deps import RunInfo, deps
     from hames.runtime.python_workflow import workflow
     from hames.tools.contract import ToolCall, idempotency_key
-    from hames.tools.hooks import after_tool, before_tool
+    from hames.tools.hooks import ModelCall, after_model, after_tool, before_model, before_tool
     from hames.tools.python import tool
 
 __all__ = [
     "Agent",
     "AgentResult",
+    "ChildRun",
     "Client",
     "Context",
     "Event",
     "File",
     "HamesError",
     "Model",
+    "ModelCall",
     "ModelError",
     "ModelReply",
     "ModelRequest",
@@ -38,6 +41,7 @@ __all__ = [
     "RunHandle",
     "RunInfo",
     "Runtime",
+    "Saga",
     "Session",
     "StepError",
     "Thread",
@@ -46,7 +50,9 @@ __all__ = [
     "Usage",
     "UsageError",
     "WaitTimeout",
+    "after_model",
     "after_tool",
+    "before_model",
     "before_tool",
     "deps",
     "idempotency_key",
@@ -64,13 +70,14 @@ _MODULES = {
     "api.providers": ["ModelReply", "ModelRequest", "Provider"],
     "api.runtime": ["Runtime"],
     "api.session": ["Session"],
-    "context": ["Context"],
+    "children": ["ChildRun"],
+    "context": ["Context", "Saga"],
     "errors": ["HamesError", "ModelError", "RunError", "StepError", "ToolError", "UsageError", "WaitTimeout"],
     "journal.values": ["File", "Usage"],
     "runtime.deps": ["RunInfo", "deps"],
     "runtime.python_workflow": ["workflow"],
     "tools.contract": ["ToolCall", "idempotency_key"],
-    "tools.hooks": ["after_tool", "before_tool"],
+    "tools.hooks": ["ModelCall", "after_model", "after_tool", "before_model", "before_tool"],
     "tools.python": ["tool"],
 }
 

@@ -3,27 +3,34 @@
 import functools
 import inspect
 import itertools
+import threading
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, Generic, TypeAlias, TypedDict, Unpack, cast, get_args, overload
+from typing import Any, Generic, NoReturn, Self, TypeAlias, TypedDict, Unpack, cast, get_args, overload
+from uuid import UUID
 
 from typing_extensions import TypeVar
 
+from hames import children
+from hames.children import ChildRun
 from hames.definitions.agents import AgentSpec
 from hames.definitions.base import Effect, label_of, seconds
+from hames.definitions.flow import StartTime
 from hames.definitions.models import OnOverflow
-from hames.definitions.schema.checks import written_schema_mistake
+from hames.definitions.schema.checks import check_params, written_schema_mistake
 from hames.definitions.templates.render import off_loop, render_text
 from hames.definitions.tools import NamedTool
 from hames.errors import UsageError
 from hames.journal import paths
-from hames.journal.values import File, Json, JsonObject, is_plain_scalar, to_json
-from hames.kernel.scope import Scope, current_scope
+from hames.journal.values import File, Json, JsonObject, encode, is_plain_scalar, to_json
+from hames.kernel import sagas
+from hames.kernel.children import continue_as_new
+from hames.kernel.scope import Body, Scope, current_scope
 from hames.kernel.steps import Attempt, Step, is_async
 from hames.models.outputs import output_type
 from hames.models.router import GivenModel
-from hames.services import Services
+from hames.services import ChildOptions, Services
 from hames.tools.python import PythonTool
 from hames.typed_call import TypedCall
 
@@ -34,6 +41,7 @@ Duration: TypeAlias = float | str | timedelta
 Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
 
 MAX_MAP_ITEMS = 100_000
+MAX_PROGRESS_BYTES = 2000
 _EFFECTS = get_args(Effect)
 
 
@@ -52,11 +60,20 @@ class LlmOptions(AskOptions, total=False):
     name: str  # The name of the step.
 
 
+class ChildKeywords(TypedDict, total=False):
+    id: str | None  # If a run has this id and the same request, that run is the child.
+    tags: Mapping[str, str] | None
+    detach: bool
+    priority: int | None  # By default, this run's.
+    start_at: StartTime | None
+
+
 class Context(Generic[Deps_co]):
     """Records everything that a workflow's body does that could give a different result on resume."""
 
-    def __init__(self, services: Services, scope: Scope) -> None:
+    def __init__(self, services: Services, scope: Scope, params_schema: JsonObject | None = None) -> None:
         self._services = services
+        self._params_schema = params_schema
         self._root = scope
         self._patches: dict[str, bool] = {}
         self._is_remembering = False
@@ -66,6 +83,10 @@ class Context(Generic[Deps_co]):
     def user(self) -> str:
         """Who started the run."""
         return self._root.run.record.username
+
+    @property
+    def run_id(self) -> str:
+        return self._root.run.record.id
 
     @property
     def deps(self) -> Deps_co:
@@ -208,6 +229,25 @@ class Context(Generic[Deps_co]):
         """The time in UTC when the run first reached this call."""
         return datetime.fromtimestamp(self._scope.decide("now", self._root.run.clock.now), UTC)
 
+    def uuid(self) -> UUID:
+        """A random UUID, which is the same on resume."""
+        random = self._root.run.host.random
+        return UUID(self._scope.decide("uuid", lambda: str(UUID(int=random.getrandbits(128), version=4))))
+
+    def random(self) -> float:
+        """A random number from 0 up to 1, which is the same on resume."""
+        return float(self._scope.decide("random", self._root.run.host.random.random))
+
+    def progress(self, value: object) -> None:
+        """Show a small JSON value as the run's `progress`. It may be called from inside a step too."""
+        progress, scope = to_json(value, "the progress"), self._scope
+        if len(encode(progress)) > MAX_PROGRESS_BYTES:
+            raise UsageError(f"a run's progress may have {MAX_PROGRESS_BYTES:,} bytes as JSON")
+        if threading.get_ident() == scope.run.host.thread_id:
+            scope.show_progress(progress)
+        else:
+            scope.run.host.loop.call_soon_threadsafe(scope.show_progress, progress)
+
     def patched(self, name: str) -> bool:
         """False in a run that passed this point before the call was added, and True in every other."""
         if name not in self._patches:
@@ -225,10 +265,66 @@ class Context(Generic[Deps_co]):
         try:
             return await self._branch_out("gather", [functools.partial(lambda x: x, call) for call in calls], None)
         finally:
-            # Close the calls that never started, or Python would warn that they were never awaited.
-            for call in calls:
-                if inspect.iscoroutine(call) and inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
-                    call.close()
+            _close_unstarted(calls)
+
+    async def race(self, **calls: Awaitable[T]) -> tuple[str, T]:
+        """Await the calls concurrently, and give the name and result of the first to end. The others are stopped."""
+        if not calls:
+            raise UsageError(
+                "ctx.race needs named calls, as in ctx.race(reply=ctx.wait('reply'), late=ctx.sleep('1h'))"
+            )
+        try:
+            return await self._scope.within("race").race({name: _on_branch(call) for name, call in calls.items()})
+        finally:
+            _close_unstarted(calls.values())
+
+    def saga(self) -> "Saga":
+        """Use it as `async with`. If an error or a cancel leaves the block, what `saga.do` has done is undone."""
+        return Saga(self._root)
+
+    @overload
+    async def start(self, target: TypedCall[T], **options: Unpack[ChildKeywords]) -> ChildRun[T]: ...
+    @overload
+    async def start(
+        self,
+        target: object,
+        params: Mapping[str, object] | None = None,
+        *,
+        message: str | None = None,
+        **options: Unpack[ChildKeywords],
+    ) -> ChildRun[Json]: ...
+    async def start(
+        self,
+        target: object,
+        params: Mapping[str, object] | None = None,
+        *,
+        message: str | None = None,
+        id: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        detach: bool = False,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
+    ) -> ChildRun[Json]:
+        """Start a child run: a workflow or an agent, by name or as an object. With `detach`, it outlives this run."""
+        scope, call = self._scope, target if isinstance(target, TypedCall) else None
+        if call and (params is not None or message is not None):
+            raise UsageError("a call from with_args already has its arguments, so it takes no params or message")
+        if call:
+            target, params, message = call.target, call.params, call.message
+        ref = target if isinstance(target, str) else getattr(getattr(target, "spec", target), "name", None)
+        if not isinstance(ref, str):
+            raise UsageError(f"{target!r} is not a name, a @hames.workflow function or a hames.Agent")
+        request = {"name": ref, "params": scope.run.to_json(params or {}, "params")}
+        request |= {} if message is None else {"message": message}
+        name, options = _step_name(ref.partition("@")[0]), ChildOptions(id, tags, detach, priority, start_at)
+        started = await children.start(self._services, scope, f"start {name}", target, request, options)
+        return ChildRun(started["id"], started, name, self._root, call)
+
+    async def continue_as_new(self, params: Mapping[str, object] | None = None) -> NoReturn:
+        """Begin this workflow again, under the same id and with an empty journal. Unread signals carry over."""
+        scope = self._scope
+        checked = check_params(self._params_schema, scope.run.to_json(params or {}, "params"))
+        await continue_as_new(scope, {"request": {"params": checked}} | children.inherited(scope))
 
     async def map(
         self, function: Callable[[Item], Awaitable[T]], items: Iterable[Item], *, concurrency: int | None = None
@@ -289,6 +385,60 @@ class Context(Generic[Deps_co]):
         if not isinstance(spec, NamedTool | AgentSpec):
             raise UsageError(f"{target!r} is not a name, a @hames.tool function or a hames.Agent")
         return self._services.including(target), label_of(spec.name, spec.version)
+
+
+class Saga:
+    """What `ctx.saga()` returns."""
+
+    def __init__(self, root: Scope) -> None:
+        self._root = root
+        self._saga = sagas.Saga(current_scope.get() or root)
+
+    async def __aenter__(self) -> Self:
+        await self._saga.__aenter__()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._saga.__aexit__(kind, error, traceback)
+
+    async def do(self, call: Awaitable[T], *, undo: Callable[[T], Awaitable[object]]) -> T:
+        """Await `call`, such as `ctx.tool(...)`. `undo` is given its result, and makes the call that reverses it."""
+        outer, action = current_scope.get() or self._root, sagas.Action()
+        try:
+            self._saga.require_open()
+            if not (inspect.isawaitable(call) and callable(undo)):
+                raise UsageError("write saga.do(ctx.tool(...), undo=lambda result: ctx.tool(...)), with no inner await")
+            with sagas.acting(outer, action) as scope:
+                current_scope.set(scope)
+                result = await call
+            action.undo = functools.partial(_undo, undo, result)
+            return result
+        finally:
+            current_scope.set(outer)
+            self._saga.add(action)
+            _close_unstarted([call])
+
+
+async def _undo(undo: Callable[[T], Awaitable[object]], result: T, scope: Scope) -> None:
+    current_scope.set(scope)
+    if not inspect.isawaitable(call := undo(result)):
+        raise UsageError("an undo must return a step, such as ctx.tool(...) or ctx.step(...), so that it is recorded")
+    await call
+
+
+def _on_branch(call: Awaitable[T]) -> Body[T]:
+    def body(scope: Scope) -> Awaitable[T]:
+        current_scope.set(scope)
+        return call
+
+    return body
+
+
+def _close_unstarted(calls: Iterable[object]) -> None:
+    """Otherwise Python would warn that they were never awaited."""
+    for call in calls:
+        if inspect.iscoroutine(call) and inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
+            call.close()
 
 
 def warn_of_listed_message(message: object) -> None:

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from hames.definitions.agents import AgentSpec
+from hames.definitions.flow import StartTime
 from hames.definitions.loading.project import Project
 from hames.journal.values import Json, JsonObject
+from hames.kernel.children import NewChild
 from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
+from hames.kernel.view import RunView
 from hames.models.media.calls import MediaModels
 from hames.models.pipeline import ModelPipeline
 from hames.tools.gate import Gate
@@ -51,6 +54,15 @@ class Services:
         return self.linker.including(self, value)
 
 
+@dataclass(frozen=True, slots=True)
+class ChildOptions:
+    id: str | None = None
+    tags: Mapping[str, str] | None = None
+    detach: bool = False
+    priority: int | None = None  # By default, the parent's.
+    start_at: StartTime | None = None
+
+
 class Described(Protocol):
     @property
     def version(self) -> str | None: ...
@@ -68,6 +80,8 @@ class Linker(Protocol):
     async def invoke(self, services: Services, scope: Scope, ref: str, request: JsonObject) -> Finish: ...
 
     def workflow(self, services: Services, ref: str) -> Described | None: ...
+
+    def check_child(self, parent: RunView, target: object, request: JsonObject) -> NewChild: ...
 
     async def run_plan(self, services: Services, scope: Scope, params: JsonObject) -> Json: ...
 

@@ -47,10 +47,10 @@ def stored_texts(folder):
         plain += "SELECT outcome FROM effect_keys"
         in_mail = "SELECT 1 FROM events WHERE kind LIKE 'mail.%' AND instr(CAST(events.data AS TEXT), digest)"
         packed = f"SELECT data FROM blobs WHERE tenant != '' AND NOT EXISTS ({in_mail}) "
-        packed += "UNION ALL SELECT block FROM thread_blocks"
+        packed += "UNION ALL SELECT block FROM thread_blocks UNION ALL SELECT data FROM passages"
         bodies = [body for (body,) in store.execute(plain)]
         bodies += [zlib.decompress(body) for (body,) in store.execute(packed)]
-        terms = [text for (text,) in store.execute("SELECT terms FROM thread_blocks")]
+        terms = [text for (text,) in store.execute("SELECT terms FROM passages")]
     return terms + [text for body in bodies if body for text in strings(json.loads(body))]
 
 

@@ -62,4 +62,4 @@ def test_every_event_fits_the_payload_of_its_kind(tmp_path):
                 assert adapters[kind].validate_python(data, strict=True) == data, kind
                 seen.add(kind)
     assert PAYLOADS.keys() == set(Kind)
-    assert set(Kind) - seen <= {Kind.NOTE, Kind.MAIL_REFUSED}
+    assert set(Kind) - seen <= {Kind.NOTE, Kind.MAIL_REFUSED, Kind.CHILD, Kind.RUN_CONTINUED}

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Self, TypeVar
 
-from hames.api.session import Session, StartRequest, checked_roles
+from hames.api.session import Session, StartRequest, checked_roles, for_a_tool
 from hames.definitions.base import label_of
 from hames.journal.values import require_label
 from hames.runs.connection import Connection, Pool, require_usable
@@ -54,7 +54,7 @@ class Client(Session):
             named = target if isinstance(target, PythonWorkflow) else target.spec
             name = label_of(named.name, named.version)
         if isinstance(target, PythonTool):
-            return await self._runs().call_tool(name, request.params or {}, id=options["id"], tags=options["tags"])
+            return await self._runs().call_tool(name, request.params or {}, **for_a_tool(options))
         return await self._runs().start(
             target if isinstance(target, str) else name, request.params, message=request.message, **options
         )

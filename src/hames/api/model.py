@@ -47,7 +47,8 @@ class ModelOptions(TypedDict, total=False):
     output_mode: OutputMode  # How an output schema is put to the model.
     tool_calls: Literal["native", "schema"] | None
     max_image_edge: int  # Pictures are scaled down to this many pixels a side.
-    price: Mapping[str, float] | None  # Dollars for a million `input`, `output` and `cached_input` tokens.
+    cache: bool | None  # Whether Claude and Bedrock cache prompts. By default, they do in a conversation.
+    price: Mapping[str, float] | None  # Dollars for a million `input`, `output`, `cached_input` and `cache_write`.
     extra_body: JsonObject  # Added to each request.
     local: Mapping[str, object]  # Options of the embedded model.
 

@@ -13,8 +13,9 @@ from hames.api.blocking import call_blocking
 from hames.api.engines import EnginePerLoop
 from hames.api.handles import RunHandle, Thread
 from hames.api.model import Model
-from hames.api.session import Session, StartOptions, StartRequest, Target, checked_roles
+from hames.api.session import Session, StartOptions, StartRequest, Target, checked_roles, for_a_tool
 from hames.clock import Clock
+from hames.definitions.flow import StartTime
 from hames.errors import UsageError
 from hames.extras import needs_extra
 from hames.journal.values import Json, require_label
@@ -146,12 +147,16 @@ class Runtime(Session):
         id: str | None = None,
         thread: str | None = None,
         tags: Mapping[str, str] | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
         user: str | None = None,
         roles: Sequence[str] | None = None,
     ) -> Json:
         """Start a run and give its output. An `id` that exists follows that run, and takes it over if need be."""
         run: Callable[..., Awaitable[Json]] = self._trusted(user, roles).run
-        return await run(target, params, message=message, id=id, thread=thread, tags=tags)
+        return await run(
+            target, params, message=message, id=id, thread=thread, tags=tags, priority=priority, start_at=start_at
+        )
 
     @overload
     async def start(self, target: TypedCall[T], **options: Unpack[TrustedOptions]) -> RunHandle[T]: ...
@@ -173,12 +178,16 @@ class Runtime(Session):
         id: str | None = None,
         thread: str | None = None,
         tags: Mapping[str, str] | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
         user: str | None = None,
         roles: Sequence[str] | None = None,
     ) -> RunHandle[Json]:
         """As `run`, but return as soon as the run is on disk."""
         start: Callable[..., Awaitable[RunHandle[Json]]] = self._trusted(user, roles).start
-        return await start(target, params, message=message, id=id, thread=thread, tags=tags)
+        return await start(
+            target, params, message=message, id=id, thread=thread, tags=tags, priority=priority, start_at=start_at
+        )
 
     @overload
     def run_sync(self, target: TypedCall[T], **options: Unpack[TrustedOptions]) -> T: ...
@@ -200,12 +209,16 @@ class Runtime(Session):
         id: str | None = None,
         thread: str | None = None,
         tags: Mapping[str, str] | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
         user: str | None = None,
         roles: Sequence[str] | None = None,
     ) -> Json:
         """As `run`, for code that is not async. A runtime that is not open opens itself, and stays open."""
         run_sync: Callable[..., Json] = self._trusted(user, roles).run_sync
-        return run_sync(target, params, message=message, id=id, thread=thread, tags=tags)
+        return run_sync(
+            target, params, message=message, id=id, thread=thread, tags=tags, priority=priority, start_at=start_at
+        )
 
     async def find(self, id: str, *, user: str | None = None) -> RunHandle[Json]:
         """A handle on any run of the store. Its answers are recorded as `user`'s."""
@@ -275,7 +288,7 @@ class _Embedded(Session):
         engine, (target, params, message, options, _) = self._runtime._current_engine(), request
         runs = RunService(engine, self._starter(engine), streams=not is_awaited)
         if isinstance(target, PythonTool):
-            run = await runs.call_tool(target, params or {}, id=options["id"], tags=options["tags"])
+            run = await runs.call_tool(target, params or {}, **for_a_tool(options))
         elif isinstance(target, str):
             run = await runs.start(target, params, message=message, **options)
         else:

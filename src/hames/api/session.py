@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar, Unpack, overl
 from hames.api.blocking import call_blocking
 from hames.api.handles import RunHandle, Thread
 from hames.context import warn_of_listed_message
+from hames.definitions.flow import StartTime
 from hames.errors import UsageError
 from hames.journal.values import Json
 from hames.kernel.scope import refuse_in_workflow_body
@@ -19,10 +20,15 @@ T = TypeVar("T")
 Target: TypeAlias = str | PythonWorkflow | PythonAgent
 
 
-class StartOptions(TypedDict, total=False):
+class ToolOptions(TypedDict, total=False):
     id: str | None  # The same id with the same request gives the same run.
-    thread: str | None  # The conversation that the run is a turn of.
     tags: Mapping[str, str] | None  # To find the run by.
+    priority: int | None  # Of the runs that wait for a worker or a slot, those with a higher one go first.
+    start_at: StartTime | None  # A time, or a delay. Until then the run is queued.
+
+
+class StartOptions(ToolOptions, total=False):
+    thread: str | None  # The conversation that the run is a turn of.
 
 
 class StartRequest(NamedTuple):
@@ -72,9 +78,13 @@ class Session:
         id: str | None = None,
         thread: str | None = None,
         tags: Mapping[str, str] | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
     ) -> Json:
         """Start a run and give its output. An `id` that exists follows that run."""
-        request = request_for(target, params, message, StartOptions(id=id, thread=thread, tags=tags))
+        request = request_for(
+            target, params, message, StartOptions(id=id, thread=thread, tags=tags, priority=priority, start_at=start_at)
+        )
         return await RunHandle(self._runs, await self._start(request, is_awaited=True), request.call).result()
 
     @overload
@@ -97,9 +107,13 @@ class Session:
         id: str | None = None,
         thread: str | None = None,
         tags: Mapping[str, str] | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
     ) -> RunHandle[Json]:
         """As `run`, but return as soon as the run is on disk."""
-        request = request_for(target, params, message, StartOptions(id=id, thread=thread, tags=tags))
+        request = request_for(
+            target, params, message, StartOptions(id=id, thread=thread, tags=tags, priority=priority, start_at=start_at)
+        )
         return RunHandle(self._runs, await self._start(request, is_awaited=False), request.call, is_new=True)
 
     @overload
@@ -122,10 +136,16 @@ class Session:
         id: str | None = None,
         thread: str | None = None,
         tags: Mapping[str, str] | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
     ) -> Json:
         """As `run`, for code that is not async. It may be called from many threads."""
         run: Callable[..., Coroutine[Any, Any, Json]] = self.run
-        return self._call_blocking(lambda: run(target, params, message=message, id=id, thread=thread, tags=tags))
+        return self._call_blocking(
+            lambda: run(
+                target, params, message=message, id=id, thread=thread, tags=tags, priority=priority, start_at=start_at
+            )
+        )
 
     async def find(self, id: str) -> RunHandle[Json]:
         """A handle on a stored run."""
@@ -162,6 +182,13 @@ class Session:
 
     def _call_blocking(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         return call_blocking(work)
+
+
+def for_a_tool(options: StartOptions) -> ToolOptions:
+    """A direct call of a tool is no turn of a thread."""
+    return ToolOptions(
+        id=options["id"], tags=options["tags"], priority=options["priority"], start_at=options["start_at"]
+    )
 
 
 def checked_roles(roles: Sequence[str]) -> tuple[str, ...]:

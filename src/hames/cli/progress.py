@@ -94,4 +94,6 @@ def _describe_wait(wait: JsonObject) -> str:
         return f"for {_duration(max(wait['until'] - time.time(), 0))}"
     if wait["kind"] == "timer":
         return one_line(wait["shown"].get("message", ""))
-    return {"signal": "for a signal", "approval": "for approval"}.get(wait["kind"], "for someone to resolve it")
+    return {"signal": "for a signal", "approval": "for approval", "child": "for a child run"}.get(
+        wait["kind"], "for someone to resolve it"
+    )

@@ -14,7 +14,7 @@ from hames.journal.values import Json, JsonObject
 from hames.runs.interface import Runs
 
 MAX_WAITS_SHOWN = 10
-_UNLISTED_WAIT_FIELDS = ("id", "kind", "path", "since", "signal", "message", "traceback")
+_UNLISTED_WAIT_FIELDS = ("id", "kind", "path", "since", "signal", "child", "message", "traceback")
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3[^/]*/")
 
@@ -62,25 +62,33 @@ def describe_wait(wait: JsonObject) -> Iterator[str]:
     """Yield lines that describe a wait. Long values are not cut, since an approver must see all that they approve."""
     what = {
         "approval": "needs approval",
+        "question": "asks",
         "signal": f"waits for the signal {wait.get('signal')!r}",
         "timer": "waits" if wait.get("message") else "sleeps",
         "in_doubt": "is in doubt",
+        "child": f"waits for its child run {wait.get('child')}",
+        "undo_failed": "failed",
     }.get(wait["kind"], f"is blocked ({wait['kind']})")
     message = f": {wait['message']}" if wait.get("message") else ""
     yield f"{one_line(wait['path'] or 'The run')} {what}{message}".replace("\n", "\n  | ")
     if frame := own_frame(wait.get("traceback", "")):
         yield f"  at {frame}"
+    unlisted = (*_UNLISTED_WAIT_FIELDS, *(("schema", "untrusted") if wait["kind"] == "approval" else ()))
     for name, value in wait.items():
-        if name not in _UNLISTED_WAIT_FIELDS and value not in (None, {}):
+        if name not in unlisted and value not in (None, {}):
             text = as_json(value)
             yield f"  {name}: {text if len(text) > 100 else one_line(value)}".replace("\n", "\n  ")
 
 
 def details(call: Invocation, run: JsonObject, failure: FailureHints) -> str:
-    fields = ("id", "name", "version", "status", "stop_reason", "user", "thread", "created_at", "ended_at")
+    fields = ("id", "name", "version", "status", "stop_reason", "user", "thread", "parent", "created_at", "ended_at")
     facts = [*((name, run.get(name)) for name in fields), ("usage", _usage(run["usage"]))]
+    facts += [(name, run.get(name)) for name in ("priority", "progress")]
+    facts += [("generation", run["generation"])] if run.get("generation", 1) > 1 else []
+    children = [(each["id"], each["name"], each["status"]) for each in run.get("children", ())]
     sections = [
         table(fact for fact in facts if fact[1]),
+        table([("CHILD", "NAME", "STATUS"), *children]) if children else "",
         table([("TASK", "STATUS"), *run["tasks"].items()]) if run["tasks"] else "",
         "" if run["output"] is None else f"Output:\n{as_text(run['output'])}",
         "\n".join(explanation(call, run, failure)),
@@ -105,15 +113,20 @@ def _commands(call: Invocation, id: str, wait: JsonObject) -> list[str]:
     match wait["kind"]:
         case "approval":
             return [call.spell(answer, id, wait["id"]) for answer in ("approve", "reject")]
+        case "question":
+            return [call.spell("answer", id, "TEXT", options=["--wait", wait["id"]])]
         case "signal":
             return [call.spell("signal", id, wait["signal"], *(["JSON"] if wait.get("schema") else []))]
-        case "timer" if "blocked_by" in wait:
+        case "timer" | "child" if "blocked_by" in wait:
             return [call.spell("show", wait["blocked_by"])]
         case "timer" if wait["id"] == "code":
             return [call.spell("cancel", id)]
+        case "child":
+            return [call.spell("show", wait["child"])]
         case "timer":
             return [call.spell("resume", id)]
     choices = [["--done", "JSON"]] * (wait["kind"] == "in_doubt") + [["--retry"], ["--fail"]]
+    choices += [["--done", "null"]] * (wait["kind"] == "undo_failed")
     return [call.spell("resolve", id, wait["id"], options=choice) for choice in choices]
 
 
@@ -121,7 +134,14 @@ def _usage(usage: JsonObject) -> str:
     if not (usage["input_tokens"] or usage["output_tokens"]):
         return ""
     cost = "" if usage["usd"] is None else f", {dollars(usage['usd'])}"
-    return f"{usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out{cost}"
+    cached = _parts(usage, cache_read_tokens="from the cache", cache_write_tokens="written to the cache")
+    reasoning = _parts(usage, reasoning_tokens="of reasoning")
+    return f"{usage['input_tokens']:,} tokens in{cached}, {usage['output_tokens']:,} out{reasoning}{cost}"
+
+
+def _parts(usage: JsonObject, **labels: str) -> str:
+    listed = ", ".join(f"{usage[name]:,} {label}" for name, label in labels.items() if usage.get(name))
+    return f" ({listed})" if listed else ""
 
 
 async def failure_of(runs: Runs, run: JsonObject) -> FailureHints:

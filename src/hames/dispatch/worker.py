@@ -46,10 +46,10 @@ class Programs(Protocol):
 
 
 def in_fair_order(due: Iterable[RunRecord], busy: Mapping[str, int]) -> list[RunRecord]:
-    """The tenant with the fewest active runs comes first, and within a tenant the run that has waited longest."""
+    """The tenant with the fewest active runs comes first, and within a tenant the most urgent, then the oldest."""
     under_way = Counter(busy)
     ranked = []
-    for run in sorted(due, key=lambda run: run.wake_at or 0.0):
+    for run in sorted(due, key=lambda run: (-run.priority, run.wake_at or 0.0)):
         ranked.append((under_way[run.tenant], run))
         under_way[run.tenant] += 1
     return [run for _, run in sorted(ranked, key=lambda entry: entry[0])]
@@ -308,8 +308,10 @@ class Worker:
 
     async def _claim(self, record: RunRecord) -> None:
         try:
-            if claimed := await self._store.runs.claim(record, self.id):
+            if claimed := await self._store.runs.claim(record, self.id, self._host.clock.now()):
                 self.adopt(claimed)
+            elif record.flow:  # It went back to waiting, and may have passed its slot on.
+                self.nudge()
         finally:
             self.unreserve(record.tenant)
             if record.uid not in self._tasks:
@@ -317,21 +319,27 @@ class Worker:
 
     async def _due(self, now: float) -> list[RunRecord]:
         if not self.takes_all:
-            return await self._due_among(set(self._followed), now)
+            return await self._due_among(set(self._followed), now, with_others=True)
         runs, programs = self._store.runs, self._programs
         find_due = partial(runs.due, now, python_names=programs.python_names(), has_deps=programs.has_deps())
         due = await find_due(limit=_FEW_DUE + 1)
         if len(due) <= _FEW_DUE:
             return due
-        return [
-            record
-            for tenant in await runs.tenants_with_due(now)
-            for record in await find_due(limit=self._room(tenant) + 1, tenant=tenant)
-        ]
+        due, found = [], Counter[str]()
+        for tenant, priority in await runs.due_queues(now):
+            if (wanted := self._room(tenant) + 1 - found[tenant]) > 0:
+                due += (more := await find_due(limit=wanted, queue=(tenant, priority)))
+                found[tenant] += len(more)
+        return due
 
-    async def _due_among(self, uids: set[str], now: float) -> list[RunRecord]:
+    async def _due_among(self, uids: set[str], now: float, *, with_others: bool = False) -> list[RunRecord]:
+        """`with_others` adds the runs that these may be waiting for: their children, and those ahead in their lanes."""
         runs = self._store.runs
         followed = await runs.by_uids(list(uids - self._tasks.keys()))
+        if with_others:
+            followed += await runs.under_way_below(list(uids))
+            lines = list({record.line for record in followed if record.line})
+            followed += await runs.slot_holders(lines) if lines else []
         followed += [turn for record in followed if record.held and (turn := await runs.current_turn(record))]
         return [run for run in followed if run.owner is None and run.wake_at is not None and run.wake_at <= now]
 
@@ -360,8 +368,9 @@ class Worker:
                 if stale := self.active.get(record.uid):
                     stale.halt(Lost())
                 await asyncio.wait([earlier])
-            events = events or await self._store.journals.read(record.uid, limit=record.next_seq)
-            run = await self._execute(record, events, await self._load(record, events[0]))
+            events = events or await self._store.journals.current(record)
+            started = events[record.first_seq - record.next_seq]
+            run = await self._execute(record, events, await self._load(record, started))
             if isinstance(run.halted, Lost) and run.halted.error:
                 return await self._fail(record, run.halted.error)
             return run
@@ -390,7 +399,7 @@ class Worker:
 
     async def _execute(self, record: RunRecord, events: list[Event], program: Program) -> Execution:
         on_progress = partial(self._clear_suspect, record.uid) if record.uid in self._suspects else None
-        run = self.active[record.uid] = Execution(self._host, record, events, program, on_progress)
+        run = self.active[record.uid] = Execution(self._host, record, events, program, on_progress, self._take_on_child)
         if self._draining:
             run.drain()
         try:
@@ -404,6 +413,11 @@ class Worker:
             kept.close()
         return run
 
+    def _take_on_child(self, child: RunRecord, bound: object) -> None:
+        if bound:
+            self.bindings.bind(child.uid, bound)
+        self.follow_to_its_end(child.uid)
+
     def _clear_suspect(self, uid: str) -> None:
         if self._suspects.pop(uid, None):
             self.nudge()
@@ -416,7 +430,7 @@ class Worker:
         async def failing(scope: Scope) -> Finish:
             return Finish(error=StepError(f"the store refused an event: {reason}", code="store_refused"))
 
-        events = await self._store.journals.read(stored.uid, limit=stored.next_seq)
+        events = await self._store.journals.current(stored)
         run = await self._execute(replace(stored, epoch=record.epoch), events, Program(failing))
         if isinstance(run.halted, Lost) and run.halted.error:
             raise run.halted.error

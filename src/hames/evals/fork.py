@@ -4,6 +4,7 @@
 - A run with an effect in flight or in doubt cannot be forked.
 - The fork records the effects that its source did after that point, so that `ForkInterceptor` can prevent repeats.
 - An approval is inherited only together with the outcome of what it approved.
+- A step that the source undid after that point is taken again, as it would be in a retry.
 """
 
 from collections.abc import Sequence
@@ -17,13 +18,15 @@ from hames.journal import blobs, paths
 from hames.journal.blobs import Blob
 from hames.journal.events import Event, Kind
 from hames.journal.payloads import Authored
+from hames.journal.sagas import PLAN
 from hames.journal.secrets import MARKER, Secrets
 from hames.journal.state import RunState
 from hames.journal.values import NO_USAGE, Json, JsonObject, encode
 from hames.models.messages import assistant_message
 
 UNEDITED: Json = object()
-_INHERITED = ("key", "via", "model", "versions", "agent", MARKER)  # Copied from the source's start event.
+# These are copied from the source's start event.
+_INHERITED = ("key", "via", "model", "versions", "agent", "limits", "untrusted", MARKER)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +56,12 @@ def plan_fork(
     events += ends + ([] if asked.output is UNEDITED else _edited_events(source, at, asked.output, secrets))
     events = _without_unused_approvals([replace(event, seq=seq) for seq, event in enumerate(events)])
     events += _closing_events(events)
+    undone, notes = _undone_since(source, cut)
+    events += [replace(note, seq=seq) for seq, note in enumerate(notes, len(events))]
 
     started, kept = source.state.started.data, {event.seq for event in ends}
     later = [answer for seq, answer in answers_of(source) if seq >= cut and seq not in kept and answer["effect"]]
+    later = [answer for answer in later if not paths.is_at_or_inside_any(answer["path"], undone)]
     limits = [*started.get("fork", {}).get("limits", ()), list(permissions)]
     fork = {"run": source.run.id, "at": at, **by, "inherited": len(events), "limits": limits}
     edit = [] if asked.output is UNEDITED else [asked.output]
@@ -83,6 +89,20 @@ def stored(events: list[Event]) -> tuple[list[Event], list[Blob]]:
     return small, list(spilled.values())
 
 
+def _undone_since(source: Recording, cut: int) -> tuple[set[str], list[Event]]:
+    """The paths of the steps that are undone now, with their undos, and notes that make a fork forget such steps."""
+    finished = {event.path for event in source.events[cut:] if event.kind == Kind.SCOPE_DONE}
+    undone, notes = set(), []
+    for plan in (event for event in source.events[cut:] if event.path.endswith(PLAN) and "instant" in event.data):
+        undos = [undo for undo in plan.data["output"]["undos"] if undo["path"] in finished]
+        steps = [path for undo in undos for path in (undo["path"], *undo["of"])]
+        note = {"type": "undone", "data": {"paths": steps}}
+        notes.append(Event(0, Kind.NOTE, plan.data["output"]["scope"], plan.at, note))
+        if source.state.outcomes.get(plan.path) is plan:  # Otherwise a retry has done them again.
+            undone.update(steps)
+    return undone, notes
+
+
 def _closes(event: Event, path: str) -> bool:
     return event.path == path and event.kind in (Kind.STEP_DONE, Kind.STEP_FAILED, Kind.WITHDRAWN)
 
@@ -99,8 +119,14 @@ def _edited_events(source: Recording, at: str, output: Json, secrets: Secrets) -
         {"type": type, "request": request, "output": _model_reply(output) if type == "model" else output}
     )
     # The gate's checks and the approval come before the call, and must not be asked for again.
-    before = [event for event in source.events[: asked.seq] if event.path in (f"{at}:check", f"{at}:approval")]
+    parts = (f"{at}:check", f"{at}:approval", f"{at}:edited")
+    # The note of an untrusted tool stays too, because the edited output may still be an outsider's.
+    before = [event for event in source.events[: asked.seq] if event.path in parts or _is_mark_at(event, at)]
     return [*before, replace(asked, kind=Kind.STEP_DONE, data=data | {"detail": {"edited": True}})]
+
+
+def _is_mark_at(event: Event, path: str) -> bool:
+    return event.kind == Kind.NOTE and event.path == path and event.data["type"] == "untrusted"
 
 
 def _model_reply(output: Json) -> JsonObject:
@@ -114,7 +140,8 @@ def _without_unused_approvals(events: list[Event]) -> list[Event]:
     unused = {
         path
         for path, asked in state.requests.items()
-        if asked.data["type"] == "approval" and not _has_succeeded(state, paths.shown(path))
+        if (asked.data["type"] == "approval" or path.endswith(":edited"))
+        and not _has_succeeded(state, paths.shown(path))
     }
     note = {"type": "fork", "message": "an approval is not inherited"}
     return [replace(event, kind=Kind.NOTE, data=note) if event.path in unused else event for event in events]

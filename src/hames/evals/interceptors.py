@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from hames.errors import ToolError
 from hames.evals.recording import Recording, contains
-from hames.journal.events import Event, Kind, error_to_json
+from hames.journal.events import CHILD_STEPS, Event, Kind, error_to_json
 from hames.journal.paths import REDO
 from hames.journal.secrets import MARKER
 from hames.journal.state import RunState
@@ -29,6 +29,8 @@ def answers_of(recording: Recording) -> Iterator[tuple[int, JsonObject]]:
     if "fork" in recording.state.started.data:  # Every answer that a fork used stands for an effect.
         effects |= {event.path for event in recording.events if "answer" in _detail(event)}
     for type, request, outcome in recording.steps():
+        if type in CHILD_STEPS and _outlasts(recording.state, outcome):
+            effects.add(outcome.path)
         ending = ending_of(outcome.data)
         happened = "output" in ending or ending["error"].get("happened", False)
         is_effect = outcome.path in effects and happened
@@ -37,6 +39,15 @@ def answers_of(recording: Recording) -> Iterator[tuple[int, JsonObject]]:
         masks = {field: names for field, names in outcome.data.get(MARKER, {}).items() if field in ending}
         masks |= {field: names for field, names in asked.get(MARKER, {}).items() if field == "request"}
         yield outcome.seq, answer | ending | ({MARKER: masks} if masks else {})
+
+
+def _outlasts(state: RunState, step: Event) -> bool:
+    """Whether a step's child is still of use. A fork starts a new one in place of one that failed or was cancelled."""
+    child = state.children.get(step.path)
+    if child is None:
+        return True
+    status = state.status_of_child(child["id"])
+    return status == "succeeded" or (status is None and (child["detached"] or state.ended is None))
 
 
 def used_answers(state: RunState) -> set[int]:
@@ -92,7 +103,7 @@ def is_alike(answer: JsonObject, pending: PendingStep) -> bool:
         return False
     if pending.type in ("function", "approval"):
         return _last_name(answer.get("path", "")) == _last_name(pending.path)
-    return all(answer["request"].get(name) == pending.request.get(name) for name in ("tool", "signal"))
+    return all(answer["request"].get(name) == pending.request.get(name) for name in ("tool", "signal", "name", "child"))
 
 
 def _detail(event: Event) -> JsonObject:
@@ -119,7 +130,8 @@ class ForkInterceptor:
         self._done = done
 
     async def consider(self, pending: PendingStep) -> None:
-        if pending.step is None or pending.step.effect == "read" or pending.path in pending.run.state.intents:
+        is_effect = pending.step is not None and (pending.step.effect != "read" or pending.type in CHILD_STEPS)
+        if not is_effect or pending.path in pending.run.state.intents:
             return
         if (same := self._done.find(self._done.same_as(pending))) is not None:
             self._done.give(pending, same)

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -34,6 +34,19 @@ class Recording:
     @cached_property
     def state(self) -> RunState:
         return RunState(self.events)
+
+    def current_generation(self) -> "Recording":
+        """The recording of a run that began where this one last continued as new."""
+        if not (started := self.state.started).seq:
+            return self
+        kept = [started, *(self.events[seq] for seq in started.data["unread"]), *self.events[started.seq + 1 :]]
+        renumbered = {event.seq: seq for seq, event in enumerate(kept)}
+        events = []
+        for event in kept:
+            mail = {name: renumbered.get(event.data[name], -1) for name in ("mail", "returns") if name in event.data}
+            events.append(replace(event, seq=renumbered[event.seq], data=event.data | mail))
+        events[0].kind, events[0].data["generation"] = Kind.RUN_STARTED, 1
+        return replace(self, events=events)
 
     def steps(self) -> Iterator[tuple[str, JsonObject, Event]]:
         """Yield the type, request and outcome of each finished step and wait, in the order in which they ended."""

@@ -24,11 +24,15 @@ def trial_id(eval_id: str, number: int) -> str:
     return f"eval-{eval_id[:16]}-{number}"
 
 
+def is_trial(run: RunRecord) -> bool:
+    return bool(_TRIAL_ID.match(run.id))
+
+
 async def newest_outside_evals(runs: RunTable, wanted: RunFilter, limit: int) -> list[RunRecord]:
     """The newest runs, without eval cases and their judges, which are not production traffic."""
     found: list[RunRecord] = []
     while len(found) < limit and (page := await runs.newest(wanted, max(limit, MIN_PAGE))):
-        found += [run for run in page if not _TRIAL_ID.match(run.id)]
+        found += [run for run in page if not is_trial(run)]
         wanted = replace(wanted, before_uid=page[-1].uid)
     return found[:limit]
 

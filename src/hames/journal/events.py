@@ -13,12 +13,15 @@ MAX_MESSAGE_CHARS = 4000
 
 ENDED = ("succeeded", "failed", "cancelled")
 PARKED = ("waiting", "blocked")
-BLOCKING_WAITS = ("in_doubt", "diverged", "crashing")
+BLOCKING_WAITS = ("in_doubt", "diverged", "crashing", "undo_failed")
+# The types of the steps that start, signal and cancel a child run. Each commits together with what it does.
+START, SIGNAL_CHILD, CANCEL_CHILD = CHILD_STEPS = ("start", "signal_child", "cancel_child")
 _ERROR_CLASSES: dict[str, type[StepError]] = {"tool": ToolError, "model": ModelError, "wait": WaitTimeout}
 
 
 class Kind(StrEnum):
     RUN_STARTED = "run.started"
+    RUN_CONTINUED = "run.continued"
     RUN_RESUMED = "run.resumed"
     RUN_PARKED = "run.parked"
     RUN_ENDED = "run.ended"
@@ -36,6 +39,7 @@ class Kind(StrEnum):
     ANSWER = "mail.answer"
     CANCEL = "mail.cancel"
     RETRY = "mail.retry"
+    CHILD = "mail.child"
     MAIL_REFUSED = "mail.refused"
     NOTE = "note"
 

@@ -5,10 +5,11 @@ together make what a user thinks of as a single task or call.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 OWN_TURN = re.compile(r"turn#\d+")  # A model call by the run's own agent, not by a sub-agent or for a summary.
 REDO = ":redo"  # Ends the path of an approval to repeat an effect that may already have happened.
+UNDO = "undo "  # Begins the name of a step's undo, which goes on with that step's own path.
 
 _BOUNDARY = re.compile(r"[/\[:]")
 _RESERVED = re.compile(r"[/\[\]:#%\x00-\x1f\ud800-\udfff]")
@@ -28,6 +29,10 @@ def join(path: str, name: str) -> str:
 
 def is_inside(path: str, scope: str) -> bool:
     return not scope or (path.startswith(scope) and _BOUNDARY.match(path, len(scope)) is not None)
+
+
+def is_at_or_inside_any(path: str, scopes: Collection[str]) -> bool:
+    return path in scopes or any(scope in scopes for scope in ancestors(path))
 
 
 def ancestors(path: str) -> Iterator[str]:

@@ -30,10 +30,13 @@ class StartContext(TypedDict, total=False):
     eval: JsonObject
     data: list[JsonObject]  # The recorded answers of a fork or an eval.
     memory: list[JsonObject]  # The conversation history that comes with an eval's case.
-    secrets: JsonObject  # What is masked in the request's `previous`.
+    secrets: JsonObject  # What is masked in a child's request, or in the `previous` of a scheduled run's.
     via: str
     tags: dict[str, str]
     untrusted: JsonObject  # The mark that it inherits, as `tools.untrusted.mark_of` gave it.
+    parent: JsonObject  # Of a child run: its parent's `id` and `uid`, the `path` of the step, and its own `depth`.
+    limits: list[list[str]]  # A child run has a permission only if each of these lists has it too.
+    budgets: list[JsonObject]  # The budgets of its ancestors that a child run draws on.
     deps: bool  # It was started by a process with a dependencies function.
     stream: bool  # Its model replies are streamed, since whoever started it may read its events.
 
@@ -44,6 +47,14 @@ class RunStarted(StartContext):
     roles: list[str]
     permissions: list[str]
     tasks: list[str]  # The tasks that a workflow file declares.
+
+
+class RunContinued(RunStarted):
+    """A new generation begins. Of all that came before, it keeps only the spending and the unread signals."""
+
+    generation: int  # The first one, which begins with `run.started`, is 1.
+    usage: JsonObject
+    unread: list[int]  # The `seq` of each signal that it takes over.
 
 
 class RunResumed(TypedDict, total=False):
@@ -66,21 +77,23 @@ class RunEnded(TypedDict):
 
 class ScopeStarted(TypedDict):
     type: str
+    of: NotRequired[list[str]]  # An `undo` scope undoes the steps at and inside these paths.
 
 
 class ScopeDone(TypedDict):
     status: str
     output: Json
+    mail: NotRequired[int]
 
 
 class ScopeFailed(TypedDict):
     error: JsonObject
+    mail: NotRequired[int]
 
 
 class ScopeRetried(ScopeFailed, total=False):
     """A scope is retried. If the event's path is empty, the whole run is retried."""
 
-    mail: int
     permissions: list[str]
 
 
@@ -90,6 +103,7 @@ class Intent(TypedDict):
     effect: str
     key: str
     shared: NotRequired[bool]  # The key is the same across a tenant's runs.
+    shared_key: NotRequired[str]  # What the runs share, if an undo has made `key` differ from it.
     until: NotRequired[float]  # The call cannot take effect after this time.
 
 
@@ -98,6 +112,7 @@ class Withdrawn(TypedDict):
 
     reason: str
     mail: NotRequired[int]
+    usage: NotRequired[JsonObject]  # What a read had spent when it was stopped.
 
 
 class Ending(TypedDict, total=False):
@@ -118,8 +133,9 @@ class StepEnded(Ending):
 
 
 class WaitStep(TypedDict, total=False):
-    """The fields of a wait that the program asked for. The kernel's own waits have at most an `until`."""
+    """The fields of a wait that the program asked for. The kernel's own may have an `until` or an `error`."""
 
+    error: JsonObject  # Why an undo failed.
     type: str
     request: JsonObject
     until: float | None
@@ -136,6 +152,7 @@ class WaitClosed(TypedDict, total=False):
     """The run no longer waits here."""
 
     mail: int
+    returns: int  # The wait lost a race, and this signal, which had ended it, is queued again.
 
 
 class Sent(Authored):
@@ -160,6 +177,11 @@ class RetryRequest(Sent):
     permissions: list[str]
 
 
+class ChildEnded(Sent):
+    id: str
+    status: str
+
+
 class MailRefused(TypedDict):
     mail: int
     reason: str
@@ -168,6 +190,7 @@ class MailRefused(TypedDict):
 class Note(TypedDict):
     """A fact about the run that is no step. A `version` note has a name and a version, and a `fork` note a message.
 
+    A `progress` note has what `ctx.progress` was given. In a fork, `undone` lists the `paths` that its source undid.
     `tools/untrusted.py` describes the type `untrusted`, and `agents/workspace/state.py` the type `workspace`.
     """
 
@@ -175,16 +198,20 @@ class Note(TypedDict):
     name: NotRequired[str]
     version: NotRequired[str | None]
     message: NotRequired[str]
+    progress: NotRequired[Json]
     data: NotRequired[JsonObject]
 
 
-MailPayload: TypeAlias = Signal | Answer | CancelRequest | RetryRequest
-_OfRun: TypeAlias = RunStarted | RunResumed | RunParked | RunEnded | ScopeStarted | ScopeDone | ScopeFailed
+MailPayload: TypeAlias = Signal | Answer | CancelRequest | RetryRequest | ChildEnded
+_OfRun: TypeAlias = (
+    RunStarted | RunContinued | RunResumed | RunParked | RunEnded | ScopeStarted | ScopeDone | ScopeFailed
+)
 _OfStep: TypeAlias = Intent | Withdrawn | StepEnded | WaitOpened | WaitClosed
 Payload: TypeAlias = _OfRun | ScopeRetried | _OfStep | MailPayload | MailRefused | Note
 
 PAYLOADS: dict[Kind, type] = {
     Kind.RUN_STARTED: RunStarted,
+    Kind.RUN_CONTINUED: RunContinued,
     Kind.RUN_RESUMED: RunResumed,
     Kind.RUN_PARKED: RunParked,
     Kind.RUN_ENDED: RunEnded,
@@ -202,6 +229,7 @@ PAYLOADS: dict[Kind, type] = {
     Kind.ANSWER: Answer,
     Kind.CANCEL: CancelRequest,
     Kind.RETRY: RetryRequest,
+    Kind.CHILD: ChildEnded,
     Kind.MAIL_REFUSED: MailRefused,
     Kind.NOTE: Note,
 }

@@ -45,12 +45,13 @@ _DOLLAR = "${$}"
 _CONTROL_FIELDS = frozenset(
     {MARKER, "masked", "$blobs", "type", "kind", "id", "path", "wait", "mail", "status", "stop_reason", "effect"}
     | {"key", "shared", "usage", "took", "until", "hidden", "instant", "worker", "name", "version", "by", "via"}
-    | {"sent_at", "permissions", "force", "data"}
+    | {"sent_at", "permissions", "force", "data", "of", "shared_key"}
+    | {"roles", "limits", "budgets", "parent", "versions", "model", "fork", "eval", "tags"}
 )
 _CONTROL_PARTS = {
     "request": ("tool", "signal"),
     "error": ("code", "path", "class"),
-    "shown": ("tool", "signal", "permission", "schema", "key", "blocked_by"),
+    "shown": ("tool", "signal", "permission", "schema", "key", "blocked_by", "child"),
 }
 # The keys and words in Hames's own values. They are never masked, even if a variable is set to "output".
 _OWN_WORDS = frozenset(

@@ -4,37 +4,34 @@
 - Mail (a signal, answer, cancel or retry) stays until a later event says that it consumed the mail.
 - An ended run keeps only its `in_doubt` waits.
 - A retry forgets the failure that ended the scope, and later failures that nothing handled. It keeps earlier ones.
+- A new generation forgets everything but the spending and the unread signals.
 """
 
 from collections.abc import Callable, Iterable
 from itertools import chain
 
-from hames.journal import paths
-from hames.journal.events import Event, Kind
+from hames.journal import paths, sagas
+from hames.journal.events import START, Event, Kind
 from hames.journal.retries import unhandled
+from hames.journal.tables import Tables
 from hames.journal.values import NO_USAGE, JsonObject, Usage
 
 
-class RunState:
+class RunState(Tables):
     def __init__(self, events: Iterable[Event] = ()) -> None:
+        super().__init__()
         self.status = "queued"
-        self.started: Event
-        self.ended: Event | None = None
-        self.outcomes: dict[str, Event] = {}
-        self.requests: dict[str, Event] = {}  # The event that holds each step's request.
-        self.intents: dict[str, Event] = {}  # Only the open intents.
-        self.effects: dict[str, int] = {}  # The effects that a resume must reach again, with their intent's seq.
-        self.scopes: dict[str, Event] = {}  # Every scope that has started.
-        self.waits: dict[str, Event] = {}  # Only the open waits.
+        self.started: Event  # The first event of the current generation.
         self.mail: dict[int, Event] = {}  # Mail that is not yet consumed, in order of arrival.
-        self.retries: dict[str, list[Event]] = {}
-        self.notes: dict[str, list[Event]] = {}  # By their type.
         self.charges: list[tuple[str, Usage]] = []
         self.usage = NO_USAGE
-        self.tasks: dict[str, str] = {}
         self.declares_tasks = False
         for event in events:
             self.apply(event)
+
+    @property
+    def generation(self) -> int:
+        return int(self.started.data.get("generation", 1))
 
     def apply(self, event: Event) -> None:
         if "mail" in event.data:
@@ -46,6 +43,14 @@ class RunState:
         self.started, self.status = event, "running"
         self.tasks = dict.fromkeys(event.data.get("tasks", ()), "pending")
         self.declares_tasks = bool(self.tasks)
+
+    def _continue(self, event: Event) -> None:
+        Tables.__init__(self)
+        self._start(event)
+        self.signals = {seq: self.mail[seq] for seq in event.data["unread"]}
+        self.mail = dict(self.signals)
+        self.usage = Usage(**event.data["usage"])
+        self.charges = [("", self.usage)]
 
     def _resume(self, event: Event) -> None:
         self.status = "running"
@@ -59,10 +64,15 @@ class RunState:
 
     def _start_scope(self, event: Event) -> None:
         self.scopes[event.path] = event
+        if event.data["type"] == "saga":
+            self.sagas[event.path] = event
+        elif "of" in event.data and event.path.startswith(paths.UNDO):
+            self.tasks[event.path] = "running"
         self._set_task_status(event, "running")
 
     def _finish_scope(self, event: Event) -> None:
         self.outcomes[event.path] = event
+        self.waits.pop(event.path, None)
         self._set_task_status(event, event.data.get("status", "failed"))
 
     def _intend(self, event: Event) -> None:
@@ -73,6 +83,17 @@ class RunState:
     def _withdraw(self, event: Event) -> None:
         for table in (self.intents, self.requests, self.waits, self.effects):
             table.pop(event.path, None)
+        if event.path in self.revisable:
+            self.revisable.remove(event.path)
+            self.outcomes.pop(event.path, None)
+            self.children.pop(event.path, None)
+        if "usage" in event.data:
+            self._charge(event)
+
+    def _charge(self, event: Event) -> None:
+        charge = Usage(**event.data["usage"])
+        self.charges.append((event.path, charge))
+        self.usage += charge
 
     def _finish_step(self, event: Event) -> None:
         path, data = event.path, event.data
@@ -81,9 +102,9 @@ class RunState:
         self.intents.pop(path, None)
         self.waits.pop(path, None)
         if "usage" in data:
-            charge = Usage(**data["usage"])
-            self.charges.append((path, charge))
-            self.usage += charge
+            self._charge(event)
+        if data.get("type") == START and "output" in data:
+            self.children[path], self.effects[path] = data["output"], event.seq
         if "error" in data and not data["error"].get("happened"):
             self.effects.pop(path, None)
         self._set_task_status(event, "failed" if "error" in data else "succeeded")
@@ -97,14 +118,28 @@ class RunState:
     def _close_wait(self, event: Event) -> None:
         if self.requests.get(event.path) is self.waits.pop(event.path, None):
             self.requests.pop(event.path, None)
+        if (seq := event.data.get("returns")) is not None:
+            del self.outcomes[event.path]
+            self.requests.pop(event.path, None)
+            self.mail = dict(sorted((self.mail | {seq: self.signals[seq]}).items()))
 
     def _receive(self, event: Event) -> None:
         self.mail[event.seq] = event
 
+    def _receive_signal(self, event: Event) -> None:
+        self.mail[event.seq] = self.signals[event.seq] = event
+
+    def _hear_of_child(self, event: Event) -> None:
+        self.child_ends[event.data["id"]] = event
+
     def _note(self, event: Event) -> None:
         self.notes.setdefault(event.data["type"], []).append(event)
+        if event.data["type"] == "undone":
+            sagas.forget_undone(self, set(event.data["data"]["paths"]), event.path)
 
     def _retry(self, event: Event) -> None:
+        plans = sagas.plans_to_reset(self, event) if self.sagas else {}
+        self.waits.pop(event.path, None)
         self.retries.setdefault(event.path, []).append(event)
         if not event.path:
             self.ended, self.status = None, "running"
@@ -118,6 +153,8 @@ class RunState:
             self.requests = {path: request for path, request in self.requests.items() if path in live}
         if cause := self._cause(event.data["error"]):
             self._forget_failures(event.path, cause)
+        for path, plan in plans.items():
+            sagas.reset(self, path, plan)
 
     def _cause(self, error: JsonObject) -> Event | None:
         return self.outcomes.get(error["path"])
@@ -151,6 +188,7 @@ class RunState:
 
 _HANDLERS: dict[str, Callable[[RunState, Event], None]] = {
     Kind.RUN_STARTED: RunState._start,
+    Kind.RUN_CONTINUED: RunState._continue,
     Kind.RUN_RESUMED: RunState._resume,
     Kind.RUN_PARKED: RunState._park,
     Kind.RUN_ENDED: RunState._end,
@@ -164,7 +202,8 @@ _HANDLERS: dict[str, Callable[[RunState, Event], None]] = {
     Kind.STEP_FAILED: RunState._finish_step,
     Kind.WAIT_OPENED: RunState._open_wait,
     Kind.WAIT_CLOSED: RunState._close_wait,
-    Kind.SIGNAL: RunState._receive,
+    Kind.SIGNAL: RunState._receive_signal,
+    Kind.CHILD: RunState._hear_of_child,
     Kind.ANSWER: RunState._receive,
     Kind.CANCEL: RunState._receive,
     Kind.RETRY: RunState._receive,

@@ -16,7 +16,12 @@ def summarize(state: RunState) -> JsonObject:
     """Values stay masked, as they are in the store. A large output stays a blob reference."""
     ended = stored_data(state.ended) if state.ended else {}
     waits = [wait for wait in state.waits.values() if not wait.data.get("hidden")]
+    progress = stored_data(state.notes["progress"][-1])["progress"] if "progress" in state.notes else None
+    rare = {"progress": progress} if progress is not None else {}
+    rare |= {"generation": state.generation} if state.started.seq else {}
+    rare |= {"has_children": True} if state.children else {}
     return {
+        **rare,
         "output": None,
         "error": describe_error(ended["error"]) if "error" in ended else None,
         "stop_reason": ended.get("stop_reason"),
@@ -27,8 +32,8 @@ def summarize(state: RunState) -> JsonObject:
 
 
 def needs_answer(waits: Iterable[JsonObject]) -> bool:
-    """Whether a person must act on any of these waits. A timer ends by itself, unless another run blocks it."""
-    return any(wait["kind"] != "timer" or "blocked_by" in wait for wait in waits)
+    """Whether a person must act on any of these waits. A timer or a child ends by itself, unless it is blocked."""
+    return any(wait["kind"] not in ("timer", "child") or "blocked_by" in wait for wait in waits)
 
 
 def describe_wait(wait: Event) -> JsonObject:
@@ -52,6 +57,6 @@ def _describe_tasks(state: RunState, waits: list[Event]) -> dict[str, str]:
     for wait in waits:
         name = paths.top(wait.path)
         if name in tasks or (name and not state.declares_tasks):
-            blocked = wait.data["kind"] == "in_doubt" or tasks.get(name) == "blocked"
+            blocked = wait.data["kind"] in ("in_doubt", "undo_failed") or tasks.get(name) == "blocked"
             tasks[name] = "blocked" if blocked else "waiting"
     return tasks

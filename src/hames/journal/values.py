@@ -28,6 +28,7 @@ _MAX_STORED_DEPTH = 250  # Higher, because Hames nests such a value a few levels
 MAX_DIGITS = 4300  # Python refuses to parse a longer integer.
 _TOO_MANY_DIGITS = 10**MAX_DIGITS
 _SURELY_SMALL_CHARS = MAX_VALUE_BYTES // 8
+_USAGE_PARTS = ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
 
@@ -59,6 +60,9 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float | None = None  # None means that some call had no known price, which differs from a price of 0.
+    cache_read_tokens: int = 0  # These two are parts of `input_tokens`.
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0  # This is a part of `output_tokens`.
 
     @property
     def tokens(self) -> int:
@@ -67,10 +71,19 @@ class Usage:
     def __add__(self, other: "Usage") -> "Usage":
         costs = [part.usd for part in (self, other) if part.tokens or part.usd is not None]
         usd = None if not costs or None in costs else sum(cost or 0.0 for cost in costs)
-        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, usd)
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            usd,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
 
     def to_json(self) -> JsonObject:
-        return {"input_tokens": self.input_tokens, "output_tokens": self.output_tokens, "usd": self.usd}
+        """A part that is 0 is left out."""
+        totals = {"input_tokens": self.input_tokens, "output_tokens": self.output_tokens, "usd": self.usd}
+        return totals | {name: count for name in _USAGE_PARTS if (count := getattr(self, name))}
 
 
 NO_USAGE = Usage()
@@ -222,16 +235,28 @@ def _simplify(value: Any) -> Any:
     if isinstance(value, Enum):
         return _simplify(value.value)
     if isinstance(value, date | time):
-        return value.isoformat()
+        return value.isoformat() if value == value else None  # pandas' missing time, NaT, is unequal to itself.
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, Decimal | PurePath | UUID):
         return str(value)
     if isinstance(value, File | type):
         return value
+    if type(value).__module__.partition(".")[0] in ("numpy", "pandas"):
+        return _from_numpy(value)
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.model_dump(by_alias=True) if hasattr(value, "model_dump") else value
+
+
+def _from_numpy(value: Any) -> Any:
+    """NumPy's scalars and arrays, and the columns and missing values of pandas. Neither library is imported."""
+    if type(value).__name__ == "NAType":
+        return None
+    if (kind := getattr(getattr(value, "dtype", None), "kind", None)) in ("M", "m") and not hasattr(value, "index"):
+        value = value.astype("datetime64[us]" if kind == "M" else "timedelta64[us]")  # Nanoseconds give an integer.
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    return plain if type(plain) is type(value) else _simplify(plain)
 
 
 def _key(key: object, field: str) -> Json:

@@ -21,7 +21,7 @@ from hames.journal.events import as_step_error
 from hames.journal.payloads import Ending, Intent, Withdrawn
 from hames.journal.values import JsonObject, decode
 from hames.kernel.halts import Lost
-from hames.kernel.intents import finish_effect, intend, release_key, withdraw
+from hames.kernel.intents import finish_effect, intend, release_key, shared_key_of, withdraw
 from hames.kernel.run import SHORT_WAIT_S
 from hames.kernel.steps import AskApproval, Attempt, Place, Step, accept, admitted, back_off, execute, working
 from hames.retries import is_retryable, retry
@@ -48,11 +48,17 @@ class EffectInProgress:
         self._error: Exception | None = None  # The error of the latest attempt.
         self._intents_recorded = 0
         intent = self._state.intents.get(self._path)
-        source = f"key:{self._run.record.tenant}:{step.key}" if step.key else f"{self._run.record.uid}:{self._path}"
-        self._key = intent.data["key"] if intent else _digest(source)
-        attempt.key = self._key
+        # The store knows a key that runs share by `_shared_key`. What is sent differs once the effect has been undone.
+        self._shared_key = (intent and shared_key_of(intent)) or _digest(self._key_source(place.key_salt))
+        self._key = attempt.key = intent.data["key"] if intent else self._shared_key
         if step.output_schema:
             self._run.waits.output_schemas[self._path] = step.output_schema
+
+    def _key_source(self, salt: str) -> str:
+        record, generation, redone = self._run.record, self._state.generation, self._state.redone[self._path]
+        if self._step.key:
+            return f"key:{record.tenant}:{self._step.key}{salt}"
+        return f"{record.uid}:{self._path}" + (f"\0{generation}\0{redone}" if generation > 1 or redone else "")
 
     async def perform(self) -> Exception | None:
         """Continue until the effect has an outcome. If that is a failure, return the exception that caused it."""
@@ -72,12 +78,10 @@ class EffectInProgress:
         return self._error is None or (is_retryable(self._error) and self._attempt.number <= self._step.retries)
 
     async def _start(self) -> None:
-        if bypassed := self._run.order.bypassed_effects():
-            self._run.diverge(
-                self._path,
-                f"the code would start the new effect {paths.shown(self._path)} without having reached the recorded "
-                f"effect {paths.shown(bypassed[0])}; if a step was renamed, restore its name or use ctx.patched",
-            )
+        if self._run.must_hold(self._branch):
+            await self._run.hold(self._branch)
+        self._branch.expose()
+        self._run.require_no_bypass(self._branch, self._path)
         if self._error and not self._may_retry():
             self._finish(request=self._request, error=self._attempt.describe(self._step, self._error))
         elif self._step.key is None:
@@ -89,14 +93,15 @@ class EffectInProgress:
             finally:
                 # A step that got no slot recorded no intent, so nothing else will release the key.
                 if self._intents_recorded == intents and not self._run.halted:
-                    release_key(self._recorder, self._path, self._key)
+                    release_key(self._recorder, self._path, self._shared_key)
 
     async def _claim_key(self) -> bool:
         """Claim the shared key. Return False if the step got its outcome instead, such as from the key's holder."""
         run = self._run
         await self._recorder.commit()  # A release that is not yet committed must not undo this claim.
         overruled = None
-        while holder := await run.store.effect_keys.claim(run.record, self._path, self._key, overruled):
+        claim = partial(run.store.effect_keys.claim, run.record, self._path, self._shared_key)
+        while isinstance(holder := await claim(overruled), KeyHolder):
             if holder.outcome is None:
                 await self._wait_for_key_holder(holder)
                 continue
@@ -108,6 +113,7 @@ class EffectInProgress:
             if not await self._may_overrule(holder):
                 return False
             overruled = holder.outcome
+        self._key = self._attempt.key = _digest(f"{self._shared_key}:{holder}") if holder else self._shared_key
         run.waits.close(self._path)
         return True
 
@@ -160,14 +166,14 @@ class EffectInProgress:
         except StepError as error:  # The step was refused a slot, so this attempt sent nothing.
             self._attempt.number += 1
             self._error = error
-        if self._branch.stopping:
+        if self._branch.stopping and not self._branch.owes_stop:
             raise asyncio.CancelledError
 
     async def _intend_and_send(self) -> None:
         was_in_doubt = self._path in self._state.intents
         await self._record_intent(was_in_doubt)
         self._branch.shield()
-        self._run.sending += 1
+        self._run.sending += not self._branch.undoing
         self._attempt.on_overdue = self._note_overdue if self._step.effect == "once" else None
         try:
             returned = await execute(self._attempt, self._step)
@@ -185,7 +191,7 @@ class EffectInProgress:
             await self._happened(returned)
         finally:
             self._attempt.on_overdue = None
-            self._run.sending -= 1
+            self._run.sending -= not self._branch.undoing
             self._branch.unshield()
         self._run.waits.close(self._path, kind="timer")
 
@@ -201,13 +207,19 @@ class EffectInProgress:
 
     def _intent(self) -> Intent:
         intent = Intent(type=self._step.type, request=self._request, effect=self._step.effect, key=self._key)
-        return intent if self._step.key is None else intent | {"shared": True}
+        if self._step.key is not None:
+            intent["shared"] = True
+        return (
+            intent
+            if self._key == self._shared_key or "shared" not in intent
+            else intent | {"shared_key": self._shared_key}
+        )
 
     async def _record_intent(self, was_in_doubt: bool) -> None:
         run, step = self._run, self._step
         try:
             while True:
-                run.ensure_open()
+                run.ensure_open(self._branch)
                 send_by = run.clock.now() + COMMIT_ALLOWANCE_S
                 intent = self._intent()
                 if step.timeout_s is not None:
@@ -216,7 +228,7 @@ class EffectInProgress:
                 self._intents_recorded += 1
                 await self._recorder.commit()
                 await run.read_mail_if_any()
-                run.ensure_open()
+                run.ensure_open(self._branch)
                 if step.reconcile is None or run.clock.now() <= send_by:
                     return
         except BaseException:

@@ -8,19 +8,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequen
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, assert_never
+from typing import Any, assert_never, cast
 
 from hames.errors import HamesError, StepError
 from hames.journal import paths
 from hames.journal.events import BLOCKING_WAITS, Event, Kind, error_to_json
-from hames.journal.payloads import RunEnded, RunParked, RunResumed, ScopeRetried, WaitClosed
+from hames.journal.payloads import RunContinued, RunEnded, RunParked, RunResumed, ScopeRetried, WaitClosed
 from hames.journal.secrets import Secrets, shorten
-from hames.journal.values import Json
+from hames.journal.values import Json, JsonObject
 from hames.kernel.branches import Branch
-from hames.kernel.halts import Blocked, Cancel, Finish, Halt, HandOver, Lost, Park
+from hames.kernel.halts import Blocked, Cancel, Continue, Finish, Halt, HandOver, Lost, Park
 from hames.kernel.host import Host
 from hames.kernel.interceptor import StepInterceptor
-from hames.kernel.limits import Budget
+from hames.kernel.limits import Budget, inherited_budget
 from hames.kernel.order import JournalOrder
 from hames.kernel.run import ActiveRun
 from hames.kernel.scope import Body, Scope
@@ -62,14 +62,18 @@ class Execution:
         events: Iterable[Event],
         program: Program,
         on_progress: Callable[[], None] | None = None,
+        on_child: Callable[[RunRecord, object], None] | None = None,
     ) -> None:
-        """`on_progress` is called whenever a finished step is on disk."""
+        """`on_progress` is called whenever a finished step is on disk.
+
+        `on_child` gets each child run that is about to be stored, with the Python object that it is started with.
+        """
         self.record = record
         self._program = program
         self._run = run = ActiveRun(host, record, events, program.secrets)
         run.grants += program.grants
         run.takes_changed_variables = program.interceptor is not None
-        run.recorder.on_progress = on_progress
+        run.recorder.on_progress, run.on_child = on_progress, on_child
         self.view = RunView(run, program.user)
 
     @property
@@ -145,7 +149,9 @@ class Execution:
 
     async def _run_program(self) -> None:
         run = self._run
-        run.order = JournalOrder(run.state)
+        order = run.order = JournalOrder(run.state)
+        if run.state.sagas:
+            run.activity.is_replaying_sagas = lambda: not order.is_caught_up
         # The context is fresh, so that nothing set by whoever started the run leaks into it.
         contextvars.Context().run(Branch, run.activity, self._main, partial(_on_end, run))
         try:
@@ -163,7 +169,8 @@ class Execution:
         if program.body is None:
             run.abort(HandOver())
         interceptor = await program.interceptor(self.view) if program.interceptor else None
-        result = await program.body(Scope(Place(run, self.view, branch, Budget()), interceptor))
+        budget = inherited_budget(run.host, run.record.uid, run.state) if run.record.parent else Budget()
+        result = await program.body(Scope(Place(run, self.view, branch, budget), interceptor))
         finish = result if isinstance(result, Finish) else Finish(result)
         if run.state.intents and not finish.error:
             await run.await_resolutions(branch, "")
@@ -197,6 +204,8 @@ def _before_program(run: ActiveRun) -> None:
         recorder.record(Kind.SCOPE_RETRIED, "", fields)
     elif retry:
         recorder.record(Kind.RUN_RESUMED, "", RunResumed(mail=retry.seq))
+        for wait in [wait for wait in state.waits.values() if wait.data["kind"] == "undo_failed"]:
+            run.waits.retry_undo(wait)
     run.grants += [event.data["permissions"] for event in state.retries.get("", [])[-1:]]
     run.act_on_mail()
     if state.ended:
@@ -223,7 +232,7 @@ def _on_end(run: ActiveRun, main: Branch[Finish]) -> None:
     if run.halted:
         return
     try:
-        run.halt(run.cancelling or main.result())
+        run.halt(run.cancelling or run.pending_cancel or main.result())
     except Exception as error:
         run.halt(Finish(error=error))
 
@@ -241,6 +250,8 @@ async def _record_halt(run: ActiveRun, program: Program) -> None:
             await _park(run, halt.wake_at)
         case HandOver():
             await _release(run, Release("queued", run.clock.now()))
+        case Continue():
+            await _continue(run, halt.start)
         case Lost() | None:
             pass
         case _:
@@ -250,8 +261,21 @@ async def _record_halt(run: ActiveRun, program: Program) -> None:
 async def _end(run: ActiveRun, payload: RunEnded) -> None:
     for path in run.state.intents:
         await run.waits.open_doubt(path, "the run ended while it was in flight")
+    if run.state.sagas and run.state.open_sagas and "error" in payload:
+        payload["error"]["message"] += "; its saga was cut short, so what it did may not have been undone"
     ended = run.recorder.record(Kind.RUN_ENDED, "", payload)
+    if run.state.children:
+        run.cancel_children()
     await run.recorder.release(Release(payload["status"], ended_at=ended.at))
+
+
+async def _continue(run: ActiveRun, start: JsonObject) -> None:
+    state, recorder = run.state, run.recorder
+    unread = [seq for seq, mail in state.mail.items() if mail.kind == Kind.SIGNAL]
+    fields = start | {"generation": state.generation + 1, "usage": state.usage.to_json(), "unread": unread}
+    continued = recorder.record(Kind.RUN_CONTINUED, "", cast(RunContinued, fields))
+    recorder.pending.generation = continued.seq, run.mail_read - len(unread)
+    await _release(run, Release("queued", run.clock.now()))
 
 
 async def _park(run: ActiveRun, wake_at: float | None) -> None:
@@ -279,7 +303,7 @@ def _describe_finish(finish: Finish) -> RunEnded:
 
 
 def _describe_cancel(run: ActiveRun, mail: Event, stop_reason: str | None) -> RunEnded:
-    message = f"cancelled by {mail.data['by']}"
+    message = f"cancelled by {mail.data['by']}" + " with force" * bool(run.is_cancel_forced and run.state.open_sagas)
     if run.unstopped:
         message += f"; could not be stopped and may still finish: {', '.join(map(paths.shown, run.unstopped))}"
     error = {"code": "cancelled", "message": message, "path": ""}

@@ -30,6 +30,13 @@ class HandOver:
 
 
 @dataclass(frozen=True, slots=True)
+class Continue:
+    """The run goes on as a new generation, which starts with these fields in place of the current ones."""
+
+    start: JsonObject
+
+
+@dataclass(frozen=True, slots=True)
 class Cancel:
     mail: Event
 
@@ -48,4 +55,4 @@ class Lost:
     error: BaseException | None = None
 
 
-Halt: TypeAlias = Finish | Park | HandOver | Cancel | Blocked | Lost
+Halt: TypeAlias = Finish | Park | HandOver | Continue | Cancel | Blocked | Lost

@@ -1,14 +1,18 @@
 """Opening and closing an effect's intent. A key that runs share is updated in the same transaction as the event."""
 
+from collections.abc import Collection
+
+from hames.journal import paths
 from hames.journal.events import Event, Kind
-from hames.journal.payloads import Intent, StepEnded, Withdrawn
+from hames.journal.payloads import Intent, ScopeDone, StepEnded, Withdrawn
+from hames.journal.state import RunState
 from hames.journal.values import encode, files_in
 from hames.kernel.recorder import Recorder
 from hames.store.tables.effect_keys import KeyChange
 
 
 def intend(recorder: Recorder, path: str, intent: Intent) -> Event:
-    key = KeyChange(intent["key"], "sent") if "shared" in intent else None
+    key = KeyChange(intent.get("shared_key", intent["key"]), "sent") if "shared" in intent else None
     return recorder.record(Kind.INTENT, path, intent, key=key)
 
 
@@ -40,6 +44,33 @@ def finish_effect(recorder: Recorder, path: str, outcome: StepEnded, request_dig
     return event
 
 
+def finish_undo(recorder: Recorder, path: str, done: ScopeDone) -> None:
+    """Release the shared keys of the effects that were undone, so that any run may do them again."""
+    undone = intents_under(recorder.state, recorder.state.scopes[path].data["of"])
+    recorder.record(Kind.SCOPE_DONE, path, done)
+    recorder.pending.keys += [KeyChange(key, "undone") for key in map(shared_key_of, undone) if key]
+
+
+def intents_under(state: RunState, roots: Collection[str]) -> list[Event]:
+    """The intents of the effects at and inside these paths that happened, or may have."""
+    prefixes = tuple(roots)
+    inside = (
+        asked for path, asked in state.requests.items() if asked.kind == Kind.INTENT and path.startswith(prefixes)
+    )
+    return [
+        asked for asked in inside if paths.is_at_or_inside_any(asked.path, roots) and _may_have_happened(state, asked)
+    ]
+
+
+def _may_have_happened(state: RunState, intent: Event) -> bool:
+    outcome = state.outcomes.get(intent.path)
+    return outcome is None or outcome.kind == Kind.STEP_DONE or outcome.data["error"].get("happened", False)
+
+
+def shared_key_of(intent: Event) -> str | None:
+    return intent.data.get("shared_key", intent.data["key"]) if "shared" in intent.data else None
+
+
 def _shared_key(recorder: Recorder, path: str) -> str | None:
     intent = recorder.state.intents.get(path)
-    return intent.data["key"] if intent and "shared" in intent.data else None
+    return shared_key_of(intent) if intent else None

@@ -1,19 +1,30 @@
 """Limits on a scope: budgets in tokens and dollars, and working time."""
 
 import asyncio
+import hashlib
 import math
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from hames.clock import Clock, Timer
 from hames.errors import StepError
 from hames.journal import paths
 from hames.journal.state import RunState
-from hames.journal.values import Usage
+from hames.journal.values import Usage, encode
+from hames.kernel.host import Host
+from hames.store.tables.budgets import Share
+
+SHARED_POLL_S = 0.2
 
 
 class BudgetExceeded(StepError):
     code = "budget_exceeded"
+
+
+class Ledger(NamedTuple):
+    host: Host
+    share: Share
 
 
 class Allowance:
@@ -27,6 +38,18 @@ class Allowance:
         self.reserved = 0.0
         self.reservations = 0
         self.released = asyncio.Event()
+        self.ledger: Ledger | None = None  # It is set if child runs share the limit.
+        self._spent_by_others = 0.0
+
+    async def draw(self, *, may_refuse: bool) -> bool:
+        """Tell the ledger what this run has spent and reserved, and add what the others have spent to `spent`."""
+        assert self.ledger
+        host, limit = self.ledger.host, self.limit if may_refuse else math.inf
+        own = self.spent - self._spent_by_others
+        others, fits = await host.store.budgets.draw(self.ledger.share, own, self.reserved, limit, host.clock.now())
+        self.spent += others - self._spent_by_others
+        self._spent_by_others = others
+        return fits
 
     def measure(self, usage: Usage) -> float:
         return usage.tokens if self.unit == "tokens" else usage.usd or 0.0
@@ -49,16 +72,29 @@ class Budget:
     @asynccontextmanager
     async def reserve(self, most: Usage) -> AsyncIterator[None]:
         """Reserve `most` for the block, waiting for room if needed. The block must charge the real usage."""
-        while full := self._allowance_without_room(most):
-            full.released.clear()
-            await full.released.wait()
-        self._hold(most, 1)
-        try:
-            yield
-        finally:
-            self._hold(most, -1)
-            for allowance in self.allowances:
-                allowance.released.set()
+        while True:
+            while full := self._allowance_without_room(most):
+                full.released.clear()
+                await full.released.wait()
+            self._hold(most, 1)
+            try:
+                if not (refusing := await self._draw(may_refuse=True)):
+                    yield
+                    return
+            finally:
+                self._hold(most, -1)
+                for allowance in self.allowances:
+                    allowance.released.set()
+                await self._draw(may_refuse=False)
+            if not self._allowance_without_room(most):  # Only the reservations of other runs are in the way.
+                await refusing.host.clock.sleep(SHARED_POLL_S * refusing.host.random.uniform(0.5, 1.5))
+
+    async def _draw(self, *, may_refuse: bool) -> Ledger | None:
+        """Update each shared allowance, and return the ledger of the first that has no room."""
+        for allowance in self.allowances:
+            if allowance.ledger and not await allowance.draw(may_refuse=may_refuse):
+                return allowance.ledger
+        return None
 
     def _allowance_without_room(self, most: Usage) -> Allowance | None:
         for each in self.allowances:
@@ -107,6 +143,20 @@ class Deadline:
         self.expired = True
         if self.on_expiry:
             self.on_expiry()
+
+
+def share_of_own(allowance: Allowance, run_uid: str, generation: int) -> Share:
+    name = f"{generation}:{allowance.unit}:{allowance.limit}:{allowance.scope}"
+    return Share(run_uid, hashlib.sha256(encode(name)).hexdigest()[:32], run_uid)
+
+
+def inherited_budget(host: Host, run_uid: str, state: RunState) -> Budget:
+    """The budgets of its ancestors that a run draws on."""
+    allowances = []
+    for given in state.started.data.get("budgets", ()):
+        allowances.append(Allowance(given["unit"], given["limit"], (usage for _, usage in state.charges), ":parent"))
+        allowances[-1].ledger = Ledger(host, Share(given["owner"], given["name"], run_uid))
+    return Budget(tuple(allowances))
 
 
 def worked_s(state: RunState, scope: str) -> float:

@@ -41,6 +41,10 @@ class JournalOrder:
         """Whether every recorded turn has been taken, so that a step has nothing to wait for."""
         return not (self._turns or self._upcoming)
 
+    @property
+    def is_replaying(self) -> bool:
+        return bool(self._upcoming)
+
     def has_history_in(self, scope: str) -> bool:
         """Whether an earlier execution got further in this scope than this execution has."""
         return any(paths.is_inside(path, scope) for path in self._turns)

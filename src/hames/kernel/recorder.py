@@ -14,8 +14,9 @@ from hames.journal.payloads import Payload
 from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
 from hames.journal.summary import needs_answer, summarize
-from hames.journal.values import Json, JsonObject, encode, files_in
+from hames.journal.values import Json, JsonObject, decode, encode, files_in
 from hames.kernel.host import Host
+from hames.store.notifications.hub import DUE
 from hames.store.records import RunRecord
 from hames.store.tables.blobs import compress_large, needs_thread_to_compress
 from hames.store.tables.effect_keys import KeyChange
@@ -61,7 +62,7 @@ class Recorder:
         self._waiting: list[asyncio.Future[None]] = []
         self._appending = False
         self._sent: _Sent | None = None
-        self._waits_changed = False
+        self._summary_changed = False
         self._broken = False
 
     def record(
@@ -92,7 +93,7 @@ class Recorder:
         if key:
             self.pending.keys.append(key)
         self._events.append(stored)
-        self._waits_changed |= kind is Kind.WAIT_OPENED or path in self.state.waits
+        self._summary_changed |= kind is Kind.WAIT_OPENED or "progress" in data or path in self.state.waits
         if not may_be_masked or data is clear:
             event = stored
         elif blobs.REFERENCES in data:
@@ -191,10 +192,10 @@ class Recorder:
     def _seal(self) -> None:
         append = self.pending
         append.seal = None
-        if append.release or self._waits_changed:
+        if append.release or self._summary_changed:
             self._summarize(append)
         self._sent = _Sent(append, self._events, self._waiting)
-        self.pending, self._events, self._waiting, self._waits_changed = Append(self._run), [], [], False
+        self.pending, self._events, self._waiting, self._summary_changed = Append(self._run), [], [], False
 
     def _summarize(self, append: Append) -> None:
         summary = summarize(self.state)
@@ -217,8 +218,17 @@ class Recorder:
         if self.on_progress and sent.append.finished_a_step:
             self.on_progress()
         self._host.announce(self._run, sent.events)
+        if sent.append.relatives or (sent.append.release and (self._run.slot or self._run.parent)):
+            self._announce_others(sent.append)
         if self._events and not self._appending:
             self._queue()
+
+    def _announce_others(self, append: Append) -> None:
+        """The commit has made a child, the parent or the next run in a line due."""
+        for child in append.relatives.new if append.relatives else ():
+            _, seq, kind, path, at, data = child.rows[0]
+            self._host.announce(child.run, [Event(seq, kind, path, at, decode(data))])
+        self._host.store.notifications.publish(DUE)
 
 
 def _ignore(_: object) -> None:

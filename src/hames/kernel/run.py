@@ -1,11 +1,13 @@
 """The state that all scopes of a run share while a worker advances it. Only the kernel may use it."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+from hames.errors import StepError
 from hames.journal import blobs, paths
 from hames.journal.events import Event, Kind, UnmaskedEvent, stored_data, unmasked
+from hames.journal.payloads import CancelRequest
 from hames.journal.secrets import MARKER, Secrets
 from hames.journal.state import RunState
 from hames.journal.values import Json, JsonObject, copy, encode
@@ -16,6 +18,7 @@ from hames.kernel.order import JournalOrder
 from hames.kernel.recorder import Recorder
 from hames.kernel.waits import Waits
 from hames.store.records import RunRecord
+from hames.store.tables.inbox import Mail
 from hames.store.tables.journals import Appended
 
 # A wait this short costs less in memory than parking and resuming would.
@@ -33,6 +36,7 @@ class ActiveRun:
         self.state = state
         self.request: JsonObject = {}  # It holds params, message and, for a scheduled run, previous.
         self.grants: list[Iterable[str]] = [state.started.data["permissions"]]  # A permission must be in each.
+        self.grants += state.started.data.get("limits", ())
         self.recorder = Recorder(host, record, state, secrets, self._on_appended)
         self.waits = Waits(self.recorder, host.clock, record.uid)
         self.activity = Activity(host.loop, self._on_quiet)
@@ -43,11 +47,14 @@ class ActiveRun:
         self.awaits_deps = False  # The program has not begun, but mail must already take effect.
         self.draining = False
         self.held_back = False  # True if a step did not start because the worker is draining.
-        self.sending = 0  # The number of effects in flight.
-        self.cancelling: Cancel | None = None  # It is set while a cancel waits for the effects in flight.
+        self.sending = 0  # The number of effects in flight, besides those of undos.
+        self.cancelling: Cancel | None = None  # It is set while a cancel waits for effects in flight, or for undos.
+        self.pending_cancel: Cancel | None = None  # It waits until the program has been replayed into its sagas.
+        self.on_child: Callable[[RunRecord, object], None] | None = None
+        self._held: list[Branch[Any]] = []
         self.unstopped: list[str] = []  # The paths of cancelled steps whose threads kept running.
         self.has_mail = record.mail_posted > record.mail_read
-        self._mail_read = record.mail_read
+        self.mail_read = record.mail_read
         self._mail_reader: asyncio.Task[None] | None = None
 
     def halt(self, halt: Halt) -> None:
@@ -58,13 +65,27 @@ class ActiveRun:
                 self.on_halt.set_result(None)
             self.activity.on_quiet = None
             for branch in self.activity.branches:
-                branch.cancel()
+                branch.kill()
         elif isinstance(halt, Lost):
             self.halted = halt
 
-    def ensure_open(self) -> None:
-        if self.halted or self.cancelling:
+    def ensure_open(self, branch: Branch[Any]) -> None:
+        if self.halted or (self.cancelling and not (branch.undoing or branch.owes_stop)):
             raise asyncio.CancelledError
+
+    def must_hold(self, branch: Branch[Any]) -> bool:
+        return branch.replays_only or (self.pending_cancel is not None and not branch.undoing)
+
+    async def hold(self, branch: Branch[Any]) -> NoReturn:
+        """Do nothing new. Whatever stopped the branch before is about to stop it again, unless a retry forgot that."""
+        branch.expose()
+        self._held.append(branch)
+        try:
+            while branch in self._held:
+                await branch.rest()
+        finally:
+            self._held = [other for other in self._held if other is not branch]
+        raise StepError("the saga had begun to undo its steps, so it cannot go on; retry the run", code="undone")
 
     def abort(self, halt: Halt) -> NoReturn:
         """Halt from inside the program, in a way that no `except Exception` can catch."""
@@ -73,6 +94,15 @@ class ActiveRun:
 
     def diverge(self, path: str, message: str, **shown: Json) -> NoReturn:
         self.abort(Blocked("diverged", path, {"message": message, **shown}))
+
+    def require_no_bypass(self, branch: Branch[Any], path: str) -> None:
+        """Sagas are undone side by side, so an undo may start before the replay has reached another saga's."""
+        if not branch.undoing and (bypassed := self.order.bypassed_effects()):
+            self.diverge(
+                path,
+                f"the code would start the new effect {paths.shown(path)} without having reached the recorded "
+                f"effect {paths.shown(bypassed[0])}; if a step was renamed, restore its name or use ctx.patched",
+            )
 
     async def await_outcome(self, branch: Branch[Any], wait: Event) -> None:
         """Rest until an open wait has its outcome."""
@@ -109,14 +139,14 @@ class ActiveRun:
     async def read_mail(self) -> None:
         """Copy new mail from the inbox to the journal, and act on it."""
         self.has_mail = False
-        already_read = self._mail_read
+        already_read = self.mail_read
         letters = await self.store.inbox.read(self.record.uid, already_read)
         if self.halted:
             return
-        for letter in letters[self._mail_read - already_read :]:
+        for letter in letters[self.mail_read - already_read :]:
             self.recorder.record(Kind(letter.kind), "", letter.data).data = dict(letter.data)
-            self._mail_read += 1
-            self.recorder.pending.mail_read = self._mail_read
+            self.mail_read += 1
+            self.recorder.pending.mail_read = self.mail_read
         if self.activity.branches or self.awaits_deps:
             self.act_on_mail()
 
@@ -129,16 +159,37 @@ class ActiveRun:
         if not self.state.ended and (cancel := self.unused_mail(Kind.CANCEL)):
             self._cancel(Cancel(cancel))
 
+    @property
+    def is_cancel_forced(self) -> bool:
+        return any(mail.data.get("force") for mail in self.state.mail.values())
+
     def _cancel(self, cancel: Cancel) -> None:
-        is_forced = any(mail.data.get("force") for mail in self.state.mail.values())
-        if is_forced or not self.sending:
+        has_sagas = bool(self.state.open_sagas)
+        if self.is_cancel_forced or not (self.sending or has_sagas):
             self.halt(cancel)
+        elif has_sagas and (self.pending_cancel or not self.activity.branches or self.order.is_replaying):
+            self.pending_cancel = self.pending_cancel or (None if self.cancelling else cancel)
         elif not self.cancelling:
-            self.cancelling = cancel
-            for branch in self.activity.branches:
+            self._wind_down(cancel)
+
+    def _wind_down(self, cancel: Cancel) -> None:
+        self.cancelling, self.pending_cancel = cancel, None
+        for branch in self.activity.branches:
+            if not branch.undoing:
                 branch.stop_gently()
-            grace = self.host.loop.call_later(EFFECT_GRACE_S, self.halt, cancel)
+        if self.sending:
+            grace = self.host.loop.call_later(EFFECT_GRACE_S, self._end_grace, cancel)
             self.on_halt.add_done_callback(lambda _: grace.cancel())
+
+    def _end_grace(self, cancel: Cancel) -> None:
+        """A saga must know what became of an effect that is cut off. The next execution finds it in doubt, and asks."""
+        if self.sending or not self.state.open_sagas:
+            self.halt(HandOver() if self.state.open_sagas else cancel)
+
+    def cancel_children(self) -> None:
+        """The cancel commits with the event that was recorded last."""
+        request = CancelRequest(by=f"its parent, run {self.record.id}", sent_at=self.clock.now())
+        self.recorder.pending.for_children().cancel = Mail(Kind.CANCEL, request | {"force": self.is_cancel_forced})
 
     def unused_mail(self, kind: Kind) -> Event | None:
         return next((mail for mail in self.state.mail.values() if mail.kind == kind), None)
@@ -164,14 +215,19 @@ class ActiveRun:
     async def load_request_and_mail(self) -> None:
         started = await self.recorder.load(self.state.started, "request")
         self.request = started["request"]
-        if MARKER in started:  # A scheduled run gets the previous run's output with its secrets still masked.
+        if "request" in started.get(MARKER, ()):  # A child's request came from its parent's program.
+            self.request = self.recorder.secrets.unmask(started, even_changed=True)["request"]
+        elif MARKER in started and "previous" in self.request:  # A scheduled run gets the last output still masked.
             previous = {"output": self.request["previous"], MARKER: started[MARKER]}
             self.request = self.request | {"previous": self.recorder.secrets.unmask(previous)["output"]}
-        for mail in self.state.mail.values():
+        if self.state.mail:
+            await self.load_large_mail()
+            await self._restore_mail_of_format_1()
+
+    async def load_large_mail(self) -> None:
+        for mail in list(self.state.mail.values()):
             if blobs.REFERENCES in mail.data:
                 mail.data = await self.recorder.load(mail, *mail.data.keys() - {blobs.REFERENCES}, "data")
-        if self.state.mail:
-            await self._restore_mail_of_format_1()
 
     async def _restore_mail_of_format_1(self) -> None:
         """Format 1 masked mail in a way that cannot be undone. The inbox still has it as it was sent."""
@@ -197,10 +253,10 @@ class ActiveRun:
             self.halt(Lost(result if isinstance(result, Exception) else None))
 
     def _on_quiet(self) -> None:
-        if self.cancelling:
+        if self.cancelling and not self.state.open_sagas:
             self.halt(self.cancelling)
             return
-        if self.order.pass_over_unclaimed():
+        if self.order.pass_over_unclaimed() or self._release_held():
             return
         wake_at = self.waits.next_wake_at()
         if self.held_back:
@@ -208,3 +264,13 @@ class ActiveRun:
         elif wake_at is None or wake_at - self.clock.now() > SHORT_WAIT_S:
             self.waits.close_unattended()
             self.halt(Park(wake_at))
+
+    def _release_held(self) -> bool:
+        """The replay has gone as far as it can. Return whether that woke a branch."""
+        if self.pending_cancel:
+            self._wind_down(self.pending_cancel)
+        else:
+            held, self._held = self._held, []
+            for branch in held:
+                branch.wake()
+        return self.activity.awake > 0

@@ -1,21 +1,23 @@
 """A scope is a place in a program. It names steps, and each step looks its path up in the journal."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from hames.errors import StepError, UsageError
 from hames.journal import blobs, paths
 from hames.journal.events import Event, Kind, error_from_json, error_to_json, stored_data
-from hames.journal.payloads import Note, ScopeDone, ScopeFailed, ScopeStarted, StepEnded
+from hames.journal.payloads import Note, ScopeDone, ScopeFailed, ScopeStarted, StepEnded, Withdrawn
 from hames.journal.values import Json, JsonObject, to_json
 from hames.kernel.branches import Branch, BranchGroup
 from hames.kernel.effects import EffectInProgress
 from hames.kernel.halts import Finish
 from hames.kernel.interceptor import PendingStep, StepInterceptor
-from hames.kernel.limits import Allowance, Budget, Deadline, worked_s
+from hames.kernel.limits import Allowance, Budget, Deadline, Ledger, share_of_own, worked_s
 from hames.kernel.steps import AskApproval, Attempt, Place, Step, current_attempt, perform_read
 from hames.retries import pause_in_outage_s
 
@@ -36,6 +38,8 @@ class Finished(NamedTuple):
 
 class Scope:
     """Names follow `journal.paths`. A name used again in one scope counts up: `load`, `load#2`."""
+
+    _taken: list[str] | None = None  # A saga collects the paths that an action takes.
 
     def __init__(self, place: Place, interceptor: StepInterceptor | None, path: str = "") -> None:
         self.run = place.view
@@ -63,11 +67,14 @@ class Scope:
                     cause = await EffectInProgress(
                         self._place, path, step, request, self._approval_asker(path)
                     ).perform()
+                self._branch.exposed = False
                 await self._active.recorder.commit()
         except asyncio.CancelledError:
             if path in self._active.state.intents:
                 self._branch.abandoned.append(path)
             raise
+        finally:
+            self._branch.exposed = False
         return await self._value_at(path, cause)
 
     def decide(self, name: str, choose: Callable[[], Json]) -> Json:
@@ -84,8 +91,15 @@ class Scope:
 
     def note(self, note: Note) -> None:
         """Add a note to the journal without taking a step. A resumed scope may add the same note again."""
-        self._active.ensure_open()
+        self._active.ensure_open(self._branch)
         self._active.recorder.record(Kind.NOTE, self.path, note)
+
+    def show_progress(self, value: Json) -> None:
+        """What a resume passes on its way is not shown again."""
+        run = self._active
+        shown = [note.data["progress"] for note in run.state.notes.get("progress", [])[-1:]]
+        if not (run.halted or shown == [value] or (run.order.is_replaying and self.has_passed())):
+            run.recorder.record(Kind.NOTE, self.path, Note(type="progress", progress=value))
 
     # Resuming
 
@@ -131,10 +145,12 @@ class Scope:
         path, run = paths.join(self.path, name), self._active
         try:
             while not await is_ready():
+                self._branch.expose()
                 wait = run.waits.open(path, "timer", {"message": message})
                 pause_s = pause_in_outage_s(run.clock.now() - wait.at)
                 await run.waits.rest(self._branch, path, run.clock.now() + pause_s)
         finally:
+            self._branch.exposed = False
             if not run.halted:
                 run.waits.close(path)
 
@@ -155,6 +171,7 @@ class Scope:
             if mail := self._queued_signal(signal):
                 outcome |= {"output": {"data": mail.data["data"], "by": mail.data["by"]}, "mail": mail.seq}
             self._active.recorder.record(Kind.STEP_DONE, path, outcome)
+        self._branch.exposed = False
         taken: JsonObject | None = await self._value_at(path)
         return taken
 
@@ -226,6 +243,36 @@ class Scope:
             self._branch.abandoned += [path for path in self._active.state.intents if paths.is_inside(path, self.path)]
             raise
 
+    async def race(self, bodies: Mapping[str, Body[T]]) -> tuple[str, T]:
+        """Run each body in the scope `[name]`, and give the first that ends. If that one failed, raise its error.
+
+        The others are stopped gently, and the race lasts until none of their effects is in doubt.
+        """
+        run, path = self._active, self._take(":winner")
+        since_seq = 0 if run.order.is_replaying else run.recorder.next_seq
+        winner = run.state.outcomes[path].data["output"] if path in run.state.outcomes else None
+        if winner is not None and winner not in bodies:
+            self.diverge(f"{winner!r} won {self.path}, and is no longer in it")
+
+        async def enter(name: str, scope: Scope) -> tuple[str, tuple[T] | Exception]:
+            try:
+                return name, (await bodies[name](scope.within(f"[{paths.escape(name)}]")),)
+            except Exception as error:
+                return name, error
+
+        async with self.branches() as losers, self.branches() as entrants:
+            for name in bodies:
+                has_lost = winner not in (None, name)
+                (losers if has_lost else entrants).start(partial(enter, name), replays_only=has_lost)
+            name, ended = await entrants.next()
+            if winner is None:
+                self._record_winner(path, name, ended, since_seq)
+        await run.load_large_mail()
+        await self.wait_for_resolutions()
+        if isinstance(ended, Exception):
+            raise ended
+        return name, ended[0]
+
     # Limits
 
     @property
@@ -244,6 +291,8 @@ class Scope:
         limits = {unit: limit for unit, limit in (("tokens", tokens), ("usd", usd)) if limit is not None}
         spent = [usage for path, usage in self._active.state.charges if limits and paths.is_inside(path, self.path)]
         added = [Allowance(unit, limit, spent, self.path) for unit, limit in limits.items()]
+        if added and any(paths.is_inside(path, self.path) for path in self._active.state.children):
+            self._share(added)
         self._place = replace(self._place, budget=Budget((*self._place.budget.allowances, *added)))
         return added
 
@@ -274,10 +323,18 @@ class Scope:
     def _inner(self, path: str, branch: Branch[Any] | None = None) -> "Scope":
         place = self._place
         if branch:
-            place = Place(place.run, place.view, branch, place.budget, place.deadlines, place.resource_type)
+            place = Place(
+                place.run, place.view, branch, place.budget, place.deadlines, place.resource_type, place.key_salt
+            )
         scope = Scope(place, self._interceptor, path)
         scope._recorded_scope = self._recorded_scope or self
         return scope
+
+    def _share(self, allowances: Iterable[Allowance]) -> None:
+        """From now on, count these limits together with what child runs spend."""
+        run = self._active
+        for each in allowances:
+            each.ledger = each.ledger or Ledger(run.host, share_of_own(each, run.record.uid, run.state.generation))
 
     def _approval_asker(self, path: str) -> AskApproval:
         """The function that asks for an approval as a part of the step at `path`."""
@@ -288,20 +345,25 @@ class Scope:
         return next((each for each in mail if each.kind == Kind.SIGNAL and each.data["name"] == signal), None)
 
     def _take(self, name: str) -> str:
-        self._active.ensure_open()
+        self._active.ensure_open(self._branch)
         if self._branch.in_step or asyncio.current_task(self._active.host.loop) is not self._branch.task:
             raise UsageError(
                 f"step {name!r} was taken inside another step, or from a task that Hames did not start; "
                 "use ctx.gather or ctx.map for concurrency",
                 code="stray_step",
             )
-        uses = self._uses[name] = self._uses.get(name, 0) + 1
-        path = paths.join(self.path, name if uses == 1 else f"{name}#{uses}")
-        if self._active.recorder.next_seq > MAX_EVENTS:
+        path = self._next_path(name)
+        if self._active.recorder.next_seq - self._active.record.first_seq > MAX_EVENTS and not self._branch.undoing:
             self._active.abort(Finish(error=StepError(f"a run may have {MAX_EVENTS:,} events", code="too_many_events")))
         if len(path) > MAX_PATH_CHARS:
             raise UsageError(f"the path {path[:60]}... is over {MAX_PATH_CHARS} characters", code="path_too_long")
+        if self._taken is not None:
+            self._taken.append(path)
         return path
+
+    def _next_path(self, name: str) -> str:
+        uses = self._uses[name] = self._uses.get(name, 0) + 1
+        return paths.join(self.path, name if uses == 1 else f"{name}#{uses}")
 
     async def _recall(self, path: str, type: str, request: JsonObject, step: Step | None = None) -> bool:
         """Wait for this path's turn in the journal, and return whether the path has an outcome."""
@@ -311,20 +373,29 @@ class Scope:
         # A resume repeats the journal's order, even for a request that mail has since withdrawn.
         if not run.order.is_caught_up:
             await run.order.take_turns(self._branch, path)
-            if path not in run.state.outcomes:
-                await run.order.catch_up(self._branch)
         if path not in run.state.outcomes:
+            if not (self._branch.in_action and self._completes_an_effect(path)):
+                if run.must_hold(self._branch):
+                    await run.hold(self._branch)
+                self._branch.expose()
+            if run.order.is_replaying:
+                await run.order.catch_up(self._branch)
             # Code that goes on after an interruption, as a `finally` does, must not act while an effect is in doubt.
             while self._branch.abandoned:
                 if (abandoned := self._branch.abandoned.pop()) != path:
                     await run.await_resolution(self._branch, abandoned, "it was interrupted")
-            run.ensure_open()
+            run.ensure_open(self._branch)
             if self._interceptor and path not in run.state.outcomes:
                 pending = PendingStep(
                     self.run, path, type, request, step, self._approval_asker(path), run, self._branch
                 )
                 await self._interceptor.consider(pending)
         return path in run.state.outcomes
+
+    def _completes_an_effect(self, path: str) -> bool:
+        """Whether this step is an effect in doubt, or a later part of one that has happened, such as a hook."""
+        state, whole = self._active.state, paths.parent(path)
+        return path in state.intents or (whole in state.effects and path[len(whole)] == ":" and whole in state.outcomes)
 
     async def _require_same(self, asked: Event, type: str, request: JsonObject, itemized: tuple[str, ...]) -> None:
         recorder, secrets = self._active.recorder, self._active.recorder.secrets
@@ -335,7 +406,9 @@ class Scope:
         recorded = {"type": asked.data["type"], "request": (await recorder.load(asked, "request")).get("request")}
         if secrets.same(recorded, current, secrets.changed(stored_data(asked), "request")):
             return
-        if not (self._interceptor and recorded["type"] == type and self._interceptor.excuses(asked)):
+        if asked.path in self._active.state.revisable:
+            recorder.record(Kind.WITHDRAWN, asked.path, Withdrawn(reason="it used a result that has been undone"))
+        elif not (self._interceptor and recorded["type"] == type and self._interceptor.excuses(asked)):
             message = f"the code reaches {paths.shown(asked.path)} with another request than the recorded one"
             self._active.diverge(
                 asked.path, message, recorded=secrets.redact(recorded), current=secrets.redact(current)
@@ -351,20 +424,35 @@ class Scope:
         data = StepEnded(type="choice", instant=True, output=choice)
         return self._active.recorder.record(Kind.STEP_DONE, path, data, inline=True)
 
+    def _record_winner(self, path: str, name: str, ended: object, since_seq: int) -> None:
+        """A failed winner is recorded as a failure, so that a retry forgets it and runs the race again."""
+        run, won = self._active, StepEnded(type="choice", instant=True, output=name)
+        if isinstance(ended, Exception):
+            won["error"] = error_to_json(ended, path)
+        run.recorder.record(Kind.STEP_FAILED if "error" in won else Kind.STEP_DONE, path, won, inline=True)
+        run.waits.return_signals(self.path, since_seq, besides=f"{self.path}[{paths.escape(name)}]")
+
     async def _wait(
         self, name: str, kind: str, request: JsonObject, shown: JsonObject, limit_s: float | None, hidden: bool = False
     ) -> Json:
         path, run = self._take(name), self._active
-        if not await self._recall(path, kind, request):
-            until = None if limit_s is None else run.clock.now() + limit_s
-            wait = run.waits.open(path, kind, shown, type=kind, request=request, until=until, hidden=hidden)
-            try:
+        with self._waiting_at(path):
+            if not await self._recall(path, kind, request):
+                until = None if limit_s is None else run.clock.now() + limit_s
+                wait = run.waits.open(path, kind, shown, type=kind, request=request, until=until, hidden=hidden)
                 await run.await_outcome(self._branch, wait)
-            except asyncio.CancelledError:
-                if not run.halted:
-                    run.waits.close(path)
-                raise
         return await self._value_at(path)
+
+    @contextmanager
+    def _waiting_at(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not self._active.halted:
+                self._active.waits.close(path)
+            raise
+        finally:
+            self._branch.exposed = False
 
     async def _try_child(self, path: str, body: Body[Json], retries: int) -> Exception | None:
         run = self._active
@@ -373,13 +461,13 @@ class Scope:
         try:
             output = await run.recorder.to_json_off_loop(await body(scope), f"{path}: output")
         except Exception as error:
-            run.ensure_open()
+            run.ensure_open(self._branch)
             since_seq = run.state.retries[""][-1].seq if "" in run.state.retries else 0
             used = sum(event.seq > since_seq for event in run.state.retries.get(path, ()))
             kind = Kind.SCOPE_RETRIED if used < retries else Kind.SCOPE_FAILED
             run.recorder.record(kind, path, ScopeFailed(error=error_to_json(error, path)))
             return error
-        run.ensure_open()
+        run.ensure_open(self._branch)
         run.recorder.record(Kind.SCOPE_DONE, path, ScopeDone(status=scope._status, output=output))
         return None
 
@@ -389,6 +477,7 @@ class Scope:
         await run.order.take_turns(self._branch, path)
         deadline.on_expiry = self._branch.wake
         if path not in run.state.outcomes:
+            self._branch.expose()
             while not deadline.expired:
                 await self._branch.rest()
             error = StepError(f"{self.path or 'the run'} worked for more than {timeout_s:g} s", code="timeout")
@@ -400,14 +489,16 @@ class Branches(BranchGroup[T]):
     """Each body gets a scope at the parent's path, so the bodies must use different names."""
 
     def __init__(self, scope: Scope) -> None:
-        scope._active.ensure_open()
+        scope._active.ensure_open(scope._branch)
         super().__init__(scope._active.activity, scope._branch)
         self._scope = scope
 
-    def start(self, body: Body[T]) -> None:
+    def start(self, body: Body[T], *, replays_only: bool = False) -> None:
         parent = self._scope
-        parent._active.ensure_open()
-        self._start(lambda branch: body(parent._inner(parent.path, branch)))
+        parent._active.ensure_open(parent._branch)
+        branch = self._start(lambda branch: body(parent._inner(parent.path, branch)))
+        if replays_only:
+            branch.replays_only = True
 
 
 def refuse_in_workflow_body(call: str, instead: str) -> None:

@@ -15,16 +15,18 @@ from typing import Any, TypeAlias, TypeVar, Unpack, cast
 from hames.definitions.base import Effect
 from hames.errors import HamesError, OutcomeUnknown, StepError
 from hames.journal.events import Kind, as_step_error, error_to_json
-from hames.journal.payloads import Ending, StepEnded
+from hames.journal.payloads import Ending, StepEnded, Withdrawn
 from hames.journal.secrets import shorten
 from hames.journal.values import NO_USAGE, Json, JsonObject, Usage, is_plain_scalar, require_shallow, to_json
 from hames.kernel.branches import Branch
+from hames.kernel.halts import Lost
 from hames.kernel.limits import Budget, Deadline
 from hames.kernel.live import LiveChannel
 from hames.kernel.run import ActiveRun
 from hames.kernel.threads import ReservedThread
 from hames.kernel.view import RunView
 from hames.retries import pause_after, retry
+from hames.store.tables.journals import Append
 
 T = TypeVar("T")
 ErrorClass: TypeAlias = type[StepError]
@@ -69,10 +71,13 @@ class Place:
     budget: Budget
     deadlines: tuple[Deadline, ...] = ()
     resource_type: str = "io"
+    key_salt: str = ""  # It makes the shared keys of an undo differ from those of the same undo of an earlier effect.
 
 
 class Attempt:
     """The argument of `execute`. `detail` and `usage` add up over all attempts and are recorded with the outcome."""
+
+    commits_too: Callable[[Append], None] | None = None  # It adds to the transaction that records a read's output.
 
     def __init__(self, place: Place, path: str) -> None:
         self.run = place.view
@@ -190,7 +195,13 @@ async def perform_read(attempt: Attempt, step: Step, request: JsonObject) -> Exc
     except Exception as error:
         cause = error
         kind, outcome = Kind.STEP_FAILED, attempt.outcome(step, request=request, error=attempt.describe(step, error))
+    except asyncio.CancelledError:
+        if attempt.usage is not NO_USAGE and not isinstance(attempt._place.run.halted, Lost):
+            recorder.record(Kind.WITHDRAWN, attempt.path, Withdrawn(reason="stopped", usage=attempt.usage.to_json()))
+        raise
     recorder.record(kind, attempt.path, outcome, itemized=step.itemized)
+    if attempt.commits_too and not cause:
+        attempt.commits_too(recorder.pending)
     recorder.pending.finished_a_step = True
     return cause
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import traceback
+from itertools import takewhile
 from typing import Any, Unpack
 
 from hames.clock import Clock
@@ -9,10 +10,20 @@ from hames.definitions.schema.checks import explain, violations
 from hames.errors import StepError, WaitTimeout
 from hames.journal import paths
 from hames.journal.events import Event, Kind, error_to_json
-from hames.journal.payloads import MailRefused, StepEnded, WaitClosed, WaitOpened, WaitStep, Withdrawn
+from hames.journal.payloads import (
+    MailRefused,
+    ScopeDone,
+    ScopeFailed,
+    ScopeRetried,
+    StepEnded,
+    WaitClosed,
+    WaitOpened,
+    WaitStep,
+    Withdrawn,
+)
 from hames.journal.values import Json, JsonObject
 from hames.kernel.branches import Branch
-from hames.kernel.intents import finish_effect, withdraw
+from hames.kernel.intents import finish_effect, finish_undo, withdraw
 from hames.kernel.recorder import Recorder
 
 
@@ -77,6 +88,29 @@ class Waits:
                 self._deliver_signal(mail)
             elif mail.kind == Kind.ANSWER:
                 self._deliver_answer(mail)
+        for path, wait in self._state.waits.items() if self._state.child_ends else ():
+            if wait.data["kind"] == "child" and wait.data["shown"]["child"] in self._state.child_ends:
+                self._wake(path)
+
+    def return_signals(self, race: str, since_seq: int, besides: str) -> None:
+        """Queue again each signal that a loser of a race got and took no step after, and let the losers get no more."""
+        state, seen = self._state, {besides}
+        recent = takewhile(lambda asked: asked.seq >= since_seq, reversed(state.requests.values()))
+        for asked in [each for each in recent if each.path.startswith(f"{race}[")]:
+            entrant = asked.path[: asked.path.index("]", len(race)) + 1]
+            if asked.data["type"] != "signal":
+                seen.add(entrant)
+            elif asked.path in state.waits and entrant != besides:
+                self.close(asked.path)
+                seen.add(entrant)
+            elif entrant not in seen and (seq := state.outcomes[asked.path].data.get("mail")) is not None:
+                self._recorder.record(Kind.WAIT_CLOSED, asked.path, WaitClosed(returns=seq))
+                seen.add(entrant)
+
+    def retry_undo(self, wait: Event, mail: Event | None = None) -> None:
+        retried = ScopeRetried(error=wait.data["error"])
+        self._recorder.record(Kind.SCOPE_RETRIED, wait.path, retried | {"mail": mail.seq} if mail else retried)
+        self._wake(wait.path)
 
     def expire(self, wait: Event) -> None:
         if wait.data["kind"] == "timer":
@@ -109,6 +143,8 @@ class Waits:
             self._finish(wait, mail, mail.data["data"] | {"by": mail.data["by"]})
         elif wait.data["kind"] == "in_doubt":
             self._resolve(wait, mail)
+        elif wait.data["kind"] == "undo_failed":
+            self._resolve_undo(wait, mail)
 
     def _finish(self, wait: Event, mail: Event, output: Json) -> None:
         self._recorder.record(Kind.STEP_DONE, wait.path, StepEnded(type="wait", output=output, mail=mail.seq))
@@ -124,6 +160,18 @@ class Waits:
         else:
             error = StepError(f"{by} resolved {paths.shown(wait.path)} as failed", code="resolved_failed")
             finish_effect(self._recorder, wait.path, outcome | {"error": error_to_json(error, wait.path)})
+        self._wake(wait.path)
+
+    def _resolve_undo(self, wait: Event, mail: Event) -> None:
+        match mail.data["data"]["resolution"]:
+            case "retry":
+                self.retry_undo(wait, mail)
+            case "done":
+                finish_undo(self._recorder, wait.path, ScopeDone(status="succeeded", output=None, mail=mail.seq))
+            case _:
+                self._recorder.record(
+                    Kind.SCOPE_FAILED, wait.path, ScopeFailed(error=wait.data["error"], mail=mail.seq)
+                )
         self._wake(wait.path)
 
     def _refuse(self, mail: Event, reason: str) -> None:

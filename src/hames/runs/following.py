@@ -11,8 +11,8 @@ from typing import NamedTuple, Self, cast
 from hames.journal.events import ENDED
 from hames.journal.values import Json, JsonObject
 from hames.kernel.live import repeat_topic
-from hames.runs.interface import LiveEvent, RunEvent, is_at_rest
-from hames.runs.views import describe_event, open_waits, outside_waits, view
+from hames.runs.interface import NO_WORKER_AFTER_S, LiveEvent, RunEvent, is_at_rest
+from hames.runs.views import describe_event, lacks_worker, open_waits, outside_waits, view
 from hames.runtime.engine import Engine
 from hames.store.records import RunRecord
 
@@ -179,7 +179,17 @@ class Follower:
         is_due = run.status not in ENDED and run.wake_at is not None and run.wake_at <= engine.host.clock.now()
         if is_due or not run.is_settled:
             return None
+        if run.status in ENDED and self._advance and await self._is_cancelling_children(run):
+            return None
         return {"status": run.status, "waits": [] if run.status in ENDED else await open_waits(engine, run)}
+
+    async def _is_cancelling_children(self, run: RunRecord) -> bool:
+        """There may be no other worker to carry out the cancels that the run's end has sent."""
+        if not (run.summary and b'"has_children"' in run.summary):
+            return False
+        engine = self._engine
+        moving = (each for each in await engine.store.runs.under_way_below([run.uid]) if not each.is_settled)
+        return any([not (each.detached or await lacks_worker(engine, each, NO_WORKER_AFTER_S)) for each in moving])
 
     def _hear(self, live: Json) -> None:
         if not live:

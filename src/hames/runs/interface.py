@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Se
 from dataclasses import dataclass, field
 from typing import Literal, NotRequired, Protocol, TypeAlias, TypedDict
 
+from hames.definitions.flow import StartTime
 from hames.errors import Conflict
 from hames.journal.events import ENDED, PARKED, JournalEvent
 from hames.journal.summary import needs_answer
@@ -86,7 +87,23 @@ class Threads(Protocol):
         """Erase the thread and its runs, all of which must have finished."""
 
 
+class Workspaces(Protocol):
+    """A workspace is given as its files' values, by their paths. One that was never used is empty."""
+
+    async def of_run(self, id: str) -> dict[str, JsonObject]: ...
+
+    async def of_thread(self, id: str) -> dict[str, JsonObject]: ...
+
+    async def read(self, thread: str, path: str) -> bytes: ...
+
+    async def write(self, thread: str, path: str, data: bytes | None) -> None:
+        """None deletes the file."""
+
+
 class Runs(Protocol):
+    @property
+    def workspaces(self) -> Workspaces: ...
+
     @property
     def threads(self) -> Threads: ...
 
@@ -103,6 +120,8 @@ class Runs(Protocol):
         id: str | None = None,
         thread: str | None = None,
         tags: Tags | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
         detach: bool = False,
     ) -> Started:
         """`params` may hold `File`s. With `detach`, this process does not begin the run."""
@@ -114,7 +133,15 @@ class Runs(Protocol):
         """The input schema of `name` or `name@version`."""
 
     async def call_tool(
-        self, name: str, args: Mapping[str, object], /, *, id: str | None = None, tags: Tags | None = None
+        self,
+        name: str,
+        args: Mapping[str, object],
+        /,
+        *,
+        id: str | None = None,
+        tags: Tags | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
     ) -> Started:
         """Start one call, as a run. `args` may hold `File`s."""
 
@@ -153,8 +180,15 @@ class Runs(Protocol):
     async def signal(self, id: str, name: str, data: Json = None) -> None:
         """A signal that no wait is open for is queued."""
 
-    async def approve(self, id: str, wait: str | None, approved: bool, comment: str | None = None) -> None:
-        """`wait` is an id or a path, and may be None if only one is open. The same goes for `resolve`."""
+    async def approve(
+        self, id: str, wait: str | None, approved: bool, comment: str | None = None, args: Json = None
+    ) -> None:
+        """`wait` is an id or a path, and may be None if only one is open. The same goes for `answer` and `resolve`.
+
+        `args` replace the arguments of the tool call that is approved.
+        """
+
+    async def answer(self, id: str, wait: str | None, text: str) -> None: ...
 
     async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json = None) -> list[str]:
         """Returns a warning if the answer does less than its name suggests."""
@@ -191,7 +225,7 @@ def pick_wait(run_id: str, open_waits: list[JsonObject], kinds: tuple[str, ...],
     matches = [each for each in candidates if wait in (None, each["id"], each["path"])]
     if len(matches) == 1:
         return matches[0]
-    what = "approval" if kinds == ("approval",) else "blocking wait"
+    what = kinds[0] if len(kinds) == 1 else "blocking wait"
     problem = f"several open {what}s; name one" if matches else f"no open {what} {wait or ''}".rstrip()
     listed = ", ".join(f"{each['id']} ({each['path']})" for each in candidates)
     raise Conflict(f"run {run_id} has {problem}" + (f". Open: {listed}" if listed else ""))

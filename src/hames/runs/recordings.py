@@ -15,7 +15,7 @@ from hames.evals.replay import Replay, replay
 from hames.journal.values import JsonObject, decode
 from hames.kernel.execution import Program
 from hames.runs.caller import Caller
-from hames.runs.starting import NewRun
+from hames.runs.starting import NewRun, limit_flow
 from hames.runs.views import whole_events
 from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool
 from hames.runtime.deps import Absent
@@ -64,7 +64,7 @@ async def replay_file(file: Path, folder: Path, version: str | None, objects: It
 async def check_fork(engine: Engine, run: RunRecord, asked: ForkRequest, caller: Caller) -> NewRun:
     """The fork belongs to the source's user, and may do only what both that user and `caller` may."""
     require_native(run)
-    catalog, source = await engine.catalog(), await recording_of(engine, run)
+    catalog, source = await engine.catalog(), (await recording_of(engine, run)).current_generation()
     started = source.state.started.data
     require_model(engine, asked.model)
     runnable = _todays(catalog, run, asked.version)
@@ -74,6 +74,9 @@ async def check_fork(engine: Engine, run: RunRecord, asked: ForkRequest, caller:
     new = NewRun(runnable.name, runnable.kind, snapshot, started["request"], starter, asked.id)
     new.version, new.tasks, new.context = runnable.version, runnable.tasks, context
     new.tags, new.needs_deps = run.tag_values, run.needs_deps
+    new.priority = run.priority
+    if runnable.flow:
+        limit_flow(new, runnable.flow, engine.host.clock.now(), debounces=False)
     new.inherited, spilled = stored(events)
     edited = [] if asked.output is UNEDITED else await load_files(engine.store, run.tenant, asked.output)
     new.files = [*source.files, *edited, *spilled]

@@ -6,6 +6,8 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
+from hames.clock import iso_time
+from hames.definitions.flow import StartTime, checked_priority, start_time
 from hames.errors import RunError
 from hames.journal.events import BLOCKING_WAITS, ENDED, PARKED, JournalEvent
 from hames.journal.values import File, Json, JsonObject, checked_json, checked_tags, refuse, to_json
@@ -67,9 +69,28 @@ class RemoteThreads:
         await self._http.json("DELETE", ["threads", id])
 
 
+class RemoteWorkspaces:
+    def __init__(self, http: Connection) -> None:
+        self._http = http
+
+    async def of_run(self, id: str) -> dict[str, JsonObject]:
+        return dict((await self._http.json("GET", ["runs", id, "files"]))["files"])
+
+    async def of_thread(self, id: str) -> dict[str, JsonObject]:
+        return dict((await self._http.json("GET", ["threads", id, "files"]))["files"])
+
+    async def read(self, thread: str, path: str) -> bytes:
+        return await self._http.read("GET", ["threads", thread, "files", path])
+
+    async def write(self, thread: str, path: str, data: bytes | None) -> None:
+        method = "DELETE" if data is None else "PUT"
+        await self._http.read(method, ["threads", thread, "files", path], data, "application/octet-stream")
+
+
 class RemoteRuns:
     def __init__(self, http: Connection) -> None:
         self.threads = RemoteThreads(http)
+        self.workspaces = RemoteWorkspaces(http)
         self._http = http
 
     async def params_schema(self, name: str) -> JsonObject | None:
@@ -85,11 +106,13 @@ class RemoteRuns:
         id: str | None = None,
         thread: str | None = None,
         tags: Tags | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
         detach: bool = False,
     ) -> RemoteRun:
         body = {"name": name, "params": await self._uploaded(params), "message": message, "id": id, "thread": thread}
         body |= {"tags": checked_tags(tags)} if tags else {}  # An older server would refuse the field.
-        return _started(await self._http.json("POST", ["runs"], body))
+        return _started(await self._http.json("POST", ["runs"], body | _timing(priority, start_at)))
 
     async def tools(self) -> list[JsonObject]:
         return [tool async for tool in self._http.items(["tools"])]
@@ -99,9 +122,16 @@ class RemoteRuns:
         return schema
 
     async def call_tool(
-        self, name: str, args: Mapping[str, object], *, id: str | None = None, tags: Tags | None = None
+        self,
+        name: str,
+        args: Mapping[str, object],
+        *,
+        id: str | None = None,
+        tags: Tags | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
     ) -> RemoteRun:
-        query = {"id": id, "wait": 0, "tag": _tag_pairs(tags)}
+        query = {"id": id, "wait": 0, "tag": _tag_pairs(tags), **_timing(priority, start_at)}
         return _started(await self._http.json("POST", ["tools", name, "call"], await self._uploaded(args), **query))
 
     async def find(self, id: str) -> RemoteRun:
@@ -194,8 +224,14 @@ class RemoteRuns:
     async def signal(self, id: str, name: str, data: Json = None) -> None:
         await self._http.json("POST", ["runs", id, "signals", name], checked_json(data, "the signal's data"))
 
-    async def approve(self, id: str, wait: str | None, approved: bool, comment: str | None = None) -> None:
-        await self._answer(id, ("approval",), wait, {"approved": approved, "comment": comment})
+    async def approve(
+        self, id: str, wait: str | None, approved: bool, comment: str | None = None, args: Json = None
+    ) -> None:
+        edit = {} if args is None else {"args": checked_json(args, "args")}
+        await self._answer(id, ("approval",), wait, {"approved": approved, "comment": comment} | edit)
+
+    async def answer(self, id: str, wait: str | None, text: str) -> None:
+        await self._answer(id, ("question",), wait, {"text": checked_json(text, "the answer")})
 
     async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json = None) -> list[str]:
         run = await self._answer(
@@ -249,6 +285,11 @@ class RemoteRuns:
 
 def _started(run: JsonObject) -> RemoteRun:
     return RemoteRun(run["id"], run["name"])
+
+
+def _timing(priority: int | None, start_at: StartTime | None) -> JsonObject:
+    timing: JsonObject = {} if priority is None else {"priority": checked_priority(priority)}
+    return timing if start_at is None else timing | {"start_at": iso_time(max(start_time(start_at, time.time()), 0))}
 
 
 def _tag_pairs(tags: Tags | None) -> list[str]:

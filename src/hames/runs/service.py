@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 from typing import Any, TypeAlias, cast
 
+from hames.definitions.flow import StartTime
 from hames.definitions.schema.checks import explain, violations
 from hames.definitions.wording import unknown
 from hames.errors import Conflict, NotFound, RunError, ToolError, UsageError
@@ -16,7 +17,7 @@ from hames.journal.events import BLOCKING_WAITS, ENDED, JournalEvent, Kind
 from hames.journal.payloads import Answer, CancelRequest, MailPayload, RetryRequest, Sent, Signal
 from hames.journal.values import Json, JsonObject, checked_json, checked_tags, require_label
 from hames.kernel.halts import Finish
-from hames.runs import starting, views
+from hames.runs import answers, starting, views
 from hames.runs.caller import LOCAL, Caller
 from hames.runs.following import Follower, Update, settle
 from hames.runs.interface import (
@@ -32,10 +33,11 @@ from hames.runs.interface import (
 )
 from hames.runs.recordings import check_fork
 from hames.runs.threads import ThreadService
+from hames.runs.workspaces import WorkspaceService
 from hames.runtime.catalog import PLAN, Runnable
 from hames.runtime.engine import Engine
 from hames.store.notifications.hub import DUE
-from hames.store.records import SCHEDULED_ID_PREFIX, RunRecord
+from hames.store.records import RunRecord, require_unreserved
 from hames.store.tables.inbox import Mail
 from hames.store.tables.runs import RunFilter
 from hames.tools.contract import ToolInfo, violation_details
@@ -64,6 +66,10 @@ class RunService:
     @property
     def threads(self) -> ThreadService:
         return ThreadService(self.engine, self.caller)
+
+    @property
+    def workspaces(self) -> WorkspaceService:
+        return WorkspaceService(self.engine, self.caller, self.find)
 
     # What can be started
 
@@ -112,23 +118,37 @@ class RunService:
         id: str | None = None,
         thread: str | None = None,
         tags: Tags | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
         detach: bool = False,
         previous: JsonObject | None = None,
         context: JsonObject | None = None,
     ) -> RunRecord:
         """`previous` is the result of a schedule's last run. `context` is recorded with the start."""
         self.caller.require_start(target if isinstance(target, str) else target.name)
-        self._require_usable(id)
+        if "webhook" not in (context or {}):
+            self._require_usable(id)
         thread_owner = None if thread is None else await self.threads.required_owner(thread)
         params, context = {} if params is None else params, context or {}
         new = await starting.check_start(
             self.engine, self.caller, target, params, message=message, id=id, thread=thread, context=context
         )
         new.thread_owner, new.tags = thread_owner, checked_tags(tags)
+        if priority is not None or start_at is not None:
+            starting.set_timing(new, priority, start_at, self.engine.host.clock.now())
+        if thread is not None and message and (asking := await self._answer_by_message(new, thread, message)):
+            return asking
         return await self._create(new, previous, detach=detach)
 
     async def call_tool(
-        self, tool: str | PythonTool, args: Mapping[str, object], *, id: str | None = None, tags: Tags | None = None
+        self,
+        tool: str | PythonTool,
+        args: Mapping[str, object],
+        *,
+        id: str | None = None,
+        tags: Tags | None = None,
+        priority: int | None = None,
+        start_at: StartTime | None = None,
     ) -> RunRecord:
         if isinstance(tool, str):
             await self.tool(tool)
@@ -138,6 +158,7 @@ class RunService:
         self._require_usable(id)
         new = await starting.check_tool_call(self.engine, self.caller, tool, args, id)
         new.tags = checked_tags(tags)
+        starting.set_timing(new, priority, start_at, self.engine.host.clock.now())
         return await self._create(new)
 
     async def start_plan(
@@ -286,11 +307,23 @@ class RunService:
             run, Kind.SIGNAL, Signal(name=require_label(name, "a signal's name"), data=data, **self._sent())
         )
 
-    async def approve(self, id: str, wait: str | None, approved: bool, comment: str | None = None) -> None:
+    async def approve(
+        self, id: str, wait: str | None, approved: bool, comment: str | None = None, args: Json = None
+    ) -> None:
         run = await self.find(id)
         found = pick_wait(id, await views.open_waits(self.engine, run), ("approval",), wait)
         self.caller.require_approver(found)
-        await self._answer(run, found, {"approved": approved, "comment": comment})
+        data = {"approved": approved, "comment": comment}
+        if args is not None:
+            data["args"] = await self._handed_in(args, "args")
+            answers.require_editable(found, approved, data["args"])
+        await self._answer(run, found, data)
+
+    async def answer(self, id: str, wait: str | None, text: str) -> None:
+        run = await self._steerable(id)
+        answers.require_text(text)
+        found = pick_wait(id, await views.open_waits(self.engine, run), ("question",), wait)
+        await self._answer(run, found, {"text": checked_json(text, "the answer")})
 
     async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json = None) -> list[str]:
         run = await self.find(id)
@@ -321,8 +354,8 @@ class RunService:
         return run
 
     def _require_usable(self, id: str | None) -> None:
-        if not self.caller.is_at_machine and id is not None and id.startswith(SCHEDULED_ID_PREFIX):
-            raise UsageError(f"ids that start with {SCHEDULED_ID_PREFIX!r} are kept for scheduled runs")
+        if not self.caller.is_at_machine and id is not None:
+            require_unreserved(id)
 
     def _filter(self, wanted: Wanted) -> RunFilter:
         if strange := set(wanted.statuses) - set(STATUSES):
@@ -359,6 +392,8 @@ class RunService:
                 await self.file_type(digest)
 
     async def _require_fitting(self, run: RunRecord, doubt: JsonObject, output: Json) -> None:
+        if doubt["kind"] == "undo_failed":
+            return
         if doubt["kind"] != "in_doubt":
             raise UsageError(f"a {doubt['kind']} run has no effect to call done; retry it or fail it")
         # A doubt lacks its schema if its run ended without reaching the call again.
@@ -368,6 +403,32 @@ class RunService:
         if schema and (found := violations(schema, output)):
             message = f"the output does not fit the schema of {doubt['tool']}: {explain(found)}"
             raise UsageError(message, code="bad_output", details=violation_details(found))
+
+    async def _answer_by_message(self, new: starting.NewRun, thread: str, text: str) -> RunRecord | None:
+        """If the thread's turn waits for an answer, give it this message and return that turn's run."""
+        earlier = answers.AnsweredBy(self.engine, self.caller.tenant, self.caller.user, thread, new.id)
+        if repeated := await earlier.recall():
+            questions = [(await self.find(repeated["run"]), {"id": repeated["wait"]})]
+        else:
+            waiting = await self.records(1, RunFilter(self.caller.tenant, thread=thread, needs_answer=True))
+            questions = await answers.open_questions(self.engine, waiting)
+        if questions and new.id is not None:
+            with suppress(NotFound):  # A repeat of a start that made a run is no answer.
+                await self._store.runs.get(self.caller.tenant, new.id)
+                return None
+        for run, wait in questions:
+            self.caller.require_steering(run.username)
+            await earlier.remember(run, wait)
+            if new.bound and new.name == run.name:
+                await starting.bind_again(self.engine, run, new.bound, new.is_private)
+            try:
+                await self._answer(run, wait, {"text": checked_json(text, "the message")})
+            except Conflict:
+                if not repeated:  # Someone else has answered, so this message is the next turn's.
+                    await earlier.forget()
+                    continue
+            return await self.find(run.id)
+        return None
 
     async def _answer(self, run: RunRecord, wait: JsonObject, data: JsonObject) -> None:
         if not await self._post(run, Kind.ANSWER, Answer(wait=wait["id"], data=data, **self._sent()), id=wait["id"]):
@@ -386,7 +447,7 @@ class RunService:
 def _until_done(task: asyncio.Task[Any]) -> asyncio.Future[None]:
     """As `asyncio.wait([task])`, whose overhead shows in the cost of a short run."""
     done = task.get_loop().create_future()
-    task.add_done_callback(lambda _: done.done() or done.set_result(None))
+    task.add_done_callback(lambda _: None if done.done() else done.set_result(None))
     return done
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from hames.definitions.agents import AgentSpec
 from hames.definitions.base import label_of
+from hames.definitions.flow import FlowKeys, StartTime, checked_priority, flow_of, start_time
 from hames.definitions.schema.checks import check_params, explain
 from hames.errors import Conflict, StoreUnavailable, UsageError
 from hames.evals.rollouts import assignment
@@ -47,6 +48,9 @@ class NewRun:
     files: list[Blob] = field(default_factory=list)  # The files that the request names and the store lacks.
     inherited: list[Event] = field(default_factory=list)  # A fork's events after its start, ready to store.
     tags: dict[str, str] = field(default_factory=dict)
+    priority: int = 0
+    not_before: float | None = None
+    flow: str | None = None
     needs_deps: bool = False  # It is true anyway if this process has a dependencies function.
     bound: Runnable | None = None  # The Python object that the run is started with.
     is_private: bool = False  # That object is not the project's, so no other worker may use the project's in its place.
@@ -76,6 +80,8 @@ async def check_start(
         runnable.name, runnable.kind, await engine.catalogs.store_snapshot(catalog), request, caller, id, thread
     )
     new.version, new.tasks, new.context, new.files = runnable.version, runnable.tasks, context, files
+    if runnable.flow:
+        limit_flow(new, runnable.flow, engine.host.clock.now())
     if isinstance(target, Runnable):
         # Its kind is `python` even for an agent, so that only a process that has such an object claims it.
         new.kind, new.bound = "python", target
@@ -112,6 +118,18 @@ async def check_plan(engine: Engine, caller: Caller, params: JsonObject, id: str
     return NewRun(PLAN.name, PLAN.kind, snapshot, {"params": params}, caller, id, context=context)
 
 
+def limit_flow(new: NewRun, keys: FlowKeys, now: float, *, debounces: bool = True) -> None:
+    run = {"user": new.caller.user, "tenant": new.caller.tenant, "thread": new.thread}
+    new.flow = flow_of(keys, new.name, {"params": new.request["params"], "run": run}, debounces=debounces)
+    new.not_before = now + keys.debounce.period if keys.debounce and debounces else None
+
+
+def set_timing(new: NewRun, priority: int | None, start_at: StartTime | None, now: float) -> None:
+    new.priority = 0 if priority is None else checked_priority(priority)
+    if start_at is not None and (at := start_time(start_at, now)) > (new.not_before or now):
+        new.not_before = at
+
+
 def pass_on_output(previous: JsonObject, new: NewRun) -> None:
     """Give a scheduled run the output of the one before it, which is masked as it was stored."""
     if previous["output"] is not None:
@@ -124,7 +142,7 @@ async def create_run(engine: Engine, new: NewRun, *, detach: bool = False) -> Ru
 
     An id that exists gives that run, or a `Conflict` if it was started with another request.
     """
-    can_begin = not new.needs_deps or engine.programs.has_deps()
+    can_begin = not (new.flow or new.not_before) and (not new.needs_deps or engine.programs.has_deps())
     owned = can_begin and not detach and engine.worker.reserve(new.caller.tenant)
     try:
         first, started = _first_append(engine, new, owned)
@@ -140,11 +158,11 @@ async def create_run(engine: Engine, new: NewRun, *, detach: bool = False) -> Ru
     if record.request_digest != first.run.request_digest:
         raise Conflict(f"run {record.id} exists, and was started with another request")
     if record.uid != first.run.uid and new.bound:
-        await _bind_again(engine, record, new.bound, new.is_private)
+        await bind_again(engine, record, new.bound, new.is_private)
     return record
 
 
-async def _bind_again(engine: Engine, run: RunRecord, bound: Runnable, is_private: bool) -> None:
+async def bind_again(engine: Engine, run: RunRecord, bound: Runnable, is_private: bool) -> None:
     """A run that is at rest goes on with the new object. One under way keeps its own, as after a double click."""
     worker, is_under_way = engine.worker, run.status in ("queued", "running")
     if run.kind != "python" or run.status == "succeeded" or (worker.bindings.get(run.uid) and is_under_way):
@@ -172,11 +190,12 @@ def _first_append(engine: Engine, new: NewRun, owned: bool) -> tuple[Append, Eve
         next_seq=1 + len(new.inherited),
         tags=json.dumps(new.tags) if new.tags else None,
         needs_deps=new.needs_deps or engine.programs.has_deps(),
+        priority=new.priority,
     )
     if owned:
         record.status, record.owner, record.epoch = "running", engine.worker.id, 1
     else:
-        record.wake_at = now
+        record.wake_at, record.not_before, record.flow = new.not_before or now, new.not_before, new.flow
     data = {"request": new.request, "by": caller.user, "roles": list(caller.roles), **new.context}
     data |= {"permissions": list(caller.permissions), "tasks": new.tasks}
     data |= {"tags": new.tags} if new.tags else {}

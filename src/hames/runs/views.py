@@ -1,6 +1,7 @@
 """Runs, waits and events as callers see them."""
 
 import zlib
+from collections.abc import Iterable
 
 from hames.clock import iso_time
 from hames.errors import NotFound
@@ -8,24 +9,28 @@ from hames.journal.events import ENDED, Event, JournalEvent
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
 from hames.journal.values import NO_USAGE, JsonObject, encode
-from hames.runs.interface import NO_CODE, THREAD_IN_DOUBT
+from hames.runs.interface import NO_CODE, NO_WORKER_AFTER_S, THREAD_IN_DOUBT
 from hames.runtime.engine import Engine
 from hames.store.records import RunRecord
 from hames.store.store import Store
+from hames.store.tables.lanes import DEBOUNCE
 
 # How long another process gets to claim a run that this one cannot advance.
 OTHERS_CLAIM_WITHIN_S = 1.0
+MAX_CHILDREN_SHOWN = 100
 
 
 async def view(engine: Engine, run: RunRecord, *, exact: bool = True) -> JsonObject:
     """The run as users get it. Without `exact`, a run under way shows its last stored summary, which is cheap."""
     if exact and not (run.summary and run.is_settled):
-        summary = summarize(RunState(await engine.store.journals.read(run.uid, limit=run.next_seq)))
+        summary = summarize(RunState(await engine.store.journals.current(run)))
     else:
         summary = await engine.store.journals.summary(run)
     summary = await engine.store.blobs.restore(run.tenant, summary)
     waits = await _with_control_fields(engine, run, summary["waits"]) + await outside_waits(engine, run)
-    return describe(run, summary | {"waits": waits})
+    may_have_children = "has_children" in summary or "generation" in summary
+    children = await engine.store.runs.children(run, MAX_CHILDREN_SHOWN) if may_have_children else []
+    return describe(run, summary | {"waits": await _with_blockers(engine, run, waits)}, children)
 
 
 async def list_view(engine: Engine, run: RunRecord) -> JsonObject:
@@ -58,9 +63,42 @@ async def outside_waits(engine: Engine, run: RunRecord) -> list[JsonObject]:
         lacking = "the code or the dependencies" if run.needs_deps else "the code"
         message = f"no worker has {lacking} of {run.name}; start one that has it, or cancel the run"
         shown = {"id": NO_CODE, "message": message}
+    elif limit := _limit_ahead(run, engine.host.clock.now()):
+        return [limit | {"kind": "timer", "path": "", "since": iso_time(run.created_at)}]
     else:
         return []
     return [shown | {"kind": "timer", "path": "", "since": iso_time(run.wake_at or run.created_at)}]
+
+
+def _limit_ahead(run: RunRecord, now: float) -> JsonObject | None:
+    """The flow control that holds a queued run back."""
+    limits, is_early = run.limits, run.wake_at is not None and run.wake_at > now
+    if run.not_before is not None and run.not_before > now:
+        kind = DEBOUNCE if DEBOUNCE in limits else "start_at"
+        message = "it begins once no newer start has replaced its params" if kind == DEBOUNCE else "it is not due yet"
+        return {"id": kind, "message": message, "until": iso_time(run.not_before)}
+    for kind, limit in limits.items():
+        if kind != DEBOUNCE and limit.lane == (run.slot if is_early else run.line):
+            runs = f"runs of {run.name}" + ("" if limit.key is None else f" with the key {limit.key!r}")
+            rule = f"may begin in {limit.period_s:g} s" if limit.period_s else "may be running at once"
+            return {"id": kind, "message": f"its {kind} limit is reached: {limit.runs:,} {runs} {rule}"}
+    return None
+
+
+async def _with_blockers(engine: Engine, run: RunRecord, waits: list[JsonObject]) -> list[JsonObject]:
+    """A wait for a child names the run below it that needs someone, so that followers of the parent come to rest."""
+    awaited = {wait["child"] for wait in waits if wait["kind"] == "child"}
+    if not awaited:
+        return waits
+    runs, blockers = engine.store.runs, dict[str, str]()
+    below = {each.uid: each for each in await runs.under_way_below([run.uid], or_in_doubt=True)}
+    for each in below.values():
+        if (each.needs_answer and each.is_settled) or await lacks_worker(engine, each, NO_WORKER_AFTER_S):
+            child = each
+            while child.parent_uid in below and not child.detached:
+                child = below[child.parent_uid]
+            blockers.setdefault(child.id, each.id)
+    return [wait | {"blocked_by": blockers[wait["child"]]} if wait.get("child") in blockers else wait for wait in waits]
 
 
 async def _with_control_fields(engine: Engine, run: RunRecord, waits: list[JsonObject]) -> list[JsonObject]:
@@ -72,7 +110,8 @@ async def _with_control_fields(engine: Engine, run: RunRecord, waits: list[JsonO
 
 
 async def open_waits(engine: Engine, run: RunRecord) -> list[JsonObject]:
-    return await _with_control_fields(engine, run, await engine.store.open_waits(run))
+    waits = await _with_control_fields(engine, run, await engine.store.open_waits(run))
+    return await _with_blockers(engine, run, waits)
 
 
 async def whole_events(store: Store, run: RunRecord) -> list[Event]:
@@ -87,7 +126,7 @@ def describe_event(event: Event) -> JournalEvent:
     return {"seq": event.seq, "kind": event.kind, "path": event.path, "at": iso_time(event.at), "data": event.data}
 
 
-def describe(run: RunRecord, summary: JsonObject) -> JsonObject:
+def describe(run: RunRecord, summary: JsonObject, children: Iterable[RunRecord] = ()) -> JsonObject:
     if run.status not in ENDED:  # a retry leaves the last ending in the summary until the run is next released
         summary = summary | {"output": None, "error": None, "stop_reason": None}
     return {
@@ -100,6 +139,14 @@ def describe(run: RunRecord, summary: JsonObject) -> JsonObject:
         "user": run.username,
         "thread": run.thread,
         "tags": run.tag_values,
+        "priority": run.priority,
+        "progress": summary.get("progress"),
+        "generation": summary.get("generation", 1),
+        "parent": run.parent,
+        "children": [
+            {"id": each.id, "name": each.name, "status": each.status, "detached": bool(each.detached)}
+            for each in children
+        ],
         "created_at": iso_time(run.created_at),
         "ended_at": None if run.ended_at is None else iso_time(run.ended_at),
     }

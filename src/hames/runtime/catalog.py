@@ -6,17 +6,21 @@ from dataclasses import dataclass, field, replace
 
 from hames.definitions.agents import AgentSpec
 from hames.definitions.base import Known, Registry, label_of
+from hames.definitions.flow import FlowKeys, flow_of
 from hames.definitions.loading.project import Project, check_project
 from hames.definitions.schema.checks import check_params
 from hames.definitions.wording import unknown
 from hames.definitions.workflow.spec import WorkflowSpec
-from hames.errors import DefinitionError, NotFound, Problem
+from hames.errors import DefinitionError, NotFound, Problem, UsageError
 from hames.evals.rollouts import TOOL_PREFIX
+from hames.journal import blobs
 from hames.journal.blobs import Blob
 from hames.journal.secrets import Secrets
 from hames.journal.values import Json, JsonObject, encode
+from hames.kernel.children import NewChild
 from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
+from hames.kernel.view import RunView
 from hames.models.media.calls import MediaModels
 from hames.models.pipeline import ModelPipeline, OneModel
 from hames.runtime.objects import PythonAgent, PythonObjects
@@ -40,6 +44,7 @@ class Runnable:
     tasks: list[str] = field(default_factory=list)
     spec: WorkflowSpec | AgentSpec | None = None
     source: object = None  # The Python workflow or agent that this was made from, if any.
+    flow: FlowKeys | None = None
 
 
 class Catalog:
@@ -181,6 +186,30 @@ class Catalog:
             return from_function(workflow)
         return self.find(ref) if name in self.objects.workflows or self.project.workflows.get(ref) else None
 
+    def check_child(self, parent: RunView, target: object, request: JsonObject) -> NewChild:
+        """A child runs on its parent's definitions. A Python object that is not the project's is bound to it."""
+        objects, record = self.objects, parent.record
+        is_known = isinstance(target, str) or any(
+            target is each for known in (objects.workflows, objects.agents, objects.tools) for each in known.values()
+        )
+        if isinstance(target, PythonTool):
+            runnable = from_tool(target.spec.name, target.spec.version) if is_known else from_tool_object(target)
+        elif isinstance(target, PythonWorkflow | PythonAgent) and not is_known:
+            runnable = from_function(target) if isinstance(target, PythonWorkflow) else from_agent_object(target)
+        else:
+            runnable = self.find(request["name"])
+        if "message" in request and runnable.kind != "agent":
+            raise UsageError(f"{runnable.name} is not an agent, so it takes params and no message")
+        asked = blobs.only(request, "message") | {"params": check_params(runnable.params, request["params"])}
+        names = {"params": asked["params"], "run": {"user": record.username, "tenant": record.tenant, "thread": None}}
+        new = NewChild(runnable.name, runnable.kind if is_known else "python", runnable.version, asked)
+        new.flow, new.bound = (
+            flow_of(runnable.flow, runnable.name, names, debounces=False),
+            None if is_known else runnable,
+        )
+        new.context = {"tasks": runnable.tasks} | ({"agent": True} if new.bound and runnable.kind == "agent" else {})
+        return new
+
     async def run_plan(self, services: Services, scope: Scope, params: JsonObject) -> Json:
         from hames.workflows.planner import run_plan  # Imported late, since most processes never plan.
 
@@ -220,7 +249,16 @@ def from_function(workflow: PythonWorkflow) -> Runnable:
         return Finish(await workflow.run(services, scope, request["params"]))
 
     params = workflow.signature.input_schema
-    return Runnable(workflow.name, "python", run, workflow.version, workflow.description, params, source=workflow)
+    return Runnable(
+        workflow.name,
+        "python",
+        run,
+        workflow.version,
+        workflow.description,
+        params,
+        source=workflow,
+        flow=workflow.flow,
+    )
 
 
 def from_tool(name: str, version: str | None) -> Runnable:
@@ -257,7 +295,7 @@ def _from_workflow(spec: WorkflowSpec) -> Runnable:
         return run_workflow(services, scope, spec, request["params"])
 
     tasks = [task.name for task in spec.tasks]
-    return Runnable(spec.name, "workflow", run, spec.version, spec.description, spec.params, tasks, spec)
+    return Runnable(spec.name, "workflow", run, spec.version, spec.description, spec.params, tasks, spec, flow=spec.dag)
 
 
 def _from_agent(spec: AgentSpec) -> Runnable:

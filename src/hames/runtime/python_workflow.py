@@ -2,13 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, Concatenate, Generic, TypeAlias, get_origin, get_type_hints, overload
+from typing import Any, Concatenate, Generic, NotRequired, TypeAlias, TypedDict, get_origin, get_type_hints, overload
 
 from typing_extensions import ParamSpec, TypeVar
 
-from hames.context import Context
+from hames.context import Context, Duration
+from hames.definitions.flow import FlowKeys
+from hames.definitions.keywords import from_keywords
 from hames.errors import HamesError, UsageError
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
@@ -22,11 +24,29 @@ P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
 
 
+class Concurrency(TypedDict):
+    limit: int
+    key: NotRequired[str]
+
+
+class Rate(Concurrency):
+    per: Duration
+
+
+class Debounce(TypedDict):
+    period: Duration
+    key: NotRequired[str]
+
+
 class PythonWorkflow(Generic[P, R]):
     """A decorated workflow function. Called with another workflow's context, it runs inline like any function."""
 
     def __init__(
-        self, function: Callable[Concatenate[Context, P], Awaitable[R]], name: str | None, version: str | None
+        self,
+        function: Callable[Concatenate[Context, P], Awaitable[R]],
+        name: str | None,
+        version: str | None,
+        limits: Mapping[str, object] | None = None,
     ) -> None:
         if not inspect.iscoroutinefunction(function) or not inspect.signature(function).parameters:
             raise UsageError(
@@ -38,6 +58,7 @@ class PythonWorkflow(Generic[P, R]):
         self.name = name or function.__name__
         self.version = version
         self.description = inspect.getdoc(function) or ""
+        self.flow = from_keywords(FlowKeys, limits, f"workflow {self.name}") if limits else None
 
     def __call__(self, ctx: Context, *args: P.args, **kwargs: P.kwargs) -> Awaitable[R]:
         return self.function(ctx, *args, **kwargs)
@@ -65,7 +86,7 @@ class PythonWorkflow(Generic[P, R]):
         try:
             values = await load_files(params, run.read_file) if signature.takes_files else params
             keywords = signature.keywords(values, describe_call(run, self.name, params))
-            return await self.function(Context(services, scope), **keywords)
+            return await self.function(Context(services, scope, signature.input_schema), **keywords)
         except Exception as error:
             is_bug = isinstance(error, BadArguments) or not isinstance(error, HamesError)
             if is_bug and not run.state.retries and scope.has_history():
@@ -89,12 +110,26 @@ def _takes_context(function: Function, parameter: inspect.Parameter) -> bool:
 def workflow(function: Callable[Concatenate[Context, P], Awaitable[R]], /) -> PythonWorkflow[P, R]: ...
 @overload
 def workflow(
-    *, name: str | None = None, version: str | None = None
+    *,
+    name: str | None = None,
+    version: str | None = None,
+    concurrency: int | Concurrency | None = None,
+    rate: Rate | None = None,
+    debounce: Debounce | None = None,
 ) -> Callable[[Callable[Concatenate[Context, P], Awaitable[R]]], PythonWorkflow[P, R]]: ...
 def workflow(
-    function: Function | None = None, /, *, name: str | None = None, version: str | None = None
+    function: Function | None = None,
+    /,
+    *,
+    name: str | None = None,
+    version: str | None = None,
+    concurrency: int | Concurrency | None = None,
+    rate: Rate | None = None,
+    debounce: Debounce | None = None,
 ) -> PythonWorkflow | Callable[[Function], PythonWorkflow]:
     """Make an async function a durable workflow. Its parameters after the context are the run's params."""
+    given = {"concurrency": concurrency, "rate": rate, "debounce": debounce}
+    limits = {key: value for key, value in given.items() if value is not None}
     if function is None:
-        return lambda function: PythonWorkflow(function, name, version)
-    return PythonWorkflow(function, name, version)
+        return lambda function: PythonWorkflow(function, name, version, limits)
+    return PythonWorkflow(function, name, version, limits)

@@ -75,7 +75,7 @@ def in_words(run: JsonObject, earlier: JsonObject | None = None) -> str:
         return run["output"] if isinstance(run["output"], str) else to_bytes(run["output"]).decode()
     if run["status"] in ENDED:
         return f"Run {run['id']} ended as {run['status']}: {run['error']['message']}"
-    needs = [_describe_need(wait) for wait in (earlier or run)["waits"] if wait["kind"] != "timer"]
+    needs = [_describe_need(wait) for wait in (earlier or run)["waits"] if wait["kind"] not in ("timer", "child")]
     if not needs:
         reasons = [wait["message"] for wait in run["waits"] if wait.get("message")]
         return f"Run {run['id']} " + (f"is waiting: {'; '.join(reasons)}." if reasons else "is still under way.")
@@ -88,6 +88,8 @@ def in_words(run: JsonObject, earlier: JsonObject | None = None) -> str:
 def _describe_need(wait: JsonObject) -> str:
     if wait["kind"] == "approval":
         return f"approval of {wait.get('tool') or wait['path']}"
+    if wait["kind"] == "question":
+        return f"an answer to {wait['message']!r}"
     if wait["kind"] == "signal":
         return f"the signal {wait['signal']}"
     return f"a person to resolve {wait['path'] or 'it'} ({wait['kind']})"

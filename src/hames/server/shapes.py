@@ -1,9 +1,12 @@
 """The request and response models that several routes share, as the OpenAPI document shows them."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import Query
 from pydantic import BaseModel, ConfigDict, Field
+
+from hames.definitions.flow import MAX_PRIORITY
 
 Item = TypeVar("Item")
 Status = Literal["queued", "running", "waiting", "blocked", "succeeded", "failed", "cancelled"]
@@ -13,7 +16,13 @@ TaskStatus = Literal[
 Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9a-f]{32}$", description="The `next` of the page before")]
 PageSize = Annotated[int, Query(ge=1, le=500)]
+Priority = Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher goes first")]
 Warnings = Annotated[list[str], Field(description="If there are any, such as a query parameter that was ignored")]
+
+
+def timestamp(time: datetime | None) -> float | None:
+    """A time with no zone is in UTC."""
+    return None if time is None else time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
 class Body(BaseModel):
@@ -38,18 +47,22 @@ class Wait(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     id: str
-    kind: Literal["signal", "approval", "timer", "in_doubt", "diverged", "crashing"]
+    kind: Literal["signal", "approval", "question", "timer", "child", "in_doubt", "diverged", "crashing", "undo_failed"]
     path: str
     since: str
     until: str | None = Field(None, description="When a timer is due, or another wait times out")
     message: str | None = None
     signal: str | None = Field(None, description="For a signal: its name")
-    schema_: Any = Field(None, alias="schema", description="The JSON Schema of a signal's data, or of a doubt's output")
+    schema_: Any = Field(
+        None, alias="schema", description="The JSON Schema of a signal's data, an approval's args or a doubt's output"
+    )
     tool: str | None = Field(None, description="For an approval or a doubt, if it is about a tool")
     args: Any = Field(None, description="For an approval or a doubt: what is asked for, or was sent")
     permission: str | None = Field(None, description="For an approval: what lets one answer it")
+    untrusted: str | None = Field(None, description="For an approval: the untrusted tool because of which it is asked")
     key: str | None = Field(None, description="For a doubt: the effect's idempotency key")
-    blocked_by: str | None = Field(None, description="For a timer: the run whose effect in doubt holds this one up")
+    blocked_by: str | None = Field(None, description="For a timer or a child: the run that needs someone first")
+    child: str | None = Field(None, description="For a child: its id")
     traceback: str | None = Field(None, description="For a doubt: where the call raised, or was when it timed out")
     recorded: Any = Field(None, description="For a diverged run: the request in its journal")
     current: Any = Field(None, description="For a diverged run: the request that the code now makes")
@@ -65,6 +78,16 @@ class Usage(BaseModel):
     input_tokens: int
     output_tokens: int
     usd: float | None
+    cache_read_tokens: int = Field(0, description="A part of input_tokens; left out if 0")
+    cache_write_tokens: int = Field(0, description="A part of input_tokens; left out if 0")
+    reasoning_tokens: int = Field(0, description="A part of output_tokens; left out if 0")
+
+
+class Child(BaseModel):
+    id: str
+    name: str
+    status: Status
+    detached: bool
 
 
 class Run(BaseModel):
@@ -82,6 +105,11 @@ class Run(BaseModel):
     user: str
     thread: str | None
     tags: dict[str, str]
+    priority: int
+    progress: Any = Field(description="What the run last gave to `ctx.progress`")
+    generation: int = Field(description="It starts at 1, and each `continue_as_new` adds one")
+    parent: str | None = Field(description="The id of the run that started this one")
+    children: list[Child] = Field(description="The first 100 runs that this one started")
     created_at: str
     ended_at: str | None
     warnings: Warnings = []

@@ -3,12 +3,23 @@
 import json
 from dataclasses import dataclass, fields
 from operator import attrgetter
+from typing import NamedTuple
 
-from hames.errors import Conflict
+from hames.errors import Conflict, UsageError
 from hames.journal.events import FORMAT
 
 DEFAULT_TENANT = "default"
 SCHEDULED_ID_PREFIX = "schedule:"
+RESERVED_ID_PREFIXES = {SCHEDULED_ID_PREFIX: "scheduled runs", "webhook:": "the runs of webhooks"}
+
+
+class Limit(NamedTuple):
+    """A concurrency, a rate or a debounce, as it applies to one run."""
+
+    lane: str  # The runs that share the limit have the same lane.
+    key: str | None  # What the definition's `key` gave, to show to people.
+    runs: int = 0
+    period_s: float = 0.0
 
 
 @dataclass(slots=True)
@@ -42,6 +53,20 @@ class RunRecord:
     bound_to: str | None = None  # The worker that holds the Python object which the run was started with.
     tags: str | None = None  # A JSON object.
     needs_deps: bool = False  # Only a process with a dependencies function may advance the run.
+    parent: str | None = None  # The id of the run that started this one.
+    parent_uid: str | None = None
+    detached: bool = False  # The run outlives its parent.
+    first_seq: int = 0  # The first event of the current generation.
+    first_mail: int = 0  # How much of the inbox earlier generations have used.
+    priority: int = 0
+    not_before: float | None = None
+    flow: str | None = None  # The run's limits as a JSON object, by their kind.
+    line: str | None = None  # The lane that the run waits in.
+    slot: str | None = None  # The lane that has let it in.
+
+    @property
+    def limits(self) -> dict[str, Limit]:
+        return {kind: Limit(*fields) for kind, fields in json.loads(self.flow).items()} if self.flow else {}
 
     @property
     def tag_values(self) -> dict[str, str]:
@@ -61,6 +86,12 @@ class RunRecord:
     def is_finished(self) -> bool:
         """The run has ended and has no effect in doubt. Only such runs are archived, erased or synced."""
         return self.ended_at is not None and self.owner is None and self.is_settled and not self.needs_answer
+
+
+def require_unreserved(id: str) -> None:
+    for prefix, owners in RESERVED_ID_PREFIXES.items():
+        if id.startswith(prefix):
+            raise UsageError(f"ids that start with {prefix!r} are kept for {owners}")
 
 
 def require_native(run: RunRecord) -> None:

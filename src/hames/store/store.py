@@ -22,6 +22,7 @@ from hames.store.probe import StoreProbe
 from hames.store.records import RunRecord
 from hames.store.tables.awaited_hosts import AwaitedHosts
 from hames.store.tables.blobs import Blobs, Owners
+from hames.store.tables.budgets import Budgets
 from hames.store.tables.effect_keys import EffectKeys
 from hames.store.tables.evals import EvalTable
 from hames.store.tables.inbox import Inbox
@@ -53,6 +54,7 @@ class Store:
         self.inbox = Inbox(database, self.commits)
         self.blobs = Blobs(database, self.commits, self.archive)
         self.effect_keys = EffectKeys(database, self.commits)
+        self.budgets = Budgets(database, self.commits)
         self.shared = SharedValues(database, self.commits, clock)
         self.keys = Keys(database, self.commits, clock)
         self.owners = Owners(database, self.commits)

@@ -35,6 +35,8 @@ class Batch:
         )
         for name, at, attributes in span.marks:
             encoded.events.add(name=name, time_unix_nano=int(at * 1e9), attributes=_attributes(attributes))
+        if span.link:
+            encoded.links.add(trace_id=bytes.fromhex(span.link[0]), span_id=bytes.fromhex(span.link[1]))
         if span.error is not None:
             encoded.status.code, encoded.status.message = trace_pb2.Status.STATUS_CODE_ERROR, _text(span.error)
         self.size_bytes += encoded.ByteSize()

@@ -4,6 +4,7 @@
 - The trace id is the run's uid, and a span's id is derived from its path. Tools receive both in `traceparent`.
 - A path that runs again after a retry gets a new span id, so that no id is used twice.
 - A retried run gets another span, under its first span.
+- A child run has a trace of its own, whose first span links to the step that started it.
 """
 
 import hashlib
@@ -35,6 +36,7 @@ class Span:
     ended_at: float = 0.0
     is_client: bool = False
     error: str | None = None
+    link: tuple[str, str] | None = None  # The trace and the span of the step that started a child run.
     marks: list[tuple[str, float, JsonObject]] = field(default_factory=list)
 
     def mark(self, name: str, at: float, attributes: JsonObject) -> None:
@@ -73,6 +75,8 @@ class SpanFold:
         match event.kind:
             case Kind.RUN_STARTED if "fork" in data:
                 self._first_own_seq = data["fork"]["inherited"]
+            case Kind.RUN_STARTED if parent := data.get("parent"):
+                self._open[""].link = parent["uid"], span_id(parent["uid"], parent["path"])
             case Kind.SCOPE_STARTED if data["type"] != "try":
                 self._span_at(path, event.at, "task").attributes["hames.task.type"] = data["type"]
             case Kind.INTENT:
@@ -103,7 +107,7 @@ class SpanFold:
         span.name, span.attributes = describe_run(run)
         facts = {"id": run.id, "name": run.name, "kind": run.kind, "version": run.version, "tenant": run.tenant}
         span.attributes |= {f"hames.run.{name}": value for name, value in facts.items()}
-        span.attributes["hames.retries"] = self._retries[""]
+        span.attributes |= {"hames.retries": self._retries[""], "hames.run.parent": run.parent}
 
     def _end(self, path: str, at: float, state: str, error: JsonObject | None = None) -> Span:
         span = self._open.pop(path)
@@ -172,6 +176,9 @@ def describe_model_call(call: RecordedCall, output: Json) -> tuple[str, JsonObje
         "gen_ai.response.finish_reasons": stop_reason and [stop_reason],
         "gen_ai.usage.input_tokens": usage.get("input_tokens"),
         "gen_ai.usage.output_tokens": usage.get("output_tokens"),
+        "gen_ai.usage.cache_read.input_tokens": usage.get("cache_read_tokens"),
+        "gen_ai.usage.cache_creation.input_tokens": usage.get("cache_write_tokens"),
+        "gen_ai.usage.reasoning.output_tokens": usage.get("reasoning_tokens"),
         "hames.model.entry": last.get("entry"),
         "hames.model.cost_usd": usage.get("usd"),
         "hames.model.content_filtered": call.met_content_filter,

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from hames import children
 from hames.definitions.base import seconds
 from hames.definitions.templates.engine import as_text
 from hames.definitions.workflow.graph import Graph
@@ -30,7 +31,7 @@ from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, is_file
 from hames.kernel.scope import Scope
 from hames.models.media.files import is_picture
-from hames.services import Services
+from hames.services import ChildOptions, Services
 
 T = TypeVar("T", bound=Task, covariant=True)
 
@@ -173,6 +174,11 @@ async def _tool(call: TaskInput[ToolTask]) -> Json:
 async def _invoke(call: TaskInput[AgentTask | WorkflowTask]) -> Json:
     task = call.task
     name, message = (task.agent, call.text("message")) if isinstance(task, AgentTask) else (task.workflow, None)
+    if task.child or task.detach:
+        request = {"name": name, "params": call.table("params")} | ({} if message is None else {"message": message})
+        options = ChildOptions(detach=task.detach)
+        child = await children.start(call.services, call.scope, ":start", name, request, options)
+        return {"id": child["id"]} if task.detach else await children.result(call.scope, STEP, child)
     finish = await call.services.invoke(call.scope, name, {"params": call.table("params"), "message": message})
     if finish.error:
         raise finish.error

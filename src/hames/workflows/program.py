@@ -24,6 +24,7 @@ from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
 from hames.services import Services
 from hames.workflows.task import TaskRun, describe_task, retries_around, skip
+from hames.workflows.undo import saga_of
 
 MAX_NESTING = 16
 # A workflow that calls itself twice doubles in width at each level, long before it reaches `MAX_NESTING`.
@@ -86,7 +87,8 @@ async def run_workflow(services: Services, scope: Scope, spec: WorkflowSpec, par
         scope.limit_budget(tokens=budget.tokens, usd=budget.usd)
     workflow, on_failure = _WorkflowRun(services, scope, spec, params), spec.dag.on_failure
     try:
-        output = await scope.limit_time(spec.dag.timeout, workflow.run)
+        async with saga_of(services, scope, spec.graph) or contextlib.nullcontext():
+            output = await scope.limit_time(spec.dag.timeout, workflow.run)
     except HamesError as error:
         if on_failure:
             await workflow.handle_failure(on_failure, error)

@@ -1,6 +1,6 @@
 """Runs one task. The keys that all task types share wrap the task's performer in this order, outermost first:
 
-    for_each > on_error > retries > condition > timeout > assert > repeat_until > approval > remind
+    for_each > on_error > retries > condition > timeout > assert > repeat_until > undo > approval > remind
 
 The paths are part of the stored format: `name`, then `[index]`, `:try` and `:round` where they apply.
 """
@@ -26,7 +26,9 @@ from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Body, Finished, Scope
 from hames.services import Services
 from hames.tools.approvals import require_approval
+from hames.tools.gate import editable_schema
 from hames.workflows.performers import PERFORMERS, STEP, TaskInput, only_reads
+from hames.workflows.undo import perform_undoably
 
 TRY = ":try"  # The inner scope that a task's `fallback` and `retries` apply to.
 
@@ -129,11 +131,16 @@ class TaskRun:
     def _with_output(self, output: Json) -> JsonObject:
         return self.names | {"output": output, self.task.name: output}
 
-    async def _perform(self, scope: Scope, names: JsonObject) -> Json:
+    def _perform(self, scope: Scope, names: JsonObject) -> Awaitable[Json]:
+        if undo := self.task.undo:
+            return perform_undoably(scope, self.task, undo, names, partial(self._approve_and_perform, names))
+        return self._approve_and_perform(names, scope)
+
+    async def _approve_and_perform(self, names: JsonObject, scope: Scope) -> Json:
         task = self.task
         given = await off_loop(render, task.input_templates(), names)
         if task.approval:
-            await self._approve(scope, task.approval, names, given)
+            given = await self._approve(scope, task.approval, names, given)
         perform = partial(PERFORMERS[task.type].perform, TaskInput(self.services, scope, self.graph, task, given))
         if not (isinstance(task, WaitTask) and task.remind):
             return await perform()
@@ -141,12 +148,17 @@ class TaskRun:
             branches.start(partial(self._keep_reminding, task.remind))
             return await perform()
 
-    async def _approve(self, scope: Scope, approval: Approval, names: JsonObject, given: JsonObject) -> None:
+    async def _approve(self, scope: Scope, approval: Approval, names: JsonObject, given: JsonObject) -> JsonObject:
+        """Return the task's inputs, with any arguments that the approver gave. The gate checks those as usual."""
+        shown: JsonObject
         if isinstance(self.task, ToolTask):
             args, shown = given["args"], {"tool": self.task.tool}
+            if self.services.tools.has(self.task.tool):
+                shown["schema"] = editable_schema(self.services.tools.find(self.task.tool))
         else:
             args, shown = {key: value for key, value in given.items() if value is not None}, {}
-        await require_approval(scope, approval, names | {"args": args}, args, **shown)
+        consent = await require_approval(scope, approval, names | {"args": args}, args, **shown)
+        return given if consent.args is None else given | {"args": consent.args}
 
     async def _keep_reminding(self, reminder: TaskReminder, scope: Scope) -> None:
         item: JsonObject = {name: self.names[name] for name in ("item", "index") if name in self.names}

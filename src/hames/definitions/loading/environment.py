@@ -74,6 +74,7 @@ class Environment:
             return default
         if value is None:
             message = f"${{{name}}} is not set; set it in the environment or .env, or write ${{{name}:-default}}"
+            message += f". To keep it as text, write $${{{name}}}"
             if not self._for_replay:
                 raise ValueError(message)
             value, self.made_up[name] = f"http://{name}.invalid", message

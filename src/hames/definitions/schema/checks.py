@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jsonschema_rs
@@ -67,7 +67,16 @@ def schema_mistake(schema: Json) -> str | None:
 
 @functools.lru_cache(maxsize=2048)
 def _compile(schema: bytes) -> jsonschema_rs.Validator:
-    return jsonschema_rs.validator_for(decode(schema), validate_formats=True, offline=True)
+    return jsonschema_rs.validator_for(decode(schema), validate_formats=True, formats=_FORMATS, offline=True)
+
+
+def _with_optional_offset(format: str) -> Callable[[str], bool]:
+    """RFC 3339 demands an offset. Python, people and models often give a local time, which has none."""
+    is_valid = jsonschema_rs.validator_for({"format": format}, validate_formats=True).is_valid
+    return lambda text: is_valid(text) or is_valid(f"{text}Z") or is_valid(f"{text}:00Z")
+
+
+_FORMATS = {format: _with_optional_offset(format) for format in ("date-time", "time")}
 
 
 def _collect(validator: jsonschema_rs.Validator, value: Json) -> list[Violation]:

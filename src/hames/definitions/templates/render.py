@@ -1,5 +1,6 @@
 """Renders, checks and inspects templates. A template may be a whole value, or any string inside a list or table."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeAlias
@@ -7,6 +8,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import BeforeValidator
 
 from hames.definitions.loading.environment import Expanded
+from hames.definitions.loading.locations import Findings, Location
 from hames.definitions.templates.engine import TemplateError, as_text
 from hames.definitions.templates.parsed import Parsed, parse
 from hames.definitions.templates.sandbox import off_loop as off_loop
@@ -25,6 +27,8 @@ from hames.errors import StepError
 from hames.journal.values import Json
 
 _QUOTED_CHARS = 80
+_ANCHOR = re.compile(r"\{#[^\s#{}\"\\][^\n#{}\"\\]{0,60}\}")
+_RAW = re.compile(r"\{%[-+]?\s*raw\b.*?endraw", re.DOTALL)
 _SEARCHED_CHARS = 20_000
 
 
@@ -62,8 +66,25 @@ def mistake(value: Json) -> str | None:
         try:
             parse(source)
         except TemplateError as failure:
-            return f"bad template {_quote(source)}: {failure}{lookalike(_tags_of(source))}"
+            return f"bad template {_quote(source)}: {dropped_text(source) or failure}{lookalike(_tags_of(source))}"
     return None
+
+
+def dropped_text(source: str) -> str | None:
+    """Say so if text such as Markdown's `{#intro}` opens a comment, which hides all up to the next `#}`."""
+    for part in split(source) if "{#" in source else ():
+        if isinstance(part, str) and (anchor := _ANCHOR.search(_RAW.sub("", part))):
+            return f'{anchor[0]} opens a comment; to keep it as text, write {{{{ "{anchor[0]}" }}}}'
+    return None
+
+
+def comment_warnings(value: Json, place: Location = ()) -> Findings:
+    """Find the `dropped_text` in every string of a definition."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from comment_warnings(item, (*place, key))
+    elif isinstance(value, str) and (advice := dropped_text(value)):
+        yield place, advice
 
 
 def references(value: Json) -> set[tuple[str, ...]]:

@@ -26,7 +26,7 @@ _MISPLACED = {
     "item": "is defined only in a task with for_each",
     "index": "is defined only in a task with for_each",
     "input": "is defined only in a task",
-    "output": "is defined only in assert, assert_message and repeat_until",
+    "output": "is defined only in assert, assert_message, repeat_until and undo",
 }
 
 
@@ -86,6 +86,8 @@ class Checks:
                 yield ("remind", "task"), f"{task.remind.task!r} runs on failure, so it cannot be a reminder too"
             if task.name in self._graph.handlers:
                 yield ("remind",), "a task that is a reminder, or runs on failure, cannot have reminders"
+        if task.undo and task.name in self._graph.handlers:
+            yield ("undo",), "a task that is a reminder, or runs on failure, cannot have an undo"
         if isinstance(task, DecisionTask):
             yield from self._decision_problems(task)
         for name in node.dependencies if self._graph.handlers.get(task.name) != "on_failure" else ():
@@ -159,6 +161,8 @@ def _unknown(location: Location, what: str, name: str, known: Collection[str]) -
 
 
 def _unknown_definitions(task: Task, known: Known) -> Findings:
+    if task.undo and not known.has_tool(task.undo.tool):
+        yield ("undo", "tool"), unknown("tool", task.undo.tool, known.tools)
     if isinstance(task, ToolTask):
         if not known.has_tool(task.tool):
             yield ("tool",), unknown("tool", task.tool, known.tools)

@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from hames.definitions.base import NAME, VERSION, BudgetSpec, Duration, Known, Schema, Spec, Text
+from hames.definitions.flow import FlowKeys
 from hames.definitions.loading.locations import Findings
 from hames.definitions.schema.checks import check_params
 from hames.definitions.templates.render import Template
+from hames.definitions.webhooks import WebhookSpec
 from hames.definitions.wording import unknown
 from hames.definitions.workflow.checks import Checks
 from hames.definitions.workflow.graph import Graph, build_graph, infer_schemas
@@ -60,7 +62,7 @@ class ScheduleSpec(Spec):
     missed: Literal["skip", "once", "all"] = Field("once", description="For times that passed with no server up")
 
 
-class DagSpec(Spec):
+class DagSpec(FlowKeys):
     name: str = Field(pattern=NAME)
     version: Text | None = Field(None, pattern=VERSION)
     description: str = ""
@@ -69,6 +71,7 @@ class DagSpec(Spec):
     timeout: Duration | None = Field(None, gt=0, description="Working time; waiting does not count")
     budget: BudgetSpec | None = None
     on_failure: str | None = None
+    webhook: WebhookSpec | None = None
     schedule: ScheduleSpec | None = None
 
 

@@ -46,6 +46,11 @@ class Slot(NamedTuple):
     is_guard: bool = False
 
 
+class Undo(Spec):
+    tool: str
+    args: Template = Field({}, description="It sees the task's own `output` too")
+
+
 class Task(Spec):
     inputs: ClassVar[tuple[str, ...]] = ()  # The keys that are rendered and passed to the type's performer.
 
@@ -68,6 +73,7 @@ class Task(Spec):
     max_repeats: int = Field(10, ge=1, le=MAX_REPEATS, description="How often it may run, the first time included")
     for_each: Template = None
     concurrency: int = Field(32, ge=1, le=MAX_ITEMS)
+    undo: Undo | None = Field(None, description="The call that reverses the task if the workflow fails or is cancelled")
 
     def input_templates(self) -> JsonObject:
         return {key: getattr(self, key) for key in self.inputs}
@@ -84,6 +90,7 @@ class Task(Spec):
             Slot(("assert",), self.assertion, with_output, is_guard=True),
             Slot(("assert_message",), self.assert_message, with_output),
             Slot(("fallback",), self.fallback, per_item),
+            Slot(("undo", "args"), self.undo and self.undo.args, with_output),
         ]
         if self.approval:
             slots.append(Slot(("approval", "when"), self.approval.when, (*per_round, "args"), is_guard=True))
@@ -186,7 +193,12 @@ class ToolTask(Task):
     args: Template = Field({})
 
 
-class AgentTask(Task):
+class CallingTask(Task):
+    child: bool = Field(False, description="Run it as a child run, and wait for its result")
+    detach: bool = Field(False, description="Start it as a child run that outlives this one. The task's value is {id}")
+
+
+class AgentTask(CallingTask):
     inputs = ("message", "params")
 
     agent: str
@@ -194,7 +206,7 @@ class AgentTask(Task):
     params: Template = Field({})
 
 
-class WorkflowTask(Task):
+class WorkflowTask(CallingTask):
     inputs = ("params",)
 
     workflow: str

@@ -1,6 +1,6 @@
 """Starting, finding and steering runs."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
@@ -10,7 +10,7 @@ from pydantic import Field
 from hames.runs.views import list_view
 from hames.server.dependencies import Reply, Segment, TagsInQuery, ThisRequest, VisibleRun
 from hames.server.responses import JsonResponse, page_of
-from hames.server.shapes import Body, Cursor, Label, Page, PageSize, Run, Status
+from hames.server.shapes import Body, Cursor, Label, Page, PageSize, Priority, Run, Status, timestamp
 from hames.store.tables.runs import RunFilter
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
@@ -23,12 +23,21 @@ class Start(Body):
     id: Label | None = Field(None, description="The same id with the same request gives the same run")
     thread: Label | None = Field(None, description="The conversation that this is a turn of")
     tags: dict[str, str] | None = Field(None, description="To find the run by")
+    priority: Priority | None = None
+    start_at: datetime | None = Field(None, strict=False, description="The run stays queued until then")
 
 
 @router.post("", response_model=Run)
 async def start_run(ctx: ThisRequest, reply: Reply, start: Start) -> JsonResponse:
     run = await ctx.runs.start(
-        start.name, start.params, message=start.message, id=start.id, thread=start.thread, tags=start.tags
+        start.name,
+        start.params,
+        message=start.message,
+        id=start.id,
+        thread=start.thread,
+        tags=start.tags,
+        priority=start.priority,
+        start_at=timestamp(start.start_at),
     )
     return await reply(run.id)
 
@@ -57,8 +66,8 @@ async def list_runs(
         name=name,
         user=user,
         thread=thread,
-        since=_timestamp(since),
-        until=_timestamp(until),
+        since=timestamp(since),
+        until=timestamp(until),
         tags=tags,
         before_uid=cursor,
     )
@@ -92,7 +101,3 @@ async def retry_run(ctx: ThisRequest, run: VisibleRun, reply: Reply) -> JsonResp
     """Continue the run from its failed steps, with no more permissions than the caller has."""
     await ctx.runs.retry(run.id)
     return await reply(run.id)
-
-
-def _timestamp(time: datetime | None) -> float | None:
-    return None if time is None else time.replace(tzinfo=time.tzinfo or UTC).timestamp()

@@ -1,12 +1,13 @@
 """Routes to list tools with their health, and to call a tool directly."""
 
+from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body
 
 from hames.server.dependencies import RunReply, Segment, TagsInQuery, ThisRequest, WaitSeconds
 from hames.server.responses import JsonResponse
-from hames.server.shapes import Label, Page, Run
+from hames.server.shapes import Label, Page, Priority, Run, timestamp
 from hames.tools.contract import BadArguments
 
 router = APIRouter(prefix="/v1/tools", tags=["tools"])
@@ -35,6 +36,8 @@ async def call_tool(
     tags: TagsInQuery,
     body: Annotated[dict[str, Any] | None, Body()] = None,
     id: Label | None = None,
+    priority: Priority | None = None,
+    start_at: datetime | None = None,
     wait_s: WaitSeconds = 60,
 ) -> JsonResponse:
     """The body is the arguments, bare or as `{args}`. The call is a run, and `id` makes it safe to repeat."""
@@ -42,7 +45,8 @@ async def call_tool(
     is_wrapped = list(args) == ["args"] and isinstance(args["args"], dict)
     if is_wrapped and "args" not in tool.input_schema.get("properties", ()):
         args = args["args"]
-    run = await reply.view((await ctx.runs.call_tool(name, args, id=id, tags=tags)).id)
+    started = await ctx.runs.call_tool(name, args, id=id, tags=tags, priority=priority, start_at=timestamp(start_at))
+    run = await reply.view(started.id)
     # Arguments can fit the schema but not the tool's URL, headers or key. Only the call itself finds that out.
     if run["error"] and run["error"]["code"] == BadArguments.code:
         raise BadArguments(run["error"]["message"])

@@ -23,11 +23,23 @@ _HANDLED_BY_NAME = ("runs", "threads", "effect_keys")
 
 
 async def erase_run(store: Store, run: RunRecord) -> None:
-    _require_finished([run])
+    """Erase a run with its descendants, which hold what it gave them."""
+    for parent in await store.runs.by_uids([run.parent_uid]) if run.parent_uid else ():
+        if parent.ended_at is None:
+            raise Conflict(f"run {run.id} is a child of run {parent.id}, which has not ended and may need its result")
+    tree = await _with_descendants(store, [run])
+    _require_finished(tree)
     eraser = await _Eraser.of(store, keeps_outcomes=False)
-    if not await eraser.erase([run]):
+    if await eraser.erase_in_batches(tree) < len(tree):
         raise Conflict(f"run {run.id} changed while it was being erased; try again")
     await eraser.finish()
+
+
+async def _with_descendants(store: Store, runs: list[RunRecord]) -> list[RunRecord]:
+    """Children come before their parents, so that an erasure which is cut short can be repeated."""
+    of_parents = f"SELECT {COLUMNS} FROM runs WHERE parent_uid = ANY($1) AND parent_uid IS NOT NULL"
+    children = [RunRecord(*row) for row in await store.database.scan(of_parents, [run.uid for run in runs])]
+    return [*await _with_descendants(store, children), *runs] if children else runs
 
 
 async def erase_user(store: Store, tenant: str, user: str) -> int:
@@ -50,9 +62,8 @@ async def erase_thread(store: Store, tenant: str, thread: str) -> int:
     turns = f"SELECT {COLUMNS} FROM runs WHERE tenant = $1 AND thread = $2 AND turn IS NOT NULL ORDER BY turn"
     eraser, erased = await _Eraser.of(store, keeps_outcomes=False), 0
     while runs := [RunRecord(*row) for row in await store.database.scan(turns, tenant, thread)]:
-        _require_finished(runs)
-        for start in range(0, len(runs), RUNS_PER_COMMIT):
-            erased += await eraser.erase(runs[start : start + RUNS_PER_COMMIT])
+        _require_finished(runs := await _with_descendants(store, runs))
+        erased += await eraser.erase_in_batches(runs)
     await store.commits.write(lambda transaction: eraser.delete_empty_thread(transaction, tenant, thread))
     await eraser.finish()
     return erased
@@ -94,6 +105,9 @@ class _Eraser:
             return sum([await self._delete_run(transaction, run) for run in runs])
 
         return await self._store.commits.write(work)
+
+    async def erase_in_batches(self, runs: Sequence[RunRecord]) -> int:
+        return sum([await self.erase(runs[at : at + RUNS_PER_COMMIT]) for at in range(0, len(runs), RUNS_PER_COMMIT)])
 
     async def delete_user(self, transaction: Transaction, tenant: str, user: str) -> None:
         await self._delete_rows(transaction, tenant=tenant, username=user)

@@ -13,7 +13,7 @@ class KeyChange(NamedTuple):
     """A change to a key, which is written in the same transaction as the event that causes it."""
 
     key: str
-    change: Literal["sent", "released", "finished"]
+    change: Literal["sent", "released", "finished", "undone"]
     outcome: bytes | None = None
     files: Sequence[str] = ()  # The digests of the outcome's files, which must outlive the run.
 
@@ -25,18 +25,21 @@ class KeyHolder(NamedTuple):
 
 
 class EffectKeys(Table):
-    async def claim(self, run: RunRecord, path: str, key: str, overruled: bytes | None = None) -> KeyHolder | None:
-        """Take the key and return None, or return its holder. An outcome equal to `overruled` is dropped."""
+    async def claim(self, run: RunRecord, path: str, key: str, overruled: bytes | None = None) -> KeyHolder | int:
+        """Take the key and return how often it was undone, or return its holder.
 
-        async def work(transaction: Transaction) -> KeyHolder | None:
+        An outcome equal to `overruled` is dropped.
+        """
+
+        async def work(transaction: Transaction) -> KeyHolder | int:
             # The no-op update locks and returns an existing row.
-            [(holder, holder_path, sent, outcome)] = await transaction.execute(
-                "INSERT INTO effect_keys VALUES ($1, $2, $3, $4, FALSE, NULL) ON CONFLICT (tenant, key) "
-                "DO UPDATE SET sent = effect_keys.sent RETURNING run, path, sent, outcome",
+            [(holder, holder_path, sent, outcome, undone)] = await transaction.execute(
+                "INSERT INTO effect_keys VALUES ($1, $2, $3, $4, FALSE, NULL, 0) ON CONFLICT (tenant, key) "
+                "DO UPDATE SET sent = effect_keys.sent RETURNING run, path, sent, outcome, undone",
                 *(run.tenant, key, run.uid, path),
             )
             if (holder, holder_path) == (run.uid, path) and outcome is None:
-                return None
+                return int(undone)
             rows = await transaction.execute("SELECT id, status FROM runs WHERE uid = $1", holder)
             is_held = sent or (rows and rows[0][1] not in ENDED)
             if is_held and (outcome is None or outcome != overruled):
@@ -47,15 +50,20 @@ class EffectKeys(Table):
                 "WHERE tenant = $1 AND key = $2",
                 *(run.tenant, key, run.uid, path),
             )
-            return None
+            return int(undone)
 
         return await self._commits.write(work, patient=True)
 
 
 async def change_key(transaction: Transaction, run: RunRecord, change: KeyChange) -> None:
     held = "WHERE tenant = $1 AND key = $2 AND run = $3"
-    if change.change == "released":
-        await transaction.execute(f"DELETE FROM effect_keys {held}", run.tenant, change.key, run.uid)
+    if change.change in ("released", "undone"):
+        await transaction.execute(
+            f"UPDATE effect_keys SET run = '', path = '', sent = FALSE, outcome = NULL, undone = undone + $4 {held}",
+            *(run.tenant, change.key, run.uid, int(change.change == "undone")),
+        )
+        unused = "DELETE FROM effect_keys WHERE tenant = $1 AND key = $2 AND run = '' AND undone = 0"
+        await transaction.execute(unused, run.tenant, change.key)
     else:
         await transaction.execute(
             f"UPDATE effect_keys SET sent = TRUE, outcome = $4 {held}", run.tenant, change.key, run.uid, change.outcome

@@ -3,22 +3,32 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hames.errors import NotFound
-from hames.journal.events import FORMAT, Kind
+from hames.journal.events import FORMAT
 from hames.journal.values import is_label
 from hames.store.drivers.database import Transaction
 from hames.store.records import COLUMNS, RunRecord
+from hames.store.tables import lanes
 from hames.store.tables.base import Table
 from hames.store.tables.threads import UNFINISHED
 
 _FEW_RUNS = 2000
 # A worker does not need a run's code to cancel it, or to resolve the doubts of a run that has ended.
-_NEEDS_NO_CODE = (
-    "(ended_at IS NOT NULL OR EXISTS "
-    f"(SELECT 1 FROM inbox WHERE run = runs.uid AND number > runs.mail_read AND inbox.kind = '{Kind.CANCEL}'))"
+_NEEDS_NO_CODE = f"(ended_at IS NOT NULL OR {lanes.HAS_UNREAD_CANCEL})"
+# A parent may yet ask for its child's result.
+_HAS_NO_PARENT_UNDER_WAY = (
+    "(parent_uid IS NULL OR NOT EXISTS "
+    "(SELECT 1 FROM runs AS above WHERE above.uid = runs.parent_uid AND above.ended_at IS NULL))"
 )
+_UNDER_WAY_BELOW = f"""
+    WITH RECURSIVE below (member) AS (
+        SELECT uid FROM runs WHERE parent_uid = ANY($1) AND parent_uid IS NOT NULL AND {{open}}
+        UNION SELECT uid FROM below CROSS JOIN runs WHERE parent_uid = member AND {{open}}
+    )
+    SELECT {COLUMNS} FROM below CROSS JOIN runs WHERE uid = member
+"""
 # This query jumps from tenant to tenant in the index, so it never reads the runs that have ended.
 _COUNT_BY_STATUS = """
     WITH RECURSIVE tenants (name) AS (
@@ -45,9 +55,17 @@ class RunFilter:
     before_uid: str | None = None  # The last run of the previous page.
 
 
+class _Claim(NamedTuple):
+    run: RunRecord
+    worker: str
+    now: float
+
+
 class RunTable(Table):
     async def find(self, tenant: str, id: str) -> RunRecord | None:
-        return next(iter(await self._select("id = $1 AND tenant = $2", id, tenant)), None)
+        found = await self._select("id = $1 AND tenant = $2", id, tenant)
+        aliased = "uid = (SELECT run FROM run_aliases WHERE id = $1 AND tenant = $2)"
+        return next(iter(found or await self._select(aliased, id, tenant)), None)
 
     async def get(self, tenant: str, id: str) -> RunRecord:
         if run := is_label(id) and await self.find(tenant, id):
@@ -59,7 +77,7 @@ class RunTable(Table):
         after: tuple[float | None, str] = (0.0, "")
         while rows := await self._database.scan(
             f"SELECT {COLUMNS} FROM runs WHERE ended_at IS NOT NULL AND {where} AND ended_at < $1 "
-            "AND (ended_at, uid) > ($2, $3) ORDER BY ended_at, uid LIMIT $4",
+            f"AND {_HAS_NO_PARENT_UNDER_WAY} AND (ended_at, uid) > ($2, $3) ORDER BY ended_at, uid LIMIT $4",
             *(before, *after, size),
         ):
             runs = [RunRecord(*row) for row in rows]
@@ -77,6 +95,18 @@ class RunTable(Table):
 
     async def by_uids(self, uids: list[str]) -> list[RunRecord]:
         return await self._select("uid = ANY($1)", uids)
+
+    async def children(self, parent: RunRecord, limit: int) -> list[RunRecord]:
+        """The oldest come first."""
+        return await self._select("parent_uid = $1 ORDER BY uid || '' LIMIT $2", parent.uid, limit)
+
+    async def under_way_below(self, uids: list[str], *, or_in_doubt: bool = False) -> list[RunRecord]:
+        """The children of these runs that have not ended, and theirs in turn."""
+        sql = _UNDER_WAY_BELOW.format(open=UNFINISHED if or_in_doubt else "ended_at IS NULL")
+        return [RunRecord(*row) for row in await self._database.read(sql, uids)]
+
+    async def slot_holders(self, lanes: list[str]) -> list[RunRecord]:
+        return await self._select("slot = ANY($1) AND slot IS NOT NULL", lanes)
 
     async def newest(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
         """Runs one query per status. Given a list, SQLite would read all the tenant's runs to find a rare status."""
@@ -130,15 +160,14 @@ class RunTable(Table):
         return next(iter(await self._select(unfinished, run.tenant, run.thread)), None)
 
     async def due(
-        self, now: float, *, python_names: list[str], has_deps: bool, limit: int, tenant: str | None = None
+        self, now: float, *, python_names: list[str], has_deps: bool, limit: int, queue: tuple[str, int] | None = None
     ) -> list[RunRecord]:
         """Due runs that have no owner, and that a worker with these Python programs may advance."""
         deps = "" if has_deps else " AND NOT needs_deps"
-        of_tenant, args = ("", []) if tenant is None else ("tenant = $5 AND ", [tenant])
         return await self._select(
-            f"{of_tenant}wake_at <= $1 AND owner IS NULL AND format <= $2 "
+            f"{'tenant = $5 AND priority = $6 AND ' if queue else ''}wake_at <= $1 AND owner IS NULL AND format <= $2 "
             f"AND ((kind != 'python' OR name = ANY($3)){deps} OR {_NEEDS_NO_CODE}) ORDER BY wake_at LIMIT $4",
-            *(now, FORMAT, python_names, limit, *args),
+            *(now, FORMAT, python_names, limit, *(queue or ())),
         )
 
     async def due_and_bound_to(self, now: float, worker: str, limit: int) -> list[RunRecord]:
@@ -151,16 +180,26 @@ class RunTable(Table):
             return False
         return not await self._database.read(f"SELECT 1 FROM runs WHERE uid = $1 AND {_NEEDS_NO_CODE}", run.uid)
 
-    async def tenants_with_due(self, now: float) -> list[str]:
-        """The query jumps from tenant to tenant in the index, so the length of their queues does not matter."""
-        return await self._read_column(
+    async def due_queues(self, now: float) -> list[tuple[str, int]]:
+        """Each tenant and priority that has due runs, the highest priority of a tenant first.
+
+        The query jumps from one to the next in the index, so the length of the queues does not matter.
+        """
+        rows = await self._database.read(
             "WITH RECURSIVE tenants (name) AS ("
             "SELECT MIN(tenant) FROM runs WHERE wake_at IS NOT NULL UNION ALL "
             "SELECT (SELECT MIN(tenant) FROM runs WHERE wake_at IS NOT NULL AND tenant > tenants.name) "
-            "FROM tenants WHERE tenants.name IS NOT NULL) "
-            "SELECT name FROM tenants WHERE EXISTS (SELECT 1 FROM runs WHERE tenant = tenants.name AND wake_at <= $1)",
+            "FROM tenants WHERE tenants.name IS NOT NULL), "
+            "queues (name, level) AS ("
+            "SELECT name, (SELECT MAX(priority) FROM runs WHERE wake_at IS NOT NULL AND tenant = tenants.name) "
+            "FROM tenants UNION ALL SELECT name, (SELECT MAX(priority) FROM runs "
+            "WHERE wake_at IS NOT NULL AND tenant = queues.name AND priority < level) "
+            "FROM queues WHERE level IS NOT NULL) "
+            "SELECT name, level FROM queues WHERE (SELECT MIN(wake_at) FROM runs "
+            "WHERE wake_at IS NOT NULL AND tenant = queues.name AND priority = level) <= $1 ORDER BY name, level DESC",
             now,
         )
+        return [(tenant, priority) for tenant, priority in rows]
 
     async def count(self, tenant: str, status: str, at_most: int) -> int:
         [(count,)] = await self._database.read(
@@ -184,9 +223,9 @@ class RunTable(Table):
     async def owners(self) -> list[str]:
         return await self._read_column("SELECT DISTINCT owner FROM runs WHERE owner IS NOT NULL")
 
-    async def claim(self, run: RunRecord, worker: str) -> RunRecord | None:
-        """Take ownership of a run. Return None if another worker has taken it since `run` was read."""
-        return await self._commits.write_in_bulk(_claim_all, (run, worker), patient=True)
+    async def claim(self, run: RunRecord, worker: str, now: float) -> RunRecord | None:
+        """Take ownership of a run. Return None if another worker has taken it since `run` was read, or it must wait."""
+        return await self._commits.write_in_bulk(_claim_all, _Claim(run, worker, now), patient=True)
 
     def take_from(self, worker: str, now: float, *, uid: str | None = None) -> asyncio.Future[None]:
         """Fence a dead worker off from its runs, or from one of them, and make them due."""
@@ -209,18 +248,22 @@ class RunTable(Table):
         return [RunRecord(*row) for row in rows]
 
 
-async def _claim_all(transaction: Transaction, claims: list[tuple[RunRecord, str]]) -> list[RunRecord | None]:
-    uids = [run.uid for run, _ in claims]
+async def _claim_all(transaction: Transaction, claims: list[_Claim]) -> list[RunRecord | None]:
+    uids = [claim.run.uid for claim in claims]
+    if limited := [run for run, _, _ in claims if run.flow or run.not_before]:
+        await lanes.lock(transaction)
     free = await transaction.execute(
         "SELECT uid FROM runs WHERE uid = ANY($1) AND owner IS NULL ORDER BY uid FOR UPDATE SKIP LOCKED", uids
     )
     locked = {row[0] for row in free}
+    if limited := [run for run in limited if run.uid in locked]:
+        locked -= {run.uid for run in limited} - await lanes.admitted(transaction, limited, claims[-1].now)
     await transaction.execute_many(
         f"UPDATE runs SET owner = $3, epoch = epoch + 1, wake_at = NULL, format = {FORMAT}, "
         "status = CASE WHEN ended_at IS NULL THEN 'running' ELSE status END WHERE uid = $1 AND epoch = $2",
-        [(run.uid, run.epoch, worker) for run, worker in claims if run.uid in locked],
+        [(run.uid, run.epoch, worker) for run, worker, _ in claims if run.uid in locked],
     )
     # Read back, since an earlier try of this transaction may have committed and lost its reply.
     rows = await transaction.execute(f"SELECT {COLUMNS} FROM runs WHERE uid = ANY($1)", uids)
     current = {(run.uid, run.epoch, run.owner): run for run in (RunRecord(*row) for row in rows)}
-    return [current.get((run.uid, run.epoch + 1, worker)) for run, worker in claims]
+    return [current.get((run.uid, run.epoch + 1, worker)) for run, worker, _ in claims]
