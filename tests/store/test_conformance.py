@@ -107,7 +107,7 @@ async def test_lost_commit_replies_repeat_nothing(rig):
 
 
 async def test_a_fenced_writer_is_refused(rig, other):
-    run = await rig.store.runs.claim(await queue(rig), "first", 0)
+    run = await rig.store.runs.claim(await queue(rig), "first")
     results = asyncio.Queue()
     rig.store.journals.append(note(run, 1), results.put_nowait)
     assert await results.get() is Appended.OK
@@ -120,8 +120,8 @@ async def test_a_fenced_writer_is_refused(rig, other):
 async def test_of_two_processes_one_claims_each_run(rig, other):
     runs = await asyncio.gather(*(queue(rig) for _ in range(50)))
     mine, theirs = await asyncio.gather(
-        asyncio.gather(*(rig.store.runs.claim(run, "a", 0) for run in runs)),
-        asyncio.gather(*(other.store.runs.claim(run, "b", 0) for run in reversed(runs))),
+        asyncio.gather(*(rig.store.runs.claim(run, "a") for run in runs)),
+        asyncio.gather(*(other.store.runs.claim(run, "b") for run in reversed(runs))),
     )
     assert sorted(run.uid for run in mine + theirs if run) == sorted(run.uid for run in runs)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar, Unpack, overl
 
 from hames.api.blocking import call_blocking
 from hames.api.handles import RunHandle, Thread
+from hames.api.retrieval import KnowledgeBase, UserMemory
 from hames.context import warn_of_listed_message
 from hames.definitions.flow import StartTime
 from hames.errors import UsageError
@@ -172,6 +173,12 @@ class Session:
         """The conversations, in the order of their ids."""
         async for found in self._runs().threads.find_all(user):
             yield Thread(self._runs, found["id"])
+
+    def knowledge(self, name: str) -> KnowledgeBase:
+        return KnowledgeBase(lambda: self._runs().retrieval, name)
+
+    def memory(self, user: str) -> UserMemory:
+        return UserMemory(lambda: self._runs().retrieval, user)
 
     def _runs(self) -> Runs:
         raise NotImplementedError

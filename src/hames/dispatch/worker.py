@@ -308,7 +308,7 @@ class Worker:
 
     async def _claim(self, record: RunRecord) -> None:
         try:
-            if claimed := await self._store.runs.claim(record, self.id, self._host.clock.now()):
+            if claimed := await self._store.runs.claim(record, self.id):
                 self.adopt(claimed)
             elif record.flow:  # It went back to waiting, and may have passed its slot on.
                 self.nudge()

@@ -129,7 +129,7 @@ async def _prepare(host: Host, recording: Recording, program: Program) -> Execut
     await host.store.journals.create(Append(record, blobs=recording.files))
     for memory in recording.memories()[-1:]:  # An agent reads its earlier turns from the store.
         turns = ThreadBlocks(host.store.database, host.store.commits, recording.run.tenant, memory["thread"])
-        await turns.file(memory["head"]["end"] - len(recording.blocks), [(block, "") for block in recording.blocks])
+        await turns.put(memory["head"]["end"] - len(recording.blocks), recording.blocks)
     run = Execution(host, record, recording.events, program)
     _reopen(run.view.state)
     return run

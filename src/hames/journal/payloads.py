@@ -200,6 +200,7 @@ class Note(TypedDict):
     message: NotRequired[str]
     progress: NotRequired[Json]
     data: NotRequired[JsonObject]
+    citations: NotRequired[list[JsonObject]]  # Of the type `citations`: those of an agent's latest answer.
 
 
 MailPayload: TypeAlias = Signal | Answer | CancelRequest | RetryRequest | ChildEnded

@@ -22,6 +22,7 @@ def summarize(state: RunState) -> JsonObject:
     rare |= {"has_children": True} if state.children else {}
     return {
         **rare,
+        **_citations(state),
         "output": None,
         "error": describe_error(ended["error"]) if "error" in ended else None,
         "stop_reason": ended.get("stop_reason"),
@@ -60,3 +61,9 @@ def _describe_tasks(state: RunState, waits: list[Event]) -> dict[str, str]:
             blocked = wait.data["kind"] in ("in_doubt", "undo_failed") or tasks.get(name) == "blocked"
             tasks[name] = "blocked" if blocked else "waiting"
     return tasks
+
+
+def _citations(state: RunState) -> JsonObject:
+    """Those of each agent's last answer. Only a run in which an agent had knowledge has this field."""
+    latest = {note.path: note.data["citations"] for note in state.notes.get("citations", ())}
+    return {"citations": [citation for citations in latest.values() for citation in citations]} if latest else {}

@@ -5,13 +5,16 @@ A run is its JSON, as over HTTP. Failures are `HamesError`s.
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NotRequired, Protocol, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired, Protocol, TypeAlias, TypedDict
 
 from hames.definitions.flow import StartTime
 from hames.errors import Conflict
 from hames.journal.events import ENDED, PARKED, JournalEvent
 from hames.journal.summary import needs_answer
 from hames.journal.values import Json, JsonObject
+
+if TYPE_CHECKING:
+    from hames.runs.retrieval import Retrieving
 
 Resolution: TypeAlias = Literal["done", "retry", "fail"]
 Tags: TypeAlias = Mapping[str, str]
@@ -106,6 +109,9 @@ class Runs(Protocol):
 
     @property
     def threads(self) -> Threads: ...
+
+    @property
+    def retrieval(self) -> "Retrieving": ...
 
     async def params_schema(self, name: str) -> JsonObject | None:
         """That of a workflow or an agent."""

@@ -27,6 +27,7 @@ from hames.runs.interface import (
     is_at_rest,
     pick_wait,
 )
+from hames.runs.retrieval import RemoteRetrieval
 
 PROGRESS_EVERY_S = 0.5
 LONG_POLL_S = 30
@@ -91,6 +92,7 @@ class RemoteRuns:
     def __init__(self, http: Connection) -> None:
         self.threads = RemoteThreads(http)
         self.workspaces = RemoteWorkspaces(http)
+        self.retrieval = RemoteRetrieval(http)
         self._http = http
 
     async def params_schema(self, name: str) -> JsonObject | None:

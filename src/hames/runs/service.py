@@ -32,6 +32,7 @@ from hames.runs.interface import (
     pick_wait,
 )
 from hames.runs.recordings import check_fork
+from hames.runs.retrieval import RetrievalService
 from hames.runs.threads import ThreadService
 from hames.runs.workspaces import WorkspaceService
 from hames.runtime.catalog import PLAN, Runnable
@@ -70,6 +71,10 @@ class RunService:
     @property
     def workspaces(self) -> WorkspaceService:
         return WorkspaceService(self.engine, self.caller, self.find)
+
+    @property
+    def retrieval(self) -> RetrievalService:
+        return RetrievalService(self.engine, self.caller)
 
     # What can be started
 

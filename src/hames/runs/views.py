@@ -134,6 +134,7 @@ def describe(run: RunRecord, summary: JsonObject, children: Iterable[RunRecord] 
         "name": run.name,
         "status": run.status,
         **{name: summary[name] for name in ("output", "error", "stop_reason", "tasks", "waits", "usage")},
+        **({"citations": summary["citations"]} if "citations" in summary else {}),
         "kind": run.kind,
         "version": run.version,
         "user": run.username,

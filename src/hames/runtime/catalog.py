@@ -23,6 +23,7 @@ from hames.kernel.scope import Scope
 from hames.kernel.view import RunView
 from hames.models.media.calls import MediaModels
 from hames.models.pipeline import ModelPipeline, OneModel
+from hames.retrieval.engine import Retrieval
 from hames.runtime.objects import PythonAgent, PythonObjects
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.services import Services
@@ -55,6 +56,7 @@ class Catalog:
         discovered: JsonObject,
         models: ModelPipeline,
         hub: ToolHub,
+        retrieval: Retrieval,
         versions: Mapping[str, str] | None = None,
     ) -> None:
         """`versions` maps a name to the version that a rollout has chosen for it."""
@@ -62,6 +64,7 @@ class Catalog:
         self.objects = objects
         self.discovered = discovered
         self.secrets = Secrets(project.settings.secrets | project.secrets, project.settings.public)
+        self.retrieval = retrieval
         self._hub = hub
         self._found: dict[str, Runnable] = {}
         self._versions = versions or {}
@@ -104,7 +107,9 @@ class Catalog:
             return self
         if (key := encode([versions, model])) not in self._variants:
             models = self.services.models.with_hook(OneModel(model)) if model else self.services.models
-            self._variants[key] = Catalog(self.project, self.objects, self.discovered, models, self._hub, versions)
+            self._variants[key] = Catalog(
+                self.project, self.objects, self.discovered, models, self._hub, self.retrieval, versions
+            )
         return self._variants[key]
 
     def find_to_resume(self, ref: str) -> Runnable:

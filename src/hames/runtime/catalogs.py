@@ -10,6 +10,7 @@ from hames.definitions.settings import Settings
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import JsonObject, decode
 from hames.models.pipeline import ModelPipeline
+from hames.retrieval.engine import Retrieval
 from hames.runtime.catalog import Catalog
 from hames.runtime.objects import PythonObjects, import_files
 from hames.store.store import Store
@@ -36,6 +37,7 @@ class Catalogs:
         self._store = store
         self._models = models
         self._hub = hub
+        self.retrieval = Retrieval(hub.host, models, settings, hub.folder)
         self._given = list(given)
         self._today: Catalog | None = None
         self._offline: Catalog | None = None
@@ -106,7 +108,7 @@ class Catalogs:
     ) -> Catalog:
         project = Project(self._folder or Path.cwd(), self._settings, None if self._folder else {})
         discovered = await self._hub.discover(project) if discovered is None else discovered
-        catalog = Catalog(project, objects, discovered, self._models, self._hub)
+        catalog = Catalog(project, objects, discovered, self._models, self._hub, self.retrieval)
         if problems := import_problems + catalog.problems:
             raise DefinitionError(problems)
         return catalog
@@ -116,4 +118,6 @@ class Catalogs:
         project = load_project(self._folder or Path.cwd(), self._settings, stored["sources"])
         if len(self._snapshots) >= MAX_SNAPSHOTS_IN_MEMORY:
             del self._snapshots[next(iter(self._snapshots))]
-        self._snapshots[digest] = Catalog(project, self.objects, stored["discovered"], self._models, self._hub)
+        self._snapshots[digest] = Catalog(
+            project, self.objects, stored["discovered"], self._models, self._hub, self.retrieval
+        )

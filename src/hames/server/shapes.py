@@ -90,6 +90,15 @@ class Child(BaseModel):
     detached: bool
 
 
+class Citation(BaseModel):
+    id: str
+    verified: bool = Field(description="Whether a search gave this passage. If not, the other fields are null")
+    source: str | None
+    page: int | None
+    heading: str | None
+    text: str | None
+
+
 class Run(BaseModel):
     id: str
     name: str
@@ -100,6 +109,7 @@ class Run(BaseModel):
     tasks: dict[str, TaskStatus]
     waits: list[Wait]
     usage: Usage
+    citations: list[Citation] = Field([], description="Only if an agent with knowledge has answered")
     kind: str
     version: str | None
     user: str

@@ -48,7 +48,7 @@ class Store:
         self.liveness = liveness
         self.commits = GroupCommit(database)
         self.notifications = Notifications()
-        self.runs = RunTable(database, self.commits)
+        self.runs = RunTable(database, self.commits, clock)
         self.archive = Archive(database)
         self.journals = Journals(database, self.commits, self.archive)
         self.inbox = Inbox(database, self.commits)

@@ -59,7 +59,7 @@ async def search(
     from hames.agents.routing import search
 
     async with call.engine(makes_store=call.has_definitions) as engine:
-        found = await search((await engine.catalog()).services.tools, text, limit)
+        found = await search((await engine.catalog()).services.tools, text, limit, engine.retrieval)
     rows = [(tool.name, tool.group, one_line(tool.description, 80)) for tool in found]
     call.terminal.result(list(map(vars, found)), table([("NAME", "GROUP", "DESCRIPTION"), *rows]) if found else "")
     if not found:

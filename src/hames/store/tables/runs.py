@@ -5,10 +5,12 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from hames.clock import Clock
 from hames.errors import NotFound
 from hames.journal.events import FORMAT
 from hames.journal.values import is_label
-from hames.store.drivers.database import Transaction
+from hames.store.commits import GroupCommit
+from hames.store.drivers.database import Database, Transaction
 from hames.store.records import COLUMNS, RunRecord
 from hames.store.tables import lanes
 from hames.store.tables.base import Table
@@ -58,10 +60,14 @@ class RunFilter:
 class _Claim(NamedTuple):
     run: RunRecord
     worker: str
-    now: float
+    clock: Clock  # A rate counts the time of the commit, which may be well after that of the call.
 
 
 class RunTable(Table):
+    def __init__(self, database: Database, commits: GroupCommit, clock: Clock) -> None:
+        super().__init__(database, commits)
+        self._clock = clock
+
     async def find(self, tenant: str, id: str) -> RunRecord | None:
         found = await self._select("id = $1 AND tenant = $2", id, tenant)
         aliased = "uid = (SELECT run FROM run_aliases WHERE id = $1 AND tenant = $2)"
@@ -223,9 +229,9 @@ class RunTable(Table):
     async def owners(self) -> list[str]:
         return await self._read_column("SELECT DISTINCT owner FROM runs WHERE owner IS NOT NULL")
 
-    async def claim(self, run: RunRecord, worker: str, now: float) -> RunRecord | None:
+    async def claim(self, run: RunRecord, worker: str) -> RunRecord | None:
         """Take ownership of a run. Return None if another worker has taken it since `run` was read, or it must wait."""
-        return await self._commits.write_in_bulk(_claim_all, _Claim(run, worker, now), patient=True)
+        return await self._commits.write_in_bulk(_claim_all, _Claim(run, worker, self._clock), patient=True)
 
     def take_from(self, worker: str, now: float, *, uid: str | None = None) -> asyncio.Future[None]:
         """Fence a dead worker off from its runs, or from one of them, and make them due."""
@@ -257,7 +263,7 @@ async def _claim_all(transaction: Transaction, claims: list[_Claim]) -> list[Run
     )
     locked = {row[0] for row in free}
     if limited := [run for run in limited if run.uid in locked]:
-        locked -= {run.uid for run in limited} - await lanes.admitted(transaction, limited, claims[-1].now)
+        locked -= {run.uid for run in limited} - await lanes.admitted(transaction, limited, claims[0].clock.now())
     await transaction.execute_many(
         f"UPDATE runs SET owner = $3, epoch = epoch + 1, wake_at = NULL, format = {FORMAT}, "
         "status = CASE WHEN ended_at IS NULL THEN 'running' ELSE status END WHERE uid = $1 AND epoch = $2",
