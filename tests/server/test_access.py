@@ -8,7 +8,7 @@ from fastapi.routing import iter_route_contexts
 from hames.server.app import create_app
 
 SECRET = "alices-secret"
-OPEN_PATHS = {"/healthz", "/openapi.json", "/metrics", "/"}
+OPEN_PATHS = {"/v1/webhooks/find_order", "/healthz", "/openapi.json", "/metrics", "/"}
 
 
 async def dump(server, where=None):

@@ -25,6 +25,7 @@ from hames.server.routes import (
     threads,
     tools,
     waits,
+    webhooks,
     workspaces,
 )
 from hames.server.shapes import Problem
@@ -42,6 +43,7 @@ ROUTES = (
     tools,
     files,
     sync,
+    webhooks,
     chat,
     mcp,
     health,
@@ -81,10 +83,10 @@ def _openapi_document(app: FastAPI) -> JsonObject:
     components["schemas"]["Problem"] = Problem.model_json_schema()
     problem = {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
     for path, operations in document["paths"].items():
-        for operation in operations.values():
+        for method, operation in operations.items():
             operation["responses"].pop("422", None)
             operation["responses"]["default"] = {"description": "An error", "content": problem}
-            if is_guarded(path):
+            if is_guarded(path, method):
                 operation["security"] = [{"key": []}]
     app.openapi_schema = document
     return document

@@ -1,6 +1,7 @@
 """The auth middleware, which checks a request's key and limits the size of its body before any route runs.
 
-So no route under /v1 or /mcp can be left open by mistake, and none reads a body for a caller without a key.
+So no route under /v1 or /mcp can be left open by mistake, and none reads a body for a caller without a key. The one
+exception is the route of webhooks, which checks the sender's signature instead.
 """
 
 import asyncio
@@ -22,11 +23,13 @@ from hames.telemetry.logs import current_request_id
 UPLOADS = "/v1/files"
 SYNC = "/v1/sync"
 _UPLOAD = re.compile(rf"{UPLOADS}|/v1/threads/[^/]+/files/.+")
+WEBHOOKS = "/v1/webhooks"
 _GUARDED = re.compile(r"/(v1|mcp)(/|$)")
+_SIGNED = re.compile(rf"{WEBHOOKS}/[^/]+")
 
 
-def is_guarded(path: str) -> bool:
-    return bool(_GUARDED.match(path))
+def is_guarded(path: str, method: str = "GET") -> bool:
+    return bool(_GUARDED.match(path)) and not (method.upper() == "POST" and _SIGNED.fullmatch(path))
 
 
 class AuthMiddleware:
@@ -40,7 +43,7 @@ class AuthMiddleware:
         is_upload = _UPLOAD.fullmatch(scope["path"]) is not None
         larger_limits = {scope["path"]: limits.max_upload_bytes} if is_upload else {SYNC: limits.max_sync_bytes}
         try:
-            if is_guarded(scope["path"]):
+            if is_guarded(scope["path"], scope["method"]):
                 request.state.caller = await self._authenticate(request)
             receive = _limit_body(request, receive, larger_limits.get(scope["path"], limits.max_body_bytes))
         except (HamesError, HTTPException) as error:
