@@ -42,7 +42,10 @@ class Price(Spec):
 
     input: float = Field(ge=0, allow_inf_nan=False)
     output: float = Field(ge=0, allow_inf_nan=False)
-    cached_input: float | None = Field(None, ge=0, allow_inf_nan=False)
+    cached_input: float | None = Field(None, ge=0, allow_inf_nan=False, description="By default, as for input")
+    cache_write: float | None = Field(
+        None, ge=0, allow_inf_nan=False, description="By default 1.25 times the input's for Claude, else the input's"
+    )
 
 
 class ModelSpec(Spec):
@@ -68,6 +71,7 @@ class ModelSpec(Spec):
     output_mode: OutputMode = "schema"
     tool_calls: Literal["native", "schema"] | None = None  # None means "schema" for the embedded model only.
     max_image_edge: int = Field(1568, ge=16, description="Pictures are scaled down to this many pixels a side")
+    cache: bool | None = Field(None, description="Prompt caching on Claude and Bedrock; by default, in conversations")
     price: Price | None = None
     extra_body: JsonObject = Field({})
     local: LocalOptions = Field(default_factory=LocalOptions)
@@ -76,6 +80,13 @@ class ModelSpec(Spec):
     def window(self) -> int:
         """The context window to plan for."""
         return self.context_window or (EMBEDDED_WINDOW if self.provider == "local" else ASSUMED_WINDOW)
+
+    @property
+    def thinking_tokens(self) -> int:
+        """The budget for Claude's extended thinking, which counts toward a reply's `max_tokens`."""
+        thinking = self.extra_body.get("thinking")
+        budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        return budget if isinstance(budget, int) else 0
 
     @model_validator(mode="before")
     @classmethod

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from dataclasses import replace
 
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
@@ -12,6 +13,7 @@ from hames.models.breaker import ModelBreaker
 from hames.models.limits import RateLimiter
 from hames.models.prices import Pricer, find_pricer
 from hames.models.provider import Completion, Dialect, ProviderClient, Request, first_dialect
+from hames.models.quirks import has_open_part
 from hames.models.tokens import estimate, estimate_request
 from hames.slots import FairSlots
 
@@ -50,7 +52,12 @@ class ModelEndpoint:
             self._priced = True
 
     def dialect(self, schema: JsonObject | None) -> Dialect:
-        return self._dialects.get(encode(schema), self._first_dialect) if self._dialects else self._first_dialect
+        first = self._first_dialect
+        if self._dialects and (known := self._dialects.get(encode(schema))):
+            return known
+        if "closed_outputs" in first.quirks and first.output_mode == "schema" and has_open_part(schema):
+            return replace(first, output_mode="prompt")
+        return first
 
     def remember(self, schema: JsonObject | None, dialect: Dialect) -> None:
         if dialect is not self._first_dialect and len(self._dialects) < MAX_DIALECTS:
@@ -61,6 +68,13 @@ class ModelEndpoint:
 
     def expected_output(self, max_tokens: int | None) -> int:
         return max_tokens or self._usual_output_tokens or FIRST_OUTPUT_GUESS
+
+    def highest_cost(self, input_tokens: int, output_tokens: int) -> float | None:
+        """The dollars for a call that reads nothing from the cache, and writes all that it may."""
+        if self.pricer is None:
+            return None
+        may_write = "explicit_cache" in self._first_dialect.quirks and self.spec.cache is not False
+        return max(self.pricer(input_tokens, output_tokens, 0, written) for written in {0, input_tokens * may_write})
 
     def learn(self, estimated: int, usage: Usage) -> None:
         # The correction is capped, so that one unusual prompt cannot make all later prompts look huge.
@@ -75,11 +89,11 @@ class ModelEndpoint:
         if tokens_out is None:
             written = estimate(completion.text) + sum(estimate(call.arguments) for call in completion.calls)
             tokens_out = min(written, request.max_tokens or written)
-        usd = completion.usd
+        usd, cached = completion.usd, min(completion.cached_tokens, tokens_in)
+        written = min(completion.cache_write_tokens, tokens_in - cached)
         if self.pricer and (usd is None or self.spec.price):
-            cached = min(completion.cached_tokens, tokens_in)
-            usd = self.pricer(tokens_in, tokens_out, cached, completion.cache_write_tokens)
-        return Usage(tokens_in, tokens_out, usd)
+            usd = self.pricer(tokens_in, tokens_out, cached, written)
+        return Usage(tokens_in, tokens_out, usd, cached, written, min(completion.reasoning_tokens, tokens_out))
 
     def masked(self, error: ModelError) -> ModelError:
         error.message = self.secrets.redact(error.message)

@@ -53,6 +53,7 @@ _MESSAGE_PATTERNS = {
     ),
     "out_of_quota": re.compile(r"credit balance|insufficient (balance|credits|funds)", re.IGNORECASE),
 }
+NEEDS_RESPONSES = 'set provider = "openai-responses" in its entry'
 _HINTS = {
     "bad_key": "check its api_key",
     "model_not_found": "check its model and base_url",
@@ -70,11 +71,21 @@ def refusal(status: int | None, body: Json, headers: Mapping[str, str] | None = 
     """Build the error for a refused request. `status` is None if the error came inside a stream or a 200 reply."""
     error = _error_object(body)
     text = shorten(" ".join(str(error.get("message") or error.get("detail") or body).split()), MAX_QUOTED_CHARS)
+    if "v1/responses" in text:  # OpenAI serves some models, and tools with reasoning, only there.
+        text += f" ({NEEDS_RESPONSES})"
     status = status or next((error[key] for key in ("status_code", "code") if _is_status(error.get(key))), None)
     message = f"HTTP {status}: {text}".removesuffix(": ") if status else text
     found = failure(_kind(status or 500, error, text), message, _requested_pause_s(headers or {}, error, now))
     found.details = {"status": status} if status else {}
     return found
+
+
+def input_was_cut(counted: int) -> ModelError:
+    message = (
+        f"the server read only {counted:,} tokens of a longer prompt, and dropped the rest. Enlarge its window "
+        "(OLLAMA_CONTEXT_LENGTH on Ollama), and give the entry that context_window"
+    )
+    return ModelError(message, code="context_overflow")
 
 
 def invisible_characters(texts: Iterable[str]) -> list[str]:
@@ -93,7 +104,19 @@ def _error_object(body: Json) -> JsonObject:
     if not isinstance(parsed, dict):
         return {}
     error = parsed.get("error") or parsed
-    return error if isinstance(error, dict) else parsed | {"message": parsed.get("message") or error}
+    if not isinstance(error, dict):
+        return parsed | {"message": parsed.get("message") or error}
+    return _with_upstream_cause(error)
+
+
+def _with_upstream_cause(error: JsonObject) -> JsonObject:
+    """OpenRouter says only that a provider failed, and has that provider's own error under `metadata.raw`."""
+    metadata = error.get("metadata")
+    if not (isinstance(metadata, dict) and (raw := metadata.get("raw"))):
+        return error
+    cause = _error_object(raw)
+    message = f"{error.get('message')} ({metadata.get('provider_name', 'upstream')}): {cause.get('message') or raw}"
+    return cause | {"message": message, "status_code": error.get("code")}
 
 
 def _kind(status: int, error: JsonObject, text: str) -> str:

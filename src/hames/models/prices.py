@@ -21,6 +21,7 @@ from hames.errors import Problem
 Pricer: TypeAlias = Callable[[int, int, int, int], float]  # Takes input, output, cached and cache-write tokens.
 Program: TypeAlias = AgentSpec | WorkflowSpec
 
+CLAUDE_CACHE_WRITE_FACTOR = 1.25
 _PROVIDER_IDS = {"anthropic": "anthropic", "google": "google", "bedrock": "aws"}
 _VENDOR_MODEL = re.compile(r"gpt-\d|o\d|chatgpt|claude|gemini|grok|deepseek-(chat|reasoner)", re.IGNORECASE)
 _PRIVATE_HOST = re.compile(r"[\d.]+|.*:.*|[^.]+|.*\.(local|internal)")
@@ -28,7 +29,10 @@ _PRIVATE_HOST = re.compile(r"[\d.]+|.*:.*|[^.]+|.*\.(local|internal)")
 
 async def find_pricer(spec: ModelSpec) -> Pricer | None:
     if spec.price:
-        return functools.partial(_cost_by_entry, spec.price)
+        price = spec.price
+        if price.cache_write is None and (spec.provider == "anthropic" or "claude" in spec.model.lower()):
+            price = price.model_copy(update={"cache_write": price.input * CLAUDE_CACHE_WRITE_FACTOR})
+        return functools.partial(_cost_by_entry, price)
     if spec.provider == "local":
         return functools.partial(_cost_by_entry, Price(input=0, output=0))
     # Vendor prices do not apply to a self-hosted open model, and the price list takes a second to load.
@@ -49,9 +53,12 @@ def _has_price_list() -> bool:
     return importlib.util.find_spec("genai_prices") is not None
 
 
-def _cost_by_entry(price: Price, input_tokens: int, output_tokens: int, cached_tokens: int, _: int) -> float:
+def _cost_by_entry(
+    price: Price, input_tokens: int, output_tokens: int, cached_tokens: int, written_tokens: int
+) -> float:
+    surcharge = 0.0 if price.cache_write is None else (price.cache_write - price.input) * written_tokens
     discount = 0.0 if price.cached_input is None else (price.input - price.cached_input) * cached_tokens
-    return (price.input * input_tokens - discount + price.output * output_tokens) / 1e6
+    return (price.input * input_tokens - discount + surcharge + price.output * output_tokens) / 1e6
 
 
 def _pricer_from_list(spec: ModelSpec) -> Pricer | None:

@@ -1,16 +1,18 @@
 """The provider interface: one request, its completion, and the dialects in which a request can be sent."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from hames.definitions.models import ModelSpec, OutputMode
 from hames.errors import ModelError
 from hames.journal.values import File, Json, JsonObject
+from hames.models.failures import NEEDS_RESPONSES
 from hames.models.live import LiveOutput
 from hames.models.messages import Message
 from hames.models.messages import ToolDefinition as Tool  # The released signature of `Request` has this name.
+from hames.models.quirks import Quirk, quirks_of, quirks_shown_by
 
 CONNECT_TIMEOUT_S = 10
 MAX_REPLY_BYTES = 8 * 1024 * 1024
@@ -31,6 +33,7 @@ class Dialect:
     streams: bool = True
     stream_options: bool = True
     max_tokens_field: str = "max_tokens"
+    quirks: frozenset[Quirk] = frozenset()
 
 
 @dataclass(slots=True)
@@ -51,6 +54,7 @@ class Request:
     status: int | None = None
     raw_reply: str | None = None
     ignored_stream: bool = False  # Set if the server ignored `stream` and the provider cannot read its reply.
+    on_traffic: Callable[[], None] | None = None  # It is called whenever bytes of a stream arrive.
 
     @property
     def prompt(self) -> str:
@@ -65,17 +69,29 @@ class RawCall:
     arguments: Json  # Usually JSON text.
 
 
+class Unusable(NamedTuple):
+    """Why a reply is no answer. The model is shown `problem`, and the call fails with `code` if it does no better."""
+
+    code: str
+    problem: str
+
+
 @dataclass(slots=True)
 class Completion:
     text: str
     calls: list[RawCall] = field(default_factory=list)
-    stop_reason: str = "stop"  # "stop", "length" or "content_filter".
+    stop_reason: str = "stop"  # "stop", "length", "content_filter", "paused", or "tool_calls" though it has none.
     private: JsonObject | None = None
     input_tokens: int | None = None  # Includes cached tokens.
     output_tokens: int | None = None  # Includes reasoning tokens.
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     usd: float | None = None  # Set only if the provider reports a cost.
+    reasoning_tokens: int = 0
+    mended: list[str] = field(default_factory=list)  # What Hames changed in the reply, for the record.
+    was_rewritten: bool = False  # The text is not what a stream of this reply showed.
+    unusable: Unusable | None = None
+    input_was_cut: bool = False  # The usage shows that the server dropped a part of the prompt.
 
 
 class ProviderClient(Protocol):
@@ -91,7 +107,7 @@ class ProviderClient(Protocol):
 def first_dialect(spec: ModelSpec) -> Dialect:
     native_tools = spec.tool_calls == "native" if spec.tool_calls else spec.provider != "local"
     field = "max_completion_tokens" if spec.base_url is None and spec.provider == "openai" else "max_tokens"
-    return Dialect(spec.output_mode, native_tools, max_tokens_field=field)
+    return Dialect(spec.output_mode, native_tools, max_tokens_field=field, quirks=quirks_of(spec))
 
 
 def step_down(request: Request, error: ModelError) -> Dialect | None:
@@ -101,13 +117,15 @@ def step_down(request: Request, error: ModelError) -> Dialect | None:
         return replace(dialect, streams=False)
     if error.code != "bad_request" and error.details.get("status") != 500:
         return None
+    if learned := quirks_shown_by(message) - dialect.quirks:
+        return replace(dialect, quirks=dialect.quirks | learned)
     if request.max_tokens and dialect.max_tokens_field == "max_tokens" and "max_completion_tokens" in message:
         return replace(dialect, max_tokens_field="max_completion_tokens")
-    if request.live and dialect.stream_options and "stream_options" in message:
+    if (request.live or "streams_only" in dialect.quirks) and dialect.stream_options and "stream_options" in message:
         return replace(dialect, stream_options=False)
     if request.live and error.code == "bad_request" and _ABOUT_STREAMS.search(message.replace("upstream", "")):
         return replace(dialect, streams=False)
-    if request.tools and _ABOUT_TOOLS.search(message):
+    if request.tools and _ABOUT_TOOLS.search(message) and NEEDS_RESPONSES not in message:
         return replace(dialect, native_tools=False)
     if request.output_schema is not None and _ABOUT_FORMAT.search(message):
         return replace(dialect, output_mode="json" if dialect.output_mode == "schema" else "prompt")

@@ -32,6 +32,7 @@ class CallRecord:
             "request": body,
             "status": request.status,
             "raw_reply": raw,
+            "quirks": sorted(request.dialect.quirks) or None,
             "took": round(took_s, 6),
             "waited": round(waited_s, 3) or None,
         }
@@ -55,6 +56,10 @@ class CallRecord:
         self.note(stop_reason=completion.stop_reason, usage=usage.to_json())
         if completion.input_tokens != usage.input_tokens or completion.output_tokens != usage.output_tokens:
             self.note(usage_estimated=True)
+
+    def note_mended(self, completion: Completion) -> None:
+        if completion.mended:
+            self.note(mended=list(completion.mended))
 
     def _move_lists(self, attempt: JsonObject) -> None:
         sent = self._detail.setdefault("sent", [])

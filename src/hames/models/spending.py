@@ -67,13 +67,13 @@ def _cut_off_error(budget: Budget, endpoint: ModelEndpoint, input_tokens: int, m
 
 
 def _longest_output(endpoint: ModelEndpoint, input_tokens: int) -> int:
-    return min(DEFAULT_MAX_TOKENS, endpoint.spec.window - input_tokens)
+    return min(DEFAULT_MAX_TOKENS + endpoint.spec.thinking_tokens, endpoint.spec.window - input_tokens)
 
 
 def _affordable_output(budget: Budget, endpoint: ModelEndpoint, input_tokens: int) -> int:
     most = min(_longest_output(endpoint, input_tokens), budget.left("tokens") - input_tokens)
     if endpoint.pricer and (usd_per_token := endpoint.pricer(0, 1000, 0, 0) / 1000) > 0:
-        most = min(most, (budget.left("usd") - endpoint.pricer(input_tokens, 0, 0, 0)) / usd_per_token - 1)
+        most = min(most, (budget.left("usd") - (endpoint.highest_cost(input_tokens, 0) or 0)) / usd_per_token - 1)
     return max(int(most), MIN_OUTPUT_TOKENS)
 
 
@@ -86,8 +86,7 @@ def _worst_case(budget: Budget, endpoint: ModelEndpoint, request: Request) -> Us
 
 
 def priced(endpoint: ModelEndpoint, input_tokens: int, output_tokens: int) -> Usage:
-    usd = endpoint.pricer(input_tokens, output_tokens, 0, 0) if endpoint.pricer else None
-    return Usage(input_tokens, output_tokens, usd)
+    return Usage(input_tokens, output_tokens, endpoint.highest_cost(input_tokens, output_tokens))
 
 
 def _fits(budget: Budget, usage: Usage) -> bool:

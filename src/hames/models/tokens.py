@@ -14,6 +14,7 @@ from hames.kernel.scope import Scope
 
 MESSAGE_TOKENS = 5  # The tokens of a role and its delimiters.
 FILE_TOKENS = 1600  # Roughly the most that providers count for an image.
+MAX_SCHEMA_TOKENS = 4000  # For one tool. A larger schema is offered with fewer levels, and still checked in full.
 SUMMARY_INSTRUCTIONS = (
     "Summarize this part of a longer text. Keep its names, numbers, dates and conclusions. "
     "Reply with the summary alone."
@@ -49,8 +50,19 @@ def estimate_message(message: JsonObject) -> int:
     return tokens + estimate(message["tool_calls"]) if "tool_calls" in message else tokens
 
 
+def estimate_tool(tool: JsonObject) -> int:
+    tokens = estimate(tool)
+    return (
+        tokens if tokens <= MAX_SCHEMA_TOKENS else tokens - max(estimate(tool["input_schema"]) - MAX_SCHEMA_TOKENS, 0)
+    )
+
+
+def estimate_tools(tools: list[JsonObject]) -> int:
+    return estimate(tools) - sum(estimate(tool) - estimate_tool(tool) for tool in tools)
+
+
 def estimate_request(messages: Iterable[JsonObject], tools: Iterable[JsonObject] = ()) -> int:
-    return sum(map(estimate_message, messages)) + sum(map(estimate, tools))
+    return sum(map(estimate_message, messages)) + sum(map(estimate_tool, tools))
 
 
 def fitting_chars(text: str, tokens: int) -> int:

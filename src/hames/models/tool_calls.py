@@ -1,20 +1,32 @@
 """Converts tool definitions to the form that providers accept, and normalizes the tool calls in their replies."""
 
+import contextlib
+import functools
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 from urllib.parse import unquote
 
-from hames.journal.values import Json, JsonObject
+from hames.definitions.schema.decoding import alternatives, decode_mistyped, map_subschemas, resolve
+from hames.journal.secrets import shorten
+from hames.journal.values import Json, JsonObject, decode, encode
 from hames.models.messages import Message, ToolDefinition
 from hames.models.outputs import candidates, is_balanced, strict_json
 from hames.models.provider import Completion, RawCall
+from hames.models.quirks import Quirk
+from hames.models.tokens import MAX_SCHEMA_TOKENS, estimate
 
 MAX_NAME_CHARS = 64
 MAX_INLINED_REFERENCES = 200
+# How many levels to keep, and whether to shorten descriptions, in the order that they are tried.
+_OUTLINES = ((6, False), (4, False), (3, False), (3, True), (2, True), (1, True))
+_BRIEF_CHARS = 80
 ID_CHARS = 9  # Mistral accepts no other length.
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+_PLAIN_PROPERTY = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_COMBINERS = ("allOf", "anyOf", "oneOf")
 _DEFINITIONS = ("$defs", "definitions")
 
 
@@ -27,10 +39,124 @@ def wire_name(name: str) -> str:
     return f"{_UNSAFE.sub('_', plain)[: MAX_NAME_CHARS - 9]}_{digest}"
 
 
-def wire_schema(schema: JsonObject) -> JsonObject:
-    """Return a tool's input schema in the form that most servers accept."""
-    whole = {key: value for key, value in inline_references(schema).items() if key != "$schema"}
-    return {"type": "object", "properties": {}} | whole
+def wire_schema(schema: JsonObject, quirks: Collection[Quirk] = ()) -> JsonObject:
+    """Return a tool's input schema in the form that most servers accept, or that one with these quirks does."""
+    whole = inline_references(schema)
+    if len(encode(whole)) > MAX_SCHEMA_TOKENS and estimate(whole) > MAX_SCHEMA_TOKENS:
+        whole = _outlined(encode(schema))
+    whole = {"type": "object", "properties": {}} | {key: value for key, value in whole.items() if key != "$schema"}
+    if "plain_tool_roots" in quirks and any(key in whole for key in (*_COMBINERS, "$ref", "not")):
+        whole = _with_plain_root(whole)
+    return _with_plain_names(whole) if "plain_property_names" in quirks else whole
+
+
+@functools.lru_cache(maxsize=256)
+def _outlined(encoded: bytes) -> JsonObject:
+    """A schema with as many of its levels as fit in `MAX_SCHEMA_TOKENS`."""
+    schema = decode(encoded)
+    for depth, brief in _OUTLINES:
+        with contextlib.suppress(OverflowError):
+            cut: JsonObject = _Outliner(schema, brief).outline(schema, depth)
+            if estimate(cut) <= MAX_SCHEMA_TOKENS:
+                return cut
+    # Even its top level is too wide. The required properties come first, and then as many others as fit.
+    parts = list(alternatives(schema, schema))
+    required, properties = list(schema.get("required", ())), dict[str, Json]()
+    declared = {name: each for part in parts for name, each in part.get("properties", {}).items()}
+    room = MAX_SCHEMA_TOKENS - estimate(required) - 50
+    for name in sorted(declared, key=lambda name: name not in required):
+        outline = _type_alone(declared[name], schema)
+        if (room := room - estimate({name: outline})) > 0:
+            properties[name] = outline
+    return {"type": "object", "properties": properties, "required": required}
+
+
+class _Outliner:
+    """Copies the upper levels of a schema with its references inlined. It gives up once the copy cannot fit."""
+
+    def __init__(self, root: JsonObject, brief: bool) -> None:
+        self._root = root
+        self._brief = brief
+        self._nodes_left = MAX_SCHEMA_TOKENS // 4
+
+    def outline(self, node: Json, depth: int, hops: int = 0) -> Any:
+        if not isinstance(node, dict):
+            return node
+        if (nodes_left := self._nodes_left - 1) < 0:
+            raise OverflowError
+        self._nodes_left = nodes_left
+        if hops > 10:  # References and combiners can form a cycle that never reaches a property.
+            return {}
+        if isinstance(node.get("$ref"), str):
+            target = resolve(self._root, node["$ref"])
+            rest = {key: value for key, value in node.items() if key != "$ref"}
+            return self.outline((target if isinstance(target, dict) else {}) | rest, depth, hops + 1)
+        left_out = {*_DEFINITIONS, *(() if depth else ("properties", "required", "additionalProperties", *_COMBINERS))}
+        kept = {key: value for key, value in node.items() if key not in left_out}
+        if self._brief and isinstance(kept.get("description"), str):
+            kept["description"] = shorten(kept["description"], _BRIEF_CHARS)
+        deeper = map_subschemas(kept, lambda each: self.outline(each, depth, hops + 1), skipping="properties")
+        if "properties" in kept:
+            deeper["properties"] = {name: self.outline(each, depth - 1) for name, each in kept["properties"].items()}
+        return deeper if depth else _type_alone(node, self._root) | deeper
+
+
+def _type_alone(schema: Json, root: JsonObject) -> JsonObject:
+    kinds = {str(part["type"]): part["type"] for part in alternatives(schema, root) if "type" in part}
+    return {"type": kinds.popitem()[1]} if len(kinds) == 1 else {}
+
+
+def _with_plain_root(schema: JsonObject) -> JsonObject:
+    """Offer the properties of all branches. The call's arguments are still checked against the real schema."""
+    forms: dict[str, list[Json]] = {}
+    for part in alternatives(schema, schema):
+        for name, each in part.get("properties", {}).items():
+            forms[name] = [*(known for known in forms.get(name, ()) if known != each), each]
+    plain = {key: value for key, value in schema.items() if key not in (*_COMBINERS, "$ref", "not")}
+    plain["properties"] = {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in forms.items()}
+    always = [schema, resolve(schema, schema.get("$ref", "")), *schema.get("allOf", ())]
+    required = [name for part in always if isinstance(part, dict) for name in part.get("required", ())]
+    plain |= {"type": "object", "required": list(dict.fromkeys(required))}
+    branches = [*schema.get("oneOf", ()), *schema.get("anyOf", ())]
+    if needs := [", ".join(each["required"]) for each in branches if isinstance(each, dict) and each.get("required")]:
+        plain["description"] = f"{plain.get('description', '')} Give one of these sets: {'; '.join(needs)}.".strip()
+    return plain
+
+
+def _with_plain_names(schema: Json) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    renamed = map_subschemas(schema, _with_plain_names)
+    if "properties" in renamed:
+        renamed["properties"] = {plain_property(name): each for name, each in renamed["properties"].items()}
+    return renamed | {"required": list(map(plain_property, renamed["required"]))} if "required" in renamed else renamed
+
+
+def plain_property(name: str) -> str:
+    """`DateSent<` and `DateSent>` must stay apart, so a changed name ends in a hash of the real one."""
+    return name if _PLAIN_PROPERTY.fullmatch(name) else wire_name(name.replace("<", "_lt").replace(">", "_gt") + "?")
+
+
+def property_aliases(tools: Sequence[ToolDefinition]) -> dict[str, str]:
+    """For each property name that `plain_property` changes, the name that is sent."""
+    aliases: dict[str, str] = {}
+
+    def collect(schema: Json) -> None:
+        if isinstance(schema, dict):
+            names = schema.get("properties", ())
+            aliases.update({name: plain_property(name) for name in names if not _PLAIN_PROPERTY.fullmatch(name)})
+            map_subschemas(schema, collect)
+
+    for tool in tools:
+        collect(tool["input_schema"])
+    return aliases
+
+
+def with_keys(value: Json, names: Mapping[str, str]) -> Json:
+    """A copy of a call's arguments with some keys renamed, at any depth."""
+    if isinstance(value, dict) and names:
+        return {names.get(key, key): with_keys(item, names) for key, item in value.items()}
+    return [with_keys(item, names) for item in value] if isinstance(value, list) and names else value
 
 
 def inline_references(schema: JsonObject) -> JsonObject:
@@ -67,7 +193,7 @@ def _target(schema: Json, reference: str) -> Json:
 def settle_calls(
     completion: Completion, tools: Sequence[ToolDefinition], history: Sequence[Message], new_id: Callable[[], str]
 ) -> list[JsonObject]:
-    """Give each call its tool's real name, a unique id, and either complete arguments or an error."""
+    """Give each call its tool's real name, a unique id, and either complete, decoded arguments or an error."""
     names = {wire_name(tool["name"]): tool["name"] for tool in tools} | {tool["name"]: tool["name"] for tool in tools}
     taken = {call["id"] for message in history for call in message.get("tool_calls", ())}
     settled = []
@@ -75,7 +201,12 @@ def settle_calls(
         call_id = call.id if call.id and call.id not in taken else new_id()[:ID_CHARS]
         taken.add(call_id)
         cut_off = completion.stop_reason == "length" and call is completion.calls[-1]
-        settled.append({"id": call_id, "name": names.get(call.name, call.name), **_arguments(call, cut_off)})
+        made = {"id": call_id, "name": names.get(call.name, call.name), **_arguments(call, cut_off)}
+        if "error" not in made and (tool := next((each for each in tools if each["name"] == made["name"]), None)):
+            real_names = {sent: real for real, sent in property_aliases([tool]).items()}
+            made["args"], notes = decode_mistyped(tool["input_schema"], with_keys(made["args"], real_names))
+            completion.mended += [f"{made['name']}.{note}" for note in notes]
+        settled.append(made)
     return settled
 
 

@@ -1,14 +1,17 @@
 """The provider for Anthropic, Gemini, OpenAI Responses and Bedrock, built on pydantic-ai's direct API."""
 
 import asyncio
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
-from hames.clock import Clock
+from hames.clock import Clock, Timer
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
 from hames.extras import needs_extra
 from hames.journal.secrets import shorten
+from hames.journal.values import JsonObject
 from hames.models.failures import MAX_QUOTED_CHARS, failure, refusal
 from hames.models.live import LiveOutput
 from hames.models.outputs import json_text
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     from pydantic_ai.settings import ModelSettings
 
 CLAUDE_MAX_TOKENS = 16_384  # Anthropic requires a limit, and requires streaming if it is much higher.
+MIN_THINKING_TOKENS = 1024
 
 
 class Adapter:
@@ -44,7 +48,8 @@ class Adapter:
 
         token = current_request.set(request)
         try:
-            return to_completion(await self._exchange(request))
+            with _room_for_a_thread() if self._spec.provider == "bedrock" else contextlib.nullcontext():
+                return to_completion(await self._exchange(request), request)
         except ModelError:
             raise
         except Exception as error:  # Each SDK raises its own errors for a reply that it cannot read.
@@ -84,40 +89,51 @@ class Adapter:
             return await direct.model_request(**arguments)
         async with direct.model_request_stream(**arguments) as stream:
             try:
-                await self._follow(stream, request.live)
+                await self._follow(stream, request, request.live)
             finally:
                 response = stream.get()
                 request.raw_reply = request.raw_reply or json_text(dump(response))
-        has_ended = response.finish_reason or (response.provider_details or {}).get("finish_reason")
+        has_ended = (
+            response.finish_reason
+            or response.state == "suspended"
+            or (response.provider_details or {}).get("finish_reason")
+        )
         if not (has_ended or self._is_given):  # A user's own model need not say why it stopped.
             raise failure("stream_broken", "the stream ended before the reply did")
         return response
 
-    async def _follow(self, stream: "StreamedResponse", live: LiveOutput) -> None:
+    async def _follow(self, stream: "StreamedResponse", request: Request, live: LiveOutput) -> None:
         from hames.models.providers.adapter_messages import show
 
-        events, names, stall_s = aiter(stream), dict[int, str](), None
-        while True:
-            try:
-                async with self._clock.timeout(stall_s):
-                    event = await anext(events, None)
-            except TimeoutError:
-                raise failure("stream_stalled", f"the stream was silent for {self._spec.stall_timeout:g} s") from None
-            if event is None:
-                return
-            show(event, live, names)
-            stall_s = self._spec.stall_timeout
+        names, stall_s = dict[int, str](), self._spec.stall_timeout
+        try:
+            async with asyncio.timeout(None) as limit:
+                with contextlib.closing(_StallWatch(self._clock, stall_s, limit)) as watch:
+                    request.on_traffic = watch.note_traffic
+                    async for event in stream:
+                        watch.restart()
+                        show(event, live, names)
+        except TimeoutError:
+            raise failure("stream_stalled", f"the stream was silent for {stall_s:g} s") from None
 
     def _settings(self, request: Request) -> "ModelSettings":
-        spec = self._spec
-        is_claude = spec.provider == "anthropic" or (spec.provider == "bedrock" and "claude" in spec.model)
+        spec, quirks = self._spec, request.dialect.quirks
+        default_max_tokens = CLAUDE_MAX_TOKENS + spec.thinking_tokens if "max_tokens_required" in quirks else None
+        max_tokens = request.max_tokens or default_max_tokens
+        extra = _with_thinking_within(max_tokens, spec)
+        thinks = isinstance(extra.get("thinking"), dict) and extra["thinking"].get("type") in ("enabled", "adaptive")
         extra_key = "bedrock_additional_model_requests_fields" if spec.provider == "bedrock" else "extra_body"
         settings = {
-            "max_tokens": request.max_tokens or (CLAUDE_MAX_TOKENS if is_claude else None),
-            "temperature": request.temperature,
+            "max_tokens": max_tokens,
+            # Claude refuses any other temperature than its default while it thinks.
+            "temperature": None if thinks or "fixed_temperature" in quirks else request.temperature,
             "extra_headers": spec.headers | {"X-Request-Id": request.id},
-            extra_key: spec.extra_body or None,
+            extra_key: extra or None,
         }
+        is_conversation = bool(request.tools) or len(request.messages) > 2
+        if "explicit_cache" in quirks and (is_conversation if spec.cache is None else spec.cache):
+            parts = ("tool_definitions", "instructions", "messages")
+            settings |= {f"{spec.provider}_cache_{part}": True for part in parts}
         return cast("ModelSettings", {name: value for name, value in settings.items() if value is not None})
 
     def _failure(self, error: Exception, request: Request) -> ModelError:
@@ -137,3 +153,50 @@ class Adapter:
             return refusal(None, error.body or error.message)
         code = "bad_request" if request.body is None else "stream_broken" if request.live else "bad_reply"
         return failure(code, shorten(f"{type(error).__name__}: {error}", MAX_QUOTED_CHARS))
+
+
+class _StallWatch:
+    """Trips `limit` when a stream has been silent for too long. A model may be slow to start, so it starts idle."""
+
+    def __init__(self, clock: Clock, stall_s: float, limit: asyncio.Timeout) -> None:
+        self._clock = clock
+        self._stall_s = stall_s
+        self._limit = limit
+        self._timer: Timer | None = None
+
+    def restart(self) -> None:
+        self.close()
+        self._timer = self._clock.call_later(self._stall_s, lambda: self._limit.reschedule(0))
+
+    def note_traffic(self) -> None:
+        """Bytes count even if they make no event, since Claude sends only pings while it thinks."""
+        if self._timer:
+            self.restart()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+
+def _with_thinking_within(max_tokens: int | None, spec: ModelSpec) -> JsonObject:
+    """Claude's thinking budget must be below `max_tokens`. It is cut to fit, or left out if too little is left."""
+    if max_tokens is None or spec.thinking_tokens < max_tokens:
+        return spec.extra_body
+    if max_tokens <= MIN_THINKING_TOKENS * 1.25:
+        return {name: value for name, value in spec.extra_body.items() if name != "thinking"}
+    budget = max(max_tokens // 2, MIN_THINKING_TOKENS)
+    return spec.extra_body | {"thinking": spec.extra_body["thinking"] | {"budget_tokens": budget}}
+
+
+@contextlib.contextmanager
+def _room_for_a_thread() -> Iterator[None]:
+    """boto3 blocks, so each call takes a thread from anyio's pool of 40. The application may need those itself."""
+    from anyio.to_thread import current_default_thread_limiter
+
+    limiter = current_default_thread_limiter()
+    limiter.total_tokens += 1
+    try:
+        yield
+    finally:
+        limiter.total_tokens -= 1

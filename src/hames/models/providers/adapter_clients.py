@@ -3,6 +3,7 @@
 import contextvars
 import json
 import os
+from collections.abc import AsyncIterator
 from typing import Any
 
 import httpx2
@@ -12,6 +13,7 @@ from hames.definitions.models import ModelSpec
 from hames.models.failures import failure
 from hames.models.provider import CONNECT_TIMEOUT_S, Request
 
+BEDROCK_CONNECTIONS = 256  # How many are kept for reuse. More are opened as needed.
 UNLIMITED_S = 86_400  # Effectively no limit, so that the call's own timeout applies.
 
 current_request: contextvars.ContextVar[Request] = contextvars.ContextVar("model_request")
@@ -103,6 +105,7 @@ def _bedrock(spec: ModelSpec) -> Model:
         retries={"total_max_attempts": 1},
         connect_timeout=CONNECT_TIMEOUT_S,
         read_timeout=spec.timeout,
+        max_pool_connections=BEDROCK_CONNECTIONS,
         signature_version=UNSIGNED if spec.api_key else None,
     )
     try:
@@ -130,3 +133,20 @@ async def _note_response(response: httpx2.Response) -> None:
     if response.is_error or "json" in response.headers.get("Content-Type", ""):
         request.raw_reply = (await response.aread()).decode("utf-8", "replace")
         request.ignored_stream = response.is_success and request.live is not None
+    elif isinstance(response.stream, httpx2.AsyncByteStream):
+        response.stream = _WatchedStream(response.stream, request)
+
+
+class _WatchedStream(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream, request: Request) -> None:
+        self._stream = stream
+        self._request = request
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._stream:
+            if self._request.on_traffic:
+                self._request.on_traffic()
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()

@@ -11,20 +11,25 @@ from pydantic_ai.tools import ToolDefinition
 from hames.journal.values import File, JsonObject
 from hames.models.failures import failure
 from hames.models.live import LiveOutput
+from hames.models.mending import MALFORMED_CALL
 from hames.models.messages import Message
 from hames.models.outputs import json_text
 from hames.models.provider import Completion, RawCall, Request
-from hames.models.tool_calls import wire_name, wire_schema
+from hames.models.quirks import adapt_history
+from hames.models.tool_calls import property_aliases, wire_name, wire_schema, with_keys
 
 _RESPONSE = TypeAdapter(ai.ModelResponse)
 _PRIVATE_FIELDS = {"parts", "model_name", "provider_name", "provider_url", "provider_response_id", "canonical_system"}
+_BAD_CALLS = ("malformed", "unexpected_tool_call", "too_many_tool_calls")  # In Gemini's and Bedrock's stop reasons.
 
 
 def to_messages(request: Request) -> list[ai.ModelMessage]:
     converted: list[ai.ModelMessage] = []
-    for message in request.messages:
+    quirks = request.dialect.quirks
+    aliases = property_aliases(request.tools) if "plain_property_names" in quirks else {}
+    for message in adapt_history(request.messages, quirks, has_tools=bool(request.tools)):
         if message["role"] == "assistant":
-            converted.append(_response(message))
+            converted.append(_response(message, aliases))
         elif converted and isinstance(last := converted[-1], ai.ModelRequest):
             last.parts = [*last.parts, _request_part(message, request.files)]
         else:
@@ -42,13 +47,16 @@ def _request_part(message: Message, files: Mapping[str, File]) -> ai.ModelReques
     return ai.UserPromptPart([*contents, message["content"]] if contents else message["content"])
 
 
-def _response(message: Message) -> ai.ModelResponse:
+def _response(message: Message, aliases: Mapping[str, str]) -> ai.ModelResponse:
     calls = [
-        ai.ToolCallPart(wire_name(call["name"]), call["args"], call["id"]) for call in message.get("tool_calls", ())
+        ai.ToolCallPart(wire_name(call["name"]), with_keys(call["args"], aliases), call["id"])
+        for call in message.get("tool_calls", ())
     ]
     if "private" not in message:
         return ai.ModelResponse([ai.TextPart(message["content"]), *calls] if message["content"] else calls)
     response = _RESPONSE.validate_json(json_text(message["private"]["response"]))
+    if calls and not response.tool_calls:  # They came as text, which the real calls replace.
+        response.parts = [*(part for part in response.parts if not isinstance(part, ai.TextPart)), *calls]
     settled = iter(calls)
     for part in response.parts:
         if isinstance(part, ai.ToolCallPart):
@@ -63,7 +71,7 @@ def to_parameters(request: Request) -> ModelRequestParameters:
         ToolDefinition(
             name=wire_name(tool["name"]),
             description=tool["description"],
-            parameters_json_schema=wire_schema(tool["input_schema"]),
+            parameters_json_schema=wire_schema(tool["input_schema"], request.dialect.quirks),
             strict=False,
         )
         for tool in request.tools
@@ -79,8 +87,13 @@ def dump(response: ai.ModelResponse) -> JsonObject:
     return dumped
 
 
-def to_completion(response: ai.ModelResponse) -> Completion:
-    if response.finish_reason == "error":
+def to_completion(response: ai.ModelResponse, request: Request) -> Completion:
+    """If the request went on with a paused reply, the completion holds all of that reply, and the new usage."""
+    if is_continued := request.messages[-1]["role"] == "assistant" and "private" in request.messages[-1]:
+        response.parts = [*_response(request.messages[-1], {}).parts, *response.parts]
+    reason = str((response.provider_details or {}).get("finish_reason")).lower()
+    is_malformed = reason.startswith(_BAD_CALLS)
+    if response.finish_reason == "error" and not is_malformed:
         raise failure("overloaded", f"the provider gave up in the middle of its reply: {response.provider_details}")
     if not (response.parts or response.finish_reason or response.usage.input_tokens):
         raise failure("bad_reply", "the reply holds no message")
@@ -93,8 +106,18 @@ def to_completion(response: ai.ModelResponse) -> Completion:
         output_tokens=usage.output_tokens,
         cached_tokens=usage.cache_read_tokens,
         cache_write_tokens=usage.cache_write_tokens,
+        reasoning_tokens=usage.output_reasoning_tokens,
     )
-    if not all(map(_is_plain, response.parts)):
+    if is_malformed:
+        completion.calls, completion.unusable = [], MALFORMED_CALL
+    elif response.state == "suspended" and not completion.calls:
+        completion.stop_reason = "paused"
+    elif finish == "tool_call" and not completion.calls:
+        completion.stop_reason = "tool_calls"
+    if is_continued:
+        completion.was_rewritten = True
+        completion.mended.append("the reply was paused, and went on in another request")
+    if completion.stop_reason == "paused" or not all(map(_is_plain, response.parts)):
         kept = {key: value for key, value in dump(response).items() if key in _PRIVATE_FIELDS}
         completion.private = {"response": kept}
     return completion

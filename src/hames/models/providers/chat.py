@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import urllib.request
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 
 import aiohttp
 from yarl import URL
@@ -19,10 +19,16 @@ from hames.models.messages import Message, ToolDefinition
 from hames.models.outputs import json_text
 from hames.models.provider import CONNECT_TIMEOUT_S, MAX_REPLY_BYTES, MAX_STREAM_BYTES, Completion, Request
 from hames.models.providers.chat_replies import ChatStream, read_reply
+from hames.models.quirks import Quirk, adapt_history
+from hames.models.tokens import estimate_request
 from hames.models.tool_calls import wire_name, wire_schema
 
 OPENAI_URL = "https://api.openai.com/v1"
 CHAT_PATH = "/chat/completions"
+OLLAMA_PORT = 11434
+USUAL_WINDOWS = (2048, 4096, 8192)
+# Gemini documents this stand-in for the signature of a call that it did not write.
+_NO_SIGNATURE = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
 MAX_EXCERPT_CHARS = 200
 MAX_KEPT_BYTES = 4096  # How much to record of a reply that is neither JSON nor an event stream.
 
@@ -57,7 +63,11 @@ class ChatClient:
                 allow_redirects=False,
             ) as response:
                 request.status = response.status
-                return read_reply(await self._receive(response, request))
+                reply = await self._receive(response, request)
+                completion = read_reply(reply)
+                if self._spec.base_url and (counted := completion.input_tokens):
+                    completion.input_was_cut = self._was_cut(request, counted, reply)
+                return completion
         except (aiohttp.ClientError, OSError) as error:
             raise self._transport_failure(error, request) from None
         except MALFORMED:
@@ -67,6 +77,17 @@ class ChatClient:
     async def close(self) -> None:
         if self._session:
             await self._session.close()
+
+    def _was_cut(self, request: Request, counted: int, reply: JsonObject) -> bool:
+        """Ollama drops what exceeds its window without a word. It then counts fewer tokens than the prompt must have.
+
+        Other servers miscount too, so this is believed only of Ollama, or of a count that just fills a usual window.
+        """
+        is_ollama = reply.get("system_fingerprint") == "fp_ollama" or self._url.port == OLLAMA_PORT
+        if not (is_ollama or any(0 <= window - counted <= window // 100 for window in USUAL_WINDOWS)):
+            return False
+        words = sum(len(message["content"].split()) for message in request.messages)
+        return max(words, estimate_request(request.messages) // 4) > max(counted * 1.1, USUAL_WINDOWS[0])
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
@@ -166,14 +187,16 @@ async def read_body(response: aiohttp.ClientResponse, max_bytes: int, already_re
 
 
 def build_body(spec: ModelSpec, request: Request) -> JsonObject:
-    body: JsonObject = {"model": spec.model, "messages": [_message(each, request.files) for each in request.messages]}
+    quirks = request.dialect.quirks
+    messages = adapt_history(request.messages, quirks, has_tools=bool(request.tools))
+    body: JsonObject = {"model": spec.model, "messages": [_message(each, request.files, quirks) for each in messages]}
     if request.tools:
-        body["tools"] = [_tool(tool) for tool in request.tools]
+        body["tools"] = [_tool(tool, quirks) for tool in request.tools]
     if request.output_schema is not None:
         body["response_format"] = _response_format(request.output_schema, request.dialect.output_mode)
-    if request.temperature is not None:
+    if request.temperature is not None and "fixed_temperature" not in quirks:
         body["temperature"] = request.temperature
-    if request.live:
+    if request.live or "streams_only" in quirks:
         body["stream"] = True
         if request.dialect.stream_options:
             body["stream_options"] = {"include_usage": True}
@@ -183,7 +206,7 @@ def build_body(spec: ModelSpec, request: Request) -> JsonObject:
     return body
 
 
-def _message(message: Message, files: Mapping[str, File]) -> JsonObject:
+def _message(message: Message, files: Mapping[str, File], quirks: Collection[Quirk]) -> JsonObject:
     if len(message) == 2:  # Most messages have only a role and content, and need no conversion.
         return message
     wire = {"role": message["role"], "content": message["content"]}
@@ -194,7 +217,8 @@ def _message(message: Message, files: Mapping[str, File]) -> JsonObject:
         wire["content"] = [*file_parts, {"type": "text", "text": wire["content"]}]
     private = message.get("private", {})
     if calls := message.get("tool_calls"):
-        extras = private.get("calls") or [{}] * len(calls)
+        extras = private.get("calls") or [_NO_SIGNATURE if "signature_on_calls" in quirks else {}] * len(calls)
+        wire |= {"reasoning_content": ""} if "reasoning_on_calls" in quirks else {}
         wire["content"] = wire["content"] or None
         wire["tool_calls"] = [_call(call) | extra for call, extra in zip(calls, extras, strict=True)]
     fields: JsonObject = private.get("fields", {})
@@ -213,8 +237,8 @@ def _file(file: File) -> JsonObject:
     return {"type": "file", "file": {"filename": file.name, "file_data": url}}
 
 
-def _tool(tool: ToolDefinition) -> JsonObject:
-    parameters = wire_schema(tool["input_schema"])
+def _tool(tool: ToolDefinition, quirks: Collection[Quirk]) -> JsonObject:
+    parameters = wire_schema(tool["input_schema"], quirks)
     function = {"name": wire_name(tool["name"]), "description": tool["description"], "parameters": parameters}
     return {"type": "function", "function": function}
 

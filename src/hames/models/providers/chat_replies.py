@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from hames.journal.values import Json, JsonObject
 from hames.models.failures import failure, refusal
 from hames.models.live import LiveOutput
+from hames.models.mending import MALFORMED_CALL
 from hames.models.outputs import json_text
 from hames.models.provider import MAX_REPLY_BYTES, Completion, RawCall
 
@@ -20,6 +21,8 @@ _STOP_REASONS = {
     "content_filter": "content_filter",
     "sensitive": "content_filter",
 }
+_CACHE_READS = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens")
+_CACHE_WRITES = ("cache_write_tokens", "cache_creation_input_tokens")
 _ABORTED = ("error", "abort", "insufficient_system_resource", "network_error")
 MAX_EVENT_LINES = 1000
 
@@ -30,6 +33,10 @@ def read_reply(reply: JsonObject) -> Completion:
         raise refusal(None, reply)
     choice = reply["choices"][0]
     finish = str(choice.get("finish_reason")).lower()
+    if "malformed" in f"{finish} {choice.get('native_finish_reason')}".lower():  # Gemini, also through a gateway.
+        malformed = Completion("", unusable=MALFORMED_CALL)
+        _read_usage(malformed, reply.get("usage") or {})
+        return malformed
     if choice.get("error"):
         raise refusal(None, choice)
     if finish in _ABORTED:
@@ -44,6 +51,8 @@ def read_reply(reply: JsonObject) -> Completion:
         _STOP_REASONS.get(finish, "stop"),
         _private(message, calls),
     )
+    if finish in ("tool_calls", "function_call") and not calls:
+        completion.stop_reason = "tool_calls"
     if message.get("refusal"):
         completion.text, completion.stop_reason = str(message["refusal"]), "content_filter"
     if usage := reply.get("usage"):
@@ -78,8 +87,17 @@ def _read_usage(completion: Completion, usage: JsonObject) -> None:
     details = usage.get("prompt_tokens_details") or {}
     completion.input_tokens = _count(usage.get("prompt_tokens"))
     completion.output_tokens = _count(usage.get("completion_tokens"))
-    completion.cached_tokens = _count(details.get("cached_tokens")) or 0
-    completion.cache_write_tokens = _count(details.get("cache_write_tokens")) or 0
+    counts = usage | {name: count for name, count in details.items() if count}
+    completion.cached_tokens = next(filter(None, (_count(counts.get(name)) for name in _CACHE_READS)), 0)
+    completion.cache_write_tokens = next(filter(None, (_count(counts.get(name)) for name in _CACHE_WRITES)), 0)
+    completion.reasoning_tokens = _count((usage.get("completion_tokens_details") or {}).get("reasoning_tokens")) or 0
+    if completion.input_tokens is not None and (total := _count(usage.get("total_tokens"))):
+        # xAI and Gemini bill reasoning as output, but count it only in the total.
+        if (uncounted := total - completion.input_tokens - (completion.output_tokens or 0)) > 0:
+            completion.reasoning_tokens = completion.reasoning_tokens or (uncounted if completion.output_tokens else 0)
+            completion.output_tokens = total - completion.input_tokens
+    elif completion.output_tokens is not None and completion.reasoning_tokens > completion.output_tokens:
+        completion.output_tokens += completion.reasoning_tokens
     if isinstance(cost := usage.get("cost"), int | float) and 0 <= cost < math.inf and not usage.get("is_byok"):
         completion.usd = float(cost)
 
@@ -149,7 +167,7 @@ class ChatStream:
         if event.get("error") or event.get("object") == "error":
             raise refusal(None, event)
         if not self._head:
-            self._head = {name: event[name] for name in ("id", "model") if event.get(name)}
+            self._head = {name: event[name] for name in ("id", "model", "system_fingerprint") if event.get(name)}
         if usage := event.get("usage") or (event.get("x_groq") or {}).get("usage"):
             self._head["usage"] = usage
         for choice in (event.get("choices") or ())[:1]:
