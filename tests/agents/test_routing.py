@@ -73,5 +73,5 @@ async def test_the_right_tool_is_among_the_ten_offered(use_vectors, least):
 
 
 async def test_tools_search_gives_what_an_agent_would_be_offered(many):
-    gate = (await (await many.project.engine()).catalog()).services.tools
-    assert [each.name for each in await search(gate, "翻译", 1)] == ["translate"]
+    services = (await (await many.project.engine()).catalog()).services
+    assert [each.name for each in await search(services.tools, "翻译", 1, services.retrieval)] == ["translate"]

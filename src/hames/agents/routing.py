@@ -23,11 +23,11 @@ GROUP_WEIGHT = 0.25
 VECTORS_KEPT_S = 30 * 86400
 
 
-async def search(gate: Gate, text: str, limit: int, retrieval: Retrieval | None = None) -> list[ToolInfo]:
+async def search(gate: Gate, text: str, limit: int, retrieval: Retrieval) -> list[ToolInfo]:
     """The tools that an agent would be offered for `text`, best first."""
     await gate.refresh()
     usable = [tool for tool in map(gate.describe, gate.names()) if is_usable(tool, lambda _: True)]
-    return (await rank(retrieval or gate.hub.host, usable, text))[0][:limit]
+    return (await rank(retrieval, usable, text))[0][:limit]
 
 
 def is_usable(tool: ToolInfo, may: Callable[[str], bool]) -> bool:

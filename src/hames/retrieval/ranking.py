@@ -45,8 +45,10 @@ class Bm25:
         if not (found := list(filter(self.weights.__contains__, document))):
             return 0
         damping = _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * len(document) / self.mean_length)
-        counts = Counter(found).items()
-        return sum(self.weights[term] * count * (_SATURATION + 1) / (count + damping) for term, count in counts)
+        total = 0.0
+        for term in dict.fromkeys(found):
+            total += self.weights[term] / (1 + damping / found.count(term))
+        return total * (_SATURATION + 1)
 
 
 def keyword_scores(query: str, documents: Sequence[Sequence[str]]) -> list[float]:

@@ -26,13 +26,13 @@ def compress(values: ArrayLike) -> bytes:
 
 
 def embedding_of(vector: bytes) -> Embedding:
-    signs = _directions(len(vector)) @ np.frombuffer(vector, np.int8).astype(np.float32) > 0
+    signs = _dot(_directions(len(vector)), _matrix([vector])[0]) > 0
     return Embedding(np.packbits(signs).tobytes(), vector)
 
 
 def similarities(wanted: bytes, vectors: Sequence[bytes]) -> list[float]:
     rows = _unit(_matrix([wanted, *vectors]))
-    found: list[float] = (rows[1:] @ rows[0]).tolist()
+    found: list[float] = _dot(rows[1:], rows[0]).tolist()
     return found
 
 
@@ -44,7 +44,7 @@ def centre_of(vectors: Sequence[bytes]) -> Vector:
 def contrasts(wanted: bytes, vectors: Sequence[bytes], centre: Vector) -> list[float]:
     """Similarities without what all the texts share. Unlike plain ones, they have about one scale for every model."""
     rows = _unit(_unit(_matrix([wanted, *vectors])) - centre)
-    found: list[float] = (rows[1:] @ rows[0]).tolist()
+    found: list[float] = _dot(rows[1:], rows[0]).tolist()
     return found
 
 
@@ -64,6 +64,11 @@ async def nearest(wanted: bytes, pages: AsyncIterator[list[bytes]], before: int,
 
 def _matrix(vectors: Sequence[bytes]) -> Vector:
     return np.frombuffer(b"".join(vectors), np.int8).reshape(len(vectors), -1).astype(np.float32)
+
+
+def _dot(rows: Vector, vector: Vector) -> Vector:
+    """`@` would start threads, which cost more than they save at this size and stall on a busy machine."""
+    return np.asarray(np.einsum("ij,j->i", rows, vector))
 
 
 def _unit(rows: Vector) -> Vector:

@@ -15,7 +15,6 @@ from hames.evals.rollouts import Rollouts
 from hames.kernel.host import Host
 from hames.models.pipeline import ModelPipeline
 from hames.models.router import GivenModel, ModelRouter
-from hames.retrieval.engine import Retrieval
 from hames.runtime.catalog import Catalog
 from hames.runtime.catalogs import Catalogs
 from hames.runtime.programs import ProgramLoader
@@ -69,12 +68,12 @@ class Engine:
             opened.push_async_callback(self.rollouts.close)
             self.models = ModelPipeline(ModelRouter(self.host, settings.models, folder, self._given_models))
             opened.push_async_callback(self.models.router.close)
-            self.retrieval = Retrieval(self.host, self.models, settings, folder)
-            opened.push_async_callback(self.retrieval.close)
             self.tool_hub = ToolHub(self.host, settings, folder)
             opened.push_async_callback(self.tool_hub.close)
             project = folder if self._has_project else None
             self.catalogs = Catalogs(project, settings, self.store, self.models, self.tool_hub, self._given_objects)
+            self.retrieval = self.catalogs.retrieval
+            opened.push_async_callback(self.retrieval.close)
             temporal = None if self.store_url == IN_MEMORY else settings.temporal
             self.programs = ProgramLoader(self.catalogs, self.store, lambda: self.settings)
             self.worker = make_worker(self.host, self.programs, self._worker_settings, temporal, folder)

@@ -18,7 +18,7 @@ EXCERPT_CHARS = 500
 
 
 class Recall:
-    def __init__(self, conversation: Conversation, settings: ContextSpec, retrieval: Retrieval | None = None) -> None:
+    def __init__(self, conversation: Conversation, settings: ContextSpec, retrieval: Retrieval) -> None:
         self._conversation = conversation
         self._memory = conversation.memory
         self._settings = settings
@@ -40,8 +40,7 @@ class Recall:
     async def _best_blocks(self, attempt: Attempt, text: str, limit: int) -> dict[int, Block]:
         memory, filed, secrets = self._memory, self._conversation.filed, attempt.run.secrets
         own = dict(enumerate(memory.between(memory.first_held, memory.start), memory.first_held))
-        retrieval = self._retrieval or Retrieval.of(attempt.run.host)
-        index = ThreadIndex(retrieval, filed, secrets) if filed and memory.first_held else None
+        index = ThreadIndex(self._retrieval, filed, secrets) if filed and memory.first_held else None
         query = Query(
             secrets.redact(text),
             limit,
@@ -52,7 +51,7 @@ class Recall:
             before=memory.first_held,
             unstored={position: passage_of(block, secrets) for position, block in own.items()},
         )
-        ranked = await retrieval.rank(await index.with_filed(memory.first_held) if index else None, query)
+        ranked = await self._retrieval.rank(await index.with_filed(memory.first_held) if index else None, query)
         stored = await filed.table.read_each([at for at in ranked.scores if at not in own]) if filed else {}
         blocks = own | {position: Block(**secrets.unmask(block)) for position, block in stored.items()}
         return {position: blocks[position] for position in ranked.scores if position in blocks}

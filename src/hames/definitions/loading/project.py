@@ -12,11 +12,12 @@ from hames.definitions.agents import AgentSpec
 from hames.definitions.base import Known, Registry
 from hames.definitions.loading.documents import Document, parse_document, value_at
 from hames.definitions.loading.environment import Environment
-from hames.definitions.loading.locations import MAX_NESTING, Location
+from hames.definitions.loading.locations import MAX_NESTING, Findings, Location
 from hames.definitions.loading.sources import Origin, Sources, command_scripts, read_environment
 from hames.definitions.loading.validation import ParsedFile, by_line, describe, validate
 from hames.definitions.settings import Settings
 from hames.definitions.tools import ToolSpec
+from hames.definitions.wording import unknown
 from hames.definitions.workflow.recursion import CallGraph
 from hames.definitions.workflow.spec import MAX_TASKS, TOO_MANY_TASKS, WorkflowSpec
 from hames.errors import DefinitionError, Problem
@@ -79,11 +80,23 @@ def check_project(project: Project, known: Known) -> tuple[list[Problem], list[P
     for file in project.files:
         document, spec = file.document, file.spec
         found = [each for each in (spec.problems(known) if spec else ()) if not file.is_consequence(*each)]
+        found += _unknown_knowledge(spec, project.settings)
         found += calls.endless(spec) if isinstance(spec, WorkflowSpec) else ()
         problems += by_line(file.problems + describe(document, found, project.secrets))
         if spec and not (found or file.problems):
             warnings += describe(document, spec.warnings(), project.secrets)
     return problems, warnings
+
+
+def _unknown_knowledge(spec: Definition | None, settings: Settings) -> Findings:
+    named: list[tuple[Location, object]] = []
+    if isinstance(spec, AgentSpec):
+        named = [(("agent", "knowledge", index), name) for index, name in enumerate(spec.agent.knowledge)]
+    elif isinstance(spec, WorkflowSpec):
+        named = [(("tasks", at, "knowledge"), getattr(task, "knowledge", None)) for at, task in enumerate(spec.tasks)]
+    for place, name in named:
+        if isinstance(name, str) and name not in settings.knowledge:
+            yield place, unknown("knowledge base", name, settings.knowledge)
 
 
 def python_files(folder: Path) -> list[Path]:

@@ -17,12 +17,6 @@ class ThreadBlocks(Table):
         super().__init__(database, commits)
         self.key = tenant, thread
 
-    async def file(self, start: int, blocks: Sequence[tuple[JsonObject, str]]) -> None:
-        await self.put(start, [block for block, _ in blocks])
-
-    async def without_vectors(self, before: int, limit: int) -> dict[int, JsonObject]:
-        return {}
-
     async def put(self, start: int, blocks: Sequence[JsonObject]) -> None:
         """Store blocks from position `start`. They replace any that an erased turn left there, in the index too."""
         rows = [
