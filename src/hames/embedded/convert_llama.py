@@ -1,4 +1,4 @@
-"""Converts SmolLM2 and SmolVLM to GGUF: the language model, and for SmolVLM the image encoder (the projector).
+"""Converts SmolLM2, SmolLM3, Granite 3 and SmolVLM to GGUF, and for SmolVLM also the image encoder (the projector).
 
 Tensors are converted one at a time, so that even a large model needs little memory.
 """
@@ -19,6 +19,7 @@ from hames.embedded.cache import DownloadProgress, check_room
 from hames.embedded.checkpoint import WEIGHTS, Tensor, bad_model, read_json, read_tensors
 from hames.embedded.job import Report
 from hames.embedded.sources import Fetch
+from hames.errors import ModelError
 
 MODEL_FILE = "model.gguf"
 PROJECTOR_FILE = "projector.gguf"
@@ -27,6 +28,14 @@ _VALUES_AT_ONCE = 2**18  # Small enough to stay in the processor's cache.
 # A picture is read whole, and also in this many tiles along its longer side. Each tile takes seconds on a CPU.
 _TILES_A_SIDE = 1
 _HALF = [0.5, 0.5, 0.5]
+WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
+_TEMPLATE_FILE = "chat_template.jinja"
+# For each architecture: the steps of its pre-tokenizer, and llama.cpp's name for that way of splitting text.
+_PRE_TOKENIZERS = {
+    "llama": (["Digits", "ByteLevel"], "smollm"),
+    "smollm3": (["Split", "ByteLevel"], "smaug-bpe"),
+    "granite": (["ByteLevel"], "refact"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,18 +54,21 @@ def convert(model: str, quantization: Quantization, report: Report, fetch: Fetch
     whole = read_json(fetch(["config.json"])["config.json"])
     has_vision = whole.get("model_type") == "idefics3"
     config = whole["text_config"] if has_vision else whole
-    if config.get("model_type") != "llama" or config.get("rope_scaling"):
+    if (architecture := config.get("model_type")) not in _PRE_TOKENIZERS or config.get("rope_scaling"):
         raise bad_model(_unsupported(model))
-    files = fetch(["tokenizer.json", "tokenizer_config.json", WEIGHTS])
-    tokenizer = read_json(files["tokenizer.json"])
-    if not _splits_like_smollm(tokenizer):
+    files = fetch(["tokenizer.json", "tokenizer_config.json"])
+    tokenizer, settings = read_json(files["tokenizer.json"]), read_json(files["tokenizer_config.json"])
+    steps, pre_tokenizer = _PRE_TOKENIZERS[architecture]
+    if _pre_tokenizer_steps(tokenizer) != steps:
         raise bad_model(_unsupported(model))
+    if not settings.get("chat_template") and (template := _fetch_if_there(fetch, _TEMPLATE_FILE)):
+        settings["chat_template"] = template.read_text("utf-8-sig")
+    tensors = _fetch_tensors(fetch)
     report(f"Converting {model} for llama.cpp ({quantization})")
-    tensors = read_tensors(files[WEIGHTS])
-    writer = GGUFWriter(None, "llama")
+    writer = GGUFWriter(None, architecture)
     writer.add_name(model)
     _add_shape(writer, config)
-    _add_vocabulary(writer, tokenizer, read_json(files["tokenizer_config.json"]), config["vocab_size"])
+    _add_vocabulary(writer, tokenizer, settings, config["vocab_size"], pre_tokenizer)
     language = {name.replace("text_model.", ""): tensor for name, tensor in tensors.items() if not is_vision(name)}
     write_gguf(writer, _plan_language(language, config, quantization), target / MODEL_FILE, report)
     if has_vision:
@@ -65,12 +77,33 @@ def convert(model: str, quantization: Quantization, report: Report, fetch: Fetch
 
 def _unsupported(model: str) -> str:
     advice = f"For {model}, name a GGUF file: a path, or OWNER/REPOSITORY/FILE.gguf"
-    return f"Hames converts only SmolLM2 and SmolVLM. {advice}"
+    return f"Hames converts only SmolLM2, SmolLM3, SmolVLM and Granite 3. {advice}"
 
 
-def _splits_like_smollm(tokenizer: Any) -> bool:
-    steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])
-    return [step["type"] for step in steps] == ["Digits", "ByteLevel"]
+def _pre_tokenizer_steps(tokenizer: Any) -> list[str]:
+    first = tokenizer.get("pre_tokenizer") or {}
+    return [step.get("type") for step in first.get("pretokenizers", [first])]
+
+
+def _fetch_if_there(fetch: Fetch, name: str) -> Path | None:
+    try:
+        return fetch([name])[name]
+    except ModelError as error:
+        if error.code != "model_not_found":
+            raise
+        return None
+
+
+def _fetch_tensors(fetch: Fetch) -> dict[str, Tensor]:
+    """A large checkpoint is in several files, which an index lists."""
+    if whole := _fetch_if_there(fetch, WEIGHTS):
+        return read_tensors(whole)
+    if not (index := _fetch_if_there(fetch, WEIGHTS_INDEX)):
+        return read_tensors(fetch([WEIGHTS])[WEIGHTS])  # This reports the missing file.
+    names = sorted(set(read_json(index)["weight_map"].values()))
+    if strange := [name for name in names if Path(name).name != name]:
+        raise bad_model(f"{index} names {strange[0]}, which is not in its folder")
+    return {name: tensor for file in fetch(names).values() for name, tensor in read_tensors(file).items()}
 
 
 def _add_shape(writer: GGUFWriter, config: Any) -> None:
@@ -84,13 +117,18 @@ def _add_shape(writer: GGUFWriter, config: Any) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_dimension_count(_head_length(config))
     writer.add_rope_freq_base(config["rope_theta"])
+    if config["model_type"] == "granite":
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
 
 
 def _head_length(config: Any) -> int:
     return int(config["hidden_size"] // config["num_attention_heads"])
 
 
-def _add_vocabulary(writer: GGUFWriter, tokenizer: Any, settings: Any, size: int) -> None:
+def _add_vocabulary(writer: GGUFWriter, tokenizer: Any, settings: Any, size: int, pre_tokenizer: str) -> None:
     ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     texts = {number: text for text, number in ids.items()}
     kinds = dict.fromkeys(texts, TokenType.NORMAL) | {
@@ -98,12 +136,13 @@ def _add_vocabulary(writer: GGUFWriter, tokenizer: Any, settings: Any, size: int
         for token in tokenizer["added_tokens"]
     }
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list([texts.get(number, f"[PAD{number}]") for number in range(size)])
     writer.add_token_types([kinds.get(number, TokenType.UNUSED) for number in range(size)])
     merges = tokenizer["model"]["merges"]
     writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
-    writer.add_bos_token_id(ids[settings["bos_token"]])
+    if settings.get("bos_token"):
+        writer.add_bos_token_id(ids[settings["bos_token"]])
     writer.add_eos_token_id(ids[settings["eos_token"]])
     writer.add_add_bos_token(False)
     if template := settings.get("chat_template"):

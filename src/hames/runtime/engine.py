@@ -17,6 +17,7 @@ from hames.models.pipeline import ModelPipeline
 from hames.models.router import GivenModel, ModelRouter
 from hames.runtime.catalog import Catalog
 from hames.runtime.catalogs import Catalogs
+from hames.runtime.notifier import Notifier
 from hames.runtime.programs import ProgramLoader
 from hames.store.store import IN_MEMORY, open_store
 from hames.telemetry.observer import Telemetry
@@ -77,6 +78,8 @@ class Engine:
             temporal = None if self.store_url == IN_MEMORY else settings.temporal
             self.programs = ProgramLoader(self.catalogs, self.store, lambda: self.settings)
             self.worker = make_worker(self.host, self.programs, self._worker_settings, temporal, folder)
+            self.notifier = Notifier(self.host, settings, lambda: self.worker.takes_all)
+            opened.push_async_callback(self.notifier.close)
             await self.worker.start()
             opened.push_async_callback(self.worker.stop)
             self._opened = opened.pop_all()
