@@ -92,10 +92,9 @@ async def passages(folder: Path, store: str | None, size: int) -> None:
             await knowledge.search(" ".join(words(8)))
             peak_mb = tracemalloc.get_traced_memory()[1] / 1e6
             tracemalloc.stop()
-            print(
-                f"  search: p50 {statistics.median(times_ms):.1f} ms, p95 {statistics.quantiles(times_ms, n=20)[-1]:.1f} "
-                f"ms, {peak_mb:.1f} MB at its peak; the query's own passage is found for {hits / SEARCHES:.0%}"
-            )
+            p50, p95 = statistics.median(times_ms), statistics.quantiles(times_ms, n=20)[-1]
+            print(f"  search: p50 {p50:.1f} ms, p95 {p95:.1f} ms, {peak_mb:.1f} MB at its peak")
+            print(f"  the passage that a query's words came from is in the best 5 for {hits / SEARCHES:.0%}")
 
 
 async def turns(folder: Path, store: str | None, size: int) -> None:

@@ -91,7 +91,7 @@ class Retrieval:
         return (await self.embedder.embed([text], attempt))[0]
 
     async def rank(self, collection: Collection | None, query: Query) -> Ranking:
-        unstored = {number: passage.to_candidate() for number, passage in query.unstored.items()}
+        unstored = await asyncio.to_thread(_as_candidates, query.unstored) if query.unstored else {}
         try:
             vector, method = await self.query_vector(query.text, query.attempt, use_vectors=query.use_vectors), BOTH
             unstored = await self._with_vectors(unstored, query)
@@ -158,3 +158,7 @@ class Retrieval:
             rows = [(number, digest, made.get(number, Embedding(None, b""))) for number, digest, _ in batch]
             if not await collection.add_embeddings(embedder, rows):
                 return
+
+
+def _as_candidates(passages: Mapping[int, Passage]) -> dict[int, Candidate]:
+    return {number: passage.to_candidate() for number, passage in passages.items()}
