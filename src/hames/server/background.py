@@ -12,6 +12,7 @@ from hames.dispatch.schedules import Scheduler
 from hames.errors import UsageError
 from hames.journal.secrets import Secrets
 from hames.journal.values import JsonObject
+from hames.retrieval.knowledge import Knowledge
 from hames.runs.caller import Caller
 from hames.runs.service import RunService
 from hames.server.state import ServerState
@@ -73,6 +74,13 @@ async def sync_finished_runs(server: ServerState) -> None:
         await keep_sending(server.engine.store, settings, server.engine.host.clock)
 
 
+async def index_knowledge(server: ServerState) -> None:
+    retrieval = server.engine.retrieval
+    async with asyncio.TaskGroup() as group:
+        for name in retrieval.settings.knowledge:
+            group.create_task(Knowledge(retrieval, name).keep_current())
+
+
 # Every process runs these tasks, so each must be safe to run concurrently.
 # A task that has nothing to do returns. A task that raises is restarted.
 TASKS: tuple[BackgroundTask, ...] = (
@@ -82,6 +90,7 @@ TASKS: tuple[BackgroundTask, ...] = (
     wake_offline_runs,
     sync_finished_runs,
     archive_old_runs,
+    index_knowledge,
 )
 
 
