@@ -1,6 +1,7 @@
 import pytest
 
 import hames
+from hames.runs.recordings import recording_of, replay_today
 from hames.testing import ScriptedModel
 
 
@@ -32,6 +33,19 @@ class Shop:
 
     async def say(self, message="Hello", **options):
         return await self.project.run("support", message=message, **options)
+
+    async def fork(self, run, at):
+        return await self.project.settle((await (await self.project.runs()).fork(run["id"], {"at": at})).id)
+
+    async def replays(self, run):
+        engine = await self.project.engine()
+        replayed = await replay_today(engine, await recording_of(engine, await self.project.record(run)))
+        assert not (replayed.difference or replayed.ending), replayed.difference or replayed.ending
+        return True
+
+    async def files(self, run):
+        runs = await self.project.runs()
+        return {path: await runs.download(file) for path, file in (await runs.workspaces.of_run(run["id"])).items()}
 
     def offered(self, request=-1):
         return [tool["name"] for tool in self.model.requests[request].tools]

@@ -55,8 +55,15 @@ class RunHandle(Generic[Result_co]):
     async def signal(self, name: str, data: Any = None) -> None:
         await self._runs().signal(self.id, name, data)
 
-    async def approve(self, wait: str | None = None, *, comment: str | None = None) -> None:
-        await self._runs().approve(self.id, wait, True, comment)
+    async def approve(
+        self, wait: str | None = None, *, comment: str | None = None, args: Mapping[str, object] | None = None
+    ) -> None:
+        """`args` replace all of the tool call's arguments. The model is told of them, and of the `comment`."""
+        await self._runs().approve(self.id, wait, True, comment, args)
+
+    async def answer(self, text: str, *, wait: str | None = None) -> None:
+        """Answer the question that the run's agent has asked."""
+        await self._runs().answer(self.id, wait, text)
 
     async def reject(self, wait: str | None = None, *, comment: str | None = None) -> None:
         await self._runs().approve(self.id, wait, False, comment)
@@ -76,8 +83,12 @@ class RunHandle(Generic[Result_co]):
         """Go on from the failed steps. A runtime advances the run from here, as if it had started it."""
         await self._runs().retry(self.id)
 
+    async def files(self) -> dict[str, JsonObject]:
+        """The workspace as this run has left it so far: for each path, a value that `read_file` takes."""
+        return await self._runs().workspaces.of_run(self.id)
+
     async def read_file(self, file: JsonObject) -> File:
-        """The bytes behind a file's value in the run's output."""
+        """The bytes behind a file's value in the run's output or its `files()`."""
         if not is_file(file):
             raise UsageError(f"read_file takes a file's value, {{file, name, content_type, size}}, not {file!r:.200}")
         return File(await self._runs().download(file), file["name"], file["content_type"])
@@ -104,6 +115,24 @@ class Thread:
     async def search(self, text: str, limit: int = 10) -> list[ThreadMessage]:
         """The messages that an agent's recall would find for this text, best first."""
         return await self._runs().threads.search(self.id, text, limit)
+
+    async def files(self) -> dict[str, JsonObject]:
+        """The thread's workspace: for each path, the file's `name`, `content_type` and `size`."""
+        return await self._runs().workspaces.of_thread(self.id)
+
+    async def read_file(self, path: str) -> bytes:
+        return await self._runs().workspaces.read(self.id, path)
+
+    async def write_file(self, path: str, content: bytes | str) -> None:
+        """Put a file into the workspace. An agent finds it when it next uses the workspace, even in mid-turn."""
+        if not isinstance(content, bytes | str):
+            raise UsageError(f"a file's content must be bytes or text, not {type(content).__name__}")
+        data = content if isinstance(content, bytes) else content.encode(errors="replace")
+        await self._runs().workspaces.write(self.id, path, data)
+
+    async def delete_file(self, path: str) -> None:
+        """Take a file out of the workspace. Earlier turns keep it until they are erased."""
+        await self._runs().workspaces.write(self.id, path, None)
 
     async def delete(self) -> None:
         """Erase the thread and its runs. It raises if one of them has not finished."""

@@ -52,7 +52,7 @@ async def steer_and_follow(
 
 
 async def follow(call: Invocation, runs: Runs, id: str, since: float) -> JsonObject:
-    """Show the run's progress after the time `since` and, on a terminal, ask for each approval."""
+    """Show the run's progress after the time `since` and, on a terminal, ask for each approval and answer."""
     progress = ProgressDisplay(call.terminal, since)
     asked: set[str] = set()
     while True:
@@ -62,7 +62,7 @@ async def follow(call: Invocation, runs: Runs, id: str, since: float) -> JsonObj
         finally:
             animation.cancel()
             await asyncio.wait([animation])
-        if not await ask_next_approval(call, runs, run, asked):
+        if not (await ask_next_approval(call, runs, run, asked) or await _ask_next_question(call, runs, run, asked)):
             return run
 
 
@@ -97,6 +97,21 @@ async def ask_next_approval(call: Invocation, runs: Runs, run: JsonObject, asked
         if (approved := _ANSWERS[answer]) is not None:
             await runs.approve(run["id"], wait["id"], approved, None)
     except (Conflict, Forbidden) as error:  # For example, the wait timed out or was answered elsewhere meanwhile.
+        call.terminal.note(error.message, "yellow")
+    return True
+
+
+async def _ask_next_question(call: Invocation, runs: Runs, run: JsonObject, asked: set[str]) -> bool:
+    """As `ask_next_approval`, for an agent's question."""
+    wait = next((each for each in run["waits"] if each["kind"] == "question" and each["id"] not in asked), None)
+    if wait is None or not call.terminal.can_ask:
+        return False
+    asked.add(wait["id"])
+    call.terminal.note("\n" + "\n".join(report.describe_wait(wait)))
+    try:
+        if text := await call.terminal.ask("Your answer (or nothing, for later): "):
+            await runs.answer(run["id"], wait["id"], text)
+    except (Conflict, Forbidden) as error:
         call.terminal.note(error.message, "yellow")
     return True
 

@@ -8,6 +8,7 @@
 - A call that waits for an approval, or is in doubt, does not return. The script has nothing to catch.
 """
 
+import builtins
 import keyword
 import re
 import sys
@@ -131,7 +132,7 @@ class _Script:
             request_timeout=10 * timeout_s + 30,
         )
         async with pool, pool.checkout(script_name="script.py", limits=limits, os_policy=policy) as session:
-            await session.feed_run("import asyncio, json")
+            await session.feed_run(_prelude(self.code))
             inputs = {name: _placeholder(name) for name in self.functions}
             advance: Callable[[], Awaitable[monty.AsyncSnapshot]]
             advance = partial(
@@ -215,6 +216,19 @@ class _Script:
             if len(text) <= MAX_ERROR_CHARS
             else f"{text[: MAX_ERROR_CHARS // 2]}\n[...]\n{text[-MAX_ERROR_CHARS // 2 :]}"
         )
+
+
+def _prelude(code: str) -> str:
+    """Models often forget these imports.
+
+    In a top-level comprehension, pydantic-monty 1.7 reads a loop variable such as `id` as the builtin of that name,
+    unless a global has the name too. So each such builtin is first bound as a global.
+    """
+    targets = {
+        name for names in re.findall(r"\bfor\b([\w\s,()]{1,200}?)\bin\b", code) for name in re.findall(r"\w+", names)
+    }
+    shadowed = sorted(name for name in targets if name.islower() and hasattr(builtins, name))
+    return "\n".join(["import asyncio, json", *(f"try: {name} = {name}\nexcept NameError: pass" for name in shadowed)])
 
 
 def _function_name(tool: str) -> str:

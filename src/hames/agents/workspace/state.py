@@ -11,6 +11,7 @@ import hashlib
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
+from functools import partial
 
 from hames.agents.workspace.tree import Entry, Tree, file_value
 from hames.definitions.agents import WorkspaceSpec
@@ -53,7 +54,8 @@ class Draft:
     async def write(self, path: str, data: bytes) -> None:
         self.tree.require_room_for(path)
         executable = path in self.tree.entries and "executable" in self.tree.entries[path]
-        self.tree.entries[path] = await asyncio.to_thread(self.entry_for, path, data, executable=executable)
+        make = partial(self.entry_for, path, data, executable=executable)
+        self.tree.entries[path] = await asyncio.to_thread(make) if len(data) > blobs.LARGE_BYTES else make()
 
     def stage(self, change: JsonObject) -> None:
         """Have the new contents stored with the run's next event."""

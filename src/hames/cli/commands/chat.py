@@ -59,26 +59,33 @@ class _Chat:
     @property
     def is_held_up(self) -> bool:
         """True if the last turn waits for someone, so that a new message would only queue behind it."""
-        return bool(self.turns) and self.turns[-1]["status"] not in ENDED
+        return bool(self.turns) and self.turns[-1]["status"] not in ENDED and not _question_of(self.turns[-1])
 
     async def pick_up(self, thread: str) -> None:
         """Finish the thread's open turns. If there are none, show the last reply."""
         latest = await self._runs.newest(100, thread=thread)
         for run in reversed(latest):
-            if run["status"] not in ENDED and not self.is_held_up:
+            if run["status"] not in ENDED and (not self.turns or self.turns[-1]["status"] in ENDED):
                 await self.finish_turn(run["id"])
         if latest and not self.turns and latest[0]["output"] is not None:
             self._terminal.note(f"Last reply: {one_line(latest[0]['output'], 400)}", "dim")
 
     async def finish_turn(self, id: str) -> None:
-        self._streamed, self._next_seq, asked = ("", ""), 0, set[str]()
+        if self.turns and self.turns[-1]["id"] == id:  # The message has answered this turn's question.
+            self.turns.pop()
+        else:
+            self._next_seq = 0
+        self._streamed, asked = ("", ""), set[str]()
         while True:
             run = await self._follow(id)
             self._end_line()
             if not await ask_next_approval(self._call, self._runs, run, asked):
                 break
         self.turns.append(run)
-        if run["status"] != "succeeded":
+        if question := _question_of(run):
+            if not self._terminal.json:
+                self._terminal.result(run, question)
+        elif run["status"] != "succeeded":
             explanation = report.explanation(self._call, run, await report.failure_of(self._runs, run))
             self._terminal.note("\n".join([report.headline(run), *explanation]), "yellow")
         elif not self._terminal.json and run["output"] != self._streamed[1]:
@@ -120,6 +127,11 @@ class _Chat:
         if self._mid_line:
             print(file=self._terminal.stdout, flush=True)
         self._mid_line = False
+
+
+def _question_of(run: JsonObject) -> str | None:
+    """The question that the user's next message would answer."""
+    return next((wait["message"] for wait in run["waits"] if wait["kind"] == "question"), None)
 
 
 @contextlib.asynccontextmanager

@@ -11,6 +11,7 @@ const SHOWN = 100;
 const TABS = [
   ["", "All"],
   ["approval", "Approvals"],
+  ["question", "Questions"],
   ["signal", "Signals"],
   ["in_doubt", "In doubt"],
 ];
@@ -27,7 +28,7 @@ export async function inboxPage({ query: { kind = "" }, signal }) {
     }
     show(items.sort((one, other) => order.get(one.id) - order.get(other.id)).slice(0, SHOWN));
     if (!items.length)
-      fill(rest, empty("Nothing waits for you", "Approvals, signals and effects in doubt appear here."));
+      fill(rest, empty("Nothing waits for you", "Approvals, questions, signals and effects in doubt appear here."));
     else fill(rest, (hasMore || items.length > SHOWN) && h("p.muted", "More appear as these are answered."));
   });
   const tab = ([value, text]) =>
@@ -37,4 +38,4 @@ export async function inboxPage({ query: { kind = "" }, signal }) {
   return element;
 }
 
-const urgency = ({ kind, may_answer }) => (may_answer ? ({ signal: 1, approval: 2 }[kind] ?? 3) : 0);
+const urgency = ({ kind, may_answer }) => (may_answer ? ({ signal: 1, question: 2, approval: 2 }[kind] ?? 3) : 0);

@@ -3,6 +3,7 @@
 import { api, runPath } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { time } from "../lib/format.js";
+import { parseJson } from "../lib/json.js";
 import { link } from "../lib/routes.js";
 import { field, form, submit } from "./controls.js";
 import { icon } from "./icons.js";
@@ -14,6 +15,7 @@ const SETTLE = { wait: 2 }; // so that the next refresh no longer finds the wait
 
 const KINDS = {
   approval: { state: "waiting", title: (wait) => `Approve ${wait.tool ?? wait.path}`, answer: approvalForm },
+  question: { state: "waiting", title: () => "The agent asks", answer: questionForm },
   signal: { state: "waiting", title: (wait) => `Waiting for the signal ${wait.signal}`, answer: signalForm },
   timer: { state: "waiting", title: () => "Sleeping" },
   in_doubt: { state: "blocked", title: (wait) => `Did ${wait.tool ?? wait.path} happen?`, answer: doubtForm },
@@ -50,9 +52,31 @@ export function waitCard(wait, onAnswered) {
 function approvalForm(wait, post) {
   // Enter in a text area sends nothing, so a comment never approves by accident.
   const comment = h("textarea", { rows: 1 });
-  const act = (choice) => post(["waits", wait.id], { approved: choice === "yes", comment: comment.value || null });
+  const asked = JSON.stringify(wait.args ?? {}, null, 2);
+  const args = h("textarea.code", { rows: Math.min(asked.split("\n").length, 12), spellcheck: false });
+  args.value = asked;
+  async function act(choice) {
+    const answer = { approved: choice === "yes", comment: comment.value || null };
+    if (answer.approved && args.value !== asked) answer.args = parseArguments(args.value);
+    return post(["waits", wait.id], answer);
+  }
+  const editor = wait.tool && fold("Change the arguments", () => field("Arguments, as JSON", args));
   const buttons = h(".row", submit("Approve", "primary", "yes"), submit("Reject", "danger", "no"));
-  return form(act, field("Comment", comment), buttons);
+  return form(act, editor, field("Comment", comment), buttons);
+}
+
+function parseArguments(text) {
+  try {
+    return parseJson(text);
+  } catch (error) {
+    throw new Error(`The arguments are not JSON: ${error.message}`);
+  }
+}
+
+function questionForm(wait, post) {
+  const answer = h("textarea", { rows: 1, required: true });
+  const act = () => post(["waits", wait.id], { text: answer.value });
+  return form(act, field("Answer", answer), h(".row", submit("Send answer")));
 }
 
 function signalForm(wait, post) {

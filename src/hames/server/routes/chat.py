@@ -183,7 +183,9 @@ class _Completion:
         at_limit = run["stop_reason"] in _LIMIT_STOP_REASONS
         if run["status"] in ENDED and not at_limit:
             raise RunError(run)
-        notice = in_words(run, await self._follower.holding_up())
+        # The user's next message answers a question, so the question is the reply.
+        questions = [wait["message"] for wait in run["waits"] if wait["kind"] == "question" and run["thread"]]
+        notice = questions[0] if questions else in_words(run, await self._follower.holding_up())
         return run, f"{await self._last_reply()}\n\n{notice}".lstrip(), "length" if at_limit else "stop"
 
     async def _last_reply(self) -> str:

@@ -15,7 +15,7 @@ from hames.store.tables.runs import RunFilter
 
 router = APIRouter(prefix="/v1", tags=["waits"])
 
-Answerable = Literal["signal", "approval", "in_doubt", "diverged", "crashing"]
+Answerable = Literal["signal", "approval", "question", "in_doubt", "diverged", "crashing"]
 
 
 class OpenWait(Wait):
@@ -28,13 +28,17 @@ class OpenWait(Wait):
 class Answer(Body):
     approved: bool | None = Field(None, description="For an approval")
     comment: str | None = None
+    args: dict[str, Any] | None = Field(None, description="With an approval: arguments to use in place of the call's")
+    text: str | None = Field(None, description="For a question")
     resolution: Literal["done", "retry", "fail"] | None = Field(None, description="For a blocked run")
     output: Any = Field(None, description="With `done`: what the effect returned")
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
-        if (self.approved is None) == (self.resolution is None):
-            raise ValueError("give either `approved` or `resolution`")
+        if sum(each is not None for each in (self.approved, self.text, self.resolution)) != 1:
+            raise ValueError("give either `approved`, `text` or `resolution`")
+        if self.args is not None and not self.approved:
+            raise ValueError("`args` goes with `approved: true`")
         return self
 
 
@@ -71,6 +75,8 @@ async def answer_wait(
     if answer.resolution:
         for warning in await ctx.runs.resolve(run.id, wait_id, answer.resolution, answer.output):
             warn(warning)
+    elif answer.text is not None:
+        await ctx.runs.answer(run.id, wait_id, answer.text)
     else:
-        await ctx.runs.approve(run.id, wait_id, bool(answer.approved), answer.comment)
+        await ctx.runs.approve(run.id, wait_id, bool(answer.approved), answer.comment, answer.args)
     return await reply(run.id)
