@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import Field, model_validator
 
 from hames.definitions.base import NAME, VERSION, BudgetSpec, Duration, Known, Schema, Spec, Text
+from hames.definitions.flow import FlowKeys
 from hames.definitions.loading.locations import Findings, Location
 from hames.definitions.loading.sources import FileTemplate
 from hames.definitions.skills import SkillFolder
@@ -84,7 +85,7 @@ class Stage(Spec):
         return self
 
 
-class AgentTable(Spec):
+class AgentTable(FlowKeys):
     name: str = Field(pattern=NAME)
     version: Text | None = Field(None, pattern=VERSION)
     description: str = ""
