@@ -205,9 +205,10 @@ class _Agent:
         try:
             reply = await self._ask_model(None)
         except StepError as error:
-            limit = self._as_limit(error)
-            if self._output_schema:
-                return await self._stop_or_ask(limit) or await self._close(then)
+            if self._output_schema or error.code not in ("empty_reply", "bad_reply"):
+                limit = self._as_limit(error)
+                if self._output_schema:
+                    return await self._stop_or_ask(limit) or await self._close(then)
             self._scope.mark("degraded")  # The work is done, and only its summary is missing.
             return Finish(self._work_so_far(), stop_reason="goal")
         await self._conversation.add(self._turn, assistant_message(reply.text) if reply.tool_calls else reply.message)

@@ -13,7 +13,7 @@ from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.models.messages import ToolDefinition
 from hames.models.outputs import json_text
-from hames.models.tokens import estimate
+from hames.models.tokens import estimate, estimate_tool, estimate_tools
 from hames.services import Services
 from hames.tools.approvals import Consent, require_approval_if_exposed
 from hames.tools.contract import ToolInfo, ToolResult
@@ -65,7 +65,7 @@ class Toolbox:
         withheld = await self._withheld(scope)
         self._usable = [tool for name, tool in self.tools.items() if name not in withheld]
         definitions = {tool.name: self._definition(tool) for tool in self._usable}
-        is_too_long = bool(definitions) and estimate([*definitions.values()]) > tokens
+        is_too_long = bool(definitions) and estimate_tools([*definitions.values()]) > tokens
         self.is_routed = len(definitions) > self._settings.route_above or is_too_long
         if not self.is_routed:
             return list(definitions.values())
@@ -74,9 +74,13 @@ class Toolbox:
             self._ranking = intent, await scope.step(":route", step)
         chosen: set[str] = set()
         for name in dict.fromkeys([*self._found[:FOUND_PER_SEARCH], *in_use[:KEPT_IN_USE], *self._ranking[1]]):
-            if name in definitions and len(chosen) < self._settings.offer and estimate(definitions[name]) <= tokens:
+            if (
+                name in definitions
+                and len(chosen) < self._settings.offer
+                and estimate_tool(definitions[name]) <= tokens
+            ):
                 chosen.add(name)
-                tokens -= estimate(definitions[name])
+                tokens -= estimate_tool(definitions[name])
         return [each for name, each in definitions.items() if name in chosen]
 
     async def rank(self, attempt: Attempt, text: str, limit: int) -> list[str]:

@@ -23,9 +23,10 @@ from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.models import spending
 from hames.models.endpoint import ModelEndpoint
-from hames.models.failures import failure, invisible_characters
-from hames.models.live import LiveOutput, without_thinking
+from hames.models.failures import failure, input_was_cut, invisible_characters
+from hames.models.live import LiveOutput
 from hames.models.media.files import attached_to, is_picture, read_attached
+from hames.models.mending import mend
 from hames.models.messages import Message, Reply, ToolDefinition, assistant_message, system_message, user_message
 from hames.models.outputs import CUT_OFF, Check, Reading
 from hames.models.provider import Completion, Dialect, Request, step_down
@@ -39,6 +40,7 @@ from hames.retries import FOR_THROTTLED_CALLS, pause_after, retry
 T = TypeVar("T")
 
 MAX_REFITS = 6
+MAX_PAUSES = 10
 MIN_ROOM_TOKENS = 32
 # Token estimates are high, so Hames refuses a prompt only if this share of its estimate is already too long.
 CERTAIN_OVERFLOW_SHARE = 0.8
@@ -330,11 +332,14 @@ class ChatCall:
             self._record.add_skipped(endpoint, error)
             raise
         for _ in range(endpoint.spec.output_retries + 1):
-            completion, dialect = await self._get_reply(call, corrections)
-            reading = question.read(completion, dialect)
+            completion, dialect = await self._get_whole_reply(call, corrections)
+            unusable = completion.unusable
+            reading = Reading(None, [unusable.problem]) if unusable else question.read(completion, dialect)
             problems, objection = reading.problems if reading else [], None
             # A problem may quote the reply, so with a review only the model is told of it.
-            shown = [UNREVIEWED] if problems and question.review and problems != [CUT_OFF] else problems
+            shown = (
+                [UNREVIEWED] if problems and question.review and not unusable and problems != [CUT_OFF] else problems
+            )
             if reading:
                 self._record.note(output_mode=dialect.output_mode, problems=shown)
             if reading and not problems:
@@ -351,6 +356,8 @@ class ChatCall:
                 else:
                     return self._output(endpoint, completion, reading)
             corrections = question.corrections(completion.text, problems, dialect)
+        if unusable:
+            raise ModelError(f"it gave no usable reply: {unusable.problem}", code=unusable.code)
         raise _Vetoed(objection) if objection else _invalid_output_error(shown)
 
     async def _review(self, completion: Completion, reading: Reading | None) -> Reading | None:
@@ -374,6 +381,17 @@ class ChatCall:
             if tokens * CERTAIN_OVERFLOW_SHARE > endpoint.spec.window:
                 message = f"the input is about {tokens:,} tokens, and the context window is {endpoint.spec.window:,}"
                 raise failure("context_overflow", message)
+
+    async def _get_whole_reply(self, call: EndpointCall, corrections: Sequence[Message]) -> tuple[Completion, Dialect]:
+        """Claude may pause a long reply. It goes on when it is sent what it has written so far."""
+        so_far: list[Message] = []
+        for _ in range(MAX_PAUSES + 1):
+            completion, dialect = await self._get_reply(call, [*corrections, *so_far])
+            if completion.stop_reason != "paused":
+                return completion, dialect
+            private = (completion.private or {}) | {"origin": call.endpoint.origin}
+            so_far = [assistant_message(completion.text) | {"private": private}]
+        raise failure("cut_off", f"it paused its reply more than {MAX_PAUSES} times")
 
     async def _get_reply(self, call: EndpointCall, corrections: Sequence[Message]) -> tuple[Completion, Dialect]:
         schema, self._is_correcting = self._question.output_schema, bool(corrections)
@@ -442,7 +460,10 @@ class ChatCall:
         usage = endpoint.usage_of(request, completion)
         self._attempt.charge(usage)
         self._record.note_reply(completion, usage)
-        completion.text = without_thinking(completion.text)
+        if completion.input_was_cut:
+            self._record.note_error(cut := input_was_cut(usage.input_tokens))
+            raise cut
+        mend(completion, request)
         return completion, usage
 
     def _output(self, endpoint: ModelEndpoint, completion: Completion, reading: Reading | None) -> JsonObject:
@@ -453,6 +474,9 @@ class ChatCall:
             message["tool_calls"] = settle_calls(completion, question.tools, question.messages, self._run.host.token)
         if completion.private:
             message["private"] = completion.private | {"origin": endpoint.origin}
+        self._record.note_mended(completion)
+        if completion.was_rewritten:  # What was streamed is not the reply.
+            self._live.start(show_text=True)
         if self._is_watched():
             self._live.finish(completion.text)
         output = {
