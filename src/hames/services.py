@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from hames.definitions.agents import AgentSpec
 from hames.definitions.flow import StartTime
@@ -14,10 +14,8 @@ from hames.kernel.scope import Scope
 from hames.kernel.view import RunView
 from hames.models.media.calls import MediaModels
 from hames.models.pipeline import ModelPipeline
+from hames.retrieval.engine import Retrieval
 from hames.tools.gate import Gate
-
-if TYPE_CHECKING:
-    from hames.retrieval.engine import Retrieval
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +38,8 @@ class Services:
         return (version and self.project.agents.get(ref)) or self.agents.get(name)
 
     @property
-    def retrieval(self) -> "Retrieval":
-        from hames.retrieval.engine import Retrieval
-
-        return Retrieval.of(self.tools.hub.host)
+    def retrieval(self) -> Retrieval:
+        return self.linker.retrieval
 
     async def invoke(self, scope: Scope, ref: str, request: JsonObject) -> Finish:
         """Run a workflow or an agent by name in this scope, given {params, message}. The params are checked first."""
@@ -76,6 +72,8 @@ class Described(Protocol):
 
 class Linker(Protocol):
     """Finds programs by name and registers Python objects. The runtime's catalog, a layer above, implements it."""
+
+    retrieval: Retrieval
 
     async def invoke(self, services: Services, scope: Scope, ref: str, request: JsonObject) -> Finish: ...
 
