@@ -37,6 +37,7 @@ class Conversation:
     def __init__(self, memory: Memory, filed: "FiledBlocks | None" = None) -> None:
         self.memory = memory
         self.filed = filed  # Set only on a thread.
+        self.filed_end = memory.end if filed else 0  # In a run, the blocks before this position are in the store.
 
     @classmethod
     async def open(cls, scope: Scope, gate: Gate, *, remember: bool = False) -> "Conversation":
