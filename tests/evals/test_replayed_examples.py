@@ -83,18 +83,24 @@ async def web_support(project):
         return await run.show()
 
 
+async def order_pipeline(project):
+    id = await project.start("checkout", {"order": "A17", "customer": "kim", "item": "kettle", "country": "SE"})
+    return await (await project.runs()).settled(id)
+
+
 def agents_in_code(folder):
     app = folder / "app.py"
     return [runpy.run_path(str(app))["support"]] if app.exists() else []
 
 
-# How each is run, and some words of one of its prompts.
+# How each is run, and some words of one of its requests.
 EXAMPLES = {
     "sales_report": (sales_report, "workflows/sales_report.toml", "Copy the time"),
     "competitor_monitor": (competitor_monitor, "workflows/monitor.yaml", "this company"),
     "refund_support": (refund_support, "agents/support.toml", "a shop's support"),
     "supplier_contracts": (supplier_contracts, "agents/contracts.toml", "You handle"),
     "parts_desk": (parts_desk, "workflows/parts_desk.toml", "the part number"),
+    "order_pipeline": (order_pipeline, "workflows/checkout.toml", "shipment"),
     "web_support": (web_support, "app.py", "Help the customer with"),
 }
 

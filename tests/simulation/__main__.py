@@ -1,15 +1,15 @@
-"""Run seeds from the tests folder: python -m simulation FIRST [COUNT]. One seed alone also prints its journals."""
+"""Run seeds from the tests folder: python -m simulation FIRST [COUNT [WORLD]]. One seed alone prints its journals."""
 
+import importlib
 import logging
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
 
-from simulation.world import simulate
-
 logging.disable(logging.WARNING)
 first, count = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 1
+simulate = importlib.import_module(f"simulation.{sys.argv[3] if sys.argv[3:] else 'world'}").simulate
 faults, failed = Counter(), 0
 with tempfile.TemporaryDirectory() as folder:
     for seed in range(first, first + count):

@@ -4,6 +4,9 @@ import asyncio
 from dataclasses import replace
 
 from hames.journal.events import Kind
+from hames.journal.state import RunState
+from hames.kernel.waits import Waits
+from hames.store.tables.runs import RunTable
 from hames.kernel.scope import Scope
 from hames.kernel.view import RunView
 from hames.runtime.catalogs import Catalogs
@@ -74,3 +77,28 @@ def a_run_resumes_on_todays_files(monkeypatch):
 
 def permissions_are_not_checked(monkeypatch):
     monkeypatch.setattr(RunView, "may", lambda *_: True)
+
+
+def a_cancel_skips_the_undos(monkeypatch):
+    monkeypatch.setattr(RunState, "open_sagas", [])
+
+
+def a_parents_end_leaves_its_children_running(monkeypatch):
+    @wrap(monkeypatch, Journals, "append")
+    def append(sound, journals, append, on_end):
+        def seal(sound_seal=append.seal):
+            sound_seal()
+            append.for_children().cancel = None
+
+        append.seal = append.seal and seal
+        sound(journals, append, on_end)
+
+
+def a_run_that_wakes_takes_no_slot(monkeypatch):
+    @wrap(monkeypatch, RunTable, "claim")
+    def claim(sound, runs, run, worker):
+        return sound(runs, replace(run, flow=None) if run.epoch else run, worker)
+
+
+def the_loser_of_a_race_keeps_its_signal(monkeypatch):
+    monkeypatch.setattr(Waits, "return_signals", lambda *_, **__: None)

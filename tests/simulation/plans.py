@@ -49,7 +49,7 @@ class Plan:
             file.parent.mkdir(exist_ok=True)
             file.unlink(missing_ok=True)
             if document:
-                file.write_text("\n".join(f"{key} = {_toml(value)}" for key, value in document.items()))
+                file.write_text("\n".join(f"{key} = {toml(value)}" for key, value in document.items()))
 
     def engine_options(self):
         is_new = self._changes_code and self.marker > 1
@@ -157,7 +157,7 @@ async def _make(ctx, move, link):
     return link
 
 
-def _toml(value):
+def toml(value):
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + "}"
-    return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value)
+        return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
+    return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 from pydantic import TypeAdapter
 
@@ -6,7 +8,7 @@ from hames.journal.events import Kind
 from hames.journal.payloads import PAYLOADS
 from hames.journal.secrets import MARKER
 from hames.journal.values import decode
-from simulation import bugs
+from simulation import bugs, orders
 from simulation.world import simulate
 
 SEEDS_TO_FIND_A_BUG = 300
@@ -22,10 +24,19 @@ PLANTED_BUGS = {
 }
 
 
-def first_failure(seeds, folder):
+BUGS_AMONG_ORDERS = {
+    bugs.a_cancel_skips_the_undos: "saga",
+    bugs.a_parents_end_leaves_its_children_running: "children",
+    bugs.a_run_that_wakes_takes_no_slot: "limits",
+    bugs.the_loser_of_a_race_keeps_its_signal: "signals",
+}
+WORLDS = {"world": simulate, "orders": orders.simulate}
+
+
+def first_failure(seeds, folder, world="world"):
     for seed in seeds:
-        if broken := simulate(seed, folder).promises.broken:
-            return f"{broken[0]}. Repeat it in the tests folder with: python -m simulation {seed}"
+        if broken := WORLDS[world](seed, folder).promises.broken:
+            return f"{broken[0]}. Repeat it in the tests folder with: python -m simulation {seed} 1 {world}"
     return None
 
 
@@ -39,8 +50,22 @@ def test_the_promises_hold_for_a_thousand_seeds(tmp_path, first):
     assert first_failure(range(first, first + 250), tmp_path) is None
 
 
-def test_a_seed_repeats_exactly(tmp_path):
-    once, again = ([simulate(seed, tmp_path).fingerprint() for seed in range(8)] for _ in range(2))
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 325), marks=pytest.mark.heavy)], ids=str)
+def test_the_promises_hold_for_runs_that_work_together(tmp_path, seeds):
+    assert first_failure(seeds, tmp_path, "orders") is None
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("bug", BUGS_AMONG_ORDERS)
+def test_a_planted_bug_among_runs_that_work_together_is_caught(tmp_path, monkeypatch, bug):
+    bug(monkeypatch)
+    broken = (each for seed in range(SEEDS_TO_FIND_A_BUG) for each in orders.simulate(seed, tmp_path).promises.broken)
+    assert any(each.startswith(f"promise {BUGS_AMONG_ORDERS[bug]}:") for each in broken)
+
+
+@pytest.mark.parametrize("world", WORLDS)
+def test_a_seed_repeats_exactly(tmp_path, world):
+    once, again = ([WORLDS[world](seed, tmp_path).fingerprint() for seed in range(8)] for _ in range(2))
     assert once == again
     assert len(set(once)) == 8
 
@@ -55,11 +80,11 @@ def test_a_planted_bug_is_caught(tmp_path, monkeypatch, bug):
 
 def test_every_event_fits_the_payload_of_its_kind(tmp_path):
     adapters, seen = {kind: TypeAdapter(payload) for kind, payload in PAYLOADS.items()}, set()
-    for seed in range(40):
-        for kind, stored in simulate(seed, tmp_path).connection.execute("SELECT kind, data FROM events"):
+    for play, seed in itertools.product(WORLDS.values(), range(25)):
+        for kind, stored in play(seed, tmp_path).connection.execute("SELECT kind, data FROM events"):
             if blobs.REFERENCES not in (data := decode(stored)):
                 data.pop(MARKER, None)
                 assert adapters[kind].validate_python(data, strict=True) == data, kind
                 seen.add(kind)
     assert PAYLOADS.keys() == set(Kind)
-    assert set(Kind) - seen <= {Kind.NOTE, Kind.MAIL_REFUSED, Kind.CHILD, Kind.RUN_CONTINUED}
+    assert set(Kind) - seen <= {Kind.NOTE, Kind.MAIL_REFUSED}

@@ -46,11 +46,14 @@ class World:
         self.connection.deserialize("main", _empty_store())
         self.disk_full_until = 0
         self.processes = []
-        self.target, self.promises, self.plan = Target(self), Promises(self), Plan(self)
+        self.target, self.promises, self.plan = self._cast()
         self._signal_numbers = itertools.count()
         self._retried = set()
         self._chores = []
         self._requests = []
+
+    def _cast(self):
+        return Target(self), Promises(self), Plan(self)
 
     def strikes(self, fault):
         if len(self.faults) < MAX_FAULTS and self.chance.random() < self._rates[fault]:
@@ -190,9 +193,9 @@ class World:
         return [RunRecord(*row) for row in self.connection.execute(f"SELECT {COLUMNS} FROM runs ORDER BY id")]
 
 
-def simulate(seed, folder):
+def simulate(seed, folder, kind=None):
     """Returns the world after its play. `promises.broken` says what went wrong."""
-    world, loop = World(seed, folder), VirtualLoop()
+    world, loop = (kind or World)(seed, folder), VirtualLoop()
     loop.set_exception_handler(lambda _, context: world.promises.break_(5, f"unhandled: {context}"))
     try:
         loop.run_until_complete(world.play())

@@ -34,6 +34,7 @@ class StartContext(TypedDict, total=False):
     via: str
     tags: dict[str, str]
     untrusted: JsonObject  # The mark that it inherits, as `tools.untrusted.mark_of` gave it.
+    webhook: str  # The scheme of the webhook that started the run.
     parent: JsonObject  # Of a child run: its parent's `id` and `uid`, the `path` of the step, and its own `depth`.
     limits: list[list[str]]  # A child run has a permission only if each of these lists has it too.
     budgets: list[JsonObject]  # The budgets of its ancestors that a child run draws on.
