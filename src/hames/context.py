@@ -24,8 +24,9 @@ from hames.definitions.tools import NamedTool
 from hames.errors import UsageError
 from hames.journal import paths
 from hames.journal.values import File, Json, JsonObject, encode, is_plain_scalar, to_json
-from hames.kernel import sagas
-from hames.kernel.children import continue_as_new
+from hames.kernel.together import sagas
+from hames.kernel.together.children import continue_as_new
+from hames.kernel.together.races import race
 from hames.kernel.scope import Body, Scope, current_scope
 from hames.kernel.steps import Attempt, Step, is_async
 from hames.models.outputs import output_type
@@ -267,14 +268,14 @@ class Context(Generic[Deps_co]):
         finally:
             _close_unstarted(calls)
 
-    async def race(self, **calls: Awaitable[T]) -> tuple[str, T]:
+    async def race(self, /, **calls: Awaitable[T]) -> tuple[str, T]:
         """Await the calls concurrently, and give the name and result of the first to end. The others are stopped."""
         if not calls:
             raise UsageError(
                 "ctx.race needs named calls, as in ctx.race(reply=ctx.wait('reply'), late=ctx.sleep('1h'))"
             )
         try:
-            return await self._scope.within("race").race({name: _on_branch(call) for name, call in calls.items()})
+            return await race(self._scope.within("race"), {name: _on_branch(call) for name, call in calls.items()})
         finally:
             _close_unstarted(calls.values())
 

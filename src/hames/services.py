@@ -8,7 +8,7 @@ from hames.definitions.agents import AgentSpec
 from hames.definitions.flow import StartTime
 from hames.definitions.loading.project import Project
 from hames.journal.values import Json, JsonObject
-from hames.kernel.children import NewChild
+from hames.kernel.together.children import NewChild
 from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
 from hames.kernel.view import RunView

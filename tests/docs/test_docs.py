@@ -105,6 +105,11 @@ def test_the_programs_of_the_guide_to_embedding(tmp_path):
     ]
 
 
+def test_the_programs_of_the_guide_to_runs_that_work_together(tmp_path):
+    printed = [printed_by(source, tmp_path) for source in blocks("together.md", "python")]
+    assert printed == ["charged\nrefunded ch_1\nfailed\n", ""]
+
+
 async def test_the_readme_s_refund(project, monkeypatch):
     paid, names = [], {}
     monkeypatch.setitem(sys.modules, "shop", SimpleNamespace(pay_out=lambda order: paid.append(order["id"])))
@@ -118,7 +123,7 @@ async def test_the_readme_s_refund(project, monkeypatch):
     assert "apology to Kim" in model.requests[0].prompt
 
 
-@pytest.mark.parametrize("source", every_block("python", but=("README.md", "tutorial.md", "python.md", "app.md")))
+@pytest.mark.parametrize("source", every_block("python", but=("README.md", "tutorial.md", "python.md", "together.md", "app.md")))
 def test_other_python_runs(tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HAMES_KEY", "a key")

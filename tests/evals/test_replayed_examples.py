@@ -100,7 +100,7 @@ EXAMPLES = {
     "refund_support": (refund_support, "agents/support.toml", "a shop's support"),
     "supplier_contracts": (supplier_contracts, "agents/contracts.toml", "You handle"),
     "parts_desk": (parts_desk, "workflows/parts_desk.toml", "the part number"),
-    "order_pipeline": (order_pipeline, "workflows/checkout.toml", "shipment"),
+    "order_pipeline": (order_pipeline, "workflows/checkout.toml", "EUR"),
     "web_support": (web_support, "app.py", "Help the customer with"),
 }
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from hames.journal.events import Kind
 from hames.journal.state import RunState
-from hames.kernel.waits import Waits
-from hames.store.tables.runs import RunTable
 from hames.kernel.scope import Scope
 from hames.kernel.view import RunView
+from hames.kernel.waits import Waits
 from hames.runtime.catalogs import Catalogs
 from hames.store.tables.journals import Appended, Journals
+from hames.store.tables.runs import RunTable
 from simulation.world import World
 
 
@@ -101,4 +101,4 @@ def a_run_that_wakes_takes_no_slot(monkeypatch):
 
 
 def the_loser_of_a_race_keeps_its_signal(monkeypatch):
-    monkeypatch.setattr(Waits, "return_signals", lambda *_, **__: None)
+    monkeypatch.setattr(Waits, "give_back", lambda *_: None)

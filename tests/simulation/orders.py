@@ -29,9 +29,7 @@ from simulation.target import LINK, TIMEOUT_S
 
 KINDS = ["once", "reconciled", "idempotent", "keyed", "approved"]
 SECRET = "a shared secret"
-SETTINGS = (
-    '[roles.clerk]\npermissions = ["run:*"]\n[[notify]]\nurl = "http://127.0.0.1/"\non = ["failed", "succeeded"]'
-)
+SETTINGS = '[roles.clerk]\npermissions = ["run:*"]\n[[notify]]\nurl = "http://127.0.0.1/"\non = ["failed", "succeeded"]'
 RATE_PERIOD_S = 5
 BY_CUSTOMER = "{{ params.customer }}"
 
@@ -111,14 +109,17 @@ async def _make(ctx, saga, label, move, customer):
             with contextlib.suppress(hames.WaitTimeout):
                 await ctx.gather(_saga(ctx, f"{label}/", moves, customer), ctx.wait("never", timeout=1.5))
         case ["child", how, moves]:
-            params, tags = {"moves": moves, "customer": customer}, {"label": label}
-            child = await ctx.start("order", params, detach=how == "detach", tags=tags)
-            if how == "cancel":
-                await child.cancel()
-            elif how == "race":
-                await ctx.race(done=child.result(), late=ctx.sleep(3))
-            elif how == "await":
-                await child.result()
+            await _child(ctx, how, {"moves": moves, "customer": customer})
+
+
+async def _child(ctx, how, params):
+    child = await ctx.start("order", params, detach=how == "detach")
+    if how == "cancel":
+        await child.cancel()
+    elif how == "race":
+        await ctx.race(done=child.result(), late=ctx.sleep(3))
+    elif how == "await":
+        await child.result()
 
 
 async def order(ctx, moves: list, customer: str):
@@ -214,7 +215,12 @@ class OrderPlan:
                     {"type": "wait", "signal": SIGNAL},
                     {"type": "tool", "tool": "look"},
                     {"type": "value", "value": 1, "assert": False},
-                    {"type": "workflow", "workflow": "order", "params": child, chance.choice(["child", "detach"]): True},
+                    {
+                        "type": "workflow",
+                        "workflow": "order",
+                        "params": child,
+                        chance.choice(["child", "detach"]): True,
+                    },
                 ]
                 task = chance.choice(others)
             earlier = [other["name"] for other in tasks if chance.random() < 0.5]
@@ -306,12 +312,14 @@ class OrderPromises(Promises):
         for name, labels in sagas.items():
             stands = set(labels.values())
             is_balanced = len(stands) == 1 if name else stands == {int(run["status"] == "succeeded")}
-            self.require(is_balanced or self._was_kept(run, stands), "saga", f"{run['status']}, and the books have {labels}")
+            self.require(
+                is_balanced or self._was_kept(run, stands), "saga", f"{run['status']}, and the books have {labels}"
+            )
 
     def _was_kept(self, run, stands):
         """A cancel, or a crash loop, may still end a run whose saga has just been left."""
-        sql = "SELECT 1 FROM events JOIN runs ON run = uid WHERE id = ? AND path = ':saga' AND instr(CAST(data AS TEXT), 'kept')"
-        return stands == {1} and self._query(sql, run["id"])
+        sql = "SELECT data FROM events JOIN runs ON run = uid WHERE id = ? AND path = ':saga'"
+        return stands == {1} and any(b"kept" in data for (data,) in self._query(sql, run["id"]))
 
     def _check_output(self, run):
         if run["name"] == "latest":
@@ -377,7 +385,9 @@ class OrderWorld(world.World):
     def _actions(self, record, run):
         if record.parent:  # Only its parent retries a child.
             self._retried.add(record.id)
-        yield from super()._actions(record, run | {"waits": [each for each in run["waits"] if each.get("signal") != "never"]})
+        yield from super()._actions(
+            record, run | {"waits": [each for each in run["waits"] if each.get("signal") != "never"]}
+        )
         for wait in run["waits"] if record.mail_read == record.mail_posted else ():
             if wait["kind"] == "undo_failed":
                 yield lambda process, wait=wait: RunService(process.engine).resolve(record.id, wait["id"], "retry")

@@ -221,3 +221,15 @@ async def test_erasing_a_parent_erases_its_children_and_a_needed_child_is_kept(p
     await erase_run(store, await project.record(await project.signal(run, "go")))
     with pytest.raises(NotFound):
         await project.record(child.id)
+
+
+async def test_a_blocked_child_ends_the_wait_for_its_parents_output_and_holds_the_parent(project, shop):
+    shop.faults["ship"] = [ConnectionResetError()]
+    runs = await project.runs()
+    with pytest.raises(hames.RunError, match=r"child at result of deliver: run \w+ is blocked") as raised:
+        await runs.output(run := await runs.start("parent"))
+    [child] = raised.value.run["children"]
+    await project.cancel(child)
+    assert "in doubt" in (await outcome(project, run.id))["waits"][0]["message"]
+    await project.resolve(child, "done", {"id": "found"})
+    assert (await outcome(project, run.id))["error"]["code"] == "cancelled"

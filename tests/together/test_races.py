@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 import hames
@@ -66,3 +68,49 @@ async def test_a_failure_wins_too_and_a_retry_runs_the_race_again(project, shop)
     run = await project.run("hurry")
     assert run["error"]["message"] == "charge refused"
     assert (await project.signal(await project.retry(run), "next"))["output"] == "paid"
+
+
+@pytest.mark.parametrize("first", ["child", "signal", "soon"])
+async def test_what_ended_first_wins_even_if_no_worker_saw_it_happen(project, first):
+    @hames.workflow
+    async def kid(ctx):
+        await ctx.wait("go")
+
+    @hames.workflow
+    async def flow(ctx):
+        child = await ctx.start("kid", id="kid")
+        entrants = {
+            "late": ctx.sleep("2h"),
+            "soon": ctx.sleep("1h"),
+            "signal": ctx.wait("stop"),
+            "child": child.result(),
+        }
+        return (await ctx.race(**entrants))[0]
+
+    project.objects += [kid, flow]
+    run, runs = await project.run("flow"), await project.runs()
+    happenings = {"child": lambda: project.signal("kid", "go"), "signal": lambda: runs.signal(run["id"], "stop")}
+    for name in sorted(["soon", "signal", "child"], key=lambda name: name != first):
+        await happenings[name]() if name in happenings else project.clock.advance("3h")
+    assert (await project.settle(run))["output"] == first
+
+
+async def test_a_loser_in_a_slow_step_after_its_wait_is_stopped(project, until):
+    asked = []
+
+    async def hang():
+        asked.append(True)
+        await asyncio.Event().wait()
+
+    @hames.workflow
+    async def flow(ctx):
+        async def slow():
+            await ctx.sleep(0)
+            await ctx.step("hang", hang, effect="read")
+
+        return await ctx.race(slow=slow(), stop=ctx.wait("stop"))
+
+    project.objects.append(flow)
+    id = await project.start("flow")
+    await until(lambda: asked)
+    assert (await project.signal(id, "stop", 1))["output"] == ["stop", 1]

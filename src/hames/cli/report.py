@@ -14,7 +14,7 @@ from hames.journal.values import Json, JsonObject
 from hames.runs.interface import Runs
 
 MAX_WAITS_SHOWN = 10
-_UNLISTED_WAIT_FIELDS = ("id", "kind", "path", "since", "signal", "child", "message", "traceback")
+_UNLISTED_WAIT_FIELDS = ("id", "kind", "path", "since", "signal", "child", "is_stuck", "message", "traceback")
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3[^/]*/")
 

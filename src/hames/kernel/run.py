@@ -78,6 +78,11 @@ class ActiveRun:
 
     async def hold(self, branch: Branch[Any]) -> NoReturn:
         """Do nothing new. Whatever stopped the branch before is about to stop it again, unless a retry forgot that."""
+        await self.until_quiet(branch)
+        raise StepError("the saga had begun to undo its steps, so it cannot go on; retry the run", code="undone")
+
+    async def until_quiet(self, branch: Branch[Any]) -> None:
+        """Rest until every other branch rests too."""
         branch.expose()
         self._held.append(branch)
         try:
@@ -85,7 +90,6 @@ class ActiveRun:
                 await branch.rest()
         finally:
             self._held = [other for other in self._held if other is not branch]
-        raise StepError("the saga had begun to undo its steps, so it cannot go on; retry the run", code="undone")
 
     def abort(self, halt: Halt) -> NoReturn:
         """Halt from inside the program, in a way that no `except Exception` can catch."""

@@ -1,11 +1,10 @@
 """A scope is a place in a program. It names steps, and each step looks its path up in the journal."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from hames.errors import StepError, UsageError
@@ -39,7 +38,7 @@ class Finished(NamedTuple):
 class Scope:
     """Names follow `journal.paths`. A name used again in one scope counts up: `load`, `load#2`."""
 
-    _taken: list[str] | None = None  # A saga collects the paths that an action takes.
+    _taken: list[str] | None = None  # If it is set, it collects the paths that this scope takes.
 
     def __init__(self, place: Place, interceptor: StepInterceptor | None, path: str = "") -> None:
         self.run = place.view
@@ -243,36 +242,6 @@ class Scope:
             self._branch.abandoned += [path for path in self._active.state.intents if paths.is_inside(path, self.path)]
             raise
 
-    async def race(self, bodies: Mapping[str, Body[T]]) -> tuple[str, T]:
-        """Run each body in the scope `[name]`, and give the first that ends. If that one failed, raise its error.
-
-        The others are stopped gently, and the race lasts until none of their effects is in doubt.
-        """
-        run, path = self._active, self._take(":winner")
-        since_seq = 0 if run.order.is_replaying else run.recorder.next_seq
-        winner = run.state.outcomes[path].data["output"] if path in run.state.outcomes else None
-        if winner is not None and winner not in bodies:
-            self.diverge(f"{winner!r} won {self.path}, and is no longer in it")
-
-        async def enter(name: str, scope: Scope) -> tuple[str, tuple[T] | Exception]:
-            try:
-                return name, (await bodies[name](scope.within(f"[{paths.escape(name)}]")),)
-            except Exception as error:
-                return name, error
-
-        async with self.branches() as losers, self.branches() as entrants:
-            for name in bodies:
-                has_lost = winner not in (None, name)
-                (losers if has_lost else entrants).start(partial(enter, name), replays_only=has_lost)
-            name, ended = await entrants.next()
-            if winner is None:
-                self._record_winner(path, name, ended, since_seq)
-        await run.load_large_mail()
-        await self.wait_for_resolutions()
-        if isinstance(ended, Exception):
-            raise ended
-        return name, ended[0]
-
     # Limits
 
     @property
@@ -423,14 +392,6 @@ class Scope:
     def _record_choice(self, path: str, choice: Json) -> Event:
         data = StepEnded(type="choice", instant=True, output=choice)
         return self._active.recorder.record(Kind.STEP_DONE, path, data, inline=True)
-
-    def _record_winner(self, path: str, name: str, ended: object, since_seq: int) -> None:
-        """A failed winner is recorded as a failure, so that a retry forgets it and runs the race again."""
-        run, won = self._active, StepEnded(type="choice", instant=True, output=name)
-        if isinstance(ended, Exception):
-            won["error"] = error_to_json(ended, path)
-        run.recorder.record(Kind.STEP_FAILED if "error" in won else Kind.STEP_DONE, path, won, inline=True)
-        run.waits.return_signals(self.path, since_seq, besides=f"{self.path}[{paths.escape(name)}]")
 
     async def _wait(
         self, name: str, kind: str, request: JsonObject, shown: JsonObject, limit_s: float | None, hidden: bool = False

@@ -2,7 +2,6 @@
 
 import hashlib
 import traceback
-from itertools import takewhile
 from typing import Any, Unpack
 
 from hames.clock import Clock
@@ -92,20 +91,12 @@ class Waits:
             if wait.data["kind"] == "child" and wait.data["shown"]["child"] in self._state.child_ends:
                 self._wake(path)
 
-    def return_signals(self, race: str, since_seq: int, besides: str) -> None:
-        """Queue again each signal that a loser of a race got and took no step after, and let the losers get no more."""
-        state, seen = self._state, {besides}
-        recent = takewhile(lambda asked: asked.seq >= since_seq, reversed(state.requests.values()))
-        for asked in [each for each in recent if each.path.startswith(f"{race}[")]:
-            entrant = asked.path[: asked.path.index("]", len(race)) + 1]
-            if asked.data["type"] != "signal":
-                seen.add(entrant)
-            elif asked.path in state.waits and entrant != besides:
-                self.close(asked.path)
-                seen.add(entrant)
-            elif entrant not in seen and (seq := state.outcomes[asked.path].data.get("mail")) is not None:
-                self._recorder.record(Kind.WAIT_CLOSED, asked.path, WaitClosed(returns=seq))
-                seen.add(entrant)
+    def give_back(self, wait: Event) -> None:
+        """Close a wait for a signal. If it has got one, that is queued again."""
+        if wait.path in self._state.waits:
+            self.close(wait.path)
+        elif (seq := self._state.outcomes[wait.path].data.get("mail")) is not None:
+            self._recorder.record(Kind.WAIT_CLOSED, wait.path, WaitClosed(returns=seq))
 
     def retry_undo(self, wait: Event, mail: Event | None = None) -> None:
         retried = ScopeRetried(error=wait.data["error"])

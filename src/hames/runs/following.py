@@ -12,7 +12,7 @@ from hames.journal.events import ENDED
 from hames.journal.values import Json, JsonObject
 from hames.kernel.live import repeat_topic
 from hames.runs.interface import NO_WORKER_AFTER_S, LiveEvent, RunEvent, is_at_rest
-from hames.runs.views import describe_event, lacks_worker, open_waits, outside_waits, view
+from hames.runs.views import describe_event, has_children, lacks_worker, open_waits, outside_waits, view
 from hames.runtime.engine import Engine
 from hames.store.records import RunRecord
 
@@ -185,7 +185,7 @@ class Follower:
 
     async def _is_cancelling_children(self, run: RunRecord) -> bool:
         """There may be no other worker to carry out the cancels that the run's end has sent."""
-        if not (run.summary and b'"has_children"' in run.summary):
+        if not has_children(run):
             return False
         engine = self._engine
         moving = (each for each in await engine.store.runs.under_way_below([run.uid]) if not each.is_settled)

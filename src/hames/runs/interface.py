@@ -219,6 +219,11 @@ def is_at_rest(run: JsonObject, earlier_turn: JsonObject | None = None) -> bool:
     return run["status"] in ENDED or needs_someone(run) or (earlier_turn is not None and needs_someone(earlier_turn))
 
 
+def awaits_a_stuck_child(waits: list[JsonObject]) -> bool:
+    """Whether a run is as good as blocked: it waits only for children, and one of them is blocked."""
+    return all(wait["kind"] == "child" for wait in waits) and any(wait.get("is_stuck") for wait in waits)
+
+
 def needs_someone(run: JsonObject) -> bool:
     if run["status"] == "queued":  # It may still list the waits that were just answered.
         return any(wait["id"] in (THREAD_IN_DOUBT, NO_CODE) for wait in run["waits"])

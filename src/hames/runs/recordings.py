@@ -14,6 +14,7 @@ from hames.evals.recording import Recording, load_files, read_recording, record
 from hames.evals.replay import Replay, replay
 from hames.journal.values import JsonObject, decode
 from hames.kernel.execution import Program
+from hames.kernel.together.children import MAX_CHILDREN
 from hames.runs.caller import Caller
 from hames.runs.starting import NewRun, limit_flow
 from hames.runs.views import whole_events
@@ -52,6 +53,14 @@ async def replay_today(engine: Engine, recording: Recording, version: str | None
     )
     program = replace(program, open_deps=_absent_deps) if started.get("deps") else program
     return await replay(recording, with_interceptor(program, started))
+
+
+async def replay_tree(engine: Engine, run: RunRecord, version: str | None = None) -> list[Replay]:
+    """Replay a run and then its descendants. `version` is for the run itself."""
+    results = [await replay_today(engine, await recording_of(engine, run), version)]
+    for child in await engine.store.runs.children(run, MAX_CHILDREN):
+        results += await replay_tree(engine, child)
+    return results
 
 
 async def replay_file(file: Path, folder: Path, version: str | None, objects: Iterable[object] = ()) -> Replay:

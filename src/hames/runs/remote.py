@@ -24,6 +24,7 @@ from hames.runs.interface import (
     ThreadInfo,
     ThreadMessage,
     Wanted,
+    awaits_a_stuck_child,
     is_at_rest,
     pick_wait,
 )
@@ -145,7 +146,7 @@ class RemoteRuns:
             lacks_worker = any(wait["id"] == NO_CODE for wait in shown["waits"])
             lacks_worker_since = (lacks_worker_since or time.monotonic()) if lacks_worker else None
             is_abandoned = lacks_worker_since and time.monotonic() - lacks_worker_since > NO_WORKER_AFTER_S
-            if shown["status"] in (*ENDED, "blocked") or is_abandoned:
+            if shown["status"] in (*ENDED, "blocked") or is_abandoned or awaits_a_stuck_child(shown["waits"]):
                 raise RunError(shown)
             await asyncio.sleep(PROGRESS_EVERY_S)
         return shown["output"]

@@ -29,6 +29,7 @@ from hames.runs.interface import (
     Started,
     Tags,
     Wanted,
+    awaits_a_stuck_child,
     pick_wait,
 )
 from hames.runs.recordings import check_fork
@@ -251,7 +252,7 @@ class RunService:
         with Follower(self.engine, record) as follower:
             while True:
                 record = (await follower.next_update()).run
-                has_result = record.is_settled and record.status != "waiting"
+                has_result = record.is_settled and (record.status != "waiting" or await self._has_stuck_child(record))
                 if has_result or await views.lacks_worker(self.engine, record, NO_WORKER_AFTER_S):
                     break
         shown = await views.view(self.engine, record)
@@ -282,7 +283,8 @@ class RunService:
                     elif on_live:
                         on_live(event)
 
-        with Follower(self.engine, await self.find(id), live=on_live is not None) as follower:
+        run = await self.find(id)
+        with Follower(self.engine, run, live=on_live is not None, after_seq=run.first_seq - 1) as follower:
             return await views.view(self.engine, await follower.until_rest(hand_over))
 
     # Files
@@ -357,6 +359,9 @@ class RunService:
         run = await self.find(id)
         self.caller.require_steering(run.username)
         return run
+
+    async def _has_stuck_child(self, run: RunRecord) -> bool:
+        return views.has_children(run) and awaits_a_stuck_child(await views.open_waits(self.engine, run))
 
     def _require_usable(self, id: str | None) -> None:
         if not self.caller.is_at_machine and id is not None:

@@ -80,7 +80,7 @@ async def check_start(
         runnable.name, runnable.kind, await engine.catalogs.store_snapshot(catalog), request, caller, id, thread
     )
     new.version, new.tasks, new.context, new.files = runnable.version, runnable.tasks, context, files
-    if runnable.flow:
+    if runnable.flow and "eval" not in context:  # An eval's cases are no part of the real traffic.
         limit_flow(new, runnable.flow, engine.host.clock.now())
     if isinstance(target, Runnable):
         # Its kind is `python` even for an agent, so that only a process that has such an object claims it.

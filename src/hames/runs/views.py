@@ -51,6 +51,11 @@ async def lacks_worker(engine: Engine, run: RunRecord, for_s: float) -> bool:
     return not (await engine.worker.may_take(run) or await engine.worker.is_bound_elsewhere(run))
 
 
+def has_children(run: RunRecord) -> bool:
+    """A quick test, which is sure only when it says no."""
+    return run.summary is not None and b'"has_children"' in run.summary
+
+
 async def outside_waits(engine: Engine, run: RunRecord) -> list[JsonObject]:
     """What keeps a queued run from starting. Its journal cannot say that, since no worker has it."""
     if run.status != "queued":
@@ -90,15 +95,22 @@ async def _with_blockers(engine: Engine, run: RunRecord, waits: list[JsonObject]
     awaited = {wait["child"] for wait in waits if wait["kind"] == "child"}
     if not awaited:
         return waits
-    runs, blockers = engine.store.runs, dict[str, str]()
+    runs, blockers = engine.store.runs, dict[str, JsonObject]()
     below = {each.uid: each for each in await runs.under_way_below([run.uid], or_in_doubt=True)}
     for each in below.values():
         if (each.needs_answer and each.is_settled) or await lacks_worker(engine, each, NO_WORKER_AFTER_S):
             child = each
             while child.parent_uid in below and not child.detached:
                 child = below[child.parent_uid]
-            blockers.setdefault(child.id, each.id)
-    return [wait | {"blocked_by": blockers[wait["child"]]} if wait.get("child") in blockers else wait for wait in waits]
+            blockers.setdefault(child.id, {"blocked_by": each.id, "message": _describe_need(each)})
+            if each.status != "waiting":
+                blockers[child.id] = {"blocked_by": each.id, "message": _describe_need(each), "is_stuck": True}
+    return [wait | blockers.get(wait.get("child", ""), {}) for wait in waits]
+
+
+def _describe_need(run: RunRecord) -> str:
+    needs = {"waiting": "waits for someone", "blocked": "is blocked", "queued": "has no worker with its code"}
+    return f"run {run.id} {needs.get(run.status, 'has an effect in doubt')}"
 
 
 async def _with_control_fields(engine: Engine, run: RunRecord, waits: list[JsonObject]) -> list[JsonObject]:

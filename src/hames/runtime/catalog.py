@@ -17,7 +17,7 @@ from hames.journal import blobs
 from hames.journal.blobs import Blob
 from hames.journal.secrets import Secrets
 from hames.journal.values import Json, JsonObject, encode
-from hames.kernel.children import NewChild
+from hames.kernel.together.children import NewChild
 from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
 from hames.kernel.view import RunView
@@ -209,7 +209,9 @@ class Catalog:
         names = {"params": asked["params"], "run": {"user": record.username, "tenant": record.tenant, "thread": None}}
         new = NewChild(runnable.name, runnable.kind if is_known else "python", runnable.version, asked)
         new.flow, new.bound = (
-            flow_of(runnable.flow, runnable.name, names, debounces=False),
+            flow_of(
+                None if "eval" in parent.state.started.data else runnable.flow, runnable.name, names, debounces=False
+            ),
             None if is_known else runnable,
         )
         new.context = {"tasks": runnable.tasks} | ({"agent": True} if new.bound and runnable.kind == "agent" else {})

@@ -62,6 +62,7 @@ class Wait(BaseModel):
     untrusted: str | None = Field(None, description="For an approval: the untrusted tool because of which it is asked")
     key: str | None = Field(None, description="For a doubt: the effect's idempotency key")
     blocked_by: str | None = Field(None, description="For a timer or a child: the run that needs someone first")
+    is_stuck: bool = Field(False, description="For a child: `blocked_by` is blocked, and not merely waiting")
     child: str | None = Field(None, description="For a child: its id")
     traceback: str | None = Field(None, description="For a doubt: where the call raised, or was when it timed out")
     recorded: Any = Field(None, description="For a diverged run: the request in its journal")

@@ -1,4 +1,4 @@
-"""Check that today's definitions make a run's recorded requests."""
+"""Check that today's definitions make the recorded requests of a run and its descendants."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,8 @@ import typer
 from hames.cli.command import Invocation, TenantOption, VersionOption, command
 from hames.cli.exit_codes import FAILED
 from hames.cli.terminal import counted
-from hames.runs.recordings import recording_of, replay_file, replay_today
+from hames.evals.replay import Replay
+from hames.runs.recordings import replay_file, replay_tree
 
 
 @command
@@ -20,16 +21,17 @@ async def main(
     tenant: TenantOption = "default",
 ) -> int:
     if run.endswith(".json"):
-        result = await replay_file(Path(run), call.folder, version)
+        results = [await replay_file(Path(run), call.folder, version)]
     else:
         async with call.engine(makes_store=False) as engine:
-            recording = await recording_of(engine, await engine.store.runs.get(tenant, run))
-            result = await replay_today(engine, recording, version)
-    if difference := result.difference:
-        text = f"Run {result.run} does not replay: {difference}"
-    else:
-        count = counted(result.requests, "recorded request")
-        text = f"Run {result.run} replays: today's definitions make its {count}."
-        text += f"\nBut {result.ending}" if result.ending else ""
-    call.terminal.result(result.to_json(), text)
-    return FAILED if difference or (strict and result.ending) else 0
+            results = await replay_tree(engine, await engine.store.runs.get(tenant, run), version)
+    own, *below = (result.to_json() for result in results)
+    call.terminal.result(own | {"children": below} if below else own, "\n".join(map(_describe, results)))
+    return FAILED if any(result.difference or (strict and result.ending) for result in results) else 0
+
+
+def _describe(result: Replay) -> str:
+    if result.difference:
+        return f"Run {result.run} does not replay: {result.difference}"
+    text = f"Run {result.run} replays: today's definitions make its {counted(result.requests, 'recorded request')}."
+    return text + (f"\nBut {result.ending}" if result.ending else "")

@@ -8,7 +8,7 @@ import sys
 import time
 import urllib.request
 
-SERVER = os.environ.get("HAMES_URL", "http://127.0.0.1:8420")
+SERVER = os.environ.get("HAMES_URL", "http://127.0.0.1:8700")
 SECRET = os.environ.get("ORDER_WEBHOOK_SECRET", "demo")  # It is base64, after an optional `whsec_`.
 
 

@@ -24,9 +24,9 @@ def release(order: str, item: str) -> dict[str, Any]:
 
 
 @hames.tool(effect="once", reconcile="find_entry")
-def charge(order: str, amount: int) -> dict[str, Any]:
+def charge(order: str, amount: int, currency: str) -> dict[str, Any]:
     """Charge the customer's card."""
-    return _enter("charge", order, amount=amount)
+    return _enter("charge", order, amount=amount, currency=currency)
 
 
 @hames.tool(effect="once", reconcile="find_entry")
