@@ -7,8 +7,8 @@ from typing import Generic, TypeVar, cast
 from hames.definitions.flow import checked_priority, start_time
 from hames.journal import paths
 from hames.journal.values import Json, JsonObject, checked_tags, require_label
-from hames.kernel.together.children import NewChild, cancel_child, child_result, signal_child, start_child
 from hames.kernel.scope import Scope, current_scope
+from hames.kernel.together.children import NewChild, cancel_child, child_result, signal_child, start_child
 from hames.services import ChildOptions, Services
 from hames.store.records import require_unreserved
 from hames.tools import untrusted

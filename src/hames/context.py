@@ -24,11 +24,11 @@ from hames.definitions.tools import NamedTool
 from hames.errors import UsageError
 from hames.journal import paths
 from hames.journal.values import File, Json, JsonObject, encode, is_plain_scalar, to_json
+from hames.kernel.scope import Body, Scope, current_scope
+from hames.kernel.steps import Attempt, Step, is_async
 from hames.kernel.together import sagas
 from hames.kernel.together.children import continue_as_new
 from hames.kernel.together.races import race
-from hames.kernel.scope import Body, Scope, current_scope
-from hames.kernel.steps import Attempt, Step, is_async
 from hames.models.outputs import output_type
 from hames.models.router import GivenModel
 from hames.services import ChildOptions, Services

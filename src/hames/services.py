@@ -8,9 +8,9 @@ from hames.definitions.agents import AgentSpec
 from hames.definitions.flow import StartTime
 from hames.definitions.loading.project import Project
 from hames.journal.values import Json, JsonObject
-from hames.kernel.together.children import NewChild
 from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
+from hames.kernel.together.children import NewChild
 from hames.kernel.view import RunView
 from hames.models.media.calls import MediaModels
 from hames.models.pipeline import ModelPipeline

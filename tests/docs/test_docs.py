@@ -123,7 +123,9 @@ async def test_the_readme_s_refund(project, monkeypatch):
     assert "apology to Kim" in model.requests[0].prompt
 
 
-@pytest.mark.parametrize("source", every_block("python", but=("README.md", "tutorial.md", "python.md", "together.md", "app.md")))
+@pytest.mark.parametrize(
+    "source", every_block("python", but=("README.md", "tutorial.md", "python.md", "together.md", "app.md"))
+)
 def test_other_python_runs(tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HAMES_KEY", "a key")

@@ -109,6 +109,9 @@ async def test_the_command_line_follows_a_tree_and_cancels_it(project, shop):
     assert project.cli("cancel", "A19", "--json").json["children"][0]["status"] == "cancelled"
     assert shop("A19") == UNDONE
     replayed = project.cli("replay", "A19", "--json").json
-    assert [(each["run"], each["same"]) for each in (replayed, *replayed["children"])] == [("A19", True), (child["id"], True)]
+    assert [(each["run"], each["same"]) for each in (replayed, *replayed["children"])] == [
+        ("A19", True),
+        (child["id"], True),
+    ]
     shown = project.cli("show", child["id"]).stdout
     assert "being packed" in shown and "A19" in shown

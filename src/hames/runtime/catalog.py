@@ -17,9 +17,9 @@ from hames.journal import blobs
 from hames.journal.blobs import Blob
 from hames.journal.secrets import Secrets
 from hames.journal.values import Json, JsonObject, encode
-from hames.kernel.together.children import NewChild
 from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
+from hames.kernel.together.children import NewChild
 from hames.kernel.view import RunView
 from hames.models.media.calls import MediaModels
 from hames.models.pipeline import ModelPipeline, OneModel
@@ -313,7 +313,7 @@ def _from_agent(spec: AgentSpec) -> Runnable:
             services, scope, spec, request["params"], request.get("message"), remember="remember" in request
         )
 
-    return Runnable(spec.name, "agent", run, spec.version, spec.description, spec.params, spec=spec)
+    return Runnable(spec.name, "agent", run, spec.version, spec.description, spec.params, spec=spec, flow=spec.agent)
 
 
 def _labels(registry: Registry[WorkflowSpec] | Registry[AgentSpec]) -> list[str]:

@@ -11,8 +11,8 @@ from hames.definitions.workflow.graph import Graph
 from hames.definitions.workflow.tasks import Task, Undo
 from hames.errors import StepError
 from hames.journal.values import Json, JsonObject
-from hames.kernel.together import sagas
 from hames.kernel.scope import Scope
+from hames.kernel.together import sagas
 from hames.services import Services
 
 _RECORD = ":undo"
