@@ -31,6 +31,7 @@ from hames.kernel.together.children import continue_as_new
 from hames.kernel.together.races import race
 from hames.models.outputs import output_type
 from hames.models.router import GivenModel
+from hames.retrieval.results import Found
 from hames.services import ChildOptions, Services
 from hames.tools.python import PythonTool
 from hames.typed_call import TypedCall
@@ -142,6 +143,12 @@ class Context(Generic[Deps_co]):
         scope = self._scope
         given = scope.run.to_json(args or {}, f"the arguments of {ref}")
         return (await services.tools.call(scope, _step_name(ref.partition("@")[0]), ref, given)).output
+
+    async def search_knowledge(self, name: str, text: str, limit: int = 5) -> list[Found]:
+        """Passages of a knowledge base, best first, with `id`, `source`, `page`, `heading` and `text`."""
+        from hames.retrieval.knowledge import search_step  # Most processes read no documents.
+
+        return await search_step(self._services.retrieval, self._scope, "search_knowledge", name, text, limit)
 
     @overload
     async def llm(

@@ -86,11 +86,14 @@ def details(call: Invocation, run: JsonObject, failure: FailureHints) -> str:
     facts += [(name, run.get(name)) for name in ("priority", "progress")]
     facts += [("generation", run["generation"])] if run.get("generation", 1) > 1 else []
     children = [(each["id"], each["name"], each["status"]) for each in run.get("children", ())]
+    citations = run.get("citations", ())
+    cited = [(each["id"], each["page"], "retrieved" if each["verified"] else "NOT retrieved") for each in citations]
     sections = [
         table(fact for fact in facts if fact[1]),
         table([("CHILD", "NAME", "STATUS"), *children]) if children else "",
         table([("TASK", "STATUS"), *run["tasks"].items()]) if run["tasks"] else "",
         "" if run["output"] is None else f"Output:\n{as_text(run['output'])}",
+        table([("CITED", "PAGE", "CHECK"), *cited]) if cited else "",
         "\n".join(explanation(call, run, failure)),
     ]
     return "\n\n".join(filter(None, sections))

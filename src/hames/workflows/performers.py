@@ -16,6 +16,7 @@ from hames.definitions.workflow.tasks import (
     EmailTask,
     HttpGetTask,
     ImageTask,
+    KnowledgeTask,
     LlmTask,
     PlanTask,
     PromptedTask,
@@ -210,6 +211,15 @@ async def _value(call: TaskInput[ValueTask]) -> Json:
     return call.given["value"]
 
 
+async def _knowledge(call: TaskInput[KnowledgeTask]) -> Json:
+    from hames.retrieval.knowledge import search_step  # Most processes read no documents.
+
+    task, retrieval, query = call.task, call.services.retrieval, call.text("query") or ""
+    return await search_step(
+        retrieval, call.scope, STEP, task.knowledge, query, task.limit, timeout_s=task.timeout, retries=task.retries
+    )
+
+
 async def _http_get(call: TaskInput[HttpGetTask]) -> Json:
     task = call.task
     return await call.services.tools.http_get(
@@ -249,6 +259,7 @@ PERFORMERS = {
     "decision": Performer(_decision, is_call=True, is_read=True),
     "tool": Performer(_tool, is_call=True),
     "http_get": Performer(_http_get, is_call=True, is_read=True),
+    "knowledge": Performer(_knowledge, is_call=True, is_read=True),
     "email_send": Performer(_email_send, is_call=True),
     "agent": Performer(_invoke),
     "workflow": Performer(_invoke),

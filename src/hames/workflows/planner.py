@@ -24,7 +24,6 @@ from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.models.tokens import estimate
 from hames.services import Services
-from hames.tools.gate import Gate
 from hames.workflows import drawing
 from hames.workflows.program import run_workflow
 
@@ -74,7 +73,7 @@ async def run_plan(
     if not goal.strip():
         raise StepError("the goal is empty", code="bad_value")
     gate, budget = services.tools, int(services.models.context_window(model) * TOOLS_SHARE)
-    choice = await scope.step(":tools", Step("route", {}, partial(_choose_tools, gate, goal, tools, budget)))
+    choice = await scope.step(":tools", Step("route", {}, partial(_choose_tools, services, goal, tools, budget)))
     system = "\n".join([INSTRUCTIONS, *(as_text(definition(gate.describe(ref))) for ref in choice["shown"])])
     check = partial(_problems, services, choice["usable"], model)
     plan = await services.models.ask(
@@ -104,15 +103,17 @@ def as_workflow(plan: JsonObject, *, name: str = "plan", goal: str = "", model: 
     return {"dag": dag, "tasks": tasks}
 
 
-async def _choose_tools(gate: Gate, goal: str, patterns: Sequence[str], tokens: int, attempt: Attempt) -> JsonObject:
+async def _choose_tools(
+    services: Services, goal: str, patterns: Sequence[str], tokens: int, attempt: Attempt
+) -> JsonObject:
     """Choose the tools that the plan may use, and the subset that is shown to the model."""
-    run = attempt.run
+    run, gate = attempt.run, services.tools
     await gate.refresh()
     described = {ref: gate.describe(ref) for ref in expand(patterns, gate.names()).values()}
     usable = {tool.name: ref for ref, tool in described.items() if routing.is_usable(tool, run.may)}
     tools = [described[ref] for ref in usable.values()]
     if len(tools) > MAX_TOOLS_SHOWN or estimate([*map(definition, tools)]) > tokens:
-        tools, attempt.detail["search"] = await routing.rank(run.host, tools, goal)
+        tools, attempt.detail["search"] = await routing.rank(services.retrieval, tools, goal)
     shown = []
     for tool in tools[:MAX_TOOLS_SHOWN]:
         if (tokens := tokens - estimate(definition(tool))) >= 0:

@@ -245,6 +245,14 @@ class ValueTask(Task):
     value: Template
 
 
+class KnowledgeTask(Task):
+    inputs = ("query",)
+
+    knowledge: str = Field(description="An entry of [knowledge]")
+    query: TextTemplate
+    limit: int = Field(5, ge=1, le=100)
+
+
 class HttpGetTask(Task):
     inputs = ("url", "headers")
 
@@ -275,6 +283,7 @@ TASK_TYPES: dict[str, type[Task]] = {
     "image": ImageTask,
     "audio": AudioTask,
     "plan": PlanTask,
+    "knowledge": KnowledgeTask,
 }
 LONG_TYPES = {f"{short}_node": short for short in ("llm", "tool", "decision", "image", "audio")}
 
