@@ -6,6 +6,7 @@ fast scan: the angle between two vectors shows in how many of their signs differ
 
 import functools
 import hashlib
+import math
 from collections.abc import AsyncIterator, Sequence
 from typing import TypeAlias
 
@@ -37,13 +38,16 @@ def similarities(wanted: bytes, vectors: Sequence[bytes]) -> list[float]:
 
 
 def centre_of(vectors: Sequence[bytes]) -> Vector:
-    """What these texts have in common, such as their language and their speakers."""
-    return np.asarray(_unit(_matrix(vectors)).sum(axis=0) / (len(vectors) + CENTRE_DAMPING))
+    """The direction that these texts have in common, such as their language and their speakers."""
+    mean = _unit(_unit(_matrix(vectors)).sum(axis=0, keepdims=True))[0]
+    return np.asarray(mean * math.sqrt(len(vectors) / (len(vectors) + CENTRE_DAMPING)))
 
 
 def contrasts(wanted: bytes, vectors: Sequence[bytes], centre: Vector) -> list[float]:
     """Similarities without what all the texts share. Unlike plain ones, they have about one scale for every model."""
-    rows = _unit(_unit(_matrix([wanted, *vectors])) - centre)
+    rows = _matrix([wanted, *vectors])
+    # Subtracting the centre itself would make all texts that are far from it look alike.
+    rows = _unit(rows - np.outer(_dot(rows, centre), centre))
     found: list[float] = _dot(rows[1:], rows[0]).tolist()
     return found
 
