@@ -15,6 +15,7 @@ from hames.cli.examples import examples, find_example
 from hames.journal.values import File
 from hames.runs.recordings import recording_of
 from hames.testing import ScriptedModel, replay
+from support import researcher as research
 
 call = ScriptedModel.call
 
@@ -88,6 +89,11 @@ async def order_pipeline(project):
     return await (await project.runs()).settled(id)
 
 
+async def researcher(project):
+    project.models["default"] = ScriptedModel(research.reply)
+    return await project.run("researcher", message=research.QUESTION, thread="pumps")
+
+
 def agents_in_code(folder):
     app = folder / "app.py"
     return [runpy.run_path(str(app))["support"]] if app.exists() else []
@@ -99,6 +105,7 @@ EXAMPLES = {
     "competitor_monitor": (competitor_monitor, "workflows/monitor.yaml", "this company"),
     "refund_support": (refund_support, "agents/support.toml", "a shop's support"),
     "supplier_contracts": (supplier_contracts, "agents/contracts.toml", "You handle"),
+    "researcher": (researcher, "agents/reader.toml", "with plain numbers"),
     "parts_desk": (parts_desk, "workflows/parts_desk.toml", "the part number"),
     "order_pipeline": (order_pipeline, "workflows/checkout.toml", "EUR"),
     "web_support": (web_support, "app.py", "Help the customer with"),
