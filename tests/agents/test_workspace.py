@@ -210,3 +210,18 @@ async def test_without_bubblewrap_no_command_runs(shop, monkeypatch):
     shop.define(shell("true"), "Done.", keys=KEYS)
     await shop.say()
     assert last(shop)["error"]["code"] == "no_sandbox"
+
+
+@pytest.mark.parametrize("thread", [None, "t"])
+async def test_it_and_the_conversation_last_through_generations(shop, thread):
+    @hames.workflow
+    async def rounds(ctx: hames.Context, number: int = 0) -> None:
+        if number != 1:
+            await ctx.agent("support", f"Round {number}", remember=thread is not None)
+        if number < 3:
+            await ctx.continue_as_new({"number": number + 1})
+
+    shop.project.objects.append(rounds)
+    shop.define(write("a"), "0", write("b"), "2", "3", keys=KEYS)
+    run = await (await shop.project.runs()).settled(await shop.project.start("rounds", thread=thread))
+    assert list(await shop.files(run)) == ["a", "b"] and ("Round 0" in shop.text()) == (thread is not None)

@@ -141,6 +141,9 @@ class DeskPlan(Plan):
         asked = {each["id"]: each["args"] for message in messages for each in message.get("tool_calls", ())}
         for result in (message for message in messages if message["role"] == "tool"):
             if result["content"].startswith('{"error"'):
+                in_charge = (
+                    None if result["name"].startswith("transfer") and "interrupted" in result["content"] else in_charge
+                )
                 is_broken = result["name"] == "run_code" and "script_failed" in result["content"]
                 world.promises.require(
                     not (is_broken and "RuntimeError" not in result["content"]), 5, result["content"]
@@ -153,7 +156,7 @@ class DeskPlan(Plan):
                 expected = f"re: {asked[result['tool_call_id']]['question']}"
                 world.promises.require(result["content"] == expected, 2, "a question got another's answer")
         world.promises.require(
-            messages[0]["content"] == in_charge, 2, f"{in_charge} was told of a handoff that is lost"
+            in_charge in (None, messages[0]["content"]), 2, f"{in_charge} was told of a handoff that is lost"
         )
 
 

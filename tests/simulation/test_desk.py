@@ -18,7 +18,7 @@ def the_mark_is_ignored(monkeypatch):
 
 def a_threads_files_are_lost(monkeypatch):
     async def nothing(*_):
-        return state.Tree(), []
+        return state.Tree(), None
 
     monkeypatch.setattr(state, "tree_of_thread", nothing)
 

@@ -7,6 +7,7 @@ for each hook                                                           ModelPip
                 reserve the budget, wait for the rate limits, send
 """
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -456,6 +457,9 @@ class ChatCall:
                 self._record.add(endpoint, request, self._clock.now() - started_at, started_at - queued_at)
         except ModelError as error:
             self._record.note_error(endpoint.masked(error))
+            raise
+        except asyncio.CancelledError:  # The request was sent, so its input is billed, as for the loser of a race.
+            self._attempt.charge(endpoint.usage_of(request, Completion("")))
             raise
         usage = endpoint.usage_of(request, completion)
         self._attempt.charge(usage)

@@ -37,7 +37,7 @@ class WorkspaceService:
         from hames.agents.workspace.state import tree_of
 
         run = await self._find_run(id)
-        tree = await tree_of(await self._store.journals.read(run.uid), self._store, _NO_SECRETS, run.tenant)
+        tree = await tree_of(self._store, _NO_SECRETS, run, run.next_seq)
         return tree.files if tree else {}
 
     async def of_thread(self, id: str) -> dict[str, JsonObject]:

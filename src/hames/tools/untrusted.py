@@ -25,7 +25,7 @@ def mark_of(state: RunState) -> JsonObject | None:
     """The run's mark, which names the first untrusted tool that it or its ancestors called."""
     marks = [(note.seq, note.data["data"]) for note in state.notes.get(MARK, ())]
     if inherited := state.started.data.get(MARK):
-        marks.insert(0, (0, inherited))
+        marks.insert(0, (state.started.seq, inherited))
     if not marks:
         return None
     since_seq, first = marks[0]
@@ -35,8 +35,8 @@ def mark_of(state: RunState) -> JsonObject | None:
 
 def mark_in(events: Sequence[Event]) -> JsonObject | None:
     """The mark of another run. Most runs have none, and their journals are not folded."""
-    noted = any(event.kind == Kind.NOTE and event.data["type"] == MARK for event in events)
-    return mark_of(RunState(events)) if noted or (events and MARK in events[0].data) else None
+    is_marked = any(event.data["type"] == MARK if event.kind == Kind.NOTE else MARK in event.data for event in events)
+    return mark_of(RunState(events)) if is_marked else None
 
 
 def add_mark(scope: Scope, mark: JsonObject | None) -> None:

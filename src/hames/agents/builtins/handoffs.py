@@ -49,9 +49,11 @@ def _transfer_tool(turn: AgentTurn, ref: str) -> Tool:
 
     async def transfer(scope: Scope, args: JsonObject) -> Json:
         first = next(call.name for call in memory.blocks[-1].calls.values() if call.name in offered and not call.error)
-        output = await record_call(scope, name, args, confirm if first == name else refuse)
+        if first != name:
+            return await record_call(scope, name, args, refuse)
+        # The change comes first, so that a turn that is stopped here never tells of a handoff that did not happen.
         await turn.conversation.change(scope, ":handoff", handoff={"first": turn.first_agent, "to": ref}, stage=None)
-        return output
+        return await record_call(scope, name, args, confirm)
 
     offered = {PREFIX + each.partition("@")[0] for each in turn.spec.agent.handoffs}
     return builtin_tool(

@@ -7,6 +7,7 @@ retried once a later turn exists. So saved blocks are final, and a journal can r
 
 from hames.agents.context.memory import Block, Memory, describe_failure
 from hames.agents.context.window import QUOTE_SHARE, clip
+from hames.agents.generations import generations_before
 from hames.clock import iso_time
 from hames.definitions.templates.engine import as_text
 from hames.errors import StepError
@@ -167,13 +168,14 @@ async def _carry_over(run: RunView, gate: Gate) -> JsonObject:
     thread = run.record.thread or ""
     filed, memory, known = FiledBlocks(run.store, run.secrets, run.record.tenant, thread), Memory(), 0
     own_turn, mark = run.record.turn or 0, None
-    if any(map(_is_memory_step, run.state.outcomes.values())):  # Another agent of this run has had the thread.
-        events, turn = await run.store.journals.read(run.record.uid), own_turn
+    if events := await _own_conversation(run):
+        turn = own_turn
     else:
         events, turn = await filed.last_agent_turn(own_turn)
+        mark = untrusted.mark_in(events)
     if events:
         carried, changes = await filed.last_conversation(events)
-        memory, mark = await _load(run, filed, carried), untrusted.mark_in(events) or carried.get("untrusted")
+        memory, mark = await _load(run, filed, carried), mark or carried.get("untrusted")
         known, last_added_at = memory.end, None
         for path, change in changes:
             memory.apply(change)
@@ -189,6 +191,16 @@ async def _carry_over(run: RunView, gate: Gate) -> JsonObject:
     }
     notes = File(encode(run.secrets.mask(steady)), "notes.json", "application/json")
     return {"thread": thread, "head": head, "notes": notes} | ({"untrusted": untrusted.as_read(mark)} if mark else {})
+
+
+async def _own_conversation(run: RunView) -> list[Event]:
+    """If another agent of this run has had the thread, the events of the generation in which it did."""
+    if any(map(_is_memory_step, run.state.outcomes.values())):
+        return await run.store.journals.read(run.record.uid, run.state.started.seq)
+    async for events in generations_before(run.store, run.record.uid, run.state.started.seq):
+        if any(map(_is_memory_step, events)):
+            return events
+    return []
 
 
 async def _late_results(

@@ -2,17 +2,18 @@
 
 - A step that changes the workspace adds a note of type `workspace`, with {set, removed, upload}, before its outcome.
 - A note counts only if its step succeeded, and it is that step's last. So a change commits with its step.
-- A run's first change copies in the files of the thread's earlier turns. So a fork or an export needs nothing else.
+- A run's first change copies in the files of earlier generations or turns. So a fork or an export needs nothing else.
 - The steps of one run take turns at the workspace, and each keeps its turn until its outcome is recorded.
 """
 
 import asyncio
 import hashlib
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 
+from hames.agents.generations import generations_before
 from hames.agents.workspace.tree import Entry, Tree, file_value
 from hames.definitions.agents import WorkspaceSpec
 from hames.errors import ToolError
@@ -23,6 +24,7 @@ from hames.journal.state import RunState
 from hames.journal.values import File, Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
+from hames.store.records import RunRecord
 from hames.store.store import Store
 from hames.store.tables.thread_uploads import ThreadUploads
 from hames.tools import untrusted
@@ -83,7 +85,8 @@ async def workspace_step(
 
     async def execute(_: Attempt) -> Json:
         await turn.enter_async_context(folded.lock)
-        for note in _counting_notes(run.state, after_seq=folded.last_seq):
+        new_notes = (note for note in run.state.notes.get(NOTE, ()) if note.seq > folded.last_seq)
+        for note in _counting(new_notes, run.state.outcomes):
             change = await _change_in(note, run.store, run.secrets, run.record.tenant)
             folded.tree, folded.last_seq = folded.tree or Tree(), note.seq
             folded.tree.apply(change)
@@ -104,33 +107,34 @@ async def workspace_step(
         return await scope.step("", Step(type, request, execute, error_class=ToolError))
 
 
-async def tree_of(events: list[Event], store: Store, secrets: Secrets, tenant: str) -> Tree | None:
-    """The workspace after these events, or None if their run has not opened one."""
-    if not any(event.kind == Kind.NOTE and event.data["type"] == NOTE for event in events):
-        return None
-    tree, notes = Tree(), _counting_notes(RunState(events))
-    for note in notes:
-        tree.apply(await _change_in(note, store, secrets, tenant))
-    return tree if notes else None
+async def tree_of(store: Store, secrets: Secrets, run: RunRecord, end_seq: int) -> Tree | None:
+    """The workspace after a run's events before `end_seq`, or None if it has not opened one by then."""
+    async for events in generations_before(store, run.uid, end_seq):
+        outcomes = {event.path: event for event in events if event.kind in (Kind.STEP_DONE, Kind.STEP_FAILED)}
+        notes = (event for event in events if event.kind == Kind.NOTE and event.data["type"] == NOTE)
+        if counting := _counting(notes, outcomes):
+            tree = Tree()
+            for note in counting:
+                tree.apply(await _change_in(note, store, secrets, run.tenant))
+            return tree
+    return None
 
 
 async def tree_of_thread(
     store: Store, secrets: Secrets, tenant: str, thread: str, before_turn: int
-) -> tuple[Tree, list[Event]]:
-    """The workspace as the latest turn that used it left it, and that turn's events. Later uploads are not in it."""
+) -> tuple[Tree, RunRecord | None]:
+    """The workspace as the latest turn that used it left it, and that turn. Later uploads are not in it."""
     while earlier := await store.runs.turns_before(tenant, thread, before_turn, TURNS_PER_READ):
         for run in earlier:
-            events, before_turn = await store.journals.read(run.uid), run.turn or 0
-            if tree := await tree_of(events, store, secrets, tenant):
-                return tree, events
-    return Tree(), []
+            if tree := await tree_of(store, secrets, run, run.next_seq):
+                return tree, run
+            before_turn = run.turn or 0
+    return Tree(), None
 
 
-def _counting_notes(state: RunState, after_seq: int = -1) -> list[Event]:
-    last = {note.path: note for note in state.notes.get(NOTE, ()) if note.seq > after_seq}
-    done = (
-        note for path, note in last.items() if path in state.outcomes and state.outcomes[path].kind == Kind.STEP_DONE
-    )
+def _counting(notes: Iterable[Event], outcomes: Mapping[str, Event]) -> list[Event]:
+    last = {note.path: note for note in notes}
+    done = (note for path, note in last.items() if path in outcomes and outcomes[path].kind == Kind.STEP_DONE)
     return sorted(done, key=lambda note: note.seq)
 
 
@@ -143,10 +147,13 @@ async def _change_in(note: Event, store: Store, secrets: Secrets, tenant: str) -
 
 async def _inherited(scope: Scope) -> Tree:
     run, record = scope.run, scope.run.record
-    if record.thread is None:
+    tree = await tree_of(run.store, run.secrets, record, run.state.started.seq)
+    if tree is None and record.thread is not None:
+        tree, turn = await tree_of_thread(run.store, run.secrets, record.tenant, record.thread, record.turn or 0)
+        if turn:  # Its files may hold untrusted text.
+            untrusted.add_mark(scope, untrusted.as_read(untrusted.mark_in(await run.store.journals.current(turn))))
+    if tree is None:
         return Tree()
-    tree, events = await tree_of_thread(run.store, run.secrets, record.tenant, record.thread, record.turn or 0)
-    untrusted.add_mark(scope, untrusted.as_read(untrusted.mark_in(events)))  # Its files may hold untrusted text.
     if not await run.hold_files(list(tree.files.values())):
         raise ToolError("the files of this thread's workspace were erased while it was opened", code="not_found")
     return tree

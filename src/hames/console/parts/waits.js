@@ -18,6 +18,8 @@ const KINDS = {
   question: { state: "waiting", title: () => "The agent asks", answer: questionForm },
   signal: { state: "waiting", title: (wait) => `Waiting for the signal ${wait.signal}`, answer: signalForm },
   timer: { state: "waiting", title: () => "Sleeping" },
+  child: { state: "waiting", title: () => "Waiting for a child run" },
+  undo_failed: { state: "blocked", title: () => "An undo has failed", answer: undoForm },
   in_doubt: { state: "blocked", title: (wait) => `Did ${wait.tool ?? wait.path} happen?`, answer: doubtForm },
   diverged: { state: "blocked", title: () => "The code no longer fits this run's record", answer: blockForm },
   crashing: { state: "blocked", title: () => "This run keeps stopping its worker", answer: blockForm },
@@ -42,6 +44,7 @@ export function waitCard(wait, onAnswered) {
     { "data-status": state },
     h("header", h("h2", icon(state), title(wait)), h(".row.muted", about)),
     wait.message && h("p.text", wait.message),
+    wait.blocked_by && h("p", h("a", { href: link("runs", wait.blocked_by) }, `See run ${wait.blocked_by}`)),
     wait.args != null && valueBox(wait.args),
     wait.kind === "in_doubt" && fold("All that is known, with the idempotency key", () => valueBox(wait)),
     wait.recorded && valueBox({ recorded: wait.recorded, current: wait.current }),
@@ -94,6 +97,12 @@ function doubtForm(wait, post) {
     post(["waits", wait.id], { resolution, output: resolution === "done" ? output.read() : null });
   const choices = [submit("It happened", "primary", "done"), submit("It did not: send again", "", "retry")];
   return form(act, output.element, h(".row", choices, submit("Fail the step", "danger", "fail")));
+}
+
+function undoForm(wait, post) {
+  const act = (resolution) => post(["waits", wait.id], { resolution });
+  const choices = [submit("Try again", "primary", "retry"), submit("I have undone it", "", "done")];
+  return form(act, h(".row", choices, submit("Leave it as it is", "danger", "fail")));
 }
 
 function blockForm(wait, post) {

@@ -3,6 +3,7 @@
 import { api, runPath } from "../lib/api.js";
 import { h, keyed, redrawn } from "../lib/dom.js";
 import { count, duration, time, tokensOf, tookSeconds, usd } from "../lib/format.js";
+import { asText } from "../lib/json.js";
 import { follow, isEnded, keepFresh } from "../lib/live.js";
 import { link, remember } from "../lib/routes.js";
 import { checkbox } from "../parts/controls.js";
@@ -17,6 +18,7 @@ import { createTimeline } from "./timeline.js";
 import { findRow, framesOf, Trace } from "./trace.js";
 
 const MOST_WAITS = 20;
+const SHOWN_CHILDREN = 10;
 
 export async function runPage({ name: id, query, signal }) {
   const page = new RunPage(id, query, signal);
@@ -132,6 +134,8 @@ class RunPage {
 
 function header(run, onChanged) {
   const filter = (name) => run[name] && h("a", { href: link("runs", null, { [name]: run[name] }) }, run[name]);
+  const runLink = (id) => h("a", { href: link("runs", id) }, h("code", id));
+  const children = run.children.slice(0, SHOWN_CHILDREN).map(({ id }) => runLink(id));
   const title = [
     h("a.muted", { href: link("runs") }, "Runs /"),
     h("h1", run.name),
@@ -144,6 +148,11 @@ function header(run, onChanged) {
       Run: h("code", run.id),
       User: filter("user"),
       Thread: filter("thread"),
+      Parent: run.parent && runLink(run.parent),
+      Children: children.length > 0 && h(".row", children, run.children.length > SHOWN_CHILDREN && "…"),
+      Progress: run.progress != null && h("span.clipped", asText(run.progress).slice(0, 200)),
+      Priority: Boolean(run.priority) && String(run.priority),
+      Generation: run.generation > 1 && String(run.generation),
       Started: time(run.created_at),
       Took: run.ended_at && duration(tookSeconds(run)),
       Tokens: tokensOf(run.usage) && count(tokensOf(run.usage)),

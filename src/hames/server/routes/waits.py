@@ -15,7 +15,7 @@ from hames.store.tables.runs import RunFilter
 
 router = APIRouter(prefix="/v1", tags=["waits"])
 
-Answerable = Literal["signal", "approval", "question", "in_doubt", "diverged", "crashing"]
+Answerable = Literal["signal", "approval", "question", "in_doubt", "diverged", "crashing", "undo_failed"]
 
 
 class OpenWait(Wait):
@@ -53,7 +53,7 @@ async def list_waits(
     cursor: Cursor = None,
     limit: PageSize = 100,
 ) -> JsonResponse:
-    """List open waits except timers, newest run first. `limit` counts runs. Keep reading until `next` is null."""
+    """List open waits except timers and children, newest run first. `limit` counts runs. Read until `next` is null."""
     runs = await ctx.runs.records(limit + 1, RunFilter(ctx.caller.tenant, needs_answer=True, before_uid=cursor))
 
     async def waits_of(run: RunRecord) -> list[JsonObject]:
@@ -61,7 +61,7 @@ async def list_waits(
         return [
             wait | about | {"may_answer": ctx.caller.may_answer(run.username, wait)}
             for wait in await open_waits(ctx.engine, run)
-            if (wait["kind"] in kind if kind else wait["kind"] != "timer")
+            if (wait["kind"] in kind if kind else wait["kind"] not in ("timer", "child"))
         ]
 
     return await page_of(((run.uid, await waits_of(run)) for run in runs), limit)
