@@ -171,6 +171,8 @@ class AgentSpec(Spec):
                 yield ("agent", "handoffs", index), unknown("agent", ref, known.agents)
         results = {name for stage in self.stages or [self.stage(None)] for name in self.refs(stage, known.tools)}
         results |= {stage.wait.signal for stage in self.stages if stage.wait}
+        results |= {"search_knowledge"} if agent.knowledge else set()
+        results |= {"remember", "forget"} if agent.memory else set()
         for where, template in self._templates():
             yield from _name_problems(where, template, results, known)
         for index, stage in enumerate(self.stages):
