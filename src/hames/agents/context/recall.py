@@ -39,8 +39,9 @@ class Recall:
 
     async def _best_blocks(self, attempt: Attempt, text: str, limit: int) -> dict[int, Block]:
         memory, filed, secrets = self._memory, self._conversation.filed, attempt.run.secrets
-        own = dict(enumerate(memory.between(memory.first_held, memory.start), memory.first_held))
-        index = ThreadIndex(self._retrieval, filed, secrets) if filed and memory.first_held else None
+        indexed_end = min(memory.start, self._conversation.filed_end)
+        own = dict(enumerate(memory.between(indexed_end, memory.start), indexed_end))
+        index = ThreadIndex(self._retrieval, filed, secrets) if filed and indexed_end else None
         query = Query(
             secrets.redact(text),
             limit,
@@ -48,10 +49,10 @@ class Recall:
             use_vectors=self._settings.vectors,
             is_conversation=True,
             cutoff=CUTOFF,
-            before=memory.first_held,
+            before=indexed_end,
             unstored={position: passage_of(block, secrets) for position, block in own.items()},
         )
-        ranked = await self._retrieval.rank(await index.with_filed(memory.first_held) if index else None, query)
+        ranked = await self._retrieval.rank(await index.with_filed(indexed_end) if index else None, query)
         stored = await filed.table.read_each([at for at in ranked.scores if at not in own]) if filed else {}
         blocks = own | {position: Block(**secrets.unmask(block)) for position, block in stored.items()}
         return {position: blocks[position] for position in ranked.scores if position in blocks}
