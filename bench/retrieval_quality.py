@@ -1,10 +1,10 @@
 """How often search finds the right passage, on public data and with the settings that users get.
 
-    python bench/retrieval_quality.py conversations FILE
+    python bench/retrieval_quality.py conversations FILE [RERANKER]
     python bench/retrieval_quality.py paragraphs FOLDER [MODEL]
 
 FILE has one `{messages, questions}` a line, where a question's `evidence` holds the positions of the messages that
-answer it. FOLDER holds XQuAD as `xquad.LANGUAGE.json`. MODEL is an embedded model to use in place of the default.
+answer it. FOLDER holds XQuAD as `xquad.LANGUAGE.json`. MODEL and RERANKER name embedded models.
 """
 
 import asyncio
@@ -17,10 +17,15 @@ from statistics import mean
 import hames
 
 
-async def evidence_found(file: Path) -> list[list[float]]:
+def settings_with(key: str, model: str | None) -> str:
+    return f'[retrieval]\n{key} = "m"\n[models.m]\nprovider = "local"\nmodel = "{model}"\n' if model else ""
+
+
+async def evidence_found(file: Path, reranker: str | None = None) -> list[list[float]]:
     """For each conversation and each question, the share of its evidence that is among the best 10 messages."""
     shares = []
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "hames.toml").write_text(settings_with("reranker", reranker))
         async with hames.Runtime(folder) as runtime:
             for number, conversation in enumerate(map(json.loads, file.read_text("utf-8").splitlines())):
                 thread = runtime.thread(str(number))
@@ -36,10 +41,10 @@ def read_paragraphs(file: Path) -> list[dict]:
     return [paragraph for article in json.loads(file.read_bytes())["data"] for paragraph in article["paragraphs"]]
 
 
-async def paragraphs_found(data: Path, model: str | None) -> None:
+async def paragraphs_found(data: Path, model: str | None = None) -> None:
     """Each paragraph is a document. A question counts if its paragraph is among the best 3 passages."""
     languages = {file.name.split(".")[1]: read_paragraphs(file) for file in sorted(data.glob("xquad.*.json"))}
-    settings = f'[retrieval]\nmodel = "m"\n[models.m]\nprovider = "local"\nmodel = "{model}"\n' if model else ""
+    settings = settings_with("model", model)
     with tempfile.TemporaryDirectory() as folder:
         for language, paragraphs in languages.items():
             settings += f'[knowledge.{language}]\npath = "{language}"\n'
@@ -61,8 +66,8 @@ async def paragraphs_found(data: Path, model: str | None) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "conversations":
-        found = asyncio.run(evidence_found(Path(sys.argv[2])))
+        found = asyncio.run(evidence_found(Path(sys.argv[2]), *sys.argv[3:]))
         each = ", ".join(f"{mean(shares):.1%}" for shares in found)
         print(f"evidence in the best 10: {mean(share for shares in found for share in shares):.1%} ({each})")
     else:
-        asyncio.run(paragraphs_found(Path(sys.argv[2]), next(iter(sys.argv[3:]), None)))
+        asyncio.run(paragraphs_found(Path(sys.argv[2]), *sys.argv[3:]))

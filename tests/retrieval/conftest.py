@@ -41,6 +41,13 @@ class VectorServer:
         data = [{"embedding": self.vector(body["model"], text)} for text in body["input"]]
         return web.json_response({"data": data, "usage": {"prompt_tokens": 7}})
 
+    async def rerank(self, request):
+        """It prefers the longest document."""
+        if self.is_down:
+            return web.json_response({"error": {"message": "no ranks today"}}, status=400)
+        documents = enumerate((await request.json())["documents"])
+        return web.json_response({"results": [{"index": at, "relevance_score": len(text)} for at, text in documents]})
+
     def vector(self, model, text):
         vector = [0.001] * self.dimensions
         for word in re.findall(r"\w{4,}", text.lower()):
@@ -78,6 +85,7 @@ class Library:
 async def library(project, store_url):
     vectors, app = VectorServer(), web.Application()
     app.router.add_post("/v1/embeddings", vectors.answer)
+    app.router.add_post("/v1/rerank", vectors.rerank)
     async with TestServer(app) as server:
         yield Library(project, store_url, vectors, server.make_url("/v1"))
         await project.restart()

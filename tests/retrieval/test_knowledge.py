@@ -141,6 +141,17 @@ async def test_with_the_model_down_indexing_says_so_and_keywords_still_work(libr
     assert await library.sources("notebook", 1) == ["it/security.txt"]
 
 
+async def test_a_reranker_has_a_say_and_its_failure_loses_no_search(library):
+    library.project.write({"docs/a.md": "Laptop rules", "docs/b.md": "Laptop rules, told at length"})
+    assert await library.sources("laptop", 1) == ["a.md"]
+    await library.project.restart()
+    settings = library.project.folder / "hames.toml"
+    settings.write_text(settings.read_text().replace("[retrieval]", '[retrieval]\nreranker = "vectors"'))
+    assert await library.sources("laptop", 1) == ["b.md"]
+    library.vectors.is_down = True
+    assert await library.sources("laptop", 1) == ["a.md"]
+
+
 async def test_a_missing_folder_is_an_error_and_leaves_the_index(library):
     library.project.write(DOCS)
     await (await library.knowledge()).index()

@@ -6,7 +6,6 @@ import hashlib
 from collections.abc import Callable, Sequence
 
 from hames.journal.values import Json, encode
-from hames.kernel.host import Host
 from hames.kernel.steps import current_attempt
 from hames.retrieval.embedder import NoVectors
 from hames.retrieval.engine import BOTH, Retrieval
@@ -35,10 +34,9 @@ def is_usable(tool: ToolInfo, may: Callable[[str], bool]) -> bool:
 
 
 async def rank(
-    retrieval: Host | Retrieval, tools: Sequence[ToolInfo], text: str, *, use_vectors: bool = True
+    retrieval: Retrieval, tools: Sequence[ToolInfo], text: str, *, use_vectors: bool = True
 ) -> tuple[list[ToolInfo], str]:
     """Return all the tools, best first, and a description of the search method."""
-    retrieval = Retrieval.of(retrieval)
     found = keyword_scores(text, [_index(_summary(tool), _argument_text(tool.input_schema)) for tool in tools])
     try:
         wanted = await retrieval.query_vector(text, current_attempt.get(), use_vectors=use_vectors)

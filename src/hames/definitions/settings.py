@@ -181,14 +181,14 @@ class SyncSettings(Spec):
 
 class RetrievalSettings(Spec):
     model: str | None = Field(None, description="The entry of [models] that embeds; by default a small English model")
+    reranker: str | None = Field(None, description="An entry of [models] with a cross-encoder. It slows each search")
 
     def problems(self, models: Mapping[str, ModelSpec]) -> Findings:
-        if self.model is None:
-            return
-        if self.model not in models:
-            yield ("retrieval", "model"), unknown("model", self.model, models)
-        elif (provider := models[self.model].provider) not in ("openai", "openai-responses", "local"):
-            yield ("retrieval", "model"), f'{provider} offers no embeddings; use provider "openai" or "local"'
+        for key, name in (("model", self.model), ("reranker", self.reranker)):
+            if name is not None and name not in models:
+                yield ("retrieval", key), unknown("model", name, models)
+            elif name and (provider := models[name].provider) not in ("openai", "openai-responses", "local"):
+                yield ("retrieval", key), f'{provider} offers no such model; use provider "openai" or "local"'
 
 
 class KnowledgeSettings(Spec):

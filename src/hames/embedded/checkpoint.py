@@ -42,7 +42,8 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
         raise bad_model(f"{file} is not a safetensors file: {error}") from error
     if any(tensor.data_range.offset + tensor.data_range.size > file.stat().st_size for tensor in tensors.values()):
         raise bad_model(f"{file} is cut short")
-    tensors.pop("embeddings.position_ids", None)  # BERT saves the numbers 0, 1, 2 and so on beside its weights.
+    # BERT saves the numbers 0, 1, 2 and so on beside its weights.
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("embeddings.position_ids")}
     if others := {tensor.dtype for tensor in tensors.values()} - set(_STORED_AS):
         raise bad_model(f"{file} holds {', '.join(sorted(others))} weights; only {', '.join(_STORED_AS)} are converted")
     return {

@@ -10,16 +10,19 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from hames.definitions.settings import Settings
+from hames.errors import HamesError
 from hames.kernel.host import Host
 from hames.kernel.steps import Attempt
 from hames.models.pipeline import ModelPipeline
 from hames.retrieval import terms
 from hames.retrieval.embedder import TEXTS_AT_ONCE, Embedder, NoVectors
 from hames.retrieval.passages import Passage
+from hames.retrieval.reranker import RERANKED, rerank
 from hames.retrieval.search import Search
 from hames.store.search.collections import END, ROWS_PER_WRITE, Collection, Embedding, Owner
 from hames.store.search.lookup import Candidate
@@ -57,13 +60,8 @@ class Retrieval:
         self.embedder = Embedder(host, models, settings.retrieval.model)
         self.indexing = defaultdict[str, asyncio.Lock](asyncio.Lock)  # By the name of a knowledge base.
         self.followed: set[str] = set()  # The knowledge bases that this process has compared with their folders.
+        self._models = models
         self._embedding: dict[int, asyncio.Task[None]] = {}  # By the collection's id.
-        vars(host)["retrieval"] = self
-
-    @staticmethod
-    def of(source: "Host | Retrieval") -> "Retrieval":
-        found: Retrieval = source if isinstance(source, Retrieval) else vars(source)["retrieval"]
-        return found
 
     async def close(self) -> None:
         tasks = list(self._embedding.values())
@@ -99,21 +97,39 @@ class Retrieval:
                 method = f"{BOTH}; some passages have no vector yet"
         except NoVectors as reason:
             vector, method = None, f"keywords only: {reason}"
-        search = Search(collection, query.text, vector, query.before, unstored)
-        found = await search.rank(query.limit, is_conversation=query.is_conversation, cutoff=query.cutoff)
+
+        async def search(vector: bytes | None) -> dict[int, float]:
+            limit = max(query.limit, RERANKED) if self.settings.retrieval.reranker else query.limit
+            one = Search(collection, query.text, vector, query.before, unstored)
+            return dict(await one.rank(limit, is_conversation=query.is_conversation, cutoff=query.cutoff))
+
+        scores = await search(vector)
         if vector and collection and not await collection.still_has(self.embedder.name_for(vector)):
-            search = Search(collection, query.text, None, query.before, unstored)
-            found = await search.rank(query.limit, is_conversation=query.is_conversation, cutoff=query.cutoff)
-            method = "keywords only: another process has changed the embedding model"
+            scores, method = await search(None), "keywords only: another process has changed the embedding model"
+        if (reranker := self.settings.retrieval.reranker) and len(scores) > 1:
+            try:
+                scores, method = await self._rerank(reranker, collection, query, scores), f"{method}; reranked"
+            except HamesError as error:
+                log.warning("the reranker %r failed: %s", reranker, error.message)
+                method = f"{method}; not reranked: {error.message}"
         if query.attempt:
             query.attempt.detail["search"] = method
-        return Ranking(dict(found), method)
+        return Ranking(dict(islice(scores.items(), query.limit)), method)
 
     async def embed(self, collection: Collection, wait_s: float) -> bool:
         """Make the missing vectors. Gives False if that goes on in the background after `wait_s`."""
         embedder = self.embedder.name_for((await self.embedder.embed(["A sample."]))[0])
         await collection.use_embedder(embedder)
         return await self._wait_for_vectors(collection, embedder, wait_s)
+
+    async def _rerank(
+        self, entry: str, collection: Collection | None, query: Query, scores: dict[int, float]
+    ) -> dict[int, float]:
+        best = list(islice(scores, RERANKED))
+        stored = await collection.read(number for number in best if number < query.before) if collection else {}
+        texts = {number: data["text"] for number, data in stored.items()}
+        texts |= {number: query.unstored[number].text for number in best if number in query.unstored}
+        return await rerank(self.host, self._models, entry, query.text, scores, texts) if texts else scores
 
     async def _with_vectors(self, candidates: dict[int, Candidate], query: Query) -> dict[int, Candidate]:
         texts = {

@@ -1,4 +1,4 @@
-"""Calls an embedding model outside any run, as indexing does. The entry's timeout, retries and rate limits apply."""
+"""Calls an embedding or reranking model outside any step. The entry's timeout, retries and rate limits apply."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -62,7 +62,7 @@ class _CitationCheck:
         if not invented or self._has_objected:
             return None
         self._has_objected = True
-        return f"No search gave {', '.join(invented)}. Answer again, and cite only ids that {NAME} gave"
+        return f"No search gave {', '.join(invented)}. Cite only ids that {NAME} gave, and call it if you have not"
 
 
 def _retrieved(memory: Memory) -> Iterator[JsonObject]:
