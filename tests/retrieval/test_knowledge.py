@@ -248,3 +248,19 @@ async def test_the_commands(library):
     assert "scan.pdf" in done.stderr
     done = await asyncio.to_thread(library.project.cli, "knowledge", "search", "handbook", "notebook", "--json")
     assert done.json[0]["source"] == "it/security.txt"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("store_url", ["sqlite:///hames.db"])
+async def test_indexes_and_facts_move_with_a_copy_to_postgresql(library, postgres):
+    project, url = library.project, postgres.new_database()
+    project.write(DOCS)
+    await (await library.knowledge()).index()
+    fact = await (await library.memory("ana")).add("She likes tea.")
+    await project.restart()
+    assert (await asyncio.to_thread(project.cli, "copy", url)).returncode == 0
+    (project.folder / "docs").rename(project.folder / "moved")
+    library.vectors.texts.clear()
+    async with hames.Runtime(project.folder, store=url) as runtime:
+        assert (await runtime.knowledge("handbook").search("notebook"))[0]["source"] == "it/security.txt"
+        assert (await runtime.memory("ana").list(), library.vectors.texts) == ([fact], ["notebook"])

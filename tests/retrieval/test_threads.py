@@ -95,3 +95,9 @@ async def test_the_vector_index_finds_near_vectors_across_pages(library, monkeyp
         wanted = vectors.compress(stored[number] + 1.5 * random.normal(size=384))
         assert await vectors.nearest(wanted, lookup.sign_pages(collection, 1500), 1500, 1) == [number]
         assert number not in await vectors.nearest(wanted, lookup.sign_pages(collection, number), number, 10)
+
+
+async def test_a_huge_message_of_distinct_terms_is_indexed(threads):
+    text = "".join(map(chr, np.random.default_rng(1).integers(0x20000, 0x2A000, 200_000)))
+    await threads.append("t", said(text, "Hello"))
+    assert (await best(threads, text[100:104]))["index"] == 0

@@ -9,7 +9,7 @@ from hames.retrieval.terms import terms
 from hames.store.search.collections import PassageRow
 from hames.store.search.lookup import Candidate
 
-MAX_INDEXED_CHARS = 50_000  # PostgreSQL limits the size of one row's terms.
+MAX_INDEXED_CHARS, MAX_TERMS = 50_000, 15_000  # PostgreSQL limits one row's terms to a megabyte.
 _MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 
 
@@ -36,5 +36,5 @@ class Passage:
         day = self.at is not None and datetime.fromtimestamp(self.at, UTC)
         dated = f"{day.day} {_MONTHS[day.month - 1]} {day.year} " if day else ""
         asks = any(mark in self.text for mark in "?？؟")
-        joined = " ".join(terms(dated + self.text[:MAX_INDEXED_CHARS]))
+        joined = " ".join(terms(dated + self.text[:MAX_INDEXED_CHARS])[:MAX_TERMS])
         return Candidate(" ".join(terms(self.speaker)), self.at, asks, joined, None)
