@@ -1,8 +1,6 @@
 """The providers behind the adapter. Each entry has a loopback base_url and a key, so no other host is asked."""
 
 import json
-import struct
-import zlib
 
 import pytest
 
@@ -11,6 +9,7 @@ from hames.models.messages import system_message, tool_message, user_message
 from hames.models.record import exact_request
 from support.chat_server import HANG, raw
 from support.model_rig import PIXEL, TONE, WEATHER, hurried
+from support.vendors import aws_event
 
 # The SDKs take seconds to import, and the names of models are retired as time goes by.
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:Model .* is deprecated")]
@@ -150,17 +149,6 @@ async def test_half_a_stream_is_no_reply(models, server, rig, ending, code):
     with pytest.raises(ModelError) as raised:
         await hurried(rig.clock, models.ask(), step_s=0.2)
     assert (raised.value.code, models.shown("token")) == (code, "Half")
-
-
-def aws_event(kind, payload):
-    fields = {":message-type": "event", ":event-type": kind, ":content-type": "application/json"}
-    headers = b"".join(
-        struct.pack(f">B{len(k)}sBH", len(k), k.encode(), 7, len(v)) + v.encode() for k, v in fields.items()
-    )
-    body = json.dumps(payload).encode()
-    prelude = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
-    message = prelude + struct.pack(">I", zlib.crc32(prelude)) + headers + body
-    return message + struct.pack(">I", zlib.crc32(message))
 
 
 @pytest.mark.parametrize("use", ["bedrock"], indirect=True)

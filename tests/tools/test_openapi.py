@@ -99,7 +99,7 @@ async def test_forms_uploads_and_query_styles(desk, site):
     form, multipart, query = site.received
     assert parse_qs(form.body.decode()) == {"note": ["a&b"]}
     assert b'filename="cat.png"' in multipart.body
-    assert query.target == "/api/items/1?ids=1%2C2&filter%5Ba%5D=b"
+    assert query.target == "/api/items/1?ids=1,2&filter%5Ba%5D=b"
     assert query.headers["Cookie"] == "session=x%3B%20admin%3D1"
 
 
@@ -163,3 +163,107 @@ async def test_a_get_offers_no_body_since_it_sends_none(desk, site):
     await open_api(desk, site, {"/a": {"get": {"operationId": "find", "requestBody": body}}})
     assert desk.gate.describe("api.find").input_schema["properties"] == {}
     await desk.output("api.find")
+
+
+COLORS, RGB = ["blue", "bl,ack"], {"R": 100, "G": 200}
+
+
+# These follow the table of style examples in the OpenAPI specification.
+@pytest.mark.parametrize(
+    ("where", "style", "explode", "expected"),
+    [
+        ("path", "simple", False, ["blue,bl%2Cack", "R,100,G,200"]),
+        ("path", "simple", True, ["blue,bl%2Cack", "R=100,G=200"]),
+        ("path", "label", False, [".blue,bl%2Cack", ".R,100,G,200"]),
+        ("path", "label", True, [".blue.bl%2Cack", ".R=100.G=200"]),
+        ("path", "matrix", False, [";c=blue,bl%2Cack", ";c=R,100,G,200"]),
+        ("path", "matrix", True, [";c=blue;c=bl%2Cack", ";R=100;G=200"]),
+        ("query", "form", False, ["?c=blue,bl%2Cack", "?c=R,100,G,200"]),
+        ("query", "form", True, ["?c=blue&c=bl%2Cack", "?R=100&G=200"]),
+        ("query", "spaceDelimited", False, ["?c=blue%20bl%2Cack", "?c=R%20100%20G%20200"]),
+        ("header", "simple", True, ["blue,bl,ack", "R=100,G=200"]),
+    ],
+)
+async def test_parameters_are_written_in_their_styles(desk, site, where, style, explode, expected):
+    parameter = {"name": "c", "in": where, "style": style, "explode": explode}
+    await open_api(
+        desk, site, {"/{c}" if where == "path" else "/": {"get": {"operationId": "get", "parameters": [parameter]}}}
+    )
+    for value in (COLORS, RGB):
+        await desk.output("api.get", {"c": value})
+    assert [each.headers.get("c") or each.target.removeprefix("/api/") for each in site.received] == expected
+
+
+async def test_a_form_s_fields_follow_their_encoding(desk, site):
+    item = posting({"properties": {"items": {}, "tags": {}, "note": {}}}, "application/x-www-form-urlencoded")
+    [media] = item["post"]["requestBody"]["content"].values()
+    media["encoding"] = {"items": {"style": "deepObject", "explode": True}, "tags": {"explode": False}}
+    await open_api(desk, site, {"/": item})
+    await desk.output("api.add", {"items": [{"price": {"id": "a b"}}], "tags": [1, 2], "note": {"a": True}})
+    sent = {"items[0][price][id]": ["a b"], "tags": ["1,2"], "note": ['{"a":true}']}
+    assert {
+        name: [each.replace(": ", ":")] for name, [each] in parse_qs(site.received[0].body.decode()).items()
+    } == sent
+
+
+@pytest.mark.parametrize(
+    "binary", [{"format": "binary"}, {"contentEncoding": "binary"}, {"contentMediaType": "application/octet-stream"}]
+)
+async def test_a_file_s_bytes_are_sent_whichever_way_a_body_is_offered(desk, site, binary):
+    upload = {"properties": {"name": {"type": "string"}, "photo": {"type": "string"} | binary}, "required": ["photo"]}
+    both = posting({"properties": {"name": {"type": "string"}}})
+    both["post"]["requestBody"]["content"]["multipart/form-data"] = {"schema": upload}
+    await open_api(desk, site, {"/both": both, "/json": posting(upload, operationId="embed")})
+    await desk.output("api.add", {"name": "Rex"})
+    await desk.output("api.add", {"name": "Rex", "photo": File(b"\x89bytes")})
+    await desk.output("api.embed", {"photo": File(b"\x89bytes")})
+    plain, parts, embedded = site.received
+    assert (plain.json, embedded.json) == ({"name": "Rex"}, {"photo": "iWJ5dGVz"})
+    assert parts.headers["Content-Type"].startswith("multipart/") and b"\r\n\x89bytes\r\n" in parts.body
+
+
+async def test_credentials_go_where_the_security_schemes_say(desk, site):
+    schemes = {where: {"type": "apiKey", "in": where, "name": "key"} for where in ("query", "header", "cookie")}
+    schemes |= {kind: {"type": "http", "scheme": kind} for kind in ("basic", "bearer")}
+    needs = {"all": [{"query": [], "header": [], "cookie": []}], "basic": [{"unknown": []}, {"basic": []}], "open": []}
+    paths = {f"/{name}": {"get": {"operationId": name, "security": each}} for name, each in needs.items()}
+    paths["/bearer"] = {
+        "get": {"operationId": "bearer", "parameters": [{"name": "key", "in": "query", "required": True}]}
+    }
+    document = {
+        "openapi": "3.0.3",
+        "paths": paths,
+        "security": [{"bearer": []}],
+        "components": {"securitySchemes": schemes},
+    }
+    desk.write("api.json", json.dumps(document))
+    site.routes["*"] = {}
+    credentials = {"query": "q&1", "header": "{{ h }}", "cookie": "c=", "basic": "me:pw", "bearer": "t"}
+    tool = {"name": "api", "openapi": "../api.json", "base_url": f"{site.url}/v1/?version=2"}
+    await desk.open(tool | {"credentials": credentials})
+    for name in ("all", "basic", "bearer", "open"):
+        await desk.output(f"api.{name}")
+    shown = ("key", "Cookie", "Authorization")
+    assert [(each.target, *filter(None, map(each.headers.get, shown))) for each in site.received] == [
+        ("/v1/all?version=2&key=q%261", "{{ h }}", "key=c="),
+        ("/v1/basic?version=2", "Basic bWU6cHc="),
+        ("/v1/bearer?version=2", "Bearer t"),
+        ("/v1/open?version=2",),
+    ]
+    with pytest.raises(DefinitionError, match="security scheme 'baerer'"):
+        await desk.open(tool | {"credentials": {"baerer": "t"}})
+
+
+async def test_a_read_only_property_is_not_required_in_any_part_of_a_schema(desk, site):
+    def named(name):
+        return {"$ref": f"#/components/schemas/{name}"}
+
+    schemas = {
+        "Stamp": {"type": "string", "readOnly": True},
+        "Stored": {"properties": {"id": {"readOnly": True}, "at": {"allOf": [named("Stamp")]}}, "required": ["at"]},
+        "Named": {"properties": {"name": {"type": "string", "pattern": r"^[\w-.]+$"}}, "required": ["id", "name"]},
+        "Pet": {"allOf": [named("Stored"), named("Named")], "required": ["id"]},
+    }
+    await open_api(desk, site, {"/": posting(named("Pet"))}, schemas=schemas)
+    await desk.output("api.add", {"body": {"name": "Rex"}})
+    assert "name" in (await desk.error("api.add", {"body": {}}))["message"]

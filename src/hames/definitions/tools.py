@@ -7,7 +7,19 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from hames.definitions.base import NAME, VERSION, Duration, Effect, HeaderName, Known, Schema, Spec, Text, check_url
+from hames.definitions.base import (
+    NAME,
+    VERSION,
+    Duration,
+    Effect,
+    HeaderName,
+    Known,
+    Schema,
+    Spec,
+    Text,
+    as_list,
+    check_url,
+)
 from hames.definitions.loading.locations import Findings
 from hames.definitions.loading.sources import FileDocument, Origin
 from hames.definitions.templates.render import Guard, Template, references
@@ -25,6 +37,8 @@ _KINDS_BY_KEY = {
     "method": ("endpoint",),
     "encoding": ("endpoint",),
     "headers": ("endpoint", "openapi", "mcp"),
+    "auth": ("endpoint", "openapi", "mcp"),
+    "credentials": ("openapi",),
     "env": ("command", "mcp"),
     "sandbox": ("command",),
     "base_url": ("openapi",),
@@ -100,6 +114,15 @@ class Fallback(Spec):
         if len(self.model_fields_set) != 1:
             raise ValueError("give exactly one of tool, cache and value")
         return self
+
+
+class OAuth(Spec):
+    """OAuth 2.0 client credentials."""
+
+    token_url: Url | None = Field(None, description="An OpenAPI document may name it instead")
+    client_id: Text = Field(min_length=1)
+    client_secret: Text = Field(min_length=1, repr=False)
+    scopes: Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str])] = Field([])
 
 
 class Sandbox(Spec):
@@ -201,6 +224,10 @@ class ToolSpec(NamedTool):
     ] = "POST"
     encoding: Literal["json", "form", "multipart"] = "json"
     headers: dict[HeaderName, Template] = Field({})
+    auth: OAuth | None = None
+    credentials: dict[str, Text] = Field(
+        {}, repr=False, description="By the name of a security scheme: a key, a token, or USER:PASSWORD"
+    )
     command: Command | None = None
     mcp: Command | None = Field(None, description="A server's URL, or the command that starts it")
     trusted: bool = Field(False, description="Trust the effects that the server declares for its tools")
@@ -240,6 +267,12 @@ class ToolSpec(NamedTool):
         if self.mcp and (references(self.headers) or (self.env if self.mcp_url else self.headers)):
             message = "an MCP server takes headers (with no templates) if it is a URL, and env if it is a command"
             raise ValueError(message)
+        if self.auth and not self.has_host:
+            raise ValueError("auth goes with an MCP server's URL, and not with a command")
+        if self.auth and not (self.auth.token_url or self.openapi):
+            raise ValueError("auth needs a token_url")
+        if self.auth and "authorization" in map(str.lower, self.headers):
+            raise ValueError("auth sets the header Authorization, so headers may not")
         for policy in self.overrides.values():
             self._require_host_to_wait_for(policy)
         return self
@@ -254,3 +287,10 @@ class ToolSpec(NamedTool):
     def warnings(self) -> Findings:
         if self.effect is None and self.kind in ("endpoint", "command") and self.method not in SAFE_METHODS:
             yield ("effect",), UNDECLARED_EFFECT
+        components = (
+            self.openapi.content.get("components") if self.openapi and isinstance(self.openapi.content, dict) else {}
+        )
+        schemes = components.get("securitySchemes") if isinstance(components, dict) else None
+        if schemes and not (self.auth or self.credentials or self.headers or "?" in (self.base_url or "")):
+            listed = ", ".join(map(str, schemes))
+            yield ("openapi",), f"its document has security schemes ({listed}); give `credentials` or `auth` to use one"

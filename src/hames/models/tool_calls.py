@@ -45,9 +45,9 @@ def wire_schema(schema: JsonObject, quirks: Collection[Quirk] = ()) -> JsonObjec
     if len(encode(whole)) > MAX_SCHEMA_TOKENS and estimate(whole) > MAX_SCHEMA_TOKENS:
         whole = _outlined(encode(schema))
     whole = {"type": "object", "properties": {}} | {key: value for key, value in whole.items() if key != "$schema"}
-    if "plain_tool_roots" in quirks and any(key in whole for key in (*_COMBINERS, "$ref", "not")):
-        whole = _with_plain_root(whole)
-    return _with_plain_names(whole) if "plain_property_names" in quirks else whole
+    whole = _with_plain_names(whole) if "plain_property_names" in quirks else whole
+    is_combined = any(key in whole for key in (*_COMBINERS, "$ref", "not"))
+    return _with_plain_root(whole) if "plain_tool_roots" in quirks and is_combined else whole
 
 
 @functools.lru_cache(maxsize=256)

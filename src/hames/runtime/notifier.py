@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
 from hames.clock import iso_time, retry_after_s
+from hames.definitions.proxies import proxy_for
 from hames.definitions.settings import Settings
 from hames.definitions.templates.engine import as_text
 from hames.definitions.webhooks import NotifySpec
@@ -152,12 +153,15 @@ class Notifier:
         import aiohttp  # It is slow to import, and most commands send nothing.
 
         self._session = self._session or aiohttp.ClientSession(
-            timeout=aiohttp.ClientTimeout(TIMEOUT_S), cookie_jar=aiohttp.DummyCookieJar(), trust_env=self._proxy
+            timeout=aiohttp.ClientTimeout(TIMEOUT_S), cookie_jar=aiohttp.DummyCookieJar()
         )
         # A run's uid is the seed of its idempotency keys, so the id does not show it.
         id, now = f"msg_{_digest(*notice[:3])}", self._host.clock.now()
         headers = standard_headers(spec.secret, id, now, body) | {"content-type": "application/json"}
-        async with self._session.post(spec.url, data=body, headers=headers, allow_redirects=False) as reply:
+        proxy = proxy_for(spec.url) if self._proxy else None
+        async with self._session.post(
+            spec.url, data=body, headers=headers, allow_redirects=False, proxy=proxy
+        ) as reply:
             if 200 <= reply.status < 300:
                 return None, 0
             return f"HTTP {reply.status}", retry_after_s(reply.headers.get("retry-after", ""), now) or 0

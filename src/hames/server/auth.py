@@ -19,6 +19,7 @@ from hames.server.problems import answer_error
 from hames.server.state import ServerState
 from hames.store.commits import PATIENCE_S
 from hames.telemetry.logs import current_request_id
+from hames.telemetry.trace_context import note_traceparent
 
 UPLOADS = "/v1/files"
 SYNC = "/v1/sync"
@@ -40,6 +41,7 @@ class AuthMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["path"] = _decode_path(scope["raw_path"])
         request, limits = Request(scope), self._server.engine.settings.server
+        note_traceparent(request.headers.get("traceparent", ""))
         is_upload = _UPLOAD.fullmatch(scope["path"]) is not None
         larger_limits = {scope["path"]: limits.max_upload_bytes} if is_upload else {SYNC: limits.max_sync_bytes}
         try:

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import inspect
+import types
 import typing
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, ParamSpec, TypedDict, Unpack, cast, overload
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypedDict, Unpack, cast, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.fields import FieldInfo
@@ -19,9 +20,10 @@ from hames.definitions.base import Effect
 from hames.definitions.keywords import explain_invalid, from_keywords
 from hames.definitions.tools import NamedTool, Schemas
 from hames.errors import ToolError, UsageError
-from hames.journal.values import File, JsonObject
+from hames.journal.values import File, JsonObject, to_json
 from hames.kernel.scope import refuse_in_workflow_body
 from hames.kernel.steps import Attempt
+from hames.tools.callables import as_function, collected, finished, listed_type, needs_instance
 from hames.tools.contract import (
     FILE_SCHEMA,
     BadArguments,
@@ -76,15 +78,37 @@ class PythonTool(WithArgs[F_co]):
 
     def __init__(self, function: F_co, options: Mapping[str, object]) -> None:
         if not callable(function):
-            message = f"@hames.tool goes on a function, and takes keywords such as name=; it was given {function!r}"
+            given = repr(function) if isinstance(function, str) else f"a {type(function).__name__}"
+            message = f"@hames.tool goes on a function, and takes keywords such as name=; it was given {given}"
             raise UsageError(message, code="bad_definition")
-        functools.update_wrapper(self, function)
-        self.function: Function = function
-        self.is_async = inspect.iscoroutinefunction(function)
-        defaults = {"name": getattr(function, "__name__", None), "description": inspect.getdoc(function) or ""}
+        self.function: Function = as_function(function)
+        functools.update_wrapper(self, self.function, updated=())
+        self.is_async = inspect.iscoroutinefunction(self.function) or inspect.isasyncgenfunction(self.function)
+        self._options = options
+        self._has_state = self.function is not function or inspect.ismethod(function)
+        defaults = {"name": self.function.__name__, "description": inspect.getdoc(self.function) or ""}
         self._declared = from_keywords(NamedTool, {**defaults, **options}, f"tool {defaults['name']}")
         if self._declared.env and not self._declared.sandbox:
             raise UsageError(f"tool {self._declared.name}: env goes with sandbox=True", code="bad_definition")
+        if self._declared.sandbox and (self._has_state or needs_instance(function)):
+            message = f"tool {self._declared.name}: only a function at the top of its file can run in a sandbox"
+            raise UsageError(message, code="bad_definition")
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(
+        self: "PythonTool[Callable[Concatenate[Any, P], R]]", instance: object, owner: type
+    ) -> "PythonTool[Callable[P, R]]": ...
+    def __get__(self, instance: object, owner: type) -> "PythonTool[Any]":
+        """On a method, each instance has a tool of its own."""
+        if instance is None or not needs_instance(self.function):
+            return self
+        bound = PythonTool(types.MethodType(self.function, instance), self._options)
+        with contextlib.suppress(AttributeError, TypeError):  # An object with slots gets a new tool each time.
+            if inspect.getattr_static(instance, self.function.__name__) is self:
+                vars(instance)[self.function.__name__] = bound
+        return bound
 
     def __call__(self: "PythonTool[Callable[P, R]]", *args: P.args, **kwargs: P.kwargs) -> R:
         refuse_in_workflow_body(f"Calling the tool {self._declared.name}", "ctx.tool")
@@ -96,6 +120,10 @@ class PythonTool(WithArgs[F_co]):
     # The signature is read on first use, because an annotation may name a class that is defined further down.
     @functools.cached_property
     def signature(self) -> "Signature":
+        if needs_instance(self.function):
+            name = self.function.__name__
+            message = f"the tool {name} is a method, so take it from an object of its class, as in `client.{name}`"
+            raise UsageError(message, code="bad_definition")
         return Signature(self.function)
 
     @functools.cached_property
@@ -108,7 +136,7 @@ class PythonTool(WithArgs[F_co]):
     def identity(self) -> str:
         """Distinguishes same-named tools that may hold their own state, such as closures over users' tokens."""
         function = inspect.unwrap(self.function)
-        if not inspect.isfunction(function) or function.__closure__:
+        if self._has_state or not inspect.isfunction(function) or function.__closure__:
             return uuid.uuid4().hex
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         is_plain = all(isinstance(each, str | int | float | None) for each in defaults)
@@ -136,9 +164,12 @@ def in_process(python: PythonTool, busy: set[object], max_threads: int) -> Trans
     def counted(keywords: dict[str, Any]) -> object:
         busy.add(token := object())
         try:
-            return python.function(**keywords)
+            return collected(python.function(**keywords))
         finally:
             busy.discard(token)
+
+    async def on_the_loop(keywords: dict[str, Any]) -> object:
+        return await finished(python.function(**keywords))
 
     async def send(attempt: Attempt, args: JsonObject) -> object:
         if signature.needs_deps and attempt.run.deps is None:
@@ -149,11 +180,13 @@ def in_process(python: PythonTool, busy: set[object], max_threads: int) -> Trans
             values = await load_files(args, attempt.run.read_file) if signature.takes_files else call.args
             keywords = signature.keywords(values, call)
         if python.is_async:
-            return signature.check_result(await attempt.call(python.function, **keywords))
+            return signature.check_result(await attempt.call(on_the_loop, keywords))
         # A thread outlives its call's timeout, so with only a cap on calls, a hung tool could take every thread.
         if len(busy) >= max_threads:
             raise ToolError(f"all {max_threads} threads of {name} are stuck in earlier calls", code="tool_busy")
-        return signature.check_result(await attempt.call(counted, keywords))
+        result = await attempt.call(counted, keywords)
+        # A sync decorator around an async function returns a coroutine.
+        return signature.check_result(await attempt.call(finished, result) if inspect.isawaitable(result) else result)
 
     return send
 
@@ -167,7 +200,9 @@ class Signature:
             hints = typing.get_type_hints(function, include_extras=True)
             self._arguments = self._model(inspect.signature(function), hints)
             self.input_schema = self._input_schema()
-            self._result: TypeAdapter[Any] | None = TypeAdapter(hints["return"]) if "return" in hints else None
+            self._result: TypeAdapter[Any] | None = (
+                TypeAdapter(listed_type(hints["return"])) if "return" in hints else None
+            )
         except (NameError, TypeError, PydanticUserError) as error:
             reason = str(error).partition(". ")[0]
             message = f"the signature of {getattr(function, '__name__', function)} has no JSON form: {reason}"
@@ -184,7 +219,8 @@ class Signature:
     def keywords(self, args: JsonObject, call: ToolCall) -> dict[str, Any]:
         """Convert the arguments to the types that the function declares."""
         try:
-            parsed = self._arguments.model_validate(args)
+            # A strict model would refuse JSON's form of an Enum or a date. The schema has checked the types already.
+            parsed = self._arguments.model_validate(args, strict=False)
         except ValidationError as error:
             raise BadArguments(f"bad arguments for {call.tool}: {explain_invalid(error)}") from None
         keywords = {name: getattr(parsed, field) for field, name in self._names.items()} | (parsed.model_extra or {})
@@ -210,6 +246,8 @@ class Signature:
         try:
             return self._result.validate_python(result, by_name=True) if self._result else result
         except ValidationError as error:
+            if self._result and any(type(each["input"]).__module__ == "numpy" for each in error.errors()):
+                return self.check_result(to_json(result, "the result"))
             raise UnusableReply(f"the result does not fit the return type: {explain_invalid(error)}") from None
 
     def _model(self, signature: inspect.Signature, hints: dict[str, Any]) -> type[BaseModel]:

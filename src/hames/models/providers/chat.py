@@ -3,13 +3,13 @@
 import base64
 import json
 import os
-import urllib.request
 from collections.abc import Awaitable, Callable, Collection, Mapping
 
 import aiohttp
 from yarl import URL
 
 from hames.clock import Clock
+from hames.definitions import proxies
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
 from hames.journal.secrets import shorten
@@ -169,12 +169,7 @@ def headers_for(spec: ModelSpec) -> dict[str, str]:
 
 
 def proxy_for(url: URL) -> URL | None:
-    """Find the proxy here, because aiohttp's own lookup runs in a thread for every request."""
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
-        return None
-    return URL(proxy if "://" in proxy else f"http://{proxy}")
+    return URL(proxy) if (proxy := proxies.proxy_for(str(url))) else None
 
 
 async def read_body(response: aiohttp.ClientResponse, max_bytes: int, already_read: bytes = b"") -> bytes:

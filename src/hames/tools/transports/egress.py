@@ -17,7 +17,8 @@ _CARRY_IPV4 = [ipaddress.IPv6Network(network) for network in ("::ffff:0:0/96", "
 
 
 class EgressPolicy:
-    def __init__(self, allow: Iterable[str]) -> None:
+    def __init__(self, allow: Iterable[str], *, proxy: bool = False) -> None:
+        self.uses_proxy = proxy
         self._hosts = []
         self._networks = []
         for entry in allow:
@@ -39,6 +40,18 @@ class EgressPolicy:
         """Check a host that is an IP address in any notation, because such a host never reaches the resolver."""
         address = _as_address(host)
         if address is not None and not self.permits(host, address):
+            raise _denied(host)
+
+    async def check_for_proxy(self, host: str) -> None:
+        """A proxy resolves the name itself and may pick any of its addresses, so all of them must be permitted."""
+        if _as_address(host) or any(fnmatchcase(host.lower().rstrip("."), pattern) for pattern in self._hosts):
+            return
+        try:
+            found = await ThreadedResolver().resolve(host, family=socket.AF_UNSPEC)
+        except OSError:
+            message = f"{host} cannot be resolved here, so it may be private. To permit it, add it to [egress] allow"
+            raise ToolError(message, code="egress_denied") from None
+        if not all(self.permits(host, result["host"]) for result in found):
             raise _denied(host)
 
 

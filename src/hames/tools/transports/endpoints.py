@@ -1,9 +1,10 @@
 """Builds the request of an HTTP tool, by placing each argument in the path, query, headers or body."""
 
-from collections.abc import Iterator, Mapping
+import base64
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, quote_plus, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -12,12 +13,14 @@ from hames.definitions.base import Effect
 from hames.definitions.schema.checks import Violation
 from hames.definitions.templates.engine import as_text
 from hames.definitions.templates.render import off_loop, references, render, render_text
-from hames.definitions.tools import PLACEHOLDER, SAFE_METHODS, ToolSpec
-from hames.journal.values import Json, JsonObject, encode, is_file
+from hames.definitions.tools import PLACEHOLDER, SAFE_METHODS, OAuth, ToolSpec
+from hames.journal.values import Json, JsonObject, encode, files_in, is_file
 from hames.kernel.steps import Attempt
 from hames.kernel.view import RunView
 from hames.tools.contract import BadArguments, Transport, preparing_to_send, violation_details
 from hames.tools.transports.http import HttpClient, HttpRequest, header_value
+from hames.tools.transports.styles import Style, in_header, in_path, in_query
+from hames.typed_call import load_files
 
 _URL_PUNCTUATION = "%/:?#[]@!$&'()*+,;={}"
 
@@ -25,7 +28,7 @@ _URL_PUNCTUATION = "%/:?#[]@!$&'()*+,;={}"
 class ArgumentPlace(NamedTuple):
     where: str  # One of query, header, cookie and body. With body, the argument is the whole body.
     name: str
-    style: str | None = None  # For a query: explode, deepObject, json, or the separator between a list's items.
+    style: Style | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,12 @@ class HttpEndpoint:
         default_factory=dict
     )  # Other arguments go in the body, or a GET's query.
     bodiless: bool = False  # If no argument is left for the body, send no body rather than an empty one.
+    path_styles: Mapping[str, Style] = field(default_factory=dict)
+    field_styles: Mapping[str, Style] = field(default_factory=dict)  # For a form's fields.
+    part_types: Mapping[str, str] = field(default_factory=dict)  # The content types of a multipart body's parts.
+    file_encoding: str | None = None  # For a body that holds a file: multipart, or base64 inside JSON.
+    cookies: Mapping[str, str] = field(default_factory=dict)
+    auth: OAuth | None = None
 
 
 def http_transport(client: HttpClient, endpoint: HttpEndpoint, effect: Effect) -> Transport:
@@ -72,15 +81,15 @@ class _RequestBuilder:
         endpoint = self._endpoint
         headers = await rendered_headers(endpoint, run, args) if self._headers_vary else endpoint.headers
         placed, rest = self._split_by_place(args)
-        query = [pair for place, value in placed["query"] for pair in _pairs(place.name, value, place.style)]
-        headers = {**_placed_headers(placed["header"], placed["cookie"]), **headers}
+        query = [pair for place, value in placed["query"] for pair in in_query(place.name, value, place.style)]
+        headers = {**_placed_headers(placed["header"], placed["cookie"], endpoint.cookies), **headers}
         sent = {name: header_value(name, value) for name, value in headers.items() if value is not None}
-        request = HttpRequest(endpoint.method, self._origin, sent, None, self._effect)
+        request = HttpRequest(endpoint.method, self._origin, sent, None, self._effect, auth=endpoint.auth)
         if endpoint.method in SAFE_METHODS:
-            query += [pair for name, value in rest.items() for pair in _pairs(name, value)]
+            query += [pair for name, value in rest.items() for pair in in_query(name, value)]
         elif placed["body"] or rest or not endpoint.bodiless:
             content = placed["body"][0][1] if placed["body"] else rest
-            request.body, content_type = await _encode_body(run, content, endpoint.encoding)
+            request.body, content_type = await _encode_body(run, content, endpoint)
             if not self._sets_content_type:
                 sent["Content-Type"] = header_value("Content-Type", content_type)
         request.url = self._fixed_url if self._fixed_url and not query else self._url(args, query)
@@ -96,73 +105,80 @@ class _RequestBuilder:
                 rest[name] = value
         return placed, rest
 
-    def _url(self, args: JsonObject, query: list[tuple[str, str]]) -> URL:
+    def _url(self, args: JsonObject, query: list[str]) -> URL:
         pieces = PLACEHOLDER.split(self._target)
         target = "".join(
-            _segment(piece, args) if index % 2 else quote(piece, _URL_PUNCTUATION) for index, piece in enumerate(pieces)
+            _segment(piece, args, self._endpoint.path_styles.get(piece))
+            if index % 2
+            else quote(piece, _URL_PUNCTUATION)
+            for index, piece in enumerate(pieces)
         )
         if query:
-            target += ("&" if "?" in target else "?") + urlencode(query, quote_via=quote, errors="replace")
+            target += ("&" if "?" in target else "?") + "&".join(query)
         return URL(f"{self._origin}{target}", encoded=True)
 
 
-def _segment(name: str, args: JsonObject) -> str:
+def _segment(name: str, args: JsonObject, style: Style | None) -> str:
     """Escape an argument as one path segment. "", "." and ".." are refused, because they would change the path."""
-    text = _joined(args[name]) if args.get(name) is not None else ""
+    text = in_path(name, args[name], style) if args.get(name) is not None else ""
     if text in ("", ".", ".."):
         reason = f"is part of the URL, so it may not be {repr(text) if text else 'missing or empty'}"
         raise BadArguments(f"{name} {reason}", details=violation_details([Violation(name, reason)]))
-    return quote(text, safe="," if isinstance(args[name], list) else "", errors="replace")
-
-
-def _joined(value: Json, separator: str = ",") -> str:
-    return separator.join(map(as_text, value)) if isinstance(value, list) else as_text(value)
-
-
-def _pairs(name: str, value: Json, style: str | None = None) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict) and style in ("explode", "deepObject"):
-        for key, item in value.items():
-            yield from _pairs(key if style == "explode" else f"{name}[{key}]", item, style)
-    elif isinstance(value, list) and style in (None, "explode", "deepObject"):
-        yield from ((name, as_text(item)) for item in value)
-    elif value is not None:
-        yield name, as_text(value) if style == "json" else _joined(value, style or ",")
+    return text
 
 
 def _placed_headers(
-    headers: list[tuple[ArgumentPlace, Json]], cookies: list[tuple[ArgumentPlace, Json]]
+    headers: list[tuple[ArgumentPlace, Json]], cookies: list[tuple[ArgumentPlace, Json]], fixed: Mapping[str, str]
 ) -> dict[str, str]:
-    placed = {place.name: _joined(value) for place, value in headers if value is not None}
-    if pairs := [f"{place.name}={quote(_joined(value), safe='')}" for place, value in cookies if value is not None]:
+    placed = {place.name: in_header(value, place.style) for place, value in headers if value is not None}
+    pairs = [pair for place, value in cookies for pair in in_query(place.name, value, place.style)]
+    if pairs := [*pairs, *(f"{name}={value}" for name, value in fixed.items())]:
         placed["Cookie"] = "; ".join(pairs)
     return placed
 
 
-async def _encode_body(run: RunView, content: Json, encoding: str) -> tuple[bytes, str]:
+async def _encode_body(run: RunView, content: Json, endpoint: HttpEndpoint) -> tuple[bytes, str]:
     """Return the body and its content type."""
+
+    async def as_base64(file: JsonObject) -> str:
+        return base64.b64encode((await run.read_file(file)).data).decode()
+
+    encoding = endpoint.encoding
+    if endpoint.file_encoding and any(files_in(content)):
+        if endpoint.file_encoding == "multipart":
+            return await _multipart(run, content, endpoint)
+        content = await load_files(content, as_base64)
     if encoding == "json" or encoding.endswith(("/json", "+json")):
         return encode(content), "application/json" if encoding == "json" else encoding
     if encoding == "form":
-        pairs = [pair for name, value in content.items() for pair in _pairs(name, value)]
-        return urlencode(pairs, errors="replace").encode(), "application/x-www-form-urlencoded"
+        styles = endpoint.field_styles
+        pairs = [
+            pair for name, value in content.items() for pair in in_query(name, value, styles.get(name), quote_plus)
+        ]
+        return "&".join(pairs).encode(), "application/x-www-form-urlencoded"
     if encoding == "multipart":
-        return await _multipart(run, content)
+        return await _multipart(run, content, endpoint)
     if is_file(content):
         file = await run.read_file(content)
         return file.data, file.content_type if "*" in encoding else encoding
     return as_text(content).encode("utf-8", "replace"), encoding
 
 
-async def _multipart(run: RunView, fields: JsonObject) -> tuple[bytes, str]:
+async def _multipart(run: RunView, fields: JsonObject, endpoint: HttpEndpoint) -> tuple[bytes, str]:
     form = aiohttp.FormData(default_to_multipart=True, quote_fields=False)
     for name, value in fields.items():
-        for item in value if isinstance(value, list) else [value]:
+        declared = endpoint.part_types.get(name)
+        is_one_part = not isinstance(value, list) or (declared or "").endswith("json")
+        for item in [value] if is_one_part else value:
             if is_file(item):
                 file = await run.read_file(item)
                 filename = _part_name(file.name)
-                form.add_field(_part_name(name), file.data, filename=filename, content_type=file.content_type)
+                form.add_field(
+                    _part_name(name), file.data, filename=filename, content_type=declared or file.content_type
+                )
             elif item is not None:
-                form.add_field(_part_name(name), as_text(item))
+                content_type = declared or ("application/json" if isinstance(item, dict | list) else None)
+                form.add_field(_part_name(name), as_text(item), content_type=content_type)
     payload = form()
     return await payload.as_bytes(), payload.content_type
 

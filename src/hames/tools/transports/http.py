@@ -17,15 +17,19 @@ from yarl import URL
 
 from hames.clock import retry_after_s
 from hames.definitions.base import Effect
+from hames.definitions.proxies import proxy_for
 from hames.definitions.templates.engine import as_text
+from hames.definitions.tools import OAuth
 from hames.errors import OutcomeUnknown, ToolError
 from hames.journal.secrets import shorten
 from hames.journal.values import File, Json
 from hames.kernel.steps import Attempt
-from hames.tools.contract import BadArguments, UnusableReply, reply_too_large, traceparent
+from hames.tools.contract import BadArguments, UnusableReply, reply_too_large, span_id, traceparent
 from hames.tools.transports.egress import EgressPolicy, GuardedResolver
+from hames.tools.transports.oauth import TokenSource
 
 MAX_REDIRECTS = 10
+MIN_HIDDEN_TOKEN_CHARS = 12  # Hiding a shorter one could garble a reply that happens to hold it.
 MAX_URL_CHARS = 16_000
 MAX_RETRY_AFTER_S = 300
 ERROR_EXCERPT_BYTES = 500
@@ -46,6 +50,7 @@ class HttpRequest:
     body: bytes | None = None
     effect: Effect = "read"
     trusted: bool = True  # True if the host is written in a definition.
+    auth: OAuth | None = None
 
 
 class HttpClient:
@@ -53,10 +58,24 @@ class HttpClient:
         self._egress = egress
         self._max_reply_bytes = max_reply_bytes
         self._sessions: dict[tuple[bool, bool], aiohttp.ClientSession] = {}
+        self._tokens: dict[str, TokenSource] = {}
+
+    def tokens(self, auth: OAuth) -> TokenSource:
+        async def post(url: str, headers: dict[str, str], body: bytes) -> bytes:
+            # As a `once` request it follows no redirect, which would carry the secret elsewhere.
+            return (await self.fetch(HttpRequest("POST", URL(url), headers, body, "once")))[1]
+
+        if (key := auth.model_dump_json()) not in self._tokens:
+            self._tokens[key] = TokenSource(auth, post)
+        return self._tokens[key]
+
+    def proxy_for(self, url: URL) -> URL | None:
+        proxy = proxy_for(str(url)) if self._egress.uses_proxy else None
+        return URL(proxy) if proxy else None
 
     async def call(self, attempt: Attempt, request: HttpRequest) -> object:
         """Send a step's request, and return the reply as JSON, text or a `File`."""
-        request.headers["traceparent"] = traceparent(attempt.run.record.uid, attempt.path)
+        request.headers["traceparent"] = traceparent_of(attempt)
         if attempt.key:
             request.headers["Idempotency-Key"] = attempt.key
         response, body = await self.fetch(request)
@@ -66,7 +85,12 @@ class HttpClient:
         """Follow redirects and return a 2xx reply. Any other reply raises an error."""
         for _ in range(MAX_REDIRECTS + 1):
             try:
-                response, body = await self._exchange(request)
+                response, body = await self._authorized_exchange(request)
+            except (aiohttp.ClientHttpProxyError, aiohttp.ClientProxyConnectionError) as error:
+                # The error's own text may hold the proxy's password.
+                reason = f"answered {error.status}" if isinstance(error, aiohttp.ClientHttpProxyError) else "is away"
+                message = f"cannot connect to {request.url.host_port_subcomponent}: the proxy {reason}"
+                raise ToolError(message, code="unreachable", retryable=True) from None
             except (aiohttp.ClientConnectorError, aiohttp.InvalidURL) as error:
                 cause = error.__cause__ or error
                 reason = "connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause)
@@ -87,12 +111,28 @@ class HttpClient:
         while self._sessions:
             await self._sessions.popitem()[1].close()
 
+    async def _authorized_exchange(self, request: HttpRequest) -> tuple[aiohttp.ClientResponse, bytes]:
+        """A 401 proves that nothing happened, so even an effect may be sent once more with a new token."""
+        if request.auth is None:
+            return await self._exchange(request)
+        token = None
+        for _ in range(2):
+            token = await self.tokens(request.auth).token(refused=token)
+            authorized = replace(request, headers=request.headers | {"Authorization": f"Bearer {token}"})
+            response, body = await self._exchange(authorized)
+            if response.status != 401:
+                break
+        return response, without_token(body, token or "", is_cut=response.status >= 300)
+
     async def _exchange(self, request: HttpRequest) -> tuple[aiohttp.ClientResponse, bytes]:
+        proxy = self.proxy_for(request.url)
         if not request.trusted:
             self._egress.check_literal(request.url.raw_host or "")
-        session = self._session(request.trusted, request.effect == "once")
+            if proxy:
+                await self._egress.check_for_proxy(request.url.raw_host or "")
+        session = self._session(request.trusted or proxy is not None, request.effect == "once")
         async with session.request(
-            request.method, request.url, headers=request.headers, data=request.body, allow_redirects=False
+            request.method, request.url, headers=request.headers, data=request.body, allow_redirects=False, proxy=proxy
         ) as response:
             if response.status < 300:
                 return response, await self._read(response)
@@ -135,6 +175,22 @@ class HttpClient:
         return session
 
 
+def traceparent_of(attempt: Attempt) -> str:
+    """A run that was started within a caller's trace passes that trace on."""
+    uid, joined = attempt.run.record.uid, attempt.run.state.started.data.get("trace")
+    return f"00-{joined['id']}-{span_id(uid, attempt.path)}-01" if joined else traceparent(uid, attempt.path)
+
+
+def without_token(body: bytes, token: str, *, is_cut: bool = False) -> bytes:
+    """Some servers quote the token. An error's body is only an excerpt, so it may end in the middle of one."""
+    if len(token) < MIN_HIDDEN_TOKEN_CHARS:
+        return body
+    body = body.replace(token.encode(), b"[access token]")
+    if is_cut and (start := body.rfind(token[:MIN_HIDDEN_TOKEN_CHARS].encode())) >= 0:
+        return body[:start] + b"[access token]"
+    return body
+
+
 def parse_url(text: Json, base: URL | None = None) -> URL:
     """Parse and validate a URL that comes from data, not from a definition."""
     with suppress(ValueError):
@@ -163,7 +219,7 @@ def _redirected(request: HttpRequest, response: aiohttp.ClientResponse) -> HttpR
     moved = replace(request, url=url)
     upgraded = url.host == request.url.host and (request.url.port, url.port, url.scheme) == (80, 443, "https")
     if url.origin() != request.url.origin() and not upgraded:
-        moved.trusted = False
+        moved.trusted, moved.auth = False, None
         moved.headers = {name: text for name, text in request.headers.items() if name.lower() in _HEADERS_FOR_ANY_HOST}
     return replace(moved, method="GET", body=None) if status == 303 else moved
 

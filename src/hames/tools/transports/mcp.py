@@ -1,4 +1,4 @@
-"""A client for an MCP server, over stdio or streamable HTTP. It reconnects when the server restarts.
+"""A client for an MCP server, over stdio, streamable HTTP or the older SSE. It reconnects after a restart.
 
 When a connection dies, nobody can tell whether a request got through. So an effect is sent only over a connection that
 has just answered, and this module never resends it.
@@ -6,7 +6,6 @@ has just answered, and this module never resends it.
 
 import asyncio
 import base64
-import json
 import logging
 import mimetypes
 from collections.abc import Mapping, Sequence
@@ -14,28 +13,39 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from hames.definitions.base import Effect
+from hames.definitions.keywords import explain_invalid
 from hames.definitions.schema.checks import schema_mistake
+from hames.definitions.schema.repair import without_flaws
+from hames.definitions.templates.engine import as_text
 from hames.errors import UNCERTAIN, OutcomeUnknown, ToolError
 from hames.extras import needs_extra
 from hames.journal.secrets import shorten
-from hames.journal.values import File, JsonObject, encode
+from hames.journal.values import File, Json, JsonObject, encode
 from hames.kernel.steps import Attempt
-from hames.tools.contract import DISPLAY_CHARS, UnusableReply, reply_too_large, traceparent
-from hames.tools.transports.http import json_or_text
+from hames.tools.attachments import ATTACHMENTS
+from hames.tools.contract import DISPLAY_CHARS, UnusableReply, reply_too_large
+from hames.tools.transports.http import json_or_text, traceparent_of
+from hames.tools.transports.oauth import TokenSource
 
 with needs_extra("mcp", "A tool with `mcp`"):
-    import httpx2
     from mcp import Client, MCPError, StdioServerParameters
+    from mcp.client.sse import sse_client
     from mcp.client.streamable_http import streamable_http_client
     from mcp.shared.exceptions import SessionNotFoundError
     from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
+    from mcp_types.methods import validate_server_result
+
+    from hames.tools.transports.mcp_http import KEY_FIELD, REFUSED, McpHttp
 
 MAX_TOOL_PAGES = 100
 CONNECT_TIMEOUT_S = 60
 CLOSE_GRACE_S = 5
-KEY_FIELD = "hames/idempotency-key"
-_HEADERS_FROM_META = {"traceparent": "traceparent", KEY_FIELD: "Idempotency-Key"}
+UNLIMITED_S = 10 * 365 * 86400
+_SIGNS_OF_SSE = (400, 404, 405)  # The specification has a client try the older transport after these.
+_TOOL_SHAPE_VERSION = "2025-11-25"
 
 log = logging.getLogger("hames.tools")
 
@@ -52,7 +62,13 @@ class _Link:
 
 class McpServer:
     def __init__(
-        self, name: str, target: Sequence[str], headers: Mapping[str, str], env: Mapping[str, str], folder: Path
+        self,
+        name: str,
+        target: Sequence[str],
+        headers: Mapping[str, str],
+        env: Mapping[str, str],
+        folder: Path,
+        tokens: TokenSource | None = None,
     ) -> None:
         """`target` is either a single URL or the words of a command."""
         self._name = name
@@ -60,6 +76,8 @@ class McpServer:
         self._headers = headers
         self._env = env
         self._folder = folder
+        self._tokens = tokens
+        self._warned: set[str] = set()
         self._link: _Link | None = None
         self._holders: set[asyncio.Task[None]] = set()
 
@@ -77,8 +95,8 @@ class McpServer:
             {
                 "name": tool.name,
                 "description": tool.description or "",
-                "input": self._valid_schema(tool.name, tool.input_schema) or {"type": "object"},
-                "output": self._valid_schema(tool.name, tool.output_schema),
+                "input": tool.input_schema,
+                "output": tool.output_schema,
                 "read_only": bool(tool.annotations and tool.annotations.read_only_hint),
             }
             for tool in tools
@@ -86,7 +104,7 @@ class McpServer:
 
     async def call(self, attempt: Attempt, name: str, args: JsonObject, effect: Effect, max_reply_bytes: int) -> object:
         is_effect = effect != "read"
-        meta = {"traceparent": traceparent(attempt.run.record.uid, attempt.path)}
+        meta = {"traceparent": traceparent_of(attempt)}
         if attempt.key:
             meta[KEY_FIELD] = attempt.key
         try:
@@ -104,9 +122,11 @@ class McpServer:
             raise UnusableReply(message, code="tool_failed", details={UNCERTAIN: True} if is_effect else None)
         if text:
             attempt.detail["display"] = shorten(text, DISPLAY_CHARS)
-        if result.structured_content is not None:
-            return result.structured_content
         parts = [_content(block) for block in result.content]
+        if (structured := result.structured_content) is not None:
+            if not (others := [part for part in parts if not _repeats(part, structured)]):
+                return structured
+            return structured | {ATTACHMENTS: others} if isinstance(structured, dict) else [structured, *others]
         return parts[0] if len(parts) == 1 else parts or None
 
     async def close(self) -> None:
@@ -114,12 +134,43 @@ class McpServer:
         if self._holders:
             await asyncio.wait(self._holders, timeout=CLOSE_GRACE_S)
 
-    def _valid_schema(self, name: str, schema: JsonObject | None) -> JsonObject | None:
-        """Drop an invalid schema, so that it does not make the server's other tools unusable."""
-        if schema and (mistake := schema_mistake(schema)):
-            log.warning("%s.%s has an invalid schema, so only its server checks it: %s", self._name, name, mistake)
+    async def _mend_listing(self, message: Any, call_next: Any) -> Any:
+        """The SDK refuses a whole listing for one flaw, so flaws are taken out before it looks."""
+        result = await call_next(message)
+        if message.method == "tools/list" and isinstance(result.get("tools"), list):
+            return result | {"tools": [tool for listed in result["tools"] if (tool := self._usable(listed))]}
+        return result
+
+    def _usable(self, listed: Json) -> JsonObject | None:
+        tool = dict(listed) if isinstance(listed, dict) else {}
+        name = f"{self._name}.{tool.get('name')}"
+        tool["inputSchema"] = {"type": "object"} | (self._valid_schema(name, tool.get("inputSchema")) or {})
+        output_schema = self._valid_schema(name, tool.pop("outputSchema", None))
+        try:
+            validate_server_result("tools/list", _TOOL_SHAPE_VERSION, {"tools": [tool]})
+        except ValidationError as error:
+            self._warn(f"{name} is left out, since its definition is not valid: {explain_invalid(error)}")
             return None
-        return schema
+        return (
+            tool | {"outputSchema": output_schema} if output_schema and output_schema.get("type") == "object" else tool
+        )
+
+    def _valid_schema(self, name: str, schema: Json) -> JsonObject | None:
+        if not isinstance(schema, dict):
+            return None
+        repaired, dropped = without_flaws(schema)
+        if mistake := schema_mistake(repaired):
+            self._warn(f"{name} has an invalid schema, so only its server checks it: {mistake}")
+            return None
+        if dropped:
+            self._warn(f"{name} has an invalid {' and '.join(sorted(set(dropped)))} in its schema, which is left out")
+        return repaired
+
+    def _warn(self, message: str) -> None:
+        """Tools are listed before every effect, so each flaw is logged only once."""
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
 
     async def _send(self, name: str, args: JsonObject, meta: Any, probe: bool) -> CallToolResult:
         client = await self._live_client(probe)
@@ -127,6 +178,8 @@ class McpServer:
             return await client.call_tool(name, args, meta=meta)
         except Exception as error:
             message = f"{self._name}.{name} failed: {_reason(error)}"
+            if isinstance(error, MCPError) and error.code == REFUSED:
+                raise self._unreachable(error) from None
             lost_session = isinstance(error, SessionNotFoundError)
             if lost_session or (isinstance(error, MCPError) and error.code in (INVALID_PARAMS, METHOD_NOT_FOUND)):
                 raise ToolError(message, code="mcp_error", retryable=lost_session) from None
@@ -164,11 +217,10 @@ class McpServer:
         """Keep a connection open in its own task, because the SDK requires the same task to open and close it."""
         try:
             async with AsyncExitStack() as stack, asyncio.timeout(CONNECT_TIMEOUT_S) as limit:
-                client = Client(await self._transport(stack), cache=None, validate_tool_results=False)
-                async with client:
-                    limit.reschedule(None)
-                    link.client.set_result(client)
-                    await link.ended.wait()
+                client = await self._connect(stack)
+                limit.reschedule(None)
+                link.client.set_result(client)
+                await link.ended.wait()
         except Exception as error:
             if not link.client.done():
                 link.client.set_exception(error)
@@ -178,24 +230,55 @@ class McpServer:
                 link.client.set_exception(ConnectionError("the connection was closed"))
             link.client.exception()  # This marks any error as seen, in case no call is waiting any more.
 
-    async def _transport(self, stack: AsyncExitStack) -> Any:
-        first, *rest = self._target
-        if not first.startswith(("http://", "https://")):
-            return StdioServerParameters(command=first, args=rest, env=dict(self._env), cwd=self._folder)
-        http = httpx2.AsyncClient(headers=self._headers, timeout=None, event_hooks={"request": [_copy_meta]})
-        await stack.enter_async_context(http)
-        return streamable_http_client(first, http_client=http, max_sse_event_size=None, keep_open_on_network_error=True)
+    async def _connect(self, stack: AsyncExitStack) -> Client:
+        async def enter(transport: Any, mode: str = "auto") -> Client:
+            client = Client(
+                transport, mode=mode, cache=None, validate_tool_results=False, middleware=[self._mend_listing]
+            )
+            return await stack.enter_async_context(client)
+
+        url, *rest = self._target
+        if not url.startswith(("http://", "https://")):
+            return await enter(StdioServerParameters(command=url, args=rest, env=dict(self._env), cwd=self._folder))
+        http = McpHttp(url, self._headers, self._tokens)
+        shared = await stack.enter_async_context(http.client())
+        try:
+            return await enter(
+                streamable_http_client(
+                    url, http_client=shared, max_sse_event_size=None, keep_open_on_network_error=True
+                )
+            )
+        except Exception:
+            if (status := http.last_status) not in _SIGNS_OF_SSE:
+                raise
+        try:
+            older = sse_client(
+                url, sse_read_timeout=UNLIMITED_S, httpx_client_factory=http.client, max_sse_event_size=None
+            )
+            return await enter(older, "legacy")
+        except Exception:
+            if (refusal := http.last_status) in (401, 403):
+                status = refusal
+            message = f"it answered HTTP {status}, and takes neither streamable HTTP nor SSE at this URL"
+            raise MCPError(REFUSED, message, {"may_pass": True}) from None
 
     def _unreachable(self, error: Exception) -> ToolError:
+        cause = _cause(error)
+        if isinstance(cause, MCPError) and cause.code == REFUSED:
+            message, may_pass = (
+                f"the MCP server {self._name} refused: {cause.message}",
+                cause.data.get("may_pass", False),
+            )
+            return ToolError(message, code="mcp_error", retryable=may_pass)
         message = f"the MCP server {self._name} cannot be reached: {_reason(error)}"
         return ToolError(message, code="unreachable", retryable=True)
 
 
-async def _copy_meta(request: httpx2.Request) -> None:
-    """Copy the trace context and the idempotency key into headers, where proxies and tracers look for them."""
-    if request.method == "POST":
-        meta = (json.loads(request.content).get("params") or {}).get("_meta") or {}
-        request.headers.update({header: meta[field] for field, header in _HEADERS_FROM_META.items() if field in meta})
+def _repeats(part: object, structured: Json) -> bool:
+    """Servers also send a structured result as text, for older clients. Some SDKs wrap the result in one field."""
+    values = [structured, *(structured.values() if isinstance(structured, dict) and len(structured) == 1 else ())]
+    values += values[-1] if isinstance(values[-1], list) else ()
+    return any(part == value or (isinstance(part, str) and part in (str(value), as_text(value))) for value in values)
 
 
 def _content(block: Any) -> object:
@@ -208,7 +291,11 @@ def _content(block: Any) -> object:
     return block.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
-def _reason(error: BaseException) -> str:
+def _cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return str(error) or type(error).__name__
+    return error
+
+
+def _reason(error: BaseException) -> str:
+    return str(cause := _cause(error)) or type(cause).__name__

@@ -1,20 +1,25 @@
 """Imports an OpenAPI 3.0 or 3.1 document: each operation becomes an HTTP endpoint with a JSON Schema for its input."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from hames.definitions.base import check_url
 from hames.definitions.schema.checks import schema_mistake
-from hames.definitions.tools import PLACEHOLDER, SAFE_METHODS
-from hames.journal.values import Json, JsonObject
+from hames.definitions.schema.repair import without_flaws
+from hames.definitions.tools import PLACEHOLDER, SAFE_METHODS, OAuth
+from hames.journal.values import Json, JsonObject, encode
 from hames.tools.contract import FILE_SCHEMA
 from hames.tools.transports.endpoints import ArgumentPlace, HttpEndpoint
+from hames.tools.transports.security import Security
+from hames.tools.transports.styles import Style
 
 METHODS = ("get", "head", "post", "put", "patch", "delete", "options")
 _ENCODINGS = {"application/x-www-form-urlencoded": "form", "multipart/form-data": "multipart"}
-_SEPARATORS = {"form": ",", "spaceDelimited": " ", "pipeDelimited": "|"}
+_MULTIPART = "multipart/form-data"
 _HEADERS_NOT_PARAMETERS = ("accept", "content-type", "authorization", "idempotency-key")
 MAX_REFERENCE_HOPS = 50
 # These JSON Schema keywords hold one schema, a list of schemas, or a mapping of names to schemas.
@@ -23,6 +28,8 @@ _SCHEMA_KEYWORDS |= {"unevaluatedItems", "unevaluatedProperties"}
 _LIST_KEYWORDS = ("allOf", "anyOf", "oneOf", "prefixItems")
 _MAPPING_KEYWORDS = ("properties", "patternProperties", "dependentSchemas")
 _DROPPED = ("example", "xml", "externalDocs", "discriminator", "nullable", "$id", "$schema", "$defs", "definitions")
+
+log = logging.getLogger("hames.tools")
 
 
 class Operation(NamedTuple):
@@ -34,7 +41,12 @@ class Operation(NamedTuple):
 
 
 def import_operations(
-    root: Json, base_url: str | None, headers: Mapping[str, Json], wanted: Callable[[str], bool]
+    root: Json,
+    base_url: str | None,
+    headers: Mapping[str, Json],
+    wanted: Callable[[str], bool],
+    credentials: Mapping[str, str] | None = None,
+    auth: OAuth | None = None,
 ) -> list[Operation]:
     """Raises a ValueError that names the operation at fault."""
     if not (isinstance(root, dict) and str(root.get("openapi")).startswith("3.")):
@@ -42,20 +54,21 @@ def import_operations(
     document = OpenApiDocument(root)
     operations: list[Operation] = []
     taken: set[str] = set()  # Unwanted operations take names too, so that a name always means the same operation.
-    place = "paths"
+    place = "components"
     try:
+        schemes = (root.get("components") or {}).get("securitySchemes") or {}
+        security = Security({name: document.follow(each) for name, each in schemes.items()}, credentials or {}, auth)
         for path, item, method in _list_operations(document):
             place = f"{method.upper()} {path}"
             name = _free_name(item[method].get("operationId") or f"{method} {path}", taken)
             taken.add(name)
             if wanted(name):
-                operations.append(_Importer(document, item, method, headers).operation(name, path, base_url))
+                operations.append(_Importer(document, item, method, headers, security).operation(name, path, base_url))
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"{place}: is not shaped as OpenAPI says ({type(error).__name__}: {error})") from None
-    _check_schemas(document, operations)
-    return operations
+    return _with_valid_schemas(document, operations)
 
 
 def _list_operations(document: "OpenApiDocument") -> Iterator[tuple[str, JsonObject, str]]:
@@ -74,20 +87,35 @@ def _free_name(preferred: str, taken: set[str]) -> str:
     return name
 
 
-def _check_schemas(document: "OpenApiDocument", operations: list[Operation]) -> None:
+def _with_valid_schemas(document: "OpenApiDocument", operations: list[Operation]) -> list[Operation]:
     """Validate all schemas at once, since operations share most of them. On a mistake, find the operation at fault."""
     each = [{key: value for key, value in operation.schema.items() if key != "$defs"} for operation in operations]
-    if each and schema_mistake({"anyOf": each, "$defs": document.definitions}):
-        for operation in operations:
-            if mistake := schema_mistake(operation.schema):
-                raise ValueError(f"{operation.name}: not a valid schema: {mistake}")
+    if not (each and schema_mistake({"anyOf": each, "$defs": document.definitions})):
+        return operations
+    valid = []
+    for operation in operations:
+        schema, dropped = without_flaws(operation.schema, only=["pattern"])  # Dialects of regular expressions differ.
+        if mistake := schema_mistake(schema):
+            raise ValueError(f"{operation.name}: not a valid schema: {mistake}")
+        if dropped:
+            log.warning("%s has a pattern that is not valid here, so only its server checks that", operation.name)
+        valid.append(operation._replace(schema=schema))
+    return valid
 
 
 class _Importer:
     """Imports one operation. Its parameters and body fields become flat arguments, unless their names collide."""
 
-    def __init__(self, document: "OpenApiDocument", item: JsonObject, method: str, headers: Mapping[str, Json]) -> None:
+    def __init__(
+        self,
+        document: "OpenApiDocument",
+        item: JsonObject,
+        method: str,
+        headers: Mapping[str, Json],
+        security: Security,
+    ) -> None:
         self._document = document
+        self._security = security
         self._item = item
         self._method = method.upper()
         self._declared = item[method]
@@ -95,6 +123,7 @@ class _Importer:
         self._properties: JsonObject = {}
         self._schema: JsonObject = {"type": "object", "properties": self._properties, "required": []}
         self._places: dict[str, ArgumentPlace] = {}
+        self._path_styles: dict[str, Style] = {}
 
     def operation(self, name: str, path: str, base_url: str | None) -> Operation:
         declared = self._declared
@@ -104,9 +133,13 @@ class _Importer:
             self._add_parameter(parameter)
         self._schema["additionalProperties"] = False
         body = {} if self._method in SAFE_METHODS else self._document.follow(declared.get("requestBody")) or {}
-        encoding = self._add_body(body) if body.get("content") else "json"
-        url = (base_url or self._server()).rstrip("/") + path
-        endpoint = HttpEndpoint(self._method, url, self._headers, encoding, self._places, not body.get("required"))
+        base, _, query = (base_url or self._server()).partition("?")
+        url = base.rstrip("/") + path + (f"{'&' if '?' in path else '?'}{query}" if query else "")
+        endpoint = HttpEndpoint(
+            self._method, url, self._headers, "json", self._places, not body.get("required"), self._path_styles
+        )
+        endpoint = self._add_body(body, endpoint) if body.get("content") else endpoint
+        endpoint = self._security.apply(endpoint, declared.get("security", self._document.root.get("security")))
         texts = dict.fromkeys(str(declared[key]).strip() for key in ("summary", "description") if declared.get(key))
         group = next(map(str, declared.get("tags") or ()), None)
         return Operation(name, "\n".join(texts), group, endpoint, self._document.standalone(self._schema))
@@ -124,22 +157,30 @@ class _Importer:
         where, wire_name = parameter["in"], parameter["name"]
         if where == "header" and wire_name.lower() in (*_HEADERS_NOT_PARAMETERS, *map(str.lower, self._headers)):
             return
+        if self._security.supplies(where, wire_name):
+            return
         if where not in ("path", "query", "header", "cookie"):
             raise ValueError(f"the parameter {wire_name} is in {where!r}, which OpenAPI 3 does not know")
         name = f"{where}_{wire_name}" if wire_name in self._properties else wire_name
         holder = next(iter(parameter["content"].values())) if parameter.get("content") else parameter
         schema = holder.get("schema", {})
         self._add(name, schema, parameter.get("description"), where == "path" or parameter.get("required"))
-        if where != "path":
-            self._places[name] = ArgumentPlace(where, wire_name, _style(parameter))
+        style = Style("json") if "content" in parameter else _style(parameter, where)
+        if where == "path":
+            self._path_styles[name] = style
+        else:
+            self._places[name] = ArgumentPlace(where, wire_name, style)
 
-    def _add_body(self, body: JsonObject) -> str:
-        """Add the request body to the arguments, and return its encoding."""
-        content = {kind.partition(";")[0].strip(): media for kind, media in body["content"].items()}
+    def _add_body(self, body: JsonObject, endpoint: HttpEndpoint) -> HttpEndpoint:
+        """Add the request body to the arguments, and return the endpoint with the way to encode it."""
+        content = {kind.partition(";")[0].strip(): media or {} for kind, media in body["content"].items()}
         media_type = min(content, key=lambda kind: ("json" not in kind, kind not in _ENCODINGS))
         encoding: str = _ENCODINGS.get(media_type, media_type)
-        declared = (content[media_type] or {}).get("schema")
+        declared, upload = content[media_type].get("schema"), content.get(_MULTIPART, {})
         is_structured = "json" in encoding or media_type in _ENCODINGS
+        file_encoding = "base64" if is_structured and self._takes_files(declared) else None
+        if upload and (media_type == _MULTIPART or self._takes_files(upload.get("schema"))):
+            declared, file_encoding = self._either(declared, upload.get("schema")), "multipart"
         schema = self._document.follow(declared) or {}
         fields = schema.get("properties", {})
         is_plain = not schema.keys() & {"allOf", "anyOf", "oneOf"} and not fields.keys() & self._properties.keys()
@@ -152,7 +193,33 @@ class _Importer:
             whole = declared or ({} if is_structured else FILE_SCHEMA)
             self._add(name, whole, body.get("description"), body.get("required"))
             self._places[name] = ArgumentPlace("body", name)
-        return encoding
+        styles = {
+            name: _style(each, "query")
+            for name, each in content[media_type].get("encoding", {}).items()
+            if each.keys() & {"style", "explode", "allowReserved"}
+        }
+        types = {name: each.get("contentType", "") for name, each in upload.get("encoding", {}).items()}
+        single_types = {name: kind for name, kind in types.items() if kind and not {",", "*"} & {*kind}}
+        return replace(
+            endpoint, encoding=encoding, field_styles=styles, part_types=single_types, file_encoding=file_encoding
+        )
+
+    def _takes_files(self, schema: Json) -> bool:
+        return isinstance(schema, dict) and encode(FILE_SCHEMA["required"]) in encode(self._document.standalone(schema))
+
+    def _either(self, first: Json, second: Json) -> Json:
+        """The schema of a body that may be sent in two forms. Where it can, it keeps their fields side by side."""
+        one, other = (self._document.follow(each) or {} for each in (first, second))
+        if one == other:
+            return first
+        if not (one.get("properties") and other.get("properties")):
+            return {"anyOf": [first or {}, second or {}]}
+        fields = one["properties"] | other["properties"]
+        fields |= {
+            name: {"anyOf": [each, fields[name]]} for name, each in one["properties"].items() if each != fields[name]
+        }
+        required = [name for name in one.get("required", ()) if name in other.get("required", ())]
+        return {"type": "object", "properties": fields, "required": required}
 
     def _add(self, name: str, schema: JsonObject, description: str | None, required: bool | None) -> None:
         self._properties[name] = schema | {"description": description} if description else schema
@@ -160,13 +227,18 @@ class _Importer:
             self._schema["required"].append(name)
 
 
-def _style(parameter: JsonObject) -> str | None:
-    if "content" in parameter:
-        return "json"
-    style = parameter.get("style", "form")
-    if style == "deepObject":
-        return "deepObject"
-    return "explode" if parameter.get("explode", style == "form") else _SEPARATORS.get(style, ",")
+def _style(declared: JsonObject, where: str) -> Style:
+    name = declared.get("style", "simple" if where in ("path", "header") else "form")
+    return Style(name, declared.get("explode", name == "form"), declared.get("allowReserved", False))
+
+
+def _is_file(schema: JsonObject) -> bool:
+    if "binary" in (schema.get("format"), schema.get("contentEncoding")):
+        return True
+    if "contentMediaType" not in schema or "type" not in schema:
+        return "contentMediaType" in schema
+    is_text = re.match(r"text/|.*(json|xml|yaml|jwt)$", schema["contentMediaType"])
+    return not is_text and "contentEncoding" not in schema
 
 
 class OpenApiDocument:
@@ -220,14 +292,16 @@ class OpenApiDocument:
     def _convert(self, schema: Json, uses: set[str]) -> Json:
         if not isinstance(schema, dict):
             return schema
-        if schema.get("format") == "binary" or ("contentMediaType" in schema and "type" not in schema):
+        if _is_file(schema):
             return FILE_SCHEMA
+        schema = self._without_required(schema, self._read_only_names(schema))
         converted = {
             key: self._convert_keyword(key, value, uses)
             for key, value in schema.items()
             if key not in _DROPPED and not key.startswith("x-")
         }
-        self._drop_read_only(schema, converted)
+        if not isinstance(converted.get("required", []), list):
+            del converted["required"]  # Documents often put `required: true` on a property by mistake.
         for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
             if isinstance(converted.get(flag), bool) and converted.pop(flag) and bound in converted:
                 converted[flag] = converted.pop(bound)
@@ -243,14 +317,35 @@ class OpenApiDocument:
             return {str(name): self._convert(item, uses) for name, item in value.items()}
         return self._convert(value, uses) if key in _SCHEMA_KEYWORDS else value
 
-    def _drop_read_only(self, schema: JsonObject, converted: JsonObject) -> None:
-        """Remove read-only properties from `required`, because the server sets them."""
-        if not isinstance(converted.get("required", []), list):
-            del converted["required"]  # Documents often put `required: true` on a property by mistake.
-        if "required" in converted:
-            properties = {name: self.follow(item) for name, item in schema.get("properties", {}).items()}
-            read_only = {name for name, item in properties.items() if isinstance(item, dict) and item.get("readOnly")}
-            converted["required"] = [name for name in converted["required"] if name not in read_only]
+    def _parts(self, schema: Json) -> list[JsonObject]:
+        """A schema, and all that it includes through `$ref` and `allOf`."""
+        parts = [schema] if isinstance(schema, dict) else []
+        for part in parts:
+            included = [*([self._at(part["$ref"])] if "$ref" in part else ()), *part.get("allOf", ())]
+            parts += [each for each in included if isinstance(each, dict) and not any(each is seen for seen in parts)]
+        return parts
+
+    def _read_only_names(self, schema: JsonObject) -> set[str]:
+        if schema.keys().isdisjoint(("required", "allOf")):
+            return set()
+        fields = [field for part in self._parts(schema) for field in part.get("properties", {}).items()]
+        return {name for name, field in fields if any(part.get("readOnly") for part in self._parts(field))}
+
+    def _without_required(self, schema: Json, names: set[str], hops: int = 0) -> Json:
+        """The server sets read-only properties, so a request need not. One part may require what another declares."""
+        if not names or hops > MAX_REFERENCE_HOPS or not any(names & _required(part) for part in self._parts(schema)):
+            return schema
+        included = [*([self._at(schema["$ref"])] if "$ref" in schema else ()), *schema.get("allOf", ())]
+        changed = {key: value for key, value in schema.items() if key != "$ref"}
+        if _required(schema):
+            changed["required"] = [name for name in schema["required"] if name not in names]
+        if not any(names & _required(part) for each in included for part in self._parts(each)):
+            return schema | changed
+        return changed | {"allOf": [self._without_required(each, names, hops + 1) for each in included]}
+
+
+def _required(schema: JsonObject) -> set[str]:
+    return set(schema["required"]) if isinstance(schema.get("required"), list) else set()
 
 
 def _or_null(schema: JsonObject) -> JsonObject:
