@@ -48,6 +48,7 @@ class CallResult:
     text: str  # The full text for the model, before any shortening.
     output: Json = None
     is_result: bool = False  # True if one of the agent's own tools succeeded.
+    attachments: Json = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,8 @@ class ToolCalls:
             result = await self._make(scope, name, call)
             # The remark comes first, since the end of a long result is cut off.
             text = (f"[{result.remark}]\n" if result.remark else "") + as_text(result.output)
-            outcome = CallResult(call, text, result.output, call.name in self.toolbox.tools)
+            text += "".join(f"\n{as_text(part)}" for part in result.attachments or ())
+            outcome = CallResult(call, text, result.output, call.name in self.toolbox.tools, result.attachments)
         except StepError as error:
             outcome = CallResult(call, describe_failure(error))
         amend = {"results": {key: outcome.text}}

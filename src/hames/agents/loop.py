@@ -167,7 +167,7 @@ class _Agent:
         await self._add_results(results | {each.call.name: each.output for each in outcomes if each.is_result})
         counted = [each for each in outcomes if not (each.is_result and toolbox.tools[each.call.name].polling)]
         progress.count_repeats(map(_identity, counted))
-        if images := self._images_in([outcome.output for outcome in outcomes]):
+        if images := self._images_in([[outcome.output, outcome.attachments] for outcome in outcomes]):
             await self._conversation.add(self._turn, user_message("[The images in those results]", images))
         if progress.repeats == moves.WARN_AT_REPEATS:
             await self._conversation.note(self._turn, LOOP_WARNING)

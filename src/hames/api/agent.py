@@ -168,7 +168,8 @@ def _as_tool(value: object) -> str | PythonTool | PythonWorkflow | Agent:
         return value
     if callable(value):
         return tool(value)
-    raise UsageError(f"hames.Agent: {value!r} is no function, workflow, agent or name of a tool")
+    shown = repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"  # It may hold a key.
+    raise UsageError(f"hames.Agent: {shown} is no function, workflow, agent or name of a tool")
 
 
 def _ref(given: str | PythonTool | PythonWorkflow | Agent) -> str:

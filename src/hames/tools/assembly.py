@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from hames.definitions.base import Effect, label_of
-from hames.definitions.tools import SAFE_METHODS, Policy, Schemas, ToolSpec
+from hames.definitions.tools import SAFE_METHODS, OAuth, Policy, Schemas, ToolSpec
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import Json, JsonObject
 from hames.kernel.steps import Attempt
@@ -42,7 +42,9 @@ def file_tools(hub: ToolHub, spec: ToolSpec, offered: list[JsonObject]) -> list[
     """`offered` is what an MCP server listed when the snapshot was made."""
     if spec.endpoint:
         bodiless = spec.method == "DELETE"
-        endpoint = HttpEndpoint(spec.method, spec.endpoint, spec.headers, spec.encoding, bodiless=bodiless)
+        endpoint = HttpEndpoint(
+            spec.method, spec.endpoint, spec.headers, spec.encoding, bodiless=bodiless, auth=spec.auth
+        )
         return [_http_tool(hub, spec, spec.name, spec, endpoint)]
     if spec.command:
         send = hub.processes.command(spec, spec.command, hub.folder / spec.folder)
@@ -64,9 +66,15 @@ def _http_tool(hub: ToolHub, spec: ToolSpec, name: str, policy: Policy, endpoint
     send = http_transport(hub.http, endpoint, effect)
 
     async def variant(run: RunView, args: JsonObject) -> Json:
-        return [endpoint.method, endpoint.url, endpoint.encoding, await rendered_headers(endpoint, run, args)]
+        sent = [endpoint.method, endpoint.url, endpoint.encoding, await rendered_headers(endpoint, run, args)]
+        return [*sent, *endpoint.cookies.items(), *_identity(endpoint.auth)]
 
-    return Tool(name, spec.version, spec.kind, effect, policy, send, endpoint.url, fixed_headers(spec), variant=variant)
+    tool = Tool(name, spec.version, spec.kind, effect, policy, send, endpoint.url, fixed_headers(spec), variant=variant)
+    return replace(tool, auth=endpoint.auth)
+
+
+def _identity(auth: OAuth | None) -> list[Json]:
+    return [auth.token_url, auth.client_id, auth.scopes] if auth else []
 
 
 def _constant(value: Json) -> Callable[[RunView, JsonObject], Awaitable[Json]]:
@@ -79,7 +87,9 @@ def _constant(value: Json) -> Callable[[RunView, JsonObject], Awaitable[Json]]:
 def _openapi_tools(hub: ToolHub, spec: ToolSpec) -> list[Tool]:
     assert spec.openapi
     try:
-        operations = import_operations(spec.openapi.content, spec.base_url, spec.headers, partial(_is_wanted, spec))
+        operations = import_operations(
+            spec.openapi.content, spec.base_url, spec.headers, partial(_is_wanted, spec), spec.credentials, spec.auth
+        )
     except ValueError as error:
         raise DefinitionError([Problem(spec.openapi.path, "", str(error))]) from None
     tools = []
@@ -99,8 +109,10 @@ def _mcp_tool(hub: ToolHub, spec: ToolSpec, listed: JsonObject) -> Tool:
         return await hub.mcp_server(spec).call(attempt, name, args, effect, hub.settings.max_reply_bytes)
 
     full_name, headers = f"{spec.name}.{name}", fixed_headers(spec)
-    variant = _constant([spec.mcp, headers, spec.env])
-    return Tool(full_name, spec.version, "mcp", effect, policy, send, spec.mcp_url, headers, variant=variant)
+    variant = _constant([spec.mcp, headers, spec.env, *_identity(spec.auth)])
+    return Tool(
+        full_name, spec.version, "mcp", effect, policy, send, spec.mcp_url, headers, variant=variant, auth=spec.auth
+    )
 
 
 def _is_wanted(spec: ToolSpec, name: str) -> bool:

@@ -14,7 +14,7 @@ from typing_extensions import TypeVar
 from hames.definitions.base import Effect, label_of
 from hames.definitions.schema.checks import Violation
 from hames.definitions.templates.engine import as_text
-from hames.definitions.tools import Policy
+from hames.definitions.tools import OAuth, Policy
 from hames.errors import StepError, ToolError, UsageError
 from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, is_file, to_json
@@ -64,6 +64,7 @@ class Tool:
     variant: Callable[[RunView, JsonObject], Awaitable[Json]] | None = None
     # A built-in tool that takes its own steps, or waits, has this in place of `send`. It gets the call's scope.
     perform: Callable[[Scope, JsonObject], Awaitable[Json]] | None = None
+    auth: OAuth | None = None  # Health checks use it too.
 
     @property
     def label(self) -> str:
@@ -94,6 +95,7 @@ class ToolResult(NamedTuple):
     caption: str | None = None  # Rendered from the tool's `display` template.
     degraded: bool = False
     remark: str | None = None  # What the call's approver changed or said, for the model.
+    attachments: Json = None  # What an MCP tool sent beside its structured output.
 
     @property
     def display(self) -> str:

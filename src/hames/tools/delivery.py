@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from yarl import URL
+
 from hames.definitions.schema.checks import explain, violations
 from hames.definitions.templates.engine import as_text
 from hames.definitions.templates.render import guard, off_loop
@@ -14,6 +16,7 @@ from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt
 from hames.kernel.view import RunView
 from hames.slots import FairSlots
+from hames.tools.attachments import without_attachments
 from hames.tools.contract import BadArguments, Tool, UnusableReply, violation_details
 from hames.tools.health import Monitor, Sample
 from hames.tools.offline import wait_for_host
@@ -49,7 +52,9 @@ class Delivery:
         monitor: Monitor,
         capacity: Capacity,
         on_success: Callable[[Attempt, Json], Awaitable[None]],
+        proxy_for: Callable[[URL], URL | None],
     ) -> None:
+        self._proxy_for = proxy_for
         self._place = place
         self._tool = tool
         self._args = args
@@ -64,7 +69,7 @@ class Delivery:
 
     async def __aenter__(self) -> None:
         if self._tool.policy.offline == "wait":
-            await wait_for_host(self._place, self._tool)
+            await wait_for_host(self._place, self._tool, self._proxy_for)
         capacity = self._capacity
         queued = capacity.slots.is_full
         await capacity.slots.acquire(self._place.run.record.tenant)
@@ -141,7 +146,7 @@ class Delivery:
 
 def judge_output(run: RunView, tool: Tool, args: JsonObject, output: Json) -> None:
     policy = tool.policy
-    if policy.schemas.output and (found := violations(policy.schemas.output, output)):
+    if policy.schemas.output and (found := violations(policy.schemas.output, without_attachments(output))):
         details = violation_details(found)
         raise UnusableReply(f"the output of {tool.name} breaks its schema: {explain(found)}", details=details)
     if policy.ok_when is None:

@@ -34,6 +34,7 @@ from hames.kernel.steps import Attempt, Step
 from hames.tools import untrusted
 from hames.tools.approvals import Consent, require_approval, require_approval_if_exposed, was_made
 from hames.tools.assembly import file_tools, python_tool
+from hames.tools.attachments import attachments_of, without_attachments
 from hames.tools.contract import BadArguments, Tool, ToolInfo, ToolResult, describe_call, violation_details
 from hames.tools.delivery import Delivery, judge_output
 from hames.tools.hooks import Hook
@@ -300,6 +301,8 @@ class GatedCall:
             self._place.mark("degraded")
         if self._gate.hooks("after", self._tool.name):
             result = await self._after(result)
+        if attachments := attachments_of(result.output):
+            result = result._replace(output=without_attachments(result.output), attachments=attachments)
         return result._replace(remark=remark) if (remark := consent.remark()) else result
 
     async def _perform(self, timeout_s: float | None, retries: int | None) -> Json:
@@ -372,7 +375,9 @@ class GatedCall:
         tool, policy = self._tool, self._policy
         timeout_s = timeout_s or self._hub.timeout_s(tool)
         monitor, capacity = self._hub.health.monitor(tool), self._hub.capacity(tool)
-        delivery = Delivery(self._place, tool, self._args, timeout_s, monitor, capacity, self._on_success)
+        delivery = Delivery(
+            self._place, tool, self._args, timeout_s, monitor, capacity, self._on_success, self._hub.http.proxy_for
+        )
         step = self._step("tool", delivery.execute)
         step.effect, step.key, step.timeout_s = tool.effect, self._key, timeout_s
         step.retries = policy.retries if retries is None else retries

@@ -36,7 +36,8 @@ class ToolHub:
         self.settings = settings.tools
         self.smtp = settings.smtp
         self.folder = folder.absolute()
-        self.http = HttpClient(EgressPolicy(settings.egress.allow), self.settings.max_reply_bytes)
+        egress = EgressPolicy(settings.egress.allow, proxy=settings.egress.proxy)
+        self.http = HttpClient(egress, self.settings.max_reply_bytes)
         self.processes = Processes(self.folder, settings.store, self.settings.max_reply_bytes)
         self.background = BackgroundTasks(log, "update a tool's shared state")
         self.host = host
@@ -72,9 +73,12 @@ class ToolHub:
     def mcp_server(self, spec: ToolSpec) -> "McpServer":
         from hames.tools.transports.mcp import McpServer
 
-        identity = encode([spec.name, spec.mcp, spec.headers, spec.env, spec.folder])
+        identity = encode(
+            [spec.name, spec.mcp, spec.headers, spec.env, spec.folder, spec.auth and spec.auth.model_dump()]
+        )
         if identity not in self._mcp_servers:
-            server = McpServer(spec.name, spec.mcp or (), fixed_headers(spec), spec.env, self.folder / spec.folder)
+            folder, tokens = self.folder / spec.folder, self.http.tokens(spec.auth) if spec.auth else None
+            server = McpServer(spec.name, spec.mcp or (), fixed_headers(spec), spec.env, folder, tokens)
             self._mcp_servers[identity] = server
         return self._mcp_servers[identity]
 
@@ -88,6 +92,8 @@ class ToolHub:
         except ToolError as error:
             reason = secrets.redact(error.message)
         if not spec.optional:
-            raise UsageError(f"{reason}. Start it, or set optional = true to go on without it", code="mcp_unreachable")
+            raise UsageError(
+                f"{reason}. Start or mend it, or set optional = true to go on without it", code="mcp_unreachable"
+            )
         log.warning("%s; going on without it", reason)
         return {"error": reason}

@@ -8,6 +8,7 @@ probe more often on its behalf, outside any journal, and wake the run when the h
 """
 
 import asyncio
+from collections.abc import Callable
 
 from yarl import URL
 
@@ -21,9 +22,10 @@ CONNECT_TIMEOUT_S = 5
 WATCH_INTERVAL_S = 5
 
 
-async def wait_for_host(place: Scope, tool: Tool) -> None:
+async def wait_for_host(place: Scope, tool: Tool, proxy_for: Callable[[URL], URL | None]) -> None:
     check = tool.policy.health_check  # A tool with no URL of its own names its host in its health check.
     url = URL(tool.url or (check.endpoint if check else ""))
+    url = proxy_for(url) or url  # Behind a proxy, only the proxy can be reached.
     host, port = url.raw_host, url.port
     assert host and port
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from hames.journal.events import as_step_error, error_to_json
 from hames.journal.values import File, Json, JsonObject, decode, encode, refuse, to_json
+from hames.tools.callables import collected, finished
 from hames.tools.contract import ToolCall
 from hames.tools.python import PythonTool
 
@@ -63,7 +64,9 @@ def _describe(error: Exception) -> JsonObject:
 def _call(job: JsonObject) -> object:
     tool = _import(job["root"], job["module"], job["name"])
     result = tool.function(**tool.signature.keywords(job["values"], ToolCall(**job["call"])))
-    return tool.signature.check_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
+    return tool.signature.check_result(
+        asyncio.run(finished(result)) if tool.is_async or inspect.isawaitable(result) else collected(result)
+    )
 
 
 def _import(root: str, module: str, name: str) -> PythonTool:
