@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,7 +62,7 @@ async def follow(call: Invocation, runs: Runs, id: str, since: float) -> JsonObj
         finally:
             animation.cancel()
             await asyncio.wait([animation])
-        if not (await ask_next_approval(call, runs, run, asked) or await _ask_next_question(call, runs, run, asked)):
+        if not await ask_next(call, runs, run, asked, ("approval", "question")):
             return run
 
 
@@ -83,37 +83,28 @@ async def save_output(call: Invocation, runs: Runs, run: JsonObject, out: Path) 
         call.terminal.note(f"Saved {path}")
 
 
-async def ask_next_approval(call: Invocation, runs: Runs, run: JsonObject, asked: set[str]) -> bool:
-    """Ask for an approval that is not yet in `asked`, and add its id there. Return False if nothing can be asked."""
-    wait = next((each for each in run["waits"] if each["kind"] == "approval" and each["id"] not in asked), None)
+async def ask_next(call: Invocation, runs: Runs, run: JsonObject, asked: set[str], kinds: Sequence[str]) -> bool:
+    """Ask about a wait of these kinds that is not yet in `asked`, and add its id there. False if there is none."""
+    wait = next((each for each in run["waits"] if each["kind"] in kinds and each["id"] not in asked), None)
     if wait is None or not call.terminal.can_ask:
         return False
     asked.add(wait["id"])
     call.terminal.note("\n" + "\n".join(report.describe_wait(wait)))
-    answer = "?"
-    while answer not in _ANSWERS:
-        answer = (await call.terminal.ask("Approve? [y]es, [n]o, [l]ater: ") or "").lower()
     try:
-        if (approved := _ANSWERS[answer]) is not None:
+        if wait["kind"] == "approval" and (approved := await _ask_for_approval(call)) is not None:
             await runs.approve(run["id"], wait["id"], approved, None)
+        elif wait["kind"] == "question" and (text := await call.terminal.ask("Your answer (or nothing, for later): ")):
+            await runs.answer(run["id"], wait["id"], text)
     except (Conflict, Forbidden) as error:  # For example, the wait timed out or was answered elsewhere meanwhile.
         call.terminal.note(error.message, "yellow")
     return True
 
 
-async def _ask_next_question(call: Invocation, runs: Runs, run: JsonObject, asked: set[str]) -> bool:
-    """As `ask_next_approval`, for an agent's question."""
-    wait = next((each for each in run["waits"] if each["kind"] == "question" and each["id"] not in asked), None)
-    if wait is None or not call.terminal.can_ask:
-        return False
-    asked.add(wait["id"])
-    call.terminal.note("\n" + "\n".join(report.describe_wait(wait)))
-    try:
-        if text := await call.terminal.ask("Your answer (or nothing, for later): "):
-            await runs.answer(run["id"], wait["id"], text)
-    except (Conflict, Forbidden) as error:
-        call.terminal.note(error.message, "yellow")
-    return True
+async def _ask_for_approval(call: Invocation) -> bool | None:
+    answer = "?"
+    while answer not in _ANSWERS:
+        answer = (await call.terminal.ask("Approve? [y]es, [n]o, [l]ater: ") or "").lower()
+    return _ANSWERS[answer]
 
 
 def event_time_now() -> float:

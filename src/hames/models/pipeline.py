@@ -51,12 +51,15 @@ _ITEMIZED = ("messages", "tools", "sent")
 log = logging.getLogger("hames.models")
 
 
-class ModelCall(NamedTuple):
+class RoutedCall(NamedTuple):
     attempt: Attempt
     work: Work
     model: str | None  # The name after routing. None means the default model.
     timeout_s: float | None = None  # `timeout_s` and `retries` override the values in the model's entry.
     retries: int | None = None
+
+
+ModelCall = RoutedCall
 
 
 class ModelHook:
@@ -66,7 +69,7 @@ class ModelHook:
         """Return the model to call instead. The step records this name, so it must be the same on resume."""
         return model
 
-    async def around(self, call: ModelCall, proceed: Callable[[], Awaitable[T]]) -> T:
+    async def around(self, call: RoutedCall, proceed: Callable[[], Awaitable[T]]) -> T:
         """Wrap the call. This runs inside the step, so a resume does not repeat it."""
         return await proceed()
 
@@ -175,14 +178,14 @@ class ModelPipeline:
         question.detail, question.review = detail or {}, review
         return await self._chat_step(scope, name, model, question)
 
-    async def perform(self, call: ModelCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
+    async def perform(self, call: RoutedCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
         """Run the hooks around the call, and call `ask` for each endpoint in turn until one answers."""
         proceed: Callable[[], Awaitable[T]] = partial(self._first_answer, call, ask)
         for hook in reversed(self.hooks):
             proceed = partial(hook.around, call, proceed)
         return await proceed()
 
-    async def _first_answer(self, call: ModelCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
+    async def _first_answer(self, call: RoutedCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
         """If every endpoint fails, the error lists every reason and has the code of the last failure."""
         chain, reasons = self.router.chain(call.model, call.work), []
         if call.work.endswith("embedding"):  # The vectors of two models cannot be compared.
@@ -210,7 +213,7 @@ class ModelPipeline:
             attempt.detail |= question.detail
             try:
                 return await self.perform(
-                    ModelCall(attempt, work, model, question.timeout_s, question.retries), chat.ask
+                    RoutedCall(attempt, work, model, question.timeout_s, question.retries), chat.ask
                 )
             except _Vetoed as veto:
                 raise veto.error from None
@@ -241,7 +244,7 @@ class ModelPipeline:
 class EndpointCall:
     """One call to one endpoint, under that endpoint's circuit breaker, retries, rate limits and timeout."""
 
-    def __init__(self, call: ModelCall, endpoint: ModelEndpoint, *, has_fallback: bool) -> None:
+    def __init__(self, call: RoutedCall, endpoint: ModelEndpoint, *, has_fallback: bool) -> None:
         self.attempt = call.attempt
         self.endpoint = endpoint
         self._has_fallback = has_fallback

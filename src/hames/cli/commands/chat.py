@@ -11,7 +11,7 @@ import typer
 
 from hames.cli import report
 from hames.cli.command import Invocation, ParamOption, client_command
-from hames.cli.following import ask_next_approval, exit_code, interruptible
+from hames.cli.following import ask_next, exit_code, interruptible
 from hames.cli.terminal import Terminal, harmless, one_line
 from hames.cli.values import parse_params
 from hames.errors import Conflict, UsageError
@@ -79,7 +79,7 @@ class _Chat:
         while True:
             run = await self._follow(id)
             self._end_line()
-            if not await ask_next_approval(self._call, self._runs, run, asked):
+            if not await ask_next(self._call, self._runs, run, asked, ("approval",)):
                 break
         self.turns.append(run)
         if question := _question_of(run):
