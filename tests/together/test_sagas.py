@@ -135,6 +135,14 @@ async def test_a_failed_undo_blocks_the_run_until_someone_acts(ordering, shop, w
     assert run["tasks"]["undo charge"] == ("failed" if way_out == "fail" else "succeeded")
 
 
+async def test_a_rejected_undo_blocks_and_is_asked_for_again_on_a_retry(ordering, shop):
+    ordering.objects.append(hames.tool(shop.tools[3].function, name="refund", effect="once", approval=True))
+    ordering.objects.remove(shop.tools[3])
+    run = await ordering.approve(await ordering.cancel(await ordering.run("order")), approved=False)
+    assert (run["status"], run["waits"][0]["kind"]) == ("blocked", "undo_failed")
+    assert ((await ordering.approve(await ordering.retry(run)))["status"], shop.ledger) == ("cancelled", UNDONE)
+
+
 async def test_an_undo_in_doubt_is_not_sent_again(ordering, shop):
     shop.faults["refund"] = [ConnectionResetError()]
     run = await ordering.cancel(await ordering.run("order"))

@@ -71,6 +71,14 @@ def forget_undone(state: Tables, undone: Collection[str], scope: str) -> None:
         state.tasks[task] = "pending"
 
 
+def forget_rejections(state: Tables, undo: str) -> None:
+    """Trying an undo again asks for its approval again, or a mistaken rejection could never be mended."""
+    for path in _at_or_inside(state.outcomes, {undo}):
+        is_approval = path in state.requests and state.requests[path].data["type"] == "approval"
+        if is_approval and not state.outcomes[path].data.get("output", {}).get("approved"):
+            del state.outcomes[path], state.requests[path]
+
+
 def _is_final(state: Tables, outcome: Event) -> bool:
     if child := state.children.get(outcome.path):
         return child["detached"] or state.status_of_child(child["id"]) == "succeeded"

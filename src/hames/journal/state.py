@@ -139,7 +139,8 @@ class RunState(Tables):
 
     def _retry(self, event: Event) -> None:
         plans = sagas.plans_to_reset(self, event) if self.sagas else {}
-        self.waits.pop(event.path, None)
+        if event.path and self.waits.pop(event.path, None):  # Only a failed undo waits at its scope's own path.
+            sagas.forget_rejections(self, event.path)
         self.retries.setdefault(event.path, []).append(event)
         if not event.path:
             self.ended, self.status = None, "running"
