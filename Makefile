@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-heavy lint bench lock
+.PHONY: install demo test test-heavy test-floors lint bench lock
 
 install: $(INSTALLED)
 
@@ -21,13 +21,23 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not heavy"
 
-test-heavy: install .venv/schemathesis
+test-heavy: install .venv/schemathesis .venv/node
 	$(BIN)/pytest -q -n 2 --dist worksteal --timeout 400 -m heavy
 
 # In an environment of its own, since it needs an older jsonschema-rs than Hames does.
 .venv/schemathesis: | install
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $@/bin/python schemathesis==4.32.5
+
+.venv/node: | install
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $@ @modelcontextprotocol/server-everything@2026.8.31
+
+# The tests, with the oldest version that pyproject.toml allows of each dependency.
+test-floors: install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/floors
+	$(BIN)/uv pip install --quiet --python .venv/floors/bin/python --resolution lowest-direct --requirement pyproject.toml --extra all
+	$(BIN)/uv pip install --quiet --python .venv/floors/bin/python --group dev --editable .
+	.venv/floors/bin/pytest -q -n 2 --dist worksteal -m "not heavy"
 
 lint: install
 	$(BIN)/ruff check .

@@ -105,7 +105,17 @@ class Invocation:
 
         if self.tenant or (self.roles and not self.user):
             raise UsageError("with --url the key decides the tenant, and --role goes only with --user")
-        return remote.connect(self.url, self.key or "", self.user, self.roles or ())
+        return remote.connect(self.url, self.key or "", self.user, self.roles or (), self._proxy_for(self.url))
+
+    def _proxy_for(self, url: str) -> str | None:
+        from hames.definitions.proxies import proxy_for
+
+        if not (proxy := proxy_for(url)):
+            return None
+        from hames.definitions.settings import read_settings
+
+        # The project's variables need not be set for a command that works on a server.
+        return proxy if read_settings(self.folder, for_replay=True)[0].egress.proxy else None
 
     @asynccontextmanager
     async def local_runs(self, *, makes_store: bool, streams: bool = False) -> AsyncIterator["RunService"]:

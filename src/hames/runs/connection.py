@@ -24,7 +24,8 @@ class Unavailable(HamesError):
 class Pool:
     """Inside `async with`, requests share connections. Outside it, each request opens and closes its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, proxy: str | None = None) -> None:
+        self.proxy = proxy
         self._shared: aiohttp.ClientSession | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -95,13 +96,17 @@ class Connection:
             url = URL(f"{self._url}/v1/{'/'.join(map(_escape, path))}?{given}", encoded=True)
             async with (
                 self._pool.session() as session,
-                session.request(method, url, data=data, headers=headers, allow_redirects=False) as reply,
+                session.request(
+                    method, url, data=data, headers=headers, allow_redirects=False, proxy=self._pool.proxy
+                ) as reply,
             ):
                 if reply.status != 200:
                     raise await self._error(reply)
                 yield reply
         except ValueError as error:
             raise UsageError(f"the server's URL is not a valid URL: {error}") from error
+        except aiohttp.ClientHttpProxyError as error:  # Its text may hold the proxy's password.
+            raise Unavailable(f"cannot reach the server at {self._url}: the proxy answered {error.status}") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Unavailable(f"cannot reach the server at {self._url}: {error}") from error
 

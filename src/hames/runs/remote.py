@@ -43,11 +43,11 @@ class RemoteRun(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def connect(
-    url: str, key: str, user: str | None = None, roles: Sequence[str] = ()
+    url: str, key: str, user: str | None = None, roles: Sequence[str] = (), proxy: str | None = None
 ) -> AsyncIterator["RemoteRuns"]:
     """For the command line. With a `user`, the key acts for them."""
     require_usable(url, key, "--url", "HAMES_KEY")
-    async with Pool() as pool:
+    async with Pool(proxy) as pool:
         yield RemoteRuns(Connection(pool, url, key, user or None, roles or None))
 
 

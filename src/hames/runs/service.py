@@ -42,6 +42,7 @@ from hames.store.notifications.hub import DUE
 from hames.store.records import RunRecord, require_unreserved
 from hames.store.tables.inbox import Mail
 from hames.store.tables.runs import RunFilter
+from hames.telemetry.trace_context import callers_trace
 from hames.tools.contract import ToolInfo, violation_details
 from hames.tools.python import PythonTool
 
@@ -379,7 +380,7 @@ class RunService:
         self, new: starting.NewRun, previous: JsonObject | None = None, *, detach: bool = False
     ) -> RunRecord:
         await self._require_own_files(new.request, besides={file.digest for file in new.files})
-        new.context |= self.caller.provenance() | ({"stream": True} if self._streams else {})
+        new.context |= self.caller.provenance() | callers_trace() | ({"stream": True} if self._streams else {})
         if previous:
             starting.pass_on_output(previous, new)
         return await self._store_run(new, detach=detach)

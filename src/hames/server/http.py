@@ -49,6 +49,7 @@ async def serving(state: ServerState, listener: socket.socket) -> AsyncIterator[
         timeout_keep_alive=KEEP_ALIVE_S,
     )
     server = _Server(config)
+    state.engine.notifier.set_address(*listener.getsockname()[:2])
     # dup() applies this mode to every process that shares the socket, and a blocking socket would hang in accept().
     listener.setblocking(False)
     sockets = [listener, *(listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from hames.clock import Clock
+from hames.definitions.proxies import proxy_for
 from hames.definitions.settings import SyncSettings
 from hames.errors import HamesError, UsageError
 from hames.journal.values import JsonObject, encode
@@ -35,11 +36,13 @@ class Report:
 
 
 async def send_finished_runs(
-    store: Store, settings: SyncSettings, *, again: bool = False, skipping: Container[str] = ()
+    store: Store, settings: SyncSettings, *, again: bool = False, skipping: Container[str] = (), proxy: bool = False
 ) -> Report:
     """With `again`, also resend runs that the server has acknowledged. A refused run does not stop the others."""
     url, report = f"{settings.url.rstrip('/')}/v1/sync", Report()
-    async with aiohttp.ClientSession(headers=_authorization(settings), timeout=_TIMEOUT) as session:
+    async with aiohttp.ClientSession(
+        headers=_authorization(settings), timeout=_TIMEOUT, proxy=proxy_for(url) if proxy else None
+    ) as session:
         server = await _request(session, url)
         target = hashlib.sha256(encode([url, server["tenant"]])).hexdigest()[:32]
         async for page in store.synced_runs.to_send(target, again=again):
@@ -56,14 +59,14 @@ async def send_finished_runs(
     return report
 
 
-async def keep_sending(store: Store, settings: SyncSettings, clock: Clock) -> None:
+async def keep_sending(store: Store, settings: SyncSettings, clock: Clock, *, proxy: bool = False) -> None:
     """Send finished runs at every interval. It is safe for several workers to do this at once."""
     refused: dict[str, float] = {}  # When to send each refused run again, by its id.
     last_error_code = None
     while True:
         refused = {id: again_at for id, again_at in refused.items() if again_at > clock.now()}
         try:
-            report, last_error_code = await send_finished_runs(store, settings, skipping=refused), None
+            report, last_error_code = await send_finished_runs(store, settings, skipping=refused, proxy=proxy), None
         except HamesError as error:
             if error.code != last_error_code:  # Outages are routine on a device, so log each only once.
                 log.warning("runs are not being synced: %s", error.message)

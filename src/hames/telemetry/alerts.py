@@ -71,7 +71,7 @@ class Alerts:
             from hames.telemetry import posting  # Importing aiohttp at the top would slow down every command.
 
             headers = settings.alerts.webhook_headers | {"Content-Type": "application/json"}
-            self.poster = posting.Poster(host.clock, settings.alerts.webhook, headers)
+            self.poster = posting.Poster(host.clock, settings.alerts.webhook, headers, settings.egress.proxy)
 
     def add(self, alert: JsonObject) -> None:
         """Secrets are redacted first, because the subject is stored as a key and may be a URL from the environment."""

@@ -39,7 +39,7 @@ class Telemetry:
         if settings.telemetry.otlp_endpoint:
             with needs_extra("otel", "Exporting traces"):
                 from hames.telemetry import traces
-            self._traces = traces.Traces(host, settings.telemetry, self._count_dropped)
+            self._traces = traces.Traces(host, settings.telemetry, self._count_dropped, settings.egress.proxy)
         self._backlog = Backlog(host.clock, self._process_commits, MAX_WAITING_COMMITS, GATHER_FOR_S)
         self._senders: list[Alerts | Traces] = [self.alerts, self._traces] if self._traces else [self.alerts]
         host.observers.append(self._observe)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import aiohttp
 
 from hames.clock import Clock
+from hames.definitions.proxies import proxy_for
 from hames.errors import HamesError
 from hames.retries import FOR_TELEMETRY, retry
 
@@ -20,7 +21,8 @@ class NotDelivered(HamesError):
 
 
 class Poster:
-    def __init__(self, clock: Clock, url: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, clock: Clock, url: str, headers: Mapping[str, str], proxy: bool = False) -> None:
+        self._proxy = proxy_for(url) if proxy else None
         self._clock = clock
         self._url = url
         self._headers = headers
@@ -40,7 +42,9 @@ class Poster:
             await self._session.close()
 
     async def _post_once(self, body: bytes) -> None:
-        self._session = self._session or aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_S))
+        self._session = self._session or aiohttp.ClientSession(
+            timeout=aiohttp.ClientTimeout(TIMEOUT_S), proxy=self._proxy
+        )
         try:
             async with self._session.post(self._url, data=body, headers=self._headers, allow_redirects=False) as reply:
                 status = reply.status

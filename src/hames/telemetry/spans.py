@@ -2,6 +2,7 @@
 
 - A trace is complete however many processes advanced the run, because it is a fold over the journal.
 - The trace id is the run's uid, and a span's id is derived from its path. Tools receive both in `traceparent`.
+- A run that was started with a `traceparent` has that trace's id instead, and its span is under the caller's.
 - A path that runs again after a retry gets a new span id, so that no id is used twice.
 - A retried run gets another span, under its first span.
 - A child run has a trace of its own, whose first span links to the step that started it.
@@ -23,6 +24,7 @@ from hames.tools.contract import span_id
 MAX_MARKS = 128
 MAX_CONTENT_CHARS = 32_000
 _PROVIDERS = {"openai-responses": "openai", "google": "gcp.gen_ai", "bedrock": "aws.bedrock"}
+_INTERNAL_STEPS = ("memory", "recall", "route")  # They get a span only if they fail.
 _ATTEMPT_FIELDS = ("entry", "request_id", "status", "code", "stop_reason", "took")
 
 
@@ -46,6 +48,7 @@ class Span:
 
 class SpanFold:
     def __init__(self, store: Store, run: RunRecord, with_content: bool) -> None:
+        self.trace_id = run.uid
         self._store = store
         self._run = run
         self._with_content = with_content
@@ -60,7 +63,11 @@ class SpanFold:
         """Fold in the next event, and return the spans that it ends."""
         if event.seq < self._first_own_seq:
             return []
+        if event.kind == Kind.RUN_STARTED and (joined := event.data.get("trace")):
+            self.trace_id, self._open[""].parent_id = joined["id"], joined["parent"]
         match event.kind:
+            case Kind.STEP_DONE if event.data.get("type") in _INTERNAL_STEPS:
+                return []
             case Kind.STEP_DONE | Kind.STEP_FAILED if "instant" not in event.data:
                 return [await self._end_step(event)]
             case Kind.SCOPE_DONE | Kind.SCOPE_FAILED if not event.path.endswith(":try"):
@@ -76,7 +83,7 @@ class SpanFold:
             case Kind.RUN_STARTED if "fork" in data:
                 self._first_own_seq = data["fork"]["inherited"]
             case Kind.RUN_STARTED if parent := data.get("parent"):
-                self._open[""].link = parent["uid"], span_id(parent["uid"], parent["path"])
+                self._open[""].link = parent.get("trace", parent["uid"]), span_id(parent["uid"], parent["path"])
             case Kind.SCOPE_STARTED if data["type"] != "try":
                 self._span_at(path, event.at, "task").attributes["hames.task.type"] = data["type"]
             case Kind.INTENT:

@@ -34,10 +34,12 @@ class _EndedRun:
 
 
 class Traces:
-    def __init__(self, host: Host, settings: TelemetrySettings, on_dropped: Callable[[str, int], None]) -> None:
+    def __init__(
+        self, host: Host, settings: TelemetrySettings, on_dropped: Callable[[str, int], None], proxy: bool
+    ) -> None:
         url = (settings.otlp_endpoint or "").rstrip("/").removesuffix(otlp.PATH) + otlp.PATH
         headers = settings.otlp_headers | {"Content-Type": otlp.CONTENT_TYPE, "Content-Encoding": "gzip"}
-        self.poster = Poster(host.clock, url, headers)
+        self.poster = Poster(host.clock, url, headers, proxy)
         self.backlog = Backlog(host.clock, self._export, MAX_WAITING_RUNS, 0)
         self._store = host.store
         self._settings = settings
@@ -109,7 +111,7 @@ class Traces:
             async for event in self._events(run, ending.seq):
                 spans = await fold.add(event)
                 for span in spans if event.seq > since_seq else ():
-                    batch.add(run.uid, span)
+                    batch.add(fold.trace_id, span)
                 if batch.size_bytes >= BATCH_BYTES:
                     yield batch.take()
 
@@ -140,7 +142,8 @@ class Verdict:
 
     def add(self, event: Event, call: RecordedCall | None) -> None:
         is_blocked = event.kind == Kind.WAIT_OPENED and event.data["kind"] in BLOCKING_WAITS
-        if is_blocked or "error" in event.data or (call and call.met_content_filter):
+        is_sampled_by_caller = event.kind == Kind.RUN_STARTED and event.data.get("trace", {}).get("sampled")
+        if is_blocked or is_sampled_by_caller or "error" in event.data or (call and call.met_content_filter):
             self.rate = 1
         elif call and not call.is_model and call.tool in self.settings.tool_sample_rates:
             self.rate = max(self.rate or 0, self.settings.tool_sample_rates[call.tool])

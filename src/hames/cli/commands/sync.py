@@ -24,7 +24,7 @@ async def main(
     async with call.existing_store() as (store, settings):
         chosen = _settings_for(url, settings.sync)
         chosen = chosen.model_copy(update={"tenant": tenant or chosen.tenant})
-        report = await send_finished_runs(store, chosen, again=again)
+        report = await send_finished_runs(store, chosen, again=again, proxy=settings.egress.proxy)
     lines = [f"Sent {counted(report.sent, 'run')} to {chosen.url}."]
     lines += [f"Run {id} was not sent: {reason}" for id, reason in report.refused.items()]
     call.terminal.result({"sent": report.sent, "refused": report.refused}, "\n".join(lines))

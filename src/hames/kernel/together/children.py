@@ -180,6 +180,7 @@ async def _first_append(scope: Scope, path: str, new: NewChild) -> Append:
     root = run.state.started.data.get("parent", {}).get("root", parent.uid)
     data = await _passed_on(scope) | new.context | run.recorder.secrets.mask({"request": new.request})
     data["parent"] = {"id": parent.id, "uid": parent.uid, "root": root, "path": path, "depth": depth}
+    data["parent"] |= {"trace": joined["id"]} if (joined := run.state.started.data.get("trace")) else {}
     data |= {name: value for name, value in (("tags", new.tags), ("budgets", await _share_budgets(scope))) if value}
     data, spilled = blobs.spill(data)
     files = [await scope.run.read_file(file) for file in files_in(new.request)]
