@@ -158,6 +158,7 @@ def test_files_load(project, language, text):
         )
         rest = {} if "name" in content else REST_OF_FILE[kind]
         project.write({f"{kind}/example.yaml": json.dumps(rest | content), "apis/petstore.yaml": PETSTORE})
+        project.write({"hames.toml": '[knowledge.handbook]\npath = "docs"'})
     loaded = Project(project.folder, load_settings(project.folder, for_replay=True))  # which makes up each ${NAME}
     words = ["default", *re.findall(r"[\w.]+", text)]  # whatever it calls is taken to exist
     assert check_project(loaded, Known(words, words, words, words))[0] == []

@@ -94,6 +94,14 @@ async def researcher(project):
     return await project.run("researcher", message=research.QUESTION, thread="pumps")
 
 
+async def handbook(project):
+    answer = {"answer": "28 days.", "id": "handbook/leave.md#1"}
+    project.models["default"] = ScriptedModel(call("search_knowledge", query="paid leave"), answer)
+    run = await project.run("handbook", message="How many days of paid leave do I get?")
+    assert [(each["source"], each["verified"]) for each in run["citations"]] == [("leave.md", True)]
+    return run
+
+
 def agents_in_code(folder):
     app = folder / "app.py"
     return [runpy.run_path(str(app))["support"]] if app.exists() else []
@@ -106,6 +114,7 @@ EXAMPLES = {
     "refund_support": (refund_support, "agents/support.toml", "a shop's support"),
     "supplier_contracts": (supplier_contracts, "agents/contracts.toml", "You handle"),
     "researcher": (researcher, "agents/reader.toml", "with plain numbers"),
+    "handbook": (handbook, "agents/handbook.toml", "nothing about"),
     "parts_desk": (parts_desk, "workflows/parts_desk.toml", "the part number"),
     "order_pipeline": (order_pipeline, "workflows/checkout.toml", "EUR"),
     "web_support": (web_support, "app.py", "Help the customer with"),

@@ -24,6 +24,8 @@ from release.frozen import DEPOT, EXPORT, STORE_FILE, STORES, figures, finish, l
 
 LEFT_BY_RUNS = shutil.ignore_patterns("__pycache__", ".hames", "archive", "ledger.txt", EXPORT)
 NOT_KEPT = shutil.ignore_patterns("__pycache__", ".hames", ".env")
+# FTS5 makes its own tables, and triggers fill the keyword index again as the passages are loaded.
+OURS = "name NOT GLOB 'passage_terms_*'"
 
 
 async def freeze(scratch):
@@ -69,7 +71,8 @@ def refuse_gaps(store):
 def dump(store, file):
     """As SQL in which JSON stays readable. It is loaded again, to see that every value is the same."""
     with closing(apsw.Connection(str(store))) as database, database, closing(apsw.Connection(":memory:")) as loaded:
-        schema = [sql for (sql,) in database.execute("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")]
+        schema = [sql for (sql,) in database.execute(f"SELECT sql FROM sqlite_master WHERE sql IS NOT NULL AND {OURS}")]
+        schema.append("INSERT INTO passage_terms (passage_terms, rank) VALUES ('secure-delete', 1)")
         tables = contents(database)
         inserts = [
             f"INSERT INTO {table} VALUES ({', '.join(map(literal, row))})" for table in tables for row in tables[table]
@@ -80,7 +83,9 @@ def dump(store, file):
 
 
 def contents(database):
-    tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY name").fetchall()
+    tables = database.execute(
+        f"SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'passage_terms' AND {OURS} ORDER BY name"
+    ).fetchall()
     return {table: database.execute(f"SELECT * FROM {table}").fetchall() for (table,) in tables}
 
 
