@@ -94,6 +94,5 @@ def _describe_wait(wait: JsonObject) -> str:
         return f"for {_duration(max(wait['until'] - time.time(), 0))}"
     if wait["kind"] == "timer":
         return one_line(wait["shown"].get("message", ""))
-    return {"signal": "for a signal", "approval": "for approval", "child": "for a child run"}.get(
-        wait["kind"], "for someone to resolve it"
-    )
+    awaited = {"signal": "a signal", "approval": "approval", "question": "an answer", "child": "a child run"}
+    return f"for {awaited.get(wait['kind'], 'someone to resolve it')}"
