@@ -16,6 +16,7 @@ from hames.definitions.loading.locations import MAX_NESTING, Findings, Location
 from hames.definitions.loading.sources import Origin, Sources, command_scripts, read_environment
 from hames.definitions.loading.validation import ParsedFile, by_line, describe, validate
 from hames.definitions.settings import Settings
+from hames.definitions.templates.render import comment_warnings
 from hames.definitions.tools import ToolSpec
 from hames.definitions.wording import unknown
 from hames.definitions.workflow.recursion import CallGraph
@@ -85,6 +86,9 @@ def check_project(project: Project, known: Known) -> tuple[list[Problem], list[P
         problems += by_line(file.problems + describe(document, found, project.secrets))
         if spec and not (found or file.problems):
             warnings += describe(document, spec.warnings(), project.secrets)
+            if not isinstance(spec, ToolSpec):
+                written = spec.model_dump(by_alias=True, exclude_unset=True, serialize_as_any=True, warnings=False)
+                warnings += describe(document, comment_warnings(written), project.secrets)
     return problems, warnings
 
 
