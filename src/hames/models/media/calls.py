@@ -20,7 +20,7 @@ from hames.kernel.view import RunView
 from hames.models import spending
 from hames.models.failures import MALFORMED, failure
 from hames.models.media.files import check_recording, fit_picture
-from hames.models.pipeline import EndpointCall, ModelCall, ModelPipeline
+from hames.models.pipeline import EndpointCall, ModelPipeline, RoutedCall
 from hames.models.tokens import FILE_TOKENS, estimate
 
 T = TypeVar("T")
@@ -120,10 +120,10 @@ class MediaModels:
 
     def _call(
         self, attempt: Attempt, work: Work, model: str | None, timeout_s: float | None, retries: int | None
-    ) -> ModelCall:
-        return ModelCall(attempt, work, self._pipeline.route(model, work), timeout_s, retries)
+    ) -> RoutedCall:
+        return RoutedCall(attempt, work, self._pipeline.route(model, work), timeout_s, retries)
 
-    async def _post(self, call: ModelCall, fields: JsonObject, read: Callable[[bytes], T]) -> T:
+    async def _post(self, call: RoutedCall, fields: JsonObject, read: Callable[[bytes], T]) -> T:
         return await self._pipeline.perform(call, partial(self._ask, call.work, fields, read))
 
     async def _ask(self, work: Work, fields: JsonObject, read: Callable[[bytes], T], call: EndpointCall) -> T:
