@@ -163,3 +163,15 @@ async def test_it_calls_agents_and_tools_with_awkward_names():
     result = await hames.Agent("a", model=model, tools=[level, filter, clerk], builtins=["code"]).run("Go")
     assert json.loads(result.output)["value"] == [7, "HELLO"]
     assert model.requests[0].tools[0]["description"] == 'Returns: {"type":"integer"}'
+
+
+async def test_a_fork_inside_a_script_has_its_files_and_repeats_no_effect(shop):
+    code = """
+await write_file(path="a", content="1")
+await refund(amount=1)
+await edit_file(path="a", old_text="1", new_text="12")
+await refund(amount=2)
+"""
+    shop.define(call("run_code", code=code), lambda _: "Done.", keys='builtins = ["code", "files"]')
+    fork = await shop.fork(await shop.say(), "turn#1/tool#1/tool#3")
+    assert await shop.files(fork) == {"a": b"12"} and shop.calls == [("refund", 1), ("refund", 2)]

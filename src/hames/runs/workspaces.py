@@ -12,7 +12,7 @@ from hames.runs.caller import Caller
 from hames.runs.threads import ThreadService
 from hames.runtime.engine import Engine
 from hames.store.records import RunRecord
-from hames.store.tables.thread_uploads import ThreadUploads
+from hames.store.tables.threads import ThreadUploads
 
 if TYPE_CHECKING:  # Most processes run no agent, so the methods import that package when they are called.
     from hames.agents.workspace.tree import Tree

@@ -26,7 +26,7 @@ from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.store.records import RunRecord
 from hames.store.store import Store
-from hames.store.tables.thread_uploads import ThreadUploads
+from hames.store.tables.threads import ThreadUploads
 from hames.tools import untrusted
 
 NOTE = "workspace"
