@@ -80,7 +80,7 @@ class ToolCalls:
             # The remark comes first, since the end of a long result is cut off.
             text = (f"[{result.remark}]\n" if result.remark else "") + as_text(result.output)
             text += "".join(f"\n{as_text(part)}" for part in result.attachments or ())
-            outcome = CallResult(call, text, result.output, call.name in self.toolbox.tools, result.attachments)
+            outcome = CallResult(call, text, result.output, self.toolbox.keeps_result(call.name), result.attachments)
         except StepError as error:
             outcome = CallResult(call, describe_failure(error))
         amend = {"results": {key: outcome.text}}

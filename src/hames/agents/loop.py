@@ -165,7 +165,8 @@ class _Agent:
         outcomes, progress.calls = await calls.make(self._turn), ()
         results, toolbox.script_results = toolbox.script_results, {}
         await self._add_results(results | {each.call.name: each.output for each in outcomes if each.is_result})
-        counted = [each for each in outcomes if not (each.is_result and toolbox.tools[each.call.name].polling)]
+        polling = {name for name, tool in toolbox.tools.items() if tool.polling}
+        counted = [each for each in outcomes if not (each.is_result and each.call.name in polling)]
         progress.count_repeats(map(_identity, counted))
         if images := self._images_in([[outcome.output, outcome.attachments] for outcome in outcomes]):
             await self._conversation.add(self._turn, user_message("[The images in those results]", images))

@@ -93,7 +93,11 @@ class Toolbox:
         self._found = [*names, *self._found]
 
     def _keep_results(self, outputs: JsonObject) -> None:
-        self.script_results |= {name: output for name, output in outputs.items() if name in self.tools}
+        self.script_results |= {name: output for name, output in outputs.items() if self.keeps_result(name)}
+
+    def keeps_result(self, name: str) -> bool:
+        """Whether templates and guards see this tool's output in `results`."""
+        return name in self.tools or name in ("search_knowledge", "remember", "forget")
 
     def _definition(self, tool: ToolInfo) -> ToolDefinition:
         """A script uses a tool's output unseen, so its author is told the shape."""
