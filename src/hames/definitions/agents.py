@@ -27,6 +27,7 @@ class ContextSpec(Spec):
     result_tokens: int = Field(4000, ge=50, description="A longer result becomes a preview and a handle")
     summary_model: str | None = Field(None, description="By default, the agent's own model")
     recall: int | None = Field(None, ge=0, le=50, description="The most archived passages that a message brings back")
+    prefetch: int = Field(0, ge=0, le=5, description="Passages of its knowledge that each turn begins with")
     vectors: bool = Field(True, description="Search by meaning too, if the memory extra is installed")
     images: bool = Field(True, description="Show the model the images among the params and the results")
     route_above: int = Field(20, ge=1, description="With more tools than this, only some are offered")
