@@ -71,7 +71,8 @@ async def archive_old_runs(server: ServerState) -> None:
 
 async def sync_finished_runs(server: ServerState) -> None:
     if settings := server.engine.settings.sync:
-        await keep_sending(server.engine.store, settings, server.engine.host.clock)
+        engine = server.engine
+        await keep_sending(engine.store, settings, engine.host.clock, proxy=engine.settings.egress.proxy)
 
 
 async def index_knowledge(server: ServerState) -> None:

@@ -248,10 +248,13 @@ class ToolHealth:
         """Send the health check's request. Return the reason if it fails."""
         home = URL(tool.url or "")
         url = home.join(URL(check.endpoint))
-        headers = dict(tool.headers) if home.is_absolute() and url.origin() == home.origin() else {}
+        is_home = home.is_absolute() and url.origin() == home.origin()
+        request = (
+            HttpRequest("GET", url, dict(tool.headers), auth=tool.auth) if is_home else HttpRequest("GET", url, {})
+        )
         try:
             async with self._clock.timeout(check.timeout_ms / 1000):
-                _, body = await self._http.fetch(HttpRequest("GET", url, headers))
+                _, body = await self._http.fetch(request)
         except TimeoutError:
             return f"no reply within {check.timeout_ms:g} ms"
         except HamesError as error:
