@@ -125,7 +125,7 @@ async def test_an_agent_takes_mistyped_arguments_and_a_local_time(server):
     def book(seats: int, names: list[str], at: datetime.datetime, alarm: datetime.time, code: str, vip: bool = False):
         got.append((seats, names, at, alarm, code, vip))
 
-    server.script(call("book", seats="3", names='["a"]', at="2027-01-04T09:30:00", alarm="08:00", code=7, vip=None))
+    server.script(call("book", seats="3", names='["a"]', at="2027-01-04T09:30:00", alarm="08:00", code="7", vip=None))
     server.script("Booked")
     agent = hames.Agent("desk", model=hames.Model("m", base_url=server.url), tools=[book])
     assert (await agent.run("Book")).output == "Booked"
@@ -150,7 +150,7 @@ async def test_the_record_says_what_was_decoded(models, server):
         ({"type": "integer"}, "3.5", "3.5"),
         ({"type": "integer"}, "007", "007"),
         ({"type": "number"}, "NaN", "NaN"),
-        ({"type": "string"}, 1.10, 1.10),
+        ({"type": "string"}, 7, 7),
         ({"type": "array"}, "a, b", "a, b"),
         ({"type": "integer"}, None, None),
     ],

@@ -128,9 +128,7 @@ def _fits(value: Json, allowed: set[str]) -> bool:
 
 
 def _readings(value: Json) -> list[Json]:
-    """A fraction is not read as text, since its trailing zeros are lost."""
-    if type(value) is int:
-        return [str(value)]
+    """A number is not read as text, since it may have lost zeros at either end."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError, BadValue):
             return [to_json(json.loads(_PYTHON_WORDS.get(value.strip(), value)))]
