@@ -80,6 +80,7 @@ class Case(BaseModel):
     history: list[Annotated[dict[str, Any], BeforeValidator(_block)]] = []
     stage: str | None = None
     results: dict[str, Any] = {}
+    handoff: dict[Literal["first", "to"], str] | None = Field(None, min_length=2, description="Who has the thread")
     status: Literal["succeeded", "failed", "waiting"] = "succeeded"
     expected: Any = None
     expect: Annotated[list[Annotated[str, BeforeValidator(expression)]], BeforeValidator(as_list)] = []
@@ -92,10 +93,10 @@ class Case(BaseModel):
 
     def memory(self) -> list[JsonObject]:
         """What an agent remembers when the case begins, as changes to an empty memory."""
-        if not (self.history or self.stage or self.results):
+        if not (self.history or self.stage or self.results or self.handoff):
             return []
         opening = next((block["message"]["content"] for block in self.history if block.get("by_user")), "")
-        head = {"opening": opening, "stage": self.stage, "results": self.results}
+        head = {"opening": opening, "stage": self.stage, "results": self.results, "handoff": self.handoff}
         return [*({"add": block} for block in self.history), head]
 
 
@@ -166,9 +167,13 @@ def as_case(recording: Recording) -> JsonObject:
         output = state.ended.data["output"]
         case |= {} if run.kind == "agent" and isinstance(output, str) else {"expected": output}
         case["tool_calls"] = [call["tool"] for call in calls_of(recording)] if run.kind == "agent" else None
-    answers = [answer for _, answer in answers_of(recording) if answer["type"] in (*CALLS, "signal", "approval")]
+    answers = [
+        answer for _, answer in answers_of(recording) if answer["type"] in (*CALLS, "signal", "approval", "question")
+    ]
     if memory := recording.memory():
-        carried = {"history": recording.blocks, "stage": memory["head"]["stage"], "results": memory["head"]["results"]}
+        carried = {"history": recording.blocks} | {
+            name: memory["head"].get(name) for name in ("stage", "results", "handoff")
+        }
         case |= {name: value for name, value in carried.items() if value}
     case["answers"] = [{name: value for name, value in answer.items() if name != "effect"} for answer in answers]
     return {key: value for key, value in case.items() if value is not None or key == "expected"}
