@@ -195,6 +195,14 @@ async def test_an_answer_has_its_citations_in_the_runs_json_also_in_a_later_turn
         assert run["citations"] == [cited | {"text": "Staff get 28 days of leave."}]
 
 
+async def test_a_turn_can_begin_with_the_passages_for_its_message(library):
+    library.project.write(DOCS | {"agents/ask.toml": AGENT["agents/ask.toml"] + "context.prefetch = 1"})
+    model = library.project.models["default"] = ScriptedModel("An hour [it/security.txt#1] [leave.md#1].", "An hour.")
+    await library.project.run("ask", message="My notebook is gone")
+    assert model.requests[0].messages[0]["content"].endswith("[it/security.txt#1] " + DOCS["docs/it/security.txt"])
+    assert "No search gave leave.md#1." in model.requests[1].prompt
+
+
 @pytest.mark.parametrize(("second", "verified"), [("leave.md#1", True), ("law.pdf#9", False)])
 async def test_an_invented_citation_goes_back_to_the_model_once(library, second, verified):
     library.project.write(DOCS | AGENT)
