@@ -1,6 +1,5 @@
 """A child run as its parent holds it, in Python and in workflow files."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar, cast
 
@@ -47,15 +46,18 @@ def inherited(scope: Scope) -> JsonObject:
     return {untrusted.MARK: mark} if mark else {}
 
 
-@dataclass(frozen=True, slots=True)
 class ChildRun(Generic[Result_co]):
     """What `ctx.start` returns. Each of its methods is a step of the parent."""
 
-    id: str
-    _started: JsonObject
-    _name: str
-    _root: Scope
-    _call: TypedCall[Result_co] | None
+    def __init__(self, started: JsonObject, name: str, root: Scope, call: TypedCall[Result_co] | None) -> None:
+        self._started = started
+        self._name = name
+        self._root = root
+        self._call = call
+
+    @property
+    def id(self) -> str:
+        return str(self._started["id"])
 
     async def result(self) -> Result_co:
         """The child's output. The parent is parked meanwhile. Raises `StepError` if the child fails or is cancelled."""

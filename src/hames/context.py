@@ -44,6 +44,8 @@ Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
 
 MAX_MAP_ITEMS = 100_000
 MAX_PROGRESS_BYTES = 2000
+# This blocks the run. The effect may have happened by then, and if the run failed nothing would undo it.
+_MISUSED_SAGA = "saga.do must be given the call itself, with no inner await: saga.do(ctx.tool(...), undo=lambda r: ...)"
 _EFFECTS = get_args(Effect)
 
 
@@ -326,7 +328,7 @@ class Context(Generic[Deps_co]):
         request |= {} if message is None else {"message": message}
         name, options = _step_name(ref.partition("@")[0]), ChildOptions(id, tags, detach, priority, start_at)
         started = await children.start(self._services, scope, f"start {name}", target, request, options)
-        return ChildRun(started["id"], started, name, self._root, call)
+        return ChildRun(started, name, self._root, call)
 
     async def continue_as_new(self, params: Mapping[str, object] | None = None) -> NoReturn:
         """Begin this workflow again, under the same id and with an empty journal. Unread signals carry over."""
@@ -415,10 +417,12 @@ class Saga:
         try:
             self._saga.require_open()
             if not (inspect.isawaitable(call) and callable(undo)):
-                raise UsageError("write saga.do(ctx.tool(...), undo=lambda result: ctx.tool(...)), with no inner await")
+                outer.diverge(_MISUSED_SAGA)
             with sagas.acting(outer, action) as scope:
                 current_scope.set(scope)
                 result = await call
+            if not action.paths:
+                outer.diverge(_MISUSED_SAGA)
             action.undo = functools.partial(_undo, undo, result)
             return result
         finally:
@@ -429,9 +433,11 @@ class Saga:
 
 async def _undo(undo: Callable[[T], Awaitable[object]], result: T, scope: Scope) -> None:
     current_scope.set(scope)
-    if not inspect.isawaitable(call := undo(result)):
+    call: object = undo(result)
+    if not inspect.isawaitable(call):
         raise UsageError("an undo must return a step, such as ctx.tool(...) or ctx.step(...), so that it is recorded")
-    await call
+    while inspect.isawaitable(call):  # An async undo may return its step, as a lambda does.
+        call = await call
 
 
 def _on_branch(call: Awaitable[T]) -> Body[T]:

@@ -89,7 +89,7 @@ def _do(ctx, saga, label, kind, undo_kind):
     return saga.do(ctx.tool(f"do_{kind}", {"label": label}), undo=undo)
 
 
-async def _make(ctx, saga, label, move, customer):
+async def _make(ctx, saga, label, move, customer):  # noqa: C901
     match move:
         case ["do", kind, undo_kind]:
             await _do(ctx, saga, label, kind, undo_kind)
@@ -103,13 +103,22 @@ async def _make(ctx, saga, label, move, customer):
             await ctx.sleep(duration_s)
         case ["fail"]:
             raise ValueError("no stock")
+        case ["fail once"]:
+            await ctx.step("check stock", _fail_unless_retried, effect="read")
         case ["race", moves, duration_s]:
             await ctx.race(inner=_saga(ctx, f"{label}/", moves, customer), late=ctx.sleep(duration_s))
         case ["beside", moves]:
             with contextlib.suppress(hames.WaitTimeout):
                 await ctx.gather(_saga(ctx, f"{label}/", moves, customer), ctx.wait("never", timeout=1.5))
+        case ["inner", moves]:
+            await _saga(ctx, f"{label}/", moves, customer)
         case ["child", how, moves]:
             await _child(ctx, how, {"moves": moves, "customer": customer})
+
+
+async def _fail_unless_retried():
+    if "" not in current_attempt.get().run.state.retries:
+        raise ValueError("no stock")
 
 
 async def _child(ctx, how, params):
@@ -184,15 +193,15 @@ class OrderPlan:
 
     def _generate_move(self, depth):
         chance = self._chance
-        nested = ["race", "beside", "child", "child"] if depth else []
-        match kind := chance.choice(["do"] * 6 + ["both", "look", "wait", "sleep", "fail", *nested]):
+        nested = ["race", "beside", "inner", "child", "child"] if depth else []
+        match kind := chance.choice(["do"] * 6 + ["both", "look", "wait", "sleep", "fail", "fail once", *nested]):
             case "do" | "both":
                 return [kind, chance.choice(KINDS), chance.choice(KINDS)]
             case "sleep":
                 return [kind, chance.choice([0.1, 3])]
             case "race":
                 return [kind, self._generate_moves(0), chance.choice([0.02, 0.5, 3])]
-            case "beside":
+            case "beside" | "inner":
                 return [kind, self._generate_moves(0)]
             case "child":
                 how = chance.choice(["await", "await", "race", "detach", "cancel", "leave"])
@@ -223,6 +232,8 @@ class OrderPlan:
                     },
                 ]
                 task = chance.choice(others)
+                if task.get("child") and chance.random() < 0.5:
+                    task["undo"] = {"tool": "look"}
             earlier = [other["name"] for other in tasks if chance.random() < 0.5]
             tasks.append({"name": f"t{index}", "depends_on": earlier, **task})
         return tasks
@@ -305,6 +316,7 @@ class OrderPromises(Promises):
         """The outer saga stands or falls with its run. An inner one, whose name ends in a slash, as a whole."""
         if run["status"] != "succeeded" and any(cancel["force"] for cancel in self._mail(run, "mail.cancel")):
             return
+        self.require(run["status"] != "succeeded" or self._inner_sagas_stand(run), "saga", "an undone step was kept")
         sagas = defaultdict(dict)
         for label, count in self._world.target.done.items():
             if label.startswith(f"{run['id']} "):
@@ -315,6 +327,13 @@ class OrderPromises(Promises):
             self.require(
                 is_balanced or self._was_kept(run, stands), "saga", f"{run['status']}, and the books have {labels}"
             )
+
+    def _inner_sagas_stand(self, run):
+        """A run can succeed only if every saga that it awaits directly has."""
+        [(started,)] = self._query("SELECT data FROM events JOIN runs ON run = uid WHERE id = ? AND seq = 0", run["id"])
+        moves = decode(started).get("request", {}).get("params", {}).get("moves", ())
+        inner = tuple(f"{run['id']} 1 .{number}/" for number, move in enumerate(moves) if move[0] == "inner")
+        return all(count == 1 for label, count in self._world.target.done.items() if label.startswith(inner))
 
     def _was_kept(self, run, stands):
         """A cancel, or a crash loop, may still end a run whose saga has just been left."""
@@ -331,12 +350,16 @@ class OrderPromises(Promises):
             self.require(set(ticks) == {1}, "signals", f"its generations did their effect {ticks} times")
 
     def _check_children(self):
-        """These programs give a child the same params after a retry, so each place starts one at most."""
+        """Each recorded start has its child. A step starts another only after a retry, if the first was undone."""
         started = [decode(data) for (data,) in self._query("SELECT data FROM events WHERE seq = 0")]
         places = Counter((each["parent"]["uid"], each["parent"]["path"]) for each in started if "parent" in each)
         steps = self._query("SELECT run, path, data FROM events WHERE kind = 'step.done'")
-        recorded = {(run, path): 1 for run, path, data in steps if decode(data)["type"] == "start"}
+        recorded = Counter((run, path) for run, path, data in steps if decode(data)["type"] == "start")
         self.require(places == recorded, "children", f"{dict(places)} were started, and {recorded} recorded")
+        for (run, path), count in places.items():
+            undos = self._query("SELECT data FROM events WHERE run = ? AND kind = 'scope.started'", run)
+            undone = sum(path in decode(data).get("of", ()) for (data,) in undos)
+            self.require(count <= 1 + undone, "children", f"{path} started {count} children")
 
 
 class OrderWorld(world.World):

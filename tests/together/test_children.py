@@ -233,3 +233,57 @@ async def test_a_blocked_child_ends_the_wait_for_its_parents_output_and_holds_th
     assert "in doubt" in (await outcome(project, run.id))["waits"][0]["message"]
     await project.resolve(child, "done", {"id": "found"})
     assert (await outcome(project, run.id))["error"]["code"] == "cancelled"
+
+
+@pytest.mark.parametrize("id", [None, "parcel"])
+async def test_a_retry_starts_a_new_child_for_a_result_that_was_undone(project, shop, id):
+    @hames.workflow
+    async def flow(ctx):
+        child = await ctx.start("deliver", id=id)
+        async with ctx.saga() as saga:
+            await saga.do(child.result(), undo=lambda shipped: ctx.tool("release", {"id": shipped[0]}))
+            await ctx.tool("charge")
+        return child.id
+
+    project.objects.append(flow)
+    shop.refuse("charge")
+    run = await start(project, "flow")
+    await (await project.runs()).retry(run["id"])
+    run = await outcome(project, run)
+    assert (shop.ledger, len(run["children"])) == (["ship", "release ship1", "ship", "charge"], 2)
+    assert id is None or run["output"] == "parcel~2"
+
+
+async def test_a_saga_undoes_nothing_while_its_childs_effect_is_in_doubt(project, shop):
+    @hames.workflow
+    async def flow(ctx):
+        async with ctx.saga() as saga:
+            await saga.do(ctx.tool("charge"), undo=lambda paid: ctx.tool("refund"))
+            await (await ctx.start("deliver")).result()
+
+    project.objects.append(flow)
+    shop.faults["ship"] = [ConnectionResetError()]
+    run = await start(project, "flow")
+    await (await project.runs()).cancel(run["id"])
+    await project.settle(run)
+    await project.settle(child := run["children"][0])
+    assert ("in doubt" in (await outcome(project, run))["waits"][0]["message"], shop.ledger) == (
+        True,
+        ["charge", "ship"],
+    )
+    await project.resolve(child, "fail")
+    assert ((await outcome(project, run))["status"], shop.ledger[2:]) == ("cancelled", ["refund"])
+
+
+async def test_a_child_that_succeeds_just_as_its_parent_is_cancelled_is_undone(project, shop):
+    @hames.workflow
+    async def flow(ctx):
+        async with ctx.saga() as saga:
+            child = await ctx.start("deliver", {"waits": True})
+            await saga.do(child.result(), undo=lambda shipped: ctx.tool("release"))
+
+    project.objects.append(flow)
+    run = await start(project, "flow")
+    await project.restart()
+    await project.signal(run["children"][0], "go")
+    assert ((await project.cancel(run))["status"], shop.ledger) == ("cancelled", ["ship", "release"])

@@ -285,3 +285,100 @@ async def test_an_undo_names_a_tool_that_exists(project, shop):
     project.write({"workflows/order.toml": ORDER.replace('"refund"', '"refnd"')})
     with pytest.raises(hames.UsageError, match=r"undo\.tool: unknown tool 'refnd'"):
         await project.start("order")
+
+
+async def _charge_and_ship(ctx, ship="ship"):
+    async with ctx.saga() as saga:
+        paid = await saga.do(ctx.tool("charge"), undo=lambda paid: ctx.tool("refund", paid))
+        await ctx.tool(ship, paid)
+
+
+@pytest.mark.parametrize("shape", ["nested", "one after the other"])
+async def test_a_retry_does_again_what_several_sagas_undid(project, shop, shape):
+    @hames.workflow
+    async def flow(ctx):
+        if shape == "nested":
+            async with ctx.saga() as saga:
+                await saga.do(ctx.tool("charge"), undo=lambda paid: ctx.tool("refund", paid))
+                return await _charge_and_ship(ctx)
+        try:
+            return await _charge_and_ship(ctx)
+        except hames.ToolError:
+            return await _charge_and_ship(ctx)
+
+    project.objects.append(flow)
+    shop.refuse("ship", times=1 if shape == "nested" else 2)
+    assert (await project.retry(await project.run("flow")))["status"] == "succeeded"
+    last = max(number for number, entry in enumerate(shop.ledger, 1) if entry == "charge")
+    assert (shop.ledger[-1], f"refund charge{last}" in shop.ledger) == (f"ship charge{last}", False)
+
+
+@pytest.mark.parametrize(("awaits", "status", "ledger"), [("returns", "failed", 2), ("forgets", "blocked", 1)])
+async def test_an_undo_that_forgets_its_await_does_not_count(project, shop, awaits, status, ledger):
+    @hames.workflow
+    async def flow(ctx):
+        async def undo(paid):
+            call = ctx.tool("refund", paid)
+            return call if awaits == "returns" else call.close()
+
+        async with ctx.saga() as saga:
+            await saga.do(ctx.tool("charge"), undo=undo)
+            raise ValueError
+
+    project.objects.append(flow)
+    assert ((await project.run("flow"))["status"], len(shop.ledger)) == (status, ledger)
+
+
+async def test_an_inner_await_blocks_the_run_until_the_code_is_mended(project, shop):
+    @hames.workflow(name="order")
+    async def mistaken(ctx):
+        async with ctx.saga() as saga:
+            await saga.do(await ctx.tool("reserve"), undo=lambda held: ctx.tool("release", held))
+
+    project.objects.append(mistaken)
+    run = await project.run("order")
+    assert "no inner await" in run["waits"][0]["message"]
+    await project.restart()
+    project.objects[-1] = order
+    assert ((await project.cancel(await project.retry(run)))["status"], shop.ledger) == ("cancelled", UNDONE)
+
+
+async def test_an_undo_that_a_deploy_removed_blocks_a_cancel(project, shop):
+    @hames.workflow(name="order")
+    async def without(ctx):
+        async with ctx.saga() as saga:
+            await saga.do(ctx.tool("reserve"), undo=lambda held: ctx.tool("release", held))
+            await ctx.tool("charge")
+            await ctx.wait("go")
+
+    project.objects.append(order)
+    run = await project.run("order")
+    await project.restart()
+    project.objects[-1] = without
+    run = await project.cancel(run)
+    assert (run["status"], run["waits"][0]["path"]) == ("blocked", "undo charge")
+    await project.restart()
+    project.objects[-1] = order
+    assert ((await project.retry(run))["status"], sorted(shop.ledger)) == ("cancelled", sorted(UNDONE))
+
+
+async def test_a_fork_keeps_the_output_that_it_is_given_after_an_undo(ordering, shop):
+    shop.refuse("ship")
+    source = await ordering.signal(await ordering.run("order"), "go")
+    fork = await ordering.settle((await (await ordering.runs()).fork(source["id"], {"at": "ship", "output": 7})).id)
+    assert (fork["status"], shop.ledger[4:]) == ("succeeded", ["reserve", "charge"])
+
+
+async def test_a_retry_runs_a_race_that_was_lost_to_time_again(project, shop):
+    @hames.workflow
+    async def flow(ctx):
+        async with ctx.saga() as saga:
+            await saga.do(ctx.tool("charge"), undo=lambda paid: ctx.tool("refund", paid))
+            if (await ctx.race(go=ctx.wait("go"), late=ctx.sleep("1h")))[0] == "late":
+                raise hames.StepError("too late")
+
+    project.objects.append(flow)
+    run = await project.run("flow")
+    project.clock.advance("2h")
+    assert (await project.retry(await project.settle(run)))["status"] == "waiting"
+    assert ((await project.signal(run, "go"))["status"], len(shop.ledger)) == ("succeeded", 3)

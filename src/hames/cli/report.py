@@ -123,7 +123,7 @@ def _commands(call: Invocation, id: str, wait: JsonObject) -> list[str]:
         case "timer" | "child" if "blocked_by" in wait:
             return [call.spell("show", wait["blocked_by"])]
         case "timer" if wait["id"] == "code":
-            return [call.spell("cancel", id)]
+            return [call.spell("cancel", id, options=["--force"] * ("with force" in wait["message"]))]
         case "child":
             return [call.spell("show", wait["child"])]
         case "timer":

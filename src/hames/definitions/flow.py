@@ -9,7 +9,7 @@ from typing import Annotated, TypeAlias
 
 from pydantic import AfterValidator, Field, model_validator
 
-from hames.definitions.base import MAX_DURATION_S, Duration, Spec
+from hames.definitions.base import MAX_DURATION_S, Duration, Spec, seconds
 from hames.definitions.templates.render import TextTemplate, references, render
 from hames.errors import StepError, UsageError
 from hames.journal.values import Json, JsonObject
@@ -94,10 +94,14 @@ def start_time(start_at: StartTime, now: float) -> float:
     with contextlib.suppress(ValueError, OverflowError):
         if isinstance(start_at, timedelta):
             at = now + start_at.total_seconds()
+        elif isinstance(start_at, str) and start_at.endswith(tuple("smhdw")):
+            at = now + seconds(start_at)
         elif isinstance(start_at, str | datetime):
             at = (datetime.fromisoformat(start_at) if isinstance(start_at, str) else start_at).timestamp()
         elif type(start_at) in (int, float):
             at = float(start_at)
     if not -math.inf < at <= now + MAX_DURATION_S:
-        raise UsageError(f"start_at must be a time within 100 years, such as 2030-01-31T09:00Z, not {start_at!r:.100}")
+        raise UsageError(
+            f"start_at must be a time within 100 years, such as 2030-01-31T09:00Z or 10m, not {start_at!r:.100}"
+        )
     return at

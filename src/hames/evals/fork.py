@@ -53,11 +53,10 @@ def plan_fork(
     events = source.events[:cut]
     in_flight = RunState(events).intents
     ends = [next(event for event in source.events[cut:] if _closes(event, path)) for path in in_flight]
-    events += ends + ([] if asked.output is UNEDITED else _edited_events(source, at, asked.output, secrets))
+    undone, notes = _undone_since(source, cut)
+    events += ends + notes + ([] if asked.output is UNEDITED else _edited_events(source, at, asked.output, secrets))
     events = _without_unused_approvals([replace(event, seq=seq) for seq, event in enumerate(events)])
     events += _closing_events(events)
-    undone, notes = _undone_since(source, cut)
-    events += [replace(note, seq=seq) for seq, note in enumerate(notes, len(events))]
 
     started, kept = source.state.started.data, {event.seq for event in ends}
     later = [answer for seq, answer in answers_of(source) if seq >= cut and seq not in kept and answer["effect"]]

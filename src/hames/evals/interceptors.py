@@ -66,6 +66,7 @@ class Answers:
         self._run = run
         self._answers = answers
         self._used = used_answers(run.state)
+        self.follow_an_undo = "undone" in run.state.notes
 
     @classmethod
     async def of(cls, run: RunView) -> "Answers":
@@ -139,7 +140,8 @@ class ForkInterceptor:
             await self._ask(pending)
 
     def excuses(self, asked: Event) -> bool:
-        return is_inherited_model_call(self._started, asked)
+        is_edited = "edited" in _detail(asked)  # What a person gave stands, though a step before it was taken again.
+        return (is_edited and self._done.follow_an_undo) or is_inherited_model_call(self._started, asked)
 
     async def _ask(self, pending: PendingStep) -> None:
         message = f"run {self._started['fork']['run']} has done such an effect already; approve to do this one too"

@@ -86,7 +86,8 @@ class RunState(Tables):
         if event.path in self.revisable:
             self.revisable.remove(event.path)
             self.outcomes.pop(event.path, None)
-            self.children.pop(event.path, None)
+            if self.children.pop(event.path, None):
+                self.redone[event.path] += 1
         if "usage" in event.data:
             self._charge(event)
 
@@ -138,8 +139,9 @@ class RunState(Tables):
             sagas.forget_undone(self, set(event.data["data"]["paths"]), event.path)
 
     def _retry(self, event: Event) -> None:
-        plans = sagas.plans_to_reset(self, event) if self.sagas else {}
-        if event.path and self.waits.pop(event.path, None):  # Only a failed undo waits at its scope's own path.
+        plans = sagas.plans_to_reset(self, event) if self.sagas else []
+        if event.path and event.path in self.waits:  # Only a failed undo waits at its scope's own path.
+            del self.waits[event.path]
             sagas.forget_rejections(self, event.path)
         self.retries.setdefault(event.path, []).append(event)
         if not event.path:
@@ -154,8 +156,8 @@ class RunState(Tables):
             self.requests = {path: request for path, request in self.requests.items() if path in live}
         if cause := self._cause(event.data["error"]):
             self._forget_failures(event.path, cause)
-        for path, plan in plans.items():
-            sagas.reset(self, path, plan)
+        for plan in plans:
+            sagas.reset(self, plan)
 
     def _cause(self, error: JsonObject) -> Event | None:
         return self.outcomes.get(error["path"])

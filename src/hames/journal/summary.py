@@ -19,6 +19,7 @@ def summarize(state: RunState) -> JsonObject:
     progress = stored_data(state.notes["progress"][-1])["progress"] if "progress" in state.notes else None
     rare = {"progress": progress} if progress is not None else {}
     rare |= {"generation": state.generation} if state.started.seq else {}
+    rare |= {"in_saga": True} if state.sagas and state.open_sagas else {}
     rare |= {"has_children": True} if state.children else {}
     return {
         **rare,

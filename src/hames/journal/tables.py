@@ -19,7 +19,7 @@ class Tables:
         self.notes: dict[str, list[Event]] = {}  # By their type.
         self.tasks: dict[str, str] = {}
         self.sagas: dict[str, Event] = {}  # The scopes that are sagas.
-        self.redone: Counter[str] = Counter()  # How often each effect was undone and forgotten.
+        self.redone: Counter[str] = Counter()  # How often each effect or child's start was forgotten after an undo.
         self.revisable: set[str] = set()  # These steps are taken again if their request has changed.
         self.children: dict[str, JsonObject] = {}  # The output of each step that started a child run.
         self.child_ends: dict[str, Event] = {}  # The latest news of each child, by its id.

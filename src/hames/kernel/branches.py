@@ -32,10 +32,11 @@ class Activity:
 
 
 class Branch(Generic[T]):
-    # These are rarely set, and so are not copied to every branch. A new branch takes the first three from its parent.
+    # These are rarely set, and so are not copied to every branch. A new branch takes the first four from its parent.
     in_action = False  # It runs something that a saga may have to undo.
     replays_only = False  # An earlier execution stopped or failed it here, so it may do nothing new.
     undoing = False  # A cancel of the run leaves it alone.
+    is_racing = False
     awaits_undos = False
     owes_stop = False  # It was told to stop, and has put that off.
     awaited: "BranchGroup[Any] | None" = None
@@ -163,12 +164,9 @@ class BranchGroup(Generic[T]):
     def _start(self, body: Callable[[Branch[T]], Awaitable[T]]) -> Branch[T]:
         branch, parent = Branch(self._activity, body, self._on_end), self._parent
         self._running[branch] = None
-        if parent.in_action or parent.replays_only or parent.undoing:
-            branch.in_action, branch.replays_only, branch.undoing = (
-                parent.in_action,
-                parent.replays_only,
-                parent.undoing,
-            )
+        if parent.in_action or parent.replays_only or parent.undoing or parent.is_racing:
+            branch.in_action, branch.replays_only = parent.in_action, parent.replays_only
+            branch.undoing, branch.is_racing = parent.undoing, parent.is_racing
         if parent.owes_stop:
             branch.stopping, branch.stopping_gently, branch.owes_stop = True, parent.stopping_gently, True
         return branch

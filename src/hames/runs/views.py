@@ -67,6 +67,8 @@ async def outside_waits(engine: Engine, run: RunRecord) -> list[JsonObject]:
     elif await lacks_worker(engine, run, OTHERS_CLAIM_WITHIN_S):
         lacking = "the code or the dependencies" if run.needs_deps else "the code"
         message = f"no worker has {lacking} of {run.name}; start one that has it, or cancel the run"
+        if run.summary and b'"in_saga"' in run.summary:
+            message += " with force, which skips its undos"
         shown = {"id": NO_CODE, "message": message}
     elif limit := _limit_ahead(run, engine.host.clock.now()):
         return [limit | {"kind": "timer", "path": "", "since": iso_time(run.created_at)}]

@@ -48,5 +48,6 @@ def saga_of(services: Services, scope: Scope, graph: Graph) -> sagas.Saga | None
 
 async def _undo(services: Services, call: JsonObject, scope: Scope) -> None:
     if "error" in call:
-        raise StepError(f"the undo's args cannot be made: {call['error']}", code="template")
+        advice = "The run keeps the files that it started with, so undo the task by hand, and resolve this as done"
+        raise StepError(f"the undo's args cannot be made: {call['error']}. {advice}", code="template")
     await services.tools.call(scope, ":call", call["tool"], call["args"])

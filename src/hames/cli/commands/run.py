@@ -1,7 +1,5 @@
 """Start a workflow or an agent, and follow it until it ends or needs someone."""
 
-from contextlib import suppress
-from datetime import timedelta
 from typing import Annotated
 
 import typer
@@ -9,8 +7,6 @@ import typer
 from hames.cli.command import IdOption, Invocation, OutOption, ParamOption, TagOption, client_command
 from hames.cli.following import act_and_follow
 from hames.cli.values import parse_params
-from hames.definitions.base import seconds
-from hames.definitions.flow import StartTime
 from hames.journal.values import parse_tags
 from hames.runs.interface import Runs
 
@@ -42,7 +38,7 @@ async def main(
             thread=thread,
             tags=parse_tags(tag, "="),
             priority=priority,
-            start_at=_time_or_delay(start_at),
+            start_at=start_at,
             detach=detach,
         )
         if not detach:
@@ -50,9 +46,3 @@ async def main(
         return run.id
 
     return await act_and_follow(call, start, out, starts=True, detach=detach)
-
-
-def _time_or_delay(text: str | None) -> StartTime | None:
-    with suppress(ValueError):
-        return timedelta(seconds=seconds(text))
-    return text

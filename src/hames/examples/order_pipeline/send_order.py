@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+import urllib.parse
 import urllib.request
 
 SERVER = os.environ.get("HAMES_URL", "http://127.0.0.1:8700")
@@ -16,9 +17,9 @@ def signed(order: str, country: str = "SE") -> tuple[dict[str, str], bytes]:
     """The headers and the body of a delivery. Its id is the order's, so sending it again starts nothing new."""
     data = {"order": order, "customer": "kim", "item": "kettle", "country": country}
     body, timestamp = json.dumps({"type": "order.placed", "data": data}).encode(), str(int(time.time()))
-    key = base64.b64decode(SECRET.removeprefix("whsec_"))
-    signature = base64.b64encode(hmac.digest(key, f"{order}.{timestamp}.".encode() + body, "sha256")).decode()
-    return {"webhook-id": order, "webhook-timestamp": timestamp, "webhook-signature": f"v1,{signature}"}, body
+    id, key = urllib.parse.quote(order), base64.b64decode(SECRET.removeprefix("whsec_"))
+    signature = base64.b64encode(hmac.digest(key, f"{id}.{timestamp}.".encode() + body, "sha256")).decode()
+    return {"webhook-id": id, "webhook-timestamp": timestamp, "webhook-signature": f"v1,{signature}"}, body
 
 
 if __name__ == "__main__":

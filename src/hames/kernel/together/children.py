@@ -4,14 +4,17 @@
 - It has its parent's user, definitions and permissions, and draws on the budgets around the step.
 - Its end is mail to the parent, which then reads the result from the store and records it.
 - A child whose effect is in doubt has no result yet, even if it has ended.
+- A saga stops its children before it undoes anything.
 - A parent that is retried retries each failed child whose result it still needs.
 """
 
+import asyncio
 import hashlib
+import itertools
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import NoReturn, cast
+from typing import Any, NoReturn, cast
 
 from hames.errors import StepError, UsageError
 from hames.journal import blobs, paths
@@ -19,6 +22,7 @@ from hames.journal.blobs import Blob
 from hames.journal.events import CANCEL_CHILD, SIGNAL_CHILD, START, Event, Kind, error_to_json
 from hames.journal.payloads import CancelRequest, Ending, MailPayload, RetryRequest, Sent, Signal, StepEnded
 from hames.journal.values import Json, JsonObject, encode, files_in
+from hames.kernel.branches import Branch
 from hames.kernel.halts import Continue
 from hames.kernel.run import ActiveRun
 from hames.kernel.scope import Scope
@@ -61,7 +65,10 @@ async def start_child(scope: Scope, name: str, request: JsonObject, check: Calla
 
     async def execute(attempt: Attempt) -> JsonObject:
         run.require_no_bypass(scope._branch, attempt.path)
-        first = await _first_append(scope, attempt.path, new := check())
+        new = check()
+        if new.id and attempt.path in run.state.redone:
+            new.id = await _next_free_id(run, new.id)
+        first = await _first_append(scope, attempt.path, new)
         child = first.run
         if existing := new.id and await run.store.runs.find(child.tenant, new.id):
             if existing.request_digest != child.request_digest:
@@ -104,19 +111,49 @@ async def cancel_child(scope: Scope, name: str, child: JsonObject) -> None:
 
 async def child_result(scope: Scope, name: str, child: JsonObject, on_end: Callable[[str], Awaitable[None]]) -> Json:
     """Wait for a child's output, or raise its error. `on_end` gets the child's uid before the result is recorded."""
-    run, path, request = scope._active, scope._take(name), {"child": child["id"]}
+    run, branch, path, request = scope._active, scope._branch, scope._take(name), {"child": child["id"]}
+
+    async def record(end: Awaitable[RunRecord]) -> None:
+        try:
+            await on_end((ended := await end).uid)
+            ending = await _ending_of(run, ended, path)
+        except StepError as error:
+            ending = Ending(error=error_to_json(error, path))
+        outcome = cast(StepEnded, {"type": "wait", **ending})
+        run.recorder.record(Kind.STEP_FAILED if "error" in ending else Kind.STEP_DONE, path, outcome)
+
+    def open_wait() -> Event:
+        return run.waits.open(path, "child", request, type="child", request=request, until=None)
+
     with scope._waiting_at(path):
-        if not await scope._recall(path, "child", request):
-            wait = run.waits.open(path, "child", request, type="child", request=request, until=None)
-            try:
-                ended = await _await_end(scope, wait, child)
-                await on_end(ended.uid)
-                ending = await _ending_of(run, ended, path)
-            except StepError as error:
-                ending = Ending(error=error_to_json(error, path))
-            outcome = cast(StepEnded, {"type": "wait", **ending})
-            run.recorder.record(Kind.STEP_FAILED if "error" in ending else Kind.STEP_DONE, path, outcome)
+        try:
+            if not await scope._recall(path, "child", request):
+                await record(_await_end(run, branch, open_wait(), child, may_retry=True))
+        except asyncio.CancelledError:
+            # A saga takes the child for an effect in flight: if it succeeds after all, that must be undone.
+            if run.halted or child["detached"] or not branch.in_action or branch.replays_only or branch.is_racing:
+                raise
+            branch.exposed, branch.owes_stop = False, True
+            if path not in run.state.outcomes:
+                if (await stop_child(run, branch, open_wait(), child)).status != "succeeded":
+                    branch.expose()
+                await record(_find(run, child))
     return await scope._value_at(path)
+
+
+async def stop_child(run: ActiveRun, branch: Branch[Any], wait: Event, child: JsonObject) -> RunRecord:
+    """Cancel an attached child, and rest at `wait` until it has ended with nothing in doubt."""
+    if (mark := f"{wait.path}:cancel{wait.seq}") not in run.state.outcomes:
+        run.recorder.record(Kind.STEP_DONE, mark, StepEnded(type="choice", instant=True, output=None))
+        mail = Mail(Kind.CANCEL, CancelRequest(force=False, **_sent(run)))
+        run.recorder.pending.for_children().letters.append(Letter(child["uid"], mail, run.host.token()))
+        await run.recorder.commit()
+    while True:
+        try:
+            return await _await_end(run, branch, wait, child, may_retry=False)
+        except asyncio.CancelledError:  # A second stop was already on its way.
+            if run.halted:
+                raise
 
 
 async def continue_as_new(scope: Scope, start: JsonObject) -> NoReturn:
@@ -153,6 +190,14 @@ async def _passed_on(scope: Scope) -> JsonObject:
     limits += [retry.data["permissions"] for retry in state.retries.get("", [])[-1:]]
     fields |= {"limits": list(map(list, dict.fromkeys(map(tuple, limits))))} if limits else {}
     return fields | ({"data": await scope.run.started_with("data")} if "eval" in started else {})
+
+
+async def _next_free_id(run: ActiveRun, id: str) -> str:
+    """A start that is taken again after an undo must not get its earlier child back."""
+    for candidate in itertools.chain([id], (f"{id[:190]}~{number}" for number in itertools.count(2))):
+        if await run.store.runs.find(run.record.tenant, candidate) is None:
+            break
+    return candidate
 
 
 async def _first_append(scope: Scope, path: str, new: NewChild) -> Append:
@@ -217,26 +262,28 @@ async def _find(run: ActiveRun, child: JsonObject) -> RunRecord:
     raise StepError(f"run {child['id']} has been erased", code="not_found")
 
 
-async def _await_end(scope: Scope, wait: Event, child: JsonObject) -> RunRecord:
+async def _await_end(
+    run: ActiveRun, branch: Branch[Any], wait: Event, child: JsonObject, *, may_retry: bool
+) -> RunRecord:
     """A run that another one started sends no mail here, so it is polled."""
-    run, state, is_own = scope._active, scope._active.state, child["parent"] == scope._active.record.uid
+    state, is_own = run.state, child["parent"] == run.record.uid
     looked_after: object = None if is_own and not state.retries else wait
     while True:
         news = state.child_ends.get(child["id"])
         if news is not looked_after or not is_own:
             looked_after, record = news, await _find(run, child)
             has_ended = record.ended_at is not None and not record.needs_answer
-            if has_ended and not (is_own and await _retry(scope, wait.path, record)):
+            if has_ended and not (is_own and may_retry and await _retry(run, wait.path, record)):
                 return record
             if state.child_ends.get(child["id"]) is not news:
                 continue
         pause_s = pause_in_outage_s(run.clock.now() - wait.at, LONGEST_POLL_S)
-        await run.waits.rest(scope._branch, wait.path, None if is_own else run.clock.now() + pause_s)
+        await run.waits.rest(branch, wait.path, None if is_own else run.clock.now() + pause_s)
 
 
-async def _retry(scope: Scope, path: str, child: RunRecord) -> bool:
+async def _retry(run: ActiveRun, path: str, child: RunRecord) -> bool:
     """Retry a child once for each retry of its parent that came after it had failed, or whose end had cancelled it."""
-    run, state = scope._active, scope._active.state
+    state = run.state
     around = [event for each in ("", *paths.ancestors(path)) for event in state.retries.get(each, ())]
     if child.status == "succeeded" or not (retry := max(around, key=lambda event: event.seq, default=None)):
         return False
@@ -249,7 +296,7 @@ async def _retry(scope: Scope, path: str, child: RunRecord) -> bool:
         or any(each.data["request"]["child"] == child.id for each in cancels)
     ):
         return False
-    scope._record_choice(mark, None)
+    run.recorder.record(Kind.STEP_DONE, mark, StepEnded(type="choice", instant=True, output=None))
     permissions = (retry if "permissions" in retry.data else state.started).data["permissions"]
     mail = Mail(Kind.RETRY, RetryRequest(permissions=permissions, **_sent(run)))
     run.recorder.pending.for_children().letters.append(Letter(child.uid, mail, run.host.token()))

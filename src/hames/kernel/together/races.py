@@ -15,6 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 from hames.journal import paths
 from hames.journal.events import Event, Kind, error_to_json
 from hames.journal.payloads import StepEnded
+from hames.journal.sagas import WINNER
 from hames.kernel.scope import Body, Branches, Scope
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class _Race(Generic[T]):
         self._bodies = bodies
         self._run = run = scope._active
         self._state = run.state
-        self._path = scope._take(":winner")
+        self._path = scope._take(WINNER)
         self._since_seq = 0 if run.order.is_replaying else run.recorder.next_seq
         self._names = {f"{scope.path}[{paths.escape(name)}]": name for name in bodies}
         self._taken: dict[str, list[str]] = {name: [] for name in bodies}
@@ -62,7 +63,7 @@ class _Race(Generic[T]):
 
     async def _enter(self, name: str, scope: Scope) -> _Ended[T]:
         scope = scope.within(f"[{paths.escape(name)}]")
-        scope._taken = self._taken[name]
+        scope._taken, scope._branch.is_racing = self._taken[name], True
         try:
             return _Ended(name, (await self._bodies[name](scope),))
         except Exception as error:

@@ -1,6 +1,7 @@
 """A saga undoes its actions, last first, when an error or a stop leaves its block.
 
 - An action whose effect has begun is not interrupted. If the effect is in doubt, that is resolved first.
+- The children that it started are cancelled, and must have ended with nothing in doubt.
 - The list of undos is recorded before the first one starts. From then on the saga does nothing else, even on resume.
 - Undos run on a branch of their own, which a cancel leaves alone, with no budget and no deadline.
 - A failed undo waits for a person. So does the undo of an effect that happened and left the action no result.
@@ -25,6 +26,9 @@ from hames.kernel.branches import Branch
 from hames.kernel.intents import finish_undo, intents_under
 from hames.kernel.limits import Budget
 from hames.kernel.scope import Body, Scope
+from hames.kernel.together.children import stop_child
+
+_UNDOABLE = ":undoable"
 
 
 @dataclass(slots=True)
@@ -84,6 +88,10 @@ class Saga:
     def add(self, action: Action) -> None:
         """Call it when the action has ended, whichever way."""
         self._actions.append(action)
+        # If a deploy takes the action out of the code, this record shows that an undo is missing.
+        if action.undo and (path := action.paths[0] + _UNDOABLE) not in self._state.outcomes and not self._run.halted:
+            undoable = StepEnded(type="undoable", instant=True, output={"saga": self._path, "paths": action.paths})
+            self._run.recorder.record(Kind.STEP_DONE, path, undoable, inline=True)
 
     def require_open(self) -> None:
         if not self._is_open:
@@ -158,18 +166,51 @@ class Saga:
 
     async def _undo_all(self, error: BaseException, branch: Branch[Any]) -> None:
         run, base = self._run, self._scope.path
+        actions = self._by_undo_path([*self._missing_actions(), *self._actions, *self._more_actions()])
         if not self._has_plan:
+            await self._stop_children(branch, actions.values())
             await run.await_resolutions(branch, base)
-        actions = self._by_undo_path([*self._actions, *self._more_actions()])
-        if not self._has_plan:
-            undos = [{"path": path, "of": each.paths} for path, each in actions.items() if self._needs_undo(each)]
+            needed = {path: action for path, action in actions.items() if self._needs_undo(action)}
+            undos = [{"path": path, "of": self._with_starts(action.paths)} for path, action in needed.items()]
             cause = error_to_json(error, base) if isinstance(error, Exception) else None
             self._scope._record_choice(self._path + PLAN, {"scope": base, "error": cause, "undos": undos[::-1]})
             if run.cancelling and self._state.children:
                 run.cancel_children()
         for undo in self._state.outcomes[self._path + PLAN].data["output"]["undos"]:
-            await self._undo(branch, undo["path"], actions.get(undo["path"]) or Action(paths=undo["of"]))
+            action = actions.get(undo["path"]) or Action(undo=_refuse_as_missing)
+            await self._undo(branch, undo["path"], replace(action, paths=undo["of"]))
         await self._end(branch, "undone")
+
+    def _missing_actions(self) -> Iterator[Action]:
+        known = {action.paths[0] for action in self._actions if action.paths}
+        for outcome in self._state.outcomes.values():
+            if outcome.data.get("type") == "undoable" and outcome.data["output"]["saga"] == self._path:
+                steps = outcome.data["output"]["paths"]
+                yield from [] if steps[0] in known else [Action(paths=steps, undo=_refuse_as_missing)]
+
+    async def _stop_children(self, branch: Branch[Any], actions: Iterable[Action]) -> None:
+        """A child whose start has an undo of its own is left to that undo."""
+        run, state = self._run, self._state
+        with_undo = {path for action in actions if action.undo for path in action.paths}
+        own = {
+            child["uid"]: child
+            for path, child in state.children.items()
+            if state.outcomes[path].seq > state.scopes[self._path].seq
+            and paths.is_inside(path, self._scope.path)
+            and not (child["detached"] or paths.is_at_or_inside_any(path, with_undo))
+        }
+        for record in await run.store.runs.by_uids(list(own)) if own else ():
+            path = f"{self._path}:{paths.escape(record.id)}"
+            if not record.is_finished:
+                await stop_child(run, branch, run.waits.open(path, "child", {"child": record.id}), own[record.uid])
+            run.waits.close(path)
+
+    def _with_starts(self, steps: list[str]) -> list[str]:
+        """Undoing a child's result undoes that child, so a retry must start another."""
+        state = self._state
+        asked = (state.requests[path] for path in steps if path in state.requests)
+        awaited = {each.data["request"]["child"] for each in asked if each.data["type"] == "child"}
+        return steps + [path for path, child in state.children.items() if child["id"] in awaited and path not in steps]
 
     def _by_undo_path(self, actions: list[Action]) -> dict[str, Action]:
         base, named = self._scope.path, dict[str, Action]()
@@ -219,8 +260,11 @@ class Saga:
 
     async def _try(self, branch: Branch[Any], path: str, undo: Body[object], action: Action) -> Exception | None:
         place = replace(self._scope._place, branch=branch, budget=Budget(), deadlines=(), key_salt=self._salt(action))
+        scope = Scope(place, self._scope._interceptor, path)
         try:
-            await undo(Scope(place, self._scope._interceptor, path))
+            await undo(scope)
+            if not scope._uses:
+                raise StepError("the undo took no step, so nothing was undone; is an await missing?", code="no_undo")
         except Exception as error:
             self._run.ensure_open(branch)
             return error
@@ -243,3 +287,7 @@ class Saga:
 def _refuse(action: Action, _: Scope) -> Awaitable[object]:
     step = paths.shown(action.paths[0]) if action.paths else "the action"
     raise StepError(f"{step} took effect but gave no result to undo it with; undo it by hand", code="no_result")
+
+
+def _refuse_as_missing(_: Scope) -> Awaitable[object]:
+    raise StepError("today's code gives no undo for this step; restore it, or undo the step by hand", code="no_undo")

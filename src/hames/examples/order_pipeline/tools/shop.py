@@ -43,6 +43,12 @@ def book_courier(order: str, country: str) -> dict[str, Any]:
     return _enter("ship", order, tracking=f"{country}-{order}")
 
 
+@hames.tool(effect="once", reconcile="find_entry")
+def recall_parcel(order: str) -> dict[str, Any]:
+    """Call a collection off."""
+    return _enter("recall", order)
+
+
 @hames.tool(effect="read")
 def find_entry(key: str, args: dict[str, Any]) -> dict[str, Any]:
     """Say whether a call that a crash interrupted reached the ledger."""

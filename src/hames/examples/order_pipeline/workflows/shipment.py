@@ -13,6 +13,8 @@ async def shipment(ctx: hames.Context, order: str, item: str, country: str) -> s
         first, _ = await ctx.race(packed=ctx.wait("packed"), late=ctx.sleep("2d"))
         if first == "late":
             raise hames.StepError(f"order {order} was not packed within two days", code="not_packed")
-    booking = await ctx.tool("book_courier", {"order": order, "country": country})
+    async with ctx.saga() as saga:  # A cancel may come while the courier is being booked.
+        book = ctx.tool("book_courier", {"order": order, "country": country})
+        booking = await saga.do(book, undo=lambda _: ctx.tool("recall_parcel", {"order": order}))
     ctx.progress("shipped")
     return f"Order {order} is on its way as {booking['tracking']}"
