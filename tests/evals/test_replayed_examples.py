@@ -95,7 +95,7 @@ async def researcher(project):
 
 
 async def handbook(project):
-    answer = {"answer": "28 days.", "id": "handbook/leave.md#1"}
+    answer = {"answer": "28 days.", "passage_id": "handbook/leave.md#1"}
     project.models["default"] = ScriptedModel(call("search_knowledge", query="paid leave"), answer)
     run = await project.run("handbook", message="How many days of paid leave do I get?")
     assert [(each["source"], each["verified"]) for each in run["citations"]] == [("leave.md", True)]
