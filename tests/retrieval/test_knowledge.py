@@ -272,3 +272,18 @@ async def test_indexes_and_facts_move_with_a_copy_to_postgresql(library, postgre
     async with hames.Runtime(project.folder, store=url) as runtime:
         assert (await runtime.knowledge("handbook").search("notebook"))[0]["source"] == "it/security.txt"
         assert (await runtime.memory("ana").list(), library.vectors.texts) == ([fact], ["notebook"])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("store_url", ["sqlite:///hames.db"])
+async def test_a_killed_pass_is_finished_by_the_next(library):
+    project = library.project
+    project.write({f"docs/{file}.md": "".join(f"# A\nItem f{file}n{n}\n" for n in range(450)) for file in range(4)})
+    await project.engine()
+    process = await asyncio.create_subprocess_exec(*project.command("knowledge", "index"), cwd=project.folder)
+    await eventually(lambda: library.count("passages"))
+    process.kill()
+    await process.wait()
+    assert await library.count("passages WHERE vector IS NOT NULL") < 1800
+    assert (await (await library.knowledge()).index())["passages"] == await library.count("passages") == 1800
+    assert await library.sources("f0n449", 1) == ["0.md"]

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from hames.store.maintenance.erasure import erase_run
 from hames.store.search import lookup
 from hames.store.search.collections import Owner
 from hames.testing import ScriptedModel
+from release.frozen import STORES, thaw
 
 
 def said(*texts, **keys):
@@ -101,3 +104,15 @@ async def test_a_huge_message_of_distinct_terms_is_indexed(threads):
     text = "".join(map(chr, np.random.default_rng(1).integers(0x20000, 0x2A000, 200_000)))
     await threads.append("t", said(text, "Hello"))
     assert (await best(threads, text[100:104]))["index"] == 0
+
+
+async def test_a_thread_of_release_0_1_0_is_indexed_and_its_tool_calls_hide_no_message(tmp_path):
+    project = thaw(
+        STORES / "0.1.0", tmp_path / "old", json.loads((STORES / "0.1.0/expected.json").read_text())["frozen_at"]
+    )
+    try:
+        threads = (await project.runs()).threads
+        first = (await threads.messages("chat"))[0]
+        assert await threads.search("chat", first["content"], 1) == [first]
+    finally:
+        await project.restart()

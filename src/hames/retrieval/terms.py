@@ -82,7 +82,7 @@ def _of_word(word: str) -> tuple[str, ...]:
         return (_ORDINAL.sub("", "".join(str(unicodedata.digit(char, char)) for char in word)),)
     language = _STEMMERS.get(unicodedata.name(word[0], "").partition(" ")[0])
     # A stemmer must not be shared between threads, and is cheap to make.
-    stem = (language and Stemmer and Stemmer(language, 0).stemWord(word)) or word
+    stem = (Stemmer(language, 0).stemWord(word) if language and Stemmer else word.removesuffix("s")) or word
     bare = _ARABIC_ARTICLE.sub("", unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFD", word))))
     if len(bare) >= PREFIX_CHARS:
         return stem, bare[:PREFIX_CHARS] + PREFIX_MARK

@@ -16,6 +16,7 @@ from hames.journal.values import JsonObject
 from hames.retrieval.embedder import NoVectors
 from hames.retrieval.engine import WAIT_S, Query, Retrieval
 from hames.retrieval.passages import Passage
+from hames.retrieval.search import CANDIDATES
 from hames.store.search.collections import ROWS_PER_WRITE, Collection, Owner, PassageRow
 
 
@@ -73,12 +74,13 @@ class ThreadIndex:
         if not (collection := await self.with_all()):
             return []
         # Blocks that hold only tool calls are ranked too, and are no messages, so more are asked for.
-        ranked = await self._retrieval.rank(
-            collection, Query(self._secrets.redact(text), 2 * limit, is_conversation=True)
-        )
-        stored = await collection.read(ranked.scores)
-        found = (stored[number]["fields"].get("message") for number in ranked.scores if number in stored)
-        return [message for message in found if message][:limit]
+        query = Query(self._secrets.redact(text), max(2 * limit, CANDIDATES), is_conversation=True)
+        ranked, found = list((await self._retrieval.rank(collection, query)).scores), list[JsonObject]()
+        while ranked and len(found) < limit:
+            batch, ranked = ranked[: limit - len(found)], ranked[limit - len(found) :]
+            stored = await collection.read(batch)
+            found += filter(None, (stored[number]["fields"]["message"] for number in batch if number in stored))
+        return found
 
     async def _changed(
         self, collection: Collection, start: int, blocks: Sequence[Block], said: int
