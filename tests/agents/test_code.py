@@ -175,3 +175,16 @@ await refund(amount=2)
     shop.define(call("run_code", code=code), lambda _: "Done.", keys='builtins = ["code", "files"]')
     fork = await shop.fork(await shop.say(), "turn#1/tool#1/tool#3")
     assert await shop.files(fork) == {"a": b"12"} and shop.calls == [("refund", 1), ("refund", 2)]
+
+
+async def test_a_resumed_script_that_ends_short_of_its_recorded_calls_blocks_its_run(shop):
+    def agent(max_calls):
+        model = ScriptedModel(call("run_code", code="await refund(amount=1)\nawait refund(amount=500)"), "Done.")
+        return hames.Agent("clerk", model=model, tools=["refund"], builtins=["code"], code={"max_calls": max_calls})
+
+    shop.project.objects.append(agent(2))
+    run = await shop.project.run("clerk", message="Go")
+    await shop.project.restart()
+    shop.project.objects[-1] = agent(1)
+    [wait] = (await shop.project.approve(run))["waits"]
+    assert wait["kind"] == "diverged" and "made more calls before" in wait["message"] and len(shop.calls) == 1

@@ -1,6 +1,8 @@
 import pytest
 
 import hames
+from hames.evals.datasets import Case, as_case
+from hames.runs.recordings import recording_of
 from hames.testing import ScriptedModel
 
 call = ScriptedModel.call
@@ -103,3 +105,11 @@ async def test_a_misspelt_agent_is_reported(shop):
     shop.define(keys='handoffs = ["suport", "support"]')
     with pytest.raises(hames.UsageError, match=r"(?s)unknown agent 'suport'.*cannot hand off to itself"):
         await shop.say()
+
+
+async def test_an_exported_case_begins_with_the_agent_that_had_the_thread(desk):
+    shop = desk(call("transfer_to_billing"), "1", "2")
+    await shop.say(thread="t")
+    record = await shop.project.record(await shop.say(thread="t"))
+    case = Case.model_validate(as_case(await recording_of(await shop.project.engine(), record)))
+    assert case.memory()[-1]["handoff"] == {"first": "support", "to": "billing"}

@@ -225,3 +225,12 @@ async def test_it_and_the_conversation_last_through_generations(shop, thread):
     shop.define(write("a"), "0", write("b"), "2", "3", keys=KEYS)
     run = await (await shop.project.runs()).settled(await shop.project.start("rounds", thread=thread))
     assert list(await shop.files(run)) == ["a", "b"] and ("Round 0" in shop.text()) == (thread is not None)
+
+
+async def test_a_fork_has_the_threads_files_even_if_only_a_sub_agent_uses_them(shop):
+    shop.project.write({"agents/scribe.toml": '[agent]\nname = "scribe"\nbuiltins = ["files"]'})
+    reads = call("scribe", message="Read"), call("read_file", path="a"), lambda request: request.prompt, "Done."
+    shop.define("Hello.", *reads, tools=["scribe"])
+    await (await shop.project.runs()).workspaces.write("t", "a", b"uploaded")
+    fork = await shop.fork(await shop.say(thread="t"), "turn#1")
+    assert shop.offered() == ["scribe"] and shop.results() == ["uploaded"] and await shop.replays(fork)

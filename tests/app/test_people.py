@@ -220,3 +220,15 @@ def test_in_a_chat_the_next_line_answers(project):
     project.write({"agents/support.py": AGENT})
     done = project.cli("chat", "support", input="Let us chat\nFifty\n")
     assert (done.stdout, done.returncode) == ("How much?\nDone.\n", 0)
+
+
+@pytest.mark.heavy
+def test_an_eval_gives_the_recorded_answer_and_works_on_files_of_its_own(project):
+    project.write({"agents/support.py": AGENT})
+    project.cli("run", "support", "Let us chat", "--id", "r")
+    project.cli("answer", "r", "Fifty", check=True)
+    project.cli("export", "r", "--format", "dataset", "--to", "cases.jsonl", check=True)
+    project.cli("eval", "support", "cases.jsonl", check=True)
+    [case] = [run for run in project.cli("list", "--json").json if run["id"] != "r"]
+    project.cli("files", "get", "--run", case["id"], check=True)
+    assert (project.folder / "workspace/out/report.txt").read_text() == "Fifty"

@@ -118,6 +118,10 @@ class AgentTable(FlowKeys):
             raise ValueError("give instructions or instructions_file, not both")
         return self
 
+    @property
+    def has_workspace(self) -> bool:
+        return "files" in self.builtins or "shell" in self.builtins
+
 
 class AgentSpec(Spec):
     agent: AgentTable

@@ -59,9 +59,6 @@ class RoutedCall(NamedTuple):
     retries: int | None = None
 
 
-ModelCall = RoutedCall
-
-
 class ModelHook:
     """The extension point around every model call. Override either method."""
 

@@ -25,7 +25,6 @@ class PythonAgent:
     spec: AgentSpec
     tools: Sequence[object]
     handoffs: Sequence[object] = ()
-    can_take_over = True  # False if it has a loop of its own, so that no conversation can be handed to it.
     model: Any
 
 

@@ -17,6 +17,7 @@ from hames.tools.contract import Tool, Transport
 
 Perform: TypeAlias = Callable[[Scope, JsonObject], Awaitable[Json]]
 
+OPEN_STEP = ":workspace"
 TEXT: JsonObject = {"type": "string"}
 
 

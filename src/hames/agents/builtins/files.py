@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from hames.agents.builtins.contract import TEXT, AgentTurn, Feature, builtin_tool
+from hames.agents.builtins.contract import OPEN_STEP, TEXT, AgentTurn, Feature, builtin_tool
 from hames.agents.workspace.shell import run_command
 from hames.agents.workspace.state import Draft, workspace_step
 from hames.agents.workspace.tree import checked_path
@@ -19,7 +19,6 @@ from hames.journal.values import Json, JsonObject, files_in
 from hames.kernel.scope import Scope
 from hames.tools.contract import Tool
 
-OPEN_STEP = ":workspace"
 MAX_EDITED_CHARS = 2**28  # Checked before an edit is made, since replacing many matches can fill the memory.
 MAX_MATCHES = 200
 MATCH_CHARS = 300

@@ -39,11 +39,6 @@ def _transfer_tool(turn: AgentTurn, ref: str) -> Tool:
         raise StepError(
             f"{turn.spec.name} hands off to an {unknown('agent', ref, turn.services.agents)}", code="not_found"
         )
-    if not getattr(turn.services.agent_objects.get(target.name), "can_take_over", True):
-        message = (
-            f"{target.name} has a loop of its own and cannot take over from {turn.spec.name}; list it in tools instead"
-        )
-        raise StepError(message, code="bad_definition")
     name = PREFIX + target.name
 
     async def confirm(attempt: Attempt) -> str:
