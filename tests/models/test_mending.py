@@ -82,6 +82,7 @@ async def test_calls_that_come_as_text_are_made(models, server, text):
         f"[TOOL_CALLS][{OSLO[:-3]}",
         f"Looking. [TOOL_CALLS][{OSLO[:-3]}",
         f"[TOOL_CALLS][{OSLO.replace('weather', 'launch')}]",
+        f"[{OSLO.replace('weather', 'launch')}]",
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather",
     ],
 )
@@ -108,6 +109,18 @@ async def test_prose_that_quotes_markup_is_an_answer(models, server, text):
     server.script(text)
     reply = await models.chat(tools=[WEATHER])
     assert (reply.text, reply.tool_calls) == (text, [])
+
+
+@pytest.mark.parametrize("summary", [f"[{OSLO}]", ""])
+async def test_a_goal_stays_reached_if_only_its_summary_is_unusable(server, summary):
+    @hames.tool(effect="read")
+    def weather(city: str) -> str:
+        return "Cold"
+
+    server.script(call("weather", city="Oslo"), lambda _: summary)
+    model = hames.Model("m", base_url=server.url)
+    result = await hames.Agent("a", model=model, tools=[weather], goal="{{ results.weather is defined }}").run("Oslo?")
+    assert (result.stop_reason, result.output["results"], len(server.requests)) == ("goal", {"weather": "Cold"}, 4)
 
 
 async def test_reasoning_that_the_template_opened_is_no_part_of_the_answer(models, server):

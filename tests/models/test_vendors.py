@@ -58,13 +58,14 @@ class Summary(BaseModel):
     states: dict[str, str]
 
 
-@pytest.mark.parametrize("name", examples())
+# One of those left out calls no model, and the other needs speech, which most of these vendors lack.
+@pytest.mark.parametrize("name", [name for name in examples() if name not in ("order_pipeline", "parts_desk")])
 async def test_every_example_runs(vendor, project, monkeypatch, name):
     find_example(name).copy_to(project.folder)
     with through(vendor, monkeypatch, stream=True) as refused:
         run = await RECORDERS[name][0](project)
     assert (run["status"], refused) == ("succeeded", [])
-    assert bool(vendor.requests) == bool(project.models or name == "web_support")
+    assert vendor.requests
 
 
 @pytest.mark.parametrize("stream", [False, True])

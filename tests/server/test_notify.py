@@ -10,7 +10,8 @@ from standardwebhooks import Webhook
 import hames
 from hames.runtime.engine import Engine
 from hames.store.maintenance.erasure import erase_run
-from support.server import hames_process
+from hames.testing import ScriptedModel
+from support.server import Served, hames_process
 from support.stores import eventually, lose_commit_replies
 
 SECRET = "whsec_c2lnbmluZy1rZXktZm9yLXRlc3Rz"
@@ -87,6 +88,25 @@ async def test_each_occasion_is_signed_and_has_a_link_and_no_data(shop, site, no
     }
     assert {each.json["data"]["error"]["code"] for each in site.at("/few")} == {"no_stock"}
     assert not [each for each in site.received if b"private" in each.body]
+
+
+async def test_an_agent_s_question_is_sent(shop, site, notify):
+    notify(bare="", data="include_data = true")
+    shop.write({"agents/asker.yaml": "agent: {name: asker, instructions: Ask., builtins: [ask_user]}"})
+    shop.reply = lambda _: ScriptedModel.call("ask_user", question="Which order?")
+    await shop.run("asker", message="Refund it")
+    await until_sent(shop)
+    [bare], [data] = site.at("/bare"), site.at("/data")
+    assert (bare.json["type"], b"Which" in bare.body, b"Which order?" in data.body) == ("run.question", False, True)
+
+
+async def test_without_a_public_url_a_link_leads_to_where_the_server_listens(shop, site):
+    site.routes["*"] = 204
+    shop.write({"hames.toml": f'[[notify]]\nurl = "{site.url}"\non = "succeeded"'})
+    async with Served(shop) as server:
+        await shop.run("greet", {"who": "Ann"}, id="one")
+        await until_sent(shop)
+    assert site.received[0].json["data"]["url"] == f"{server.url}/#/runs/one"
 
 
 async def test_data_on_request_and_slack(shop, site, notify):

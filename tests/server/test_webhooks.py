@@ -97,6 +97,18 @@ async def test_deliveries_that_are_not_meant_to_start_a_run_are_acknowledged(ser
     assert await stored(server) == 0
 
 
+async def test_a_redelivery_of_a_debounced_start_changes_nothing(server, admin):
+    debounced = workflow("calm", "scheme: standard").replace(
+        "name: calm", "name: calm\n          debounce: {period: 1h}"
+    )
+    server.project.write({"workflows/calm.yaml": debounced})
+    await server.engine.reload()
+    replies = [await deliver(server, "standard", b'{"order": %d}' % n, name="calm", id=str(n)) for n in (1, 2, 1)]
+    assert {reply.json()["id"] for reply in replies} == {"webhook:calm:1"}
+    server.project.clock.advance("2h")
+    assert (await admin.settle(replies[0].json()))["output"] == 2
+
+
 async def test_the_forms_that_senders_use(server, admin):
     form = await deliver(server, "github", urlencode({"payload": ORDER}).encode())
     marked = await deliver(server, "standard", "\ufeff".encode() + ORDER, id="long" * 100)

@@ -81,7 +81,7 @@ def _read_text_calls(completion: Completion, offered: Collection[str]) -> None:
     if calls and all(call.name in offered for call in calls):
         completion.text, completion.calls, completion.was_rewritten = "", calls, True
         completion.mended.append("the reply's text is a tool call")
-    elif _has_unquoted_markup(text) or any(call.name in offered for call in calls):
+    elif _has_unquoted_markup(text) or any(isinstance(call.arguments, dict) for call in calls):
         completion.unusable = CALL_AS_TEXT if offered else CALL_WITHOUT_TOOLS
 
 
