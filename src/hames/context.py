@@ -45,7 +45,7 @@ Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
 MAX_MAP_ITEMS = 100_000
 MAX_PROGRESS_BYTES = 2000
 # This blocks the run. The effect may have happened by then, and if the run failed nothing would undo it.
-_MISUSED_SAGA = "saga.do must be given the call itself, with no inner await: saga.do(ctx.tool(...), undo=lambda r: ...)"
+_MISUSED_SAGA = "saga.do needs a call that takes a step, with no inner await: saga.do(ctx.tool(...), undo=...)"
 _EFFECTS = get_args(Effect)
 
 
