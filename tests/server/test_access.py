@@ -18,6 +18,7 @@ async def dump(server, where=None):
     if where:
         of_runs = f"WHERE run IN (SELECT uid FROM runs WHERE {where})"
         queries = [f"runs WHERE {where}", f"threads WHERE {where}", f"events {of_runs}", f"inbox {of_runs}"]
+        queries.append("thread_uploads WHERE tenant = 'default'")
     else:
         queries = [name for (name,) in await read("SELECT name FROM sqlite_master WHERE type = 'table'")]
     return [await read(f"SELECT * FROM {query}") for query in queries]
@@ -32,7 +33,8 @@ async def requests(server):
     run = await alice.start("helper", message=f"refund {SECRET}", thread="talk", id="hers")
     assert run["status"] == "waiting", run["error"]
     names = {"id": run["id"], "wait_id": run["waits"][0]["id"], "file": file["file"], "model": "helper"}
-    names["eval_id"] = "0" * 32
+    names |= {"eval_id": "0" * 32, "thread": "talk", "path": "notes"}
+    assert (await alice.request("PUT", "/v1/threads/talk/files/notes", content=SECRET)).status_code == 200
     arguments = {"name": "helper", "arguments": {"message": "What did I say?", "thread": "talk"}}
     bodies = {
         "start_run": {"name": "helper", "message": "What did I say?", "thread": "talk"},
@@ -84,7 +86,7 @@ async def test_every_route_hides_what_is_someone_elses_and_leaves_it_alone(serve
     for request in requests:
         response = await client.request(**request)
         assert SECRET not in response.text, request
-        if re.search(r"/hers\b|/files/", request["url"]):
+        if re.search(r"/hers\b|^/v1/files/", request["url"]):
             assert (response.status_code, response.json()["code"]) == (404, "not_found"), request
         else:
             assert '"hers"' not in response.text and response.status_code < 500, request
