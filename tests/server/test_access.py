@@ -20,7 +20,8 @@ async def dump(server, where=None):
         queries = [f"runs WHERE {where}", f"threads WHERE {where}", f"events {of_runs}", f"inbox {of_runs}"]
         queries.append("thread_uploads WHERE tenant = 'default'")
     else:
-        queries = [name for (name,) in await read("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        # A virtual table has no root page, and keeps its data in plain tables.
+        queries = [name for (name,) in await read("SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage")]
     return [await read(f"SELECT * FROM {query}") for query in queries]
 
 
