@@ -188,3 +188,20 @@ async def test_a_resumed_script_that_ends_short_of_its_recorded_calls_blocks_its
     shop.project.objects[-1] = agent(1)
     [wait] = (await shop.project.approve(run))["waits"]
     assert wait["kind"] == "diverged" and "made more calls before" in wait["message"] and len(shop.calls) == 1
+
+
+async def test_a_script_that_fails_lists_the_effects_that_it_did(shop, script):
+    await script(
+        "await asyncio.gather(refund(amount=1), refund(amount='x'), find_order(order_id='A'), refund(amount=3))"
+    )
+    done = report(shop)["error"]["details"]["effects_done"]
+    assert done == [f'refund {{"amount": {n}}} gave {{"refunded": {n}}}' for n in (1, 3)]
+
+
+async def test_the_turn_after_a_cancelled_script_is_told_of_its_effects(shop):
+    shop.define(
+        call("run_code", code="await refund(amount=4)\nawait refund(amount=500)"), "Done.", keys='builtins = ["code"]'
+    )
+    await shop.project.cancel(await shop.say(thread="t"))
+    await shop.say(thread="t")
+    assert report(shop)["error"]["details"] == {"effects_done": ['refund {"amount": 4}']}

@@ -127,3 +127,46 @@ async def test_a_hook_that_a_deploy_adds_leaves_recorded_calls_alone(shop):
     await shop.project.restart()
     shop.project.objects.append(hames.before_model(lambda call: [*call.messages, {"role": "user", "content": "PS"}]))
     assert (await shop.project.approve(run))["output"] == "Done." and shop.text().endswith("PS")
+
+
+async def test_messages_that_are_edited_in_place_are_sent(shop):
+    @hames.before_model
+    def redact(call):
+        call.messages[-1]["content"] = "[card]"
+
+    shop.project.objects.append(redact)
+    shop.define("Done.")
+    await shop.say(CARD)
+    assert shop.text().endswith("[card]")
+
+
+@pytest.mark.parametrize("in_script", [False, True])
+async def test_a_question_passes_the_hooks(shop, in_script):
+    shop.project.objects.append(mask_cards)
+    script = call("run_code", code=f"await ask_user(question='Is it ' + '{CARD[:4]}' + '{CARD[4:]}?')")
+    shop.define(
+        script if in_script else call("ask_user", question=f"Is it {CARD}?"),
+        "Done.",
+        keys='builtins = ["ask_user", "code"]',
+    )
+    run = await shop.say()
+    assert run["waits"][0]["message"] == "Is it [card]?" and CARD not in await journal_of(shop, run)
+    await (await shop.project.runs()).answer(run["id"], None, "Yes")
+    assert (await shop.project.settle(run))["output"] == "Done."
+
+
+async def test_an_agents_hooks_cover_those_that_it_calls_or_hands_off_to(shop):
+    speakers = []
+
+    @hames.before_model("support")
+    def watch(call):
+        speakers.append(call.agent)
+
+    shop.project.objects += [mask_cards, watch]
+    shop.project.write({f"agents/{name}.toml": f'[agent]\nname = "{name}"' for name in ("clerk", "billing")})
+    replies = call("clerk", message="Go"), CARD, call("transfer_to_billing"), CARD, CARD, CARD
+    shop.define(*replies, tools=["clerk"], keys='handoffs = ["billing"]')
+    run = await shop.say(thread="t")
+    assert run["output"] == "[card]" and CARD not in await journal_of(shop, run)
+    assert (await shop.say(thread="t"))["output"] == "[card]" and speakers == ["support"] * 2 + ["billing"] * 2
+    assert (await shop.project.run("clerk", message="Go"))["output"] == CARD

@@ -234,3 +234,15 @@ async def test_a_fork_has_the_threads_files_even_if_only_a_sub_agent_uses_them(s
     await (await shop.project.runs()).workspaces.write("t", "a", b"uploaded")
     fork = await shop.fork(await shop.say(thread="t"), "turn#1")
     assert shop.offered() == ["scribe"] and shop.results() == ["uploaded"] and await shop.replays(fork)
+
+
+async def test_different_files_of_one_name_are_all_kept(shop):
+    old, new, third = (hames.File(data, "report.csv") for data in (b"old", b"new", b"third"))
+    shop.define("Done.", keys=KEYS)
+    run = await shop.project.run("support", {"old": old, "later": [new, third], "key": hames.File(b"k", "key")})
+    assert await shop.files(run) == {
+        "old/report.csv": b"old",
+        "later/1/report.csv": b"new",
+        "later/2/report.csv": b"third",
+        "key": b"k",
+    }

@@ -2,20 +2,37 @@
 
 The "before" hooks are a step of their own, `NAME:before`, so the call's step records what the model was really sent.
 The "after" hooks run inside the call's step, so the journal never holds a text that they have not passed.
+
+A guard must not end where its agent hands work on. So the first agent's hooks go on after a handoff, and an agent's
+"after" hooks also read the replies of the agents that it calls, which reach the same stream.
 """
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from hames.errors import ModelError
+from hames.journal import paths
+from hames.journal.state import RunState
 from hames.journal.values import Json, JsonObject, encode, to_json
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.models.messages import Message, Reply, ToolDefinition, user_message
+from hames.models.question import Review
 from hames.services import Services
-from hames.tools.hooks import ModelCall
+from hames.tools.hooks import Hook, ModelCall
 
 ROLES = ("system", "user", "assistant", "tool")
+# The arguments that are said to the user, and so count as a reply's text.
+SPOKEN = {"ask_user": "question"}
+
+_agents_at: "weakref.WeakKeyDictionary[RunState, dict[str, set[str]]]" = weakref.WeakKeyDictionary()
+
+
+def guard_scope(scope: Scope, *agents: str) -> None:
+    """Put the model calls inside an agent's scope under the hooks of these agents."""
+    _agents_at.setdefault(scope.run.state, {})[scope.path] = set(agents)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,17 +54,7 @@ class HookedModel:
         temperature: float | None = None,
         max_tokens: int | None = None,
     ) -> Reply:
-        sent, after = await self._before(scope, name, messages), self.services.tools.hooks("after_model", self.agent)
-
-        async def review(attempt: Attempt, text: str) -> str:
-            for hook in after:
-                changed = await attempt.call(hook.function, self._describe(attempt, sent), text)
-                if not isinstance(changed, str | None):
-                    message = f"an after_model hook must return text or None, not {type(changed).__name__}"
-                    raise ModelError(message, code="bad_hook")
-                text = text if changed is None else changed
-            return text
-
+        sent, after = await self._before(scope, name, messages), self._hooks("after_model", scope)
         return await self.services.models.chat(
             scope,
             name,
@@ -58,25 +65,49 @@ class HookedModel:
             temperature=temperature,
             max_tokens=max_tokens,
             detail=detail,
-            review=review if after else None,
+            review=Review(partial(self._after, after, sent), SPOKEN) if after else None,
         )
+
+    async def review(self, scope: Scope, text: str) -> str:
+        """Pass a text that a script says to the user through the "after" hooks, in a step of its own."""
+        hooks = self._hooks("after_model", scope)
+        if not (scope.was_reached(":review") or (hooks and not scope.was_reached(""))):
+            return text
+        step = Step("hook", {"agent": self.agent}, lambda attempt: self._after(hooks, [], attempt, text))
+        return str(await scope.step(":review", step))
+
+    def _hooks(self, when: str, scope: Scope) -> list[Hook]:
+        agents_at = _agents_at.get(scope.run.state, {})
+        around = [agents_at[path] for path in ("", *paths.ancestors(scope.path)) if path in agents_at]
+        agents = {self.agent}.union(*(around if when == "after_model" else around[-1:]))
+        return self.services.tools.hooks(when, *agents)
+
+    async def _after(self, hooks: Sequence[Hook], sent: Sequence[Message], attempt: Attempt, text: str) -> str:
+        for hook in hooks:
+            changed = await attempt.call(hook.function, self._describe(attempt, sent), text)
+            if not isinstance(changed, str | None):
+                message = f"an after_model hook must return text or None, not {type(changed).__name__}"
+                raise ModelError(message, code="bad_hook")
+            text = text if changed is None else changed
+        return text
 
     async def _before(self, scope: Scope, name: str, messages: Sequence[Message]) -> Sequence[Message]:
         """A call that was already made keeps its recorded steps, even if a deploy has since changed the hooks."""
-        hooks, step = self.services.tools.hooks("before_model", self.agent), f"{name}:before"
+        hooks, step = self._hooks("before_model", scope), f"{name}:before"
         if not (scope.was_reached(step) or (hooks and not scope.was_reached(name))):
             return messages
 
         async def run_hooks(attempt: Attempt) -> Json:
             current = list(messages)
             for hook in hooks:
+                call = self._describe(attempt, current)
                 try:
-                    changed = await attempt.call(hook.function, self._describe(attempt, current))
+                    changed = await attempt.call(hook.function, call)
                 except ModelError as error:
                     if not error.retryable:
                         raise
                     changed = [*current, user_message(f"[{error.message}]")]
-                current = current if changed is None else _checked(changed)
+                current = _checked(call.messages if changed is None else changed)  # It may have edited them in place.
             return _as_edits(messages, current)
 
         edits = await scope.step(step, Step("hook", {"agent": self.agent}, run_hooks, error_class=ModelError))

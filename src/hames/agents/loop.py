@@ -18,7 +18,7 @@ from hames.agents.context.conversation import Conversation
 from hames.agents.context.keeper import ContextKeeper
 from hames.agents.context.memory import describe_failure
 from hames.agents.context.window import Window
-from hames.agents.hooks import HookedModel
+from hames.agents.hooks import HookedModel, guard_scope
 from hames.agents.toolbox import Toolbox
 from hames.definitions.agents import REDIRECT_SIGNAL, AgentSpec, Reminder, Stage, StageWait
 from hames.definitions.schema.checks import check_params
@@ -89,10 +89,9 @@ class _Agent:
         if spec is not self._first:
             if agent := self._services.agent_objects.get(spec.name):
                 self._services = self._services.including(agent)
-            with suppress(
-                UsageError
-            ):  # The params were checked for the first agent, and only gain this one's defaults.
+            with suppress(UsageError):  # The params were checked for the first agent, and only gain defaults.
                 self._params = check_params(spec.params, self._params)
+        guard_scope(self._scope, self._first.name, spec.name)
         self._context = ContextKeeper(self._services, self._scope, spec, self._conversation)
 
     async def _equip(self) -> None:

@@ -36,8 +36,9 @@ class Toolbox:
         built_in = [*features.tools, *features.direct_tools]
         self._has_code = "code" in spec.agent.builtins
         if self._has_code:
-            callable_names = [*self.tools, *(tool.name for tool in features.tools)]
-            built_in.append(code_tool(spec.agent.code, callable_names, self.call, self._keep_results))
+            effects = {name: tool.effect for name, tool in self.tools.items()}
+            effects |= {tool.name: tool.effect for tool in features.tools if tool.name not in self.refs}
+            built_in.append(code_tool(spec.agent.code, effects, self.call, self._keep_results))
         self.built_in = {tool.name: tool for tool in built_in if tool.name not in self.refs}
         self._services = services
         self._gate = services.tools

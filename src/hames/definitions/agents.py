@@ -20,6 +20,10 @@ TEMPLATE_NAMES = ("params", "results", "run")
 REDIRECT_SIGNAL = "message"
 
 Builtin: TypeAlias = Literal["ask_user", "todos", "files", "shell", "code"]
+BUILTIN_TOOLS = (
+    *("ask_user", "write_todos", "load_skill", "run_code", "search_knowledge", "remember", "forget"),
+    *("write_file", "read_file", "edit_file", "list_files", "search_files", "shell"),
+)
 
 
 class ContextSpec(Spec):

@@ -362,18 +362,31 @@ class ChatCall:
         raise _Vetoed(objection) if objection else _invalid_output_error(shown)
 
     async def _review(self, completion: Completion, reading: Reading | None) -> Reading | None:
-        """Put the reviewed text into `completion`. A reply that only calls tools has no text to review."""
+        """Put the reviewed texts into `completion`. A reply that only calls tools has no text of its own."""
         review = self._question.review
-        if review is None or (completion.calls and not completion.text):
+        if review is None:
             return reading
-        text = await review(self._attempt, completion.text)
+        has_text = completion.text or not completion.calls
+        text = await review.check(self._attempt, completion.text) if has_text else ""
         is_changed, completion.text = text != completion.text, text
+        is_changed |= await self._review_calls(review, completion)
         # A provider's private data may repeat the text. It is needed only to continue after tool calls.
         completion.private = completion.private if completion.calls and not is_changed else None
         if is_changed and not completion.calls and (reading := self._question.read_answer(text)) and reading.problems:
             message = f"a hook's reply does not fit the output schema: {'; '.join(reading.problems)}"
             raise ModelError(message, code="invalid_output")
         return reading
+
+    async def _review_calls(self, review: Review, completion: Completion) -> bool:
+        """Review what the reply's calls say to the user, and return whether any of it was changed."""
+        question, calls, is_changed = self._question, list(completion.calls), False
+        for index, call in enumerate(settle_calls(completion, question.tools, question.messages, self._run.host.token)):
+            argument = review.spoken.get(call["name"], "")
+            said = call["args"].get(argument) if argument else None
+            if isinstance(said, str) and (text := await review.check(self._attempt, said)) != said:
+                calls[index], is_changed = replace(calls[index], arguments=call["args"] | {argument: text}), True
+        completion.calls = calls
+        return is_changed
 
     def _require_room(self, endpoint: ModelEndpoint) -> None:
         """Refuse a prompt that is too long, because some servers would silently drop its start."""

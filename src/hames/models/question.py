@@ -5,7 +5,6 @@ Without native tool calls, the model replies with a JSON "choice": {"tool": ...,
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from hames.definitions.models import ModelSpec
 from hames.journal.secrets import shorten
@@ -21,8 +20,12 @@ EMBEDDED_MAX_TOKENS = 1024  # Small models may never stop by themselves.
 MAX_ECHOED_CHARS = 8000
 REMINDER = 'Reply with JSON alone: {"tool": NAME, "args": {...}} to call a tool, or {"answer": ...} to answer.'
 
-# It gets a reply's text and returns the text to use. A retryable `ModelError` from it goes back to the model.
-Review: TypeAlias = Callable[[Attempt, str], Awaitable[str]]
+
+@dataclass(frozen=True, slots=True)
+class Review:
+    # It gets a text and returns the text to use. A retryable `ModelError` from it goes back to the model.
+    check: Callable[[Attempt, str], Awaitable[str]]
+    spoken: Mapping[str, str]  # For some tools, the argument that is reviewed as a reply's text is.
 
 
 @dataclass(slots=True)

@@ -15,11 +15,13 @@ import copy
 import hashlib
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import NoReturn, Self
 
+from hames.definitions.agents import BUILTIN_TOOLS
 from hames.definitions.base import Registry, label_of
 from hames.definitions.loading.project import Project
 from hames.definitions.schema.checks import Violation, explain, violations
@@ -137,6 +139,21 @@ class Gate:
         undeclared = [tool for tool in self.tools if tool.kind == "python" and tool.policy.effect is None]
         return [f"tool {tool.name}: {UNDECLARED_EFFECT}" for tool in undeclared]
 
+    def idle_hooks(self, agents: Collection[str]) -> list[str]:
+        """Warn of each name or glob of a hook that matches nothing, since a misspelt guard would silently be off."""
+        tools = [*self.names(), *self.built_in, *BUILTIN_TOOLS, *(f"transfer_to_{agent}" for agent in agents)]
+        warnings = []
+        for hook in self._hooks:
+            kind, known = ("agent", list(agents)) if hook.when.endswith("_model") else ("tool", tools)
+            for pattern in hook.tools:
+                is_unknowable = pattern == "*" or pattern.partition(".")[0] in self.absent
+                if not (is_unknowable or any(fnmatchcase(name, pattern) for name in known)):
+                    name = getattr(hook.function, "__name__", "a hook")
+                    warnings.append(
+                        f"hook {name}: no {kind} of the project matches {pattern!r}{suggest(pattern, known)}"
+                    )
+        return warnings
+
     def problems(self) -> list[Problem]:
         """Find mistakes in the options of Python tools. Tools in files are checked with their project."""
         return [
@@ -153,8 +170,9 @@ class Gate:
             args = {name: value for name, value in args.items() if name not in tool.policy.bind}
         return violations(_offered_schema(tool), args)
 
-    def hooks(self, when: str, tool: str) -> list[Hook]:
-        return [hook for hook in self._hooks if hook.applies(when, tool)]
+    def hooks(self, when: str, *names: str) -> list[Hook]:
+        """The hooks that apply to any of these tools or agents."""
+        return [hook for hook in self._hooks if any(hook.applies(when, name) for name in names)]
 
     async def call(
         self,

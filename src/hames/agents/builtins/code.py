@@ -12,7 +12,7 @@ import builtins
 import keyword
 import re
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -20,6 +20,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from hames.agents.builtins.contract import TEXT, builtin_tool
 from hames.definitions.agents import CodeSpec
+from hames.definitions.base import Effect
+from hames.definitions.templates.engine import as_text
 from hames.definitions.wording import suggest
 from hames.errors import StepError, ToolError
 from hames.extras import needs_extra
@@ -46,6 +48,7 @@ DESCRIPTION = (
 MAX_PARALLEL = 32
 MAX_PRINTED_CHARS = 100_000
 MAX_ERROR_CHARS = 3000
+EFFECT_CHARS = 200
 MAX_NAMED = 30  # With more tools than this, the description does not list them.
 
 
@@ -53,7 +56,9 @@ class _Stopped(Exception):
     """The script is over, and cannot catch this. The message is for the model."""
 
 
-def code_tool(limits: CodeSpec, tools: Sequence[str], call: CallTool, keep: Callable[[JsonObject], None]) -> Tool:
+def code_tool(
+    limits: CodeSpec, tools: Mapping[str, Effect], call: CallTool, keep: Callable[[JsonObject], None]
+) -> Tool:
     """`keep` is given the latest output of each tool that a script called."""
     with needs_extra("code", "An agent's `code`"):
         import pydantic_monty  # noqa: F401
@@ -62,7 +67,7 @@ def code_tool(limits: CodeSpec, tools: Sequence[str], call: CallTool, keep: Call
     functions = {_function_name(tool): tool for tool in sorted(tools, key=str.isidentifier)}
 
     async def perform(scope: Scope, args: JsonObject) -> Json:
-        script = _Script(args["code"], limits, functions, call)
+        script = _Script(args["code"], limits, functions, tools, call)
         ending: JsonObject = (await scope.child("", script.run, type="code")).value
         keep(ending["outputs"])
         if "error" in ending:
@@ -81,6 +86,7 @@ class _Script:
     code: str
     limits: CodeSpec
     functions: Mapping[str, str]  # The tool behind each function.
+    effects: Mapping[str, Effect]
     call: CallTool
     _printed: list[str] = field(default_factory=list)
     _printed_chars: int = 0
@@ -88,6 +94,7 @@ class _Script:
     _pending: dict[int, tuple[str, str, JsonObject]] = field(default_factory=dict)  # The step, tool and arguments.
     _outputs: JsonObject = field(default_factory=dict)
     _remarks: list[str] = field(default_factory=list)
+    _done: list[str] = field(default_factory=list)  # The effects that have happened, in words.
 
     async def run(self, scope: Scope) -> JsonObject:
         """Returns {report, outputs}, and an `error` if the script failed. The calls that it made count either way."""
@@ -109,6 +116,7 @@ class _Script:
         report |= {"approvals": self._remarks} if self._remarks else {}
         if "error" in ending:
             report["calls_made"] = made
+            report |= {"effects_done": self._done} if self._done else {}  # Unless told, the model would repeat them.
         elif self._pending:
             report["warning"] = f"{len(self._pending)} calls were not made, because the script did not await them"
         return ending
@@ -184,7 +192,10 @@ class _Script:
         ended = await scope.gather([partial(make, *call) for call in calls.values()], concurrency=MAX_PARALLEL)
         untrusted.add_mark(scope, untrusted.as_read(untrusted.mark_of(scope.run.state)))
         results: dict[int, monty.ExternalSettledResult] = {}
-        for (id, (_, tool, _)), result in zip(calls.items(), ended, strict=True):
+        for (id, (_, tool, args)), result in zip(calls.items(), ended, strict=True):
+            if self.effects[tool] != "read" and (not isinstance(result, StepError) or result.happened):
+                gave = "no usable result" if isinstance(result, StepError) else as_text(result.output)
+                self._done.append(f"{tool} {shorten(as_text(args), EFFECT_CHARS)} gave {shorten(gave, EFFECT_CHARS)}")
             if isinstance(result, StepError):
                 effect = " It may have taken effect." if result.happened else ""
                 results[id] = {

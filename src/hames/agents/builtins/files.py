@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import itertools
 import posixpath
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,12 +40,22 @@ async def _open_workspace(turn: AgentTurn) -> None:
     is_after_handoff = not scope.path.endswith(OPEN_STEP)
 
     async def add_params(draft: Draft) -> None:
-        for file in () if is_after_handoff else files_in(turn.params):
-            await draft.write(
-                checked_path(posixpath.basename(str(file["name"]))), (await scope.run.read_file(file)).data
-            )
+        for path, file in () if is_after_handoff else _paths_of_files(turn.params):
+            await draft.write(checked_path(path), (await scope.run.read_file(file)).data)
 
     await workspace_step(scope, "workspace", {}, turn.spec.agent.workspace, add_params)
+
+
+def _paths_of_files(params: JsonObject) -> Iterator[tuple[str, JsonObject]]:
+    """A file goes under its name. Different files of one name go into the folders `PARAM` or `PARAM/N`."""
+    digests = defaultdict(set)
+    for file in files_in(params):
+        digests[posixpath.basename(str(file["name"]))].add(file["file"])
+    for param, value in params.items():
+        files = list(files_in(value))
+        for number, file in enumerate(files, 1):
+            name, folder = posixpath.basename(str(file["name"])), param if len(files) == 1 else f"{param}/{number}"
+            yield name if len(digests[name]) == 1 else f"{folder}/{name}", file
 
 
 @dataclass(frozen=True, slots=True)

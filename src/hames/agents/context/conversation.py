@@ -29,6 +29,7 @@ TURNS_PER_READ = 20
 LAST_TURN = 2**62
 IMPORTED_QUOTE_TOKENS = 200
 LATE_RESULT_TOKENS = 300
+LATE_ARGUMENTS_TOKENS = 60
 MADE = as_text({"took_effect": True, "message": "The call succeeded. The turn was stopped before its result was read."})
 NOT_MADE = describe_failure(StepError("The turn was stopped, and the call did not take effect.", code="not_made"))
 _ENDINGS = (Kind.STEP_DONE, Kind.STEP_FAILED, Kind.WITHDRAWN)
@@ -215,9 +216,15 @@ async def _late_results(
     for number, call in block.calls.items():
         path = f"{turn}/tool#{number}"
         ending = endings.get(f"{path}:after") or endings.get(path)
-        if number in block.results or ending is None or ending.kind == Kind.INTENT:
+        if number in block.results:
             continue
-        if ending.kind == Kind.WITHDRAWN:
+        if ending is None or ending.kind == Kind.INTENT:
+            if done := await _effects_inside(run, gate, events, path):
+                stopped = StepError(
+                    "The turn was stopped first, after these.", code="interrupted", details={"effects_done": done}
+                )
+                results[number] = describe_failure(stopped)
+        elif ending.kind == Kind.WITHDRAWN:
             results[number] = NOT_MADE
         elif ending.kind == Kind.STEP_FAILED:
             results[number] = describe_failure(error_from_json(run.secrets.unmask(ending.data)["error"]))
@@ -226,6 +233,26 @@ async def _late_results(
         else:
             results[number] = clip(as_text(await filed.output_of(ending)), LATE_RESULT_TOKENS)
     return results
+
+
+async def _effects_inside(run: RunView, gate: Gate, events: list[Event], path: str) -> list[str]:
+    """The effects that a script, sub-agent or workflow had done when it was stopped. Outputs may need hooks to run."""
+    inside = [event for event in events if paths.is_inside(event.path, path)]
+    intents, done = {event.path: event for event in inside if event.kind == Kind.INTENT}, []
+    for ending in inside:
+        happened = ending.kind == Kind.STEP_DONE or (
+            ending.kind == Kind.STEP_FAILED and ending.data["error"].get("happened")
+        )
+        if happened and (intent := intents.get(ending.path)):
+            stored = await run.store.blobs.restore(run.record.tenant, blobs.only(intent.data, "request"))
+            request = run.secrets.unmask(stored)["request"]
+            if tool := request.get("tool"):
+                bound = gate.find(tool).policy.bind if gate.has(tool) else {}  # A model never sees those.
+                args = {name: value for name, value in request["args"].items() if name not in bound}
+                done.append(f"{tool} {clip(as_text(args), LATE_ARGUMENTS_TOKENS)}")
+            else:
+                done.append(ending.path.removeprefix(f"{path}/"))
+    return done
 
 
 def _is_memory_step(event: Event) -> bool:

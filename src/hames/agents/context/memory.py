@@ -43,6 +43,15 @@ class Block:
         results = [tool_message(call, self.results.get(number, INTERRUPTED)) for number, call in self.calls.items()]
         return [*([user_message(self.recalled)] if self.recalled else []), self.message, *results]
 
+    def questions(self) -> list[tuple[str, str]]:
+        """The role and text of each question that this block asked the user, and of each answer that has come."""
+        said = []
+        for number, call in self.calls.items():
+            if call.name == "ask_user" and isinstance(question := call.args.get("question"), str):
+                answer = self.whole.get(number) or self.results.get(number, INTERRUPTED)
+                said += [("assistant", question), *([] if answer.startswith('{"error"') else [("user", answer)])]
+        return said
+
     def text(self) -> str:
         """Return the block as plain text, for summaries and search."""
         role = "User" if self.by_user else "Assistant" if self.message["role"] == "assistant" else "Note"

@@ -53,7 +53,7 @@ async def get(
                 out, path, await (runs.workspaces.read(thread, path) if thread else runs.download(files[path])), force
             )
     saved = [str(out / path) for path in paths or files]
-    call.terminal.result(saved, f"Saved {counted(len(saved), 'file')} in {out}.")
+    call.terminal.result(saved, f"Saved {counted(len(saved), 'file')} to the folder {out.absolute()}.")
 
 
 @app.command()
