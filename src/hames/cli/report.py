@@ -14,6 +14,7 @@ from hames.journal.values import Json, JsonObject
 from hames.runs.interface import Runs
 
 MAX_WAITS_SHOWN = 10
+MAX_REQUESTS_CHARS = 1000  # Of longer requests that have diverged, only the difference is shown.
 _UNLISTED_WAIT_FIELDS = ("id", "kind", "path", "since", "signal", "child", "is_stuck", "message", "traceback")
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3[^/]*/")
@@ -74,6 +75,11 @@ def describe_wait(wait: JsonObject) -> Iterator[str]:
     if frame := own_frame(wait.get("traceback", "")):
         yield f"  at {frame}"
     unlisted = (*_UNLISTED_WAIT_FIELDS, *(("schema", "untrusted") if wait["kind"] == "approval" else ()))
+    if wait["kind"] == "diverged" and len(as_json([wait.get("recorded"), wait.get("current")])) > MAX_REQUESTS_CHARS:
+        from hames.evals.replay import describe_difference  # It is imported late, since it needs the kernel.
+
+        unlisted += ("recorded", "current")
+        yield from (f"  {line}" for line in describe_difference(wait["recorded"], wait["current"]))
     for name, value in wait.items():
         if name not in unlisted and value not in (None, {}):
             text = as_json(value)

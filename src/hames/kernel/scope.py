@@ -379,6 +379,9 @@ class Scope:
             recorder.record(Kind.WITHDRAWN, asked.path, Withdrawn(reason="it used a result that has been undone"))
         elif not (self._interceptor and recorded["type"] == type and self._interceptor.excuses(asked)):
             message = f"the code reaches {paths.shown(asked.path)} with another request than the recorded one"
+            before = recorded["request"] or {}
+            changed = [name for name in {**before, **request} if before.get(name) != request.get(name)]
+            message += f": its {' and '.join(changed)} changed" if changed and recorded["type"] == type else ""
             self._active.diverge(
                 asked.path, message, recorded=secrets.redact(recorded), current=secrets.redact(current)
             )

@@ -5,6 +5,7 @@ import contextvars
 import functools
 import inspect
 import itertools
+import threading
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -15,7 +16,7 @@ from typing import Any, TypeAlias, TypeVar, Unpack, cast
 from hames.definitions.base import Effect
 from hames.errors import HamesError, OutcomeUnknown, StepError
 from hames.journal.events import Kind, as_step_error, error_to_json
-from hames.journal.payloads import Ending, StepEnded, Withdrawn
+from hames.journal.payloads import Ending, Note, StepEnded, Withdrawn
 from hames.journal.secrets import shorten
 from hames.journal.values import NO_USAGE, Json, JsonObject, Usage, is_plain_scalar, require_shallow, to_json
 from hames.kernel.branches import Branch
@@ -111,6 +112,19 @@ class Attempt:
         if self._place.branch.in_step:  # A thread that outlived its step has nothing more to say.
             self._live = self._live or LiveChannel(self._place.run, self.path)
             self._live.emit(kind, fields)
+
+    def note(self, note: Note) -> None:
+        """Add a note at the step's path, ahead of its outcome. It may be called from the step's thread."""
+        run = self._place.run
+
+        def record() -> None:
+            if not run.halted:
+                run.recorder.record(Kind.NOTE, self.path, note)
+
+        if threading.get_ident() == run.host.thread_id:
+            record()
+        else:
+            run.host.loop.call_soon_threadsafe(record)
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a user's function, sync or async, without blocking the event loop."""
