@@ -260,7 +260,9 @@ class Runtime(Session):
 async def _open(new_engine: Callable[[], Engine], *, takes_all: bool) -> AsyncIterator[Engine]:
     async with new_engine() as engine:
         try:
-            await engine.catalog()
+            services = (await engine.catalog()).services
+            for warning in services.tools.idle_hooks(services.agents):
+                log.warning("%s", warning)
         except UsageError as error:
             if error.code != "mcp_unreachable":
                 raise

@@ -146,7 +146,7 @@ class Catalog:
         agents = [*services.agents, *_labels(project.agents)]
         workflows = [*self.objects.workflows, *_labels(project.workflows)]
         problems, warnings = check_project(project, Known(tools, agents, workflows, services.models.names()))
-        tool_warnings = [Problem("", "", message) for message in gate.warnings()]
+        tool_warnings = [Problem("", "", message) for message in (*gate.warnings(), *gate.idle_hooks(services.agents))]
         return [*problems, *gate.problems(), *self._name_clashes()], [*warnings, *tool_warnings]
 
     def _names(self) -> list[str]:
