@@ -3,6 +3,7 @@ import json
 import pytest
 
 import hames
+from hames.cli.report import describe_wait
 from hames.testing import ScriptedModel
 from support.chat_server import ChatServer
 
@@ -170,3 +171,30 @@ async def test_an_agents_hooks_cover_those_that_it_calls_or_hands_off_to(shop):
     assert run["output"] == "[card]" and CARD not in await journal_of(shop, run)
     assert (await shop.say(thread="t"))["output"] == "[card]" and speakers == ["support"] * 2 + ["billing"] * 2
     assert (await shop.project.run("clerk", message="Go"))["output"] == CARD
+
+
+async def test_a_hook_that_matches_nothing_is_warned_of(shop, caplog):
+    idle = (
+        hames.after_model("suport")(lambda call, text: None),
+        hames.before_tool("refnd", "write_*")(lambda call: None),
+    )
+    shop.project.objects += [*idle, mask_cards]
+    shop.define()
+    warnings = [warning.message for warning in (await (await shop.project.engine()).catalog()).warnings]
+    assert len(warnings) == 2 and "'suport'" in warnings[0] and "'refund'" in warnings[1]
+    async with hames.Runtime(shop.project.folder, include=shop.project.objects):
+        assert caplog.messages == warnings
+
+
+async def test_a_changed_python_agent_says_what_has_changed(shop):
+    def clerk(instructions):
+        model = ScriptedModel(call("refund", amount=500))
+        return hames.Agent("clerk", model=model, tools=["refund"], instructions=instructions + " word" * 300)
+
+    shop.project.objects.append(clerk("Be brief"))
+    run = await shop.project.run("clerk", message="Go")
+    await shop.project.restart()
+    shop.project.objects[-1] = clerk("Be kind")
+    [wait] = [wait for wait in (await shop.project.approve(run))["waits"] if wait["kind"] == "diverged"]
+    lines = list(describe_wait(wait))
+    assert wait["message"].endswith("its messages changed") and "[-brief-]{+kind+}" in lines[1] and len(lines) == 2

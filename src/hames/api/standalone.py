@@ -15,6 +15,7 @@ from hames.errors import RunError
 from hames.journal.values import JsonObject, Usage
 from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
+from hames.kernel.steps import current_attempt
 from hames.models.router import GivenModel
 from hames.runs.following import follow_until
 from hames.runs.service import RunService
@@ -23,6 +24,7 @@ from hames.runtime.engine import Engine
 from hames.services import Services
 from hames.store.maintenance.erasure import erase_run
 from hames.store.records import RunRecord
+from hames.tools import untrusted
 
 Body: TypeAlias = Callable[[Services, Scope], Awaitable[Finish]]
 
@@ -55,12 +57,15 @@ class Standalone:
     @contextlib.asynccontextmanager
     async def _started(self, body: Body, *, streams: bool) -> AsyncIterator[tuple[RunService, str, list[Finish]]]:
         runs, finishes = RunService(await self._engines.get(), streams=streams), list[Finish]()
+        outer_step = current_attempt.get()
 
         async def program(services: Services, scope: Scope, _: JsonObject) -> Finish:
             try:
                 finishes.append(await body(services, scope))
             except Exception as error:
                 finishes.append(Finish(error=error))
+            finally:
+                untrusted.mark_step(outer_step, untrusted.mark_of(scope.run.state))
             return finishes[-1]
 
         record = await runs.start(Runnable("call", "python", program))

@@ -16,6 +16,7 @@ from hames.journal.events import Event, Kind
 from hames.journal.state import RunState
 from hames.journal.values import Json, JsonObject, encode
 from hames.kernel.scope import Scope
+from hames.kernel.steps import Attempt
 from hames.tools.contract import Tool
 
 MARK = "untrusted"
@@ -47,6 +48,12 @@ def add_mark(scope: Scope, mark: JsonObject | None) -> None:
     is_known = any(note.path == scope.path and note.data["data"]["was_read"] for note in notes)
     if not (is_known if mark["was_read"] else notes):
         scope.note({"type": MARK, "data": mark})
+
+
+def mark_step(attempt: Attempt | None, mark: JsonObject | None) -> None:
+    """Mark the run of a step whose own code has reached untrusted output, past the gate. Any thread may call this."""
+    if attempt and mark and (mark["was_read"] or MARK not in attempt.run.state.notes):
+        attempt.note({"type": MARK, "data": mark})
 
 
 def as_read(mark: JsonObject | None) -> JsonObject | None:
