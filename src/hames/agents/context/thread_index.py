@@ -65,8 +65,7 @@ class ThreadIndex:
     async def messages(self) -> list[JsonObject]:
         memory, said = (await Conversation.of_thread(self._filed)).memory, list[JsonObject]()
         for block in (*await self._filed.read(0, memory.first_held), *memory.blocks):
-            if message := message_of(block, len(said), self._secrets):
-                said.append(message)
+            said += messages_of(block, len(said), self._secrets)
         return said
 
     async def search(self, text: str, limit: int) -> list[JsonObject]:
@@ -91,8 +90,8 @@ class ThreadIndex:
         def compare(said: int) -> tuple[list[PassageRow], int]:
             rows = []
             for number, block in enumerate(blocks, start):
-                message = message_of(block, said, self._secrets)
-                said += bool(message)
+                messages = messages_of(block, said, self._secrets)
+                said, message = said + len(messages), messages[-1] if messages else None
                 passage = passage_of(block, self._secrets, {"said": said, "message": message})
                 if digests.get(number) != passage.digest:
                     rows.append(passage.to_row(number))
@@ -106,13 +105,15 @@ def passage_of(block: Block, secrets: Secrets, fields: JsonObject | None = None)
     return Passage(secrets.redact(block.text()), fields or {}, secrets.redact(block.name), at)
 
 
-def message_of(block: Block, index: int, secrets: Secrets) -> JsonObject | None:
-    """What a user or an agent said in this block, if anything. Secrets stay masked, as in a run's output."""
-    content = secrets.redact(block.whole.get("0") or block.message["content"])
-    if not (content and (block.by_user or block.message["role"] == "assistant")):
-        return None
+def messages_of(block: Block, index: int, secrets: Secrets) -> list[JsonObject]:
+    """What a user or an agent said in this block, questions included. Secrets stay masked, as in a run's output."""
+    content, role = block.whole.get("0") or block.message["content"], block.message["role"]
+    said = [(role, content)] if content and (block.by_user or role == "assistant") else []
     known = {key: value for key, value in (("name", secrets.redact(block.name)), ("at", block.at)) if value}
-    return {"index": index, "role": block.message["role"], "content": content} | known
+    return [
+        {"index": number, "role": role, "content": secrets.redact(text)} | known
+        for number, (role, text) in enumerate([*said, *block.questions()], index)
+    ]
 
 
 async def _messages_before(collection: Collection, position: int) -> int:
