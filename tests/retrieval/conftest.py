@@ -27,15 +27,15 @@ class VectorServer:
     """A text's vector counts its words, and synonyms count alike. Each model has its own places for the words."""
 
     def __init__(self):
-        self.texts, self.dimensions, self.is_down = [], 256, False
+        self.texts, self.dimensions, self.is_down, self.stalls = [], 256, False, False
         self.is_open = asyncio.Event()
         self.is_open.set()
 
     async def answer(self, request):
         body = await request.json()
-        if self.is_down or not all(body["input"]):
+        if self.is_down or not all(body["input"]) or "POISON" in str(body["input"]):
             return web.json_response({"error": {"message": "no vectors today"}}, status=400)
-        if len(body["input"]) > 1:
+        if len(body["input"]) > 1 or self.stalls:
             await self.is_open.wait()
         self.texts += body["input"]
         data = [{"embedding": self.vector(body["model"], text)} for text in body["input"]]

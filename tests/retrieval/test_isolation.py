@@ -93,3 +93,50 @@ async def test_facts_and_messages_reach_only_their_user(session_of):
         assert await refusal(other.memory("a/na").forget(fact)) == "forbidden"
     newer = await ana.memory("a/na").add("Her budget is spent.", replaces=fact["id"])
     assert await ana.memory("a/na").list() == [newer] and await ana.memory("a/na").forget(newer)
+
+
+async def test_a_stricter_rule_is_never_served_under_the_old_one_and_holds_after_a_reload(library):
+    project = library.project
+    project.write({"docs/a.md": "Salary day is Friday.", "hr/b.md": "SECRET salary"})
+    staff = await library.knowledge(caller=await project.caller("ana", ["staff"]))
+    assert await staff.search("salary")
+    settings = project.folder / "hames.toml"
+    settings.write_text(settings.read_text().replace('path = "docs"', 'path = "hr"\npermission = "hr:read"'))
+    async with hames.Runtime(project.folder) as newer:
+        await newer.knowledge("handbook").index()
+        assert await library.count("collections") == 1
+    assert [each["source"] for each in await staff.search("salary")] == ["a.md"]
+    await (await project.engine()).reload()
+    assert await refusal(staff.search("salary")) == "forbidden"
+
+
+async def test_a_base_leaves_out_a_restricted_base_inside_it(library):
+    library.project.write({"docs/a.md": "Salary day", "docs/hr/b.md": "SECRET salary"})
+    (library.project.folder / "docs/link.md").symlink_to("hr/b.md")
+    assert len(await library.sources("salary")) == 3
+    library.configure('[knowledge.hr]\npath = "docs/hr"\npermission = "hr:read"')
+    await (await library.project.engine()).reload()
+    assert await library.sources("salary") == ["a.md"]
+
+
+async def test_a_passage_is_not_verified_for_a_user_who_has_lost_its_permission(library):
+    project = library.project
+    library.configure(BASES)
+    project.write(FILES)
+    answer = "It is restricted [managers/pay.md#1]."
+    project.models["default"] = ScriptedModel(ScriptedModel.call("search_knowledge", query="pay"), lambda _: answer)
+    for role, verified in [("manager", True), ("staff", False)]:
+        run = await project.run("ask", message="Pay?", thread="t", caller=await project.caller("mia", [role]))
+        assert [(each["verified"], bool(each["text"])) for each in run["citations"]] == [(verified, verified)]
+
+
+async def test_a_guest_in_a_thread_brings_no_facts_into_it(library):
+    project = library.project
+    project.write({"agents/aide.yaml": "agent: {name: aide, memory: user}"})
+    remember = ScriptedModel.call("remember", fact="Max has a doctor.")
+    model = project.models["default"] = ScriptedModel("Hello", remember, lambda _: "OK")
+    await (await library.memory("max")).add("Max has a HERNIA, says his doctor.")
+    for user, role in [("ana", "staff"), ("max", "admin"), ("ana", "staff")]:
+        await project.run("aide", message="Hello", thread="t", caller=await project.caller(user, [role]))
+    assert len(model.requests) == 4 and "HERNIA" not in str([request.messages for request in model.requests])
+    assert await refusal((await library.memory("max", await project.caller("eve", ["staff"]))).list()) == "forbidden"

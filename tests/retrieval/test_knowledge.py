@@ -8,7 +8,7 @@ import pytest
 import hames
 from hames.errors import DefinitionError
 from hames.retrieval import terms
-from hames.retrieval.knowledge import WATCH_EVERY_S, Knowledge
+from hames.retrieval.knowledge import WATCH_EVERY_S, keep_all_current
 from hames.testing import ScriptedModel
 from support.stores import eventually, lose_commit_replies
 
@@ -52,12 +52,13 @@ async def test_each_kind_of_file_is_read_and_those_that_cannot_be_are_named(libr
     bad = {"docs/scan.pdf": pdf(""), "docs/torn.pdf": b"%PDF-1.4 torn", "docs/torn.docx": b"PK", "docs/empty.md": ""}
     ignored = {"docs/logo.png": b"\x89PNG", "docs/.git/notes.md": "Parking", "docs/~$rules.docx": b""}
     library.project.write(DOCS | good | bad | ignored | {"docs/old.txt": "café".encode("cp1252")})
+    library.project.write({"docs/wide.txt": "Bicycles".encode("utf-16-le")})
     (tmp_path / "private.md").write_text("Parking")
     (library.project.folder / "docs/link.md").symlink_to(tmp_path / "private.md")
     knowledge, seen = await library.knowledge(), []
     report = await knowledge.index(progress=seen.append)
     reasons = {each["source"]: each["reason"] for each in report["unreadable"]}
-    assert set(reasons) == {"scan.pdf", "torn.pdf", "torn.docx", "empty.md", "old.txt", "link.md"}
+    assert set(reasons) == {"scan.pdf", "torn.pdf", "torn.docx", "empty.md", "old.txt", "wide.txt", "link.md"}
     assert "OCR" in reasons["scan.pdf"] and "UTF-8" in reasons["old.txt"]
     assert (report["indexed"], report["skipped"], report["to_embed"], report["done"]) == (5, ["logo.png"], 0, True)
     assert len({each["checked"] for each in seen}) > 5
@@ -172,7 +173,7 @@ async def test_a_query_is_only_text(library, text):
 async def test_a_server_keeps_the_index_current(library):
     engine = await library.project.engine()
     assert await library.sources("laptop") == []
-    watcher = asyncio.create_task(Knowledge(engine.retrieval, "handbook").keep_current())
+    watcher = asyncio.create_task(keep_all_current(engine.retrieval))
 
     async def finds(expected):
         library.project.clock.advance(WATCH_EVERY_S)
@@ -287,3 +288,25 @@ async def test_a_killed_pass_is_finished_by_the_next(library):
     assert await library.count("passages WHERE vector IS NOT NULL") < 1800
     assert (await (await library.knowledge()).index())["passages"] == await library.count("passages") == 1800
     assert await library.sources("f0n449", 1) == ["0.md"]
+
+
+async def test_a_stalled_model_does_not_stall_a_search(library, monkeypatch, caplog):
+    library.project.write(DOCS)
+    monkeypatch.setattr("hames.retrieval.requests.SERVER_PATIENCE_S", 0.05)
+    library.vectors.stalls = True
+    library.vectors.is_open.clear()
+    assert await library.sources("laptop") == ["it/security.txt"] and "no reply in time" in caplog.text
+    library.vectors.is_open.set()
+
+
+async def test_a_passage_that_the_model_refuses_is_named_and_blocks_no_other(library):
+    library.project.write(DOCS | {"docs/odd.md": "POISON ivy"})
+    report = await (await library.knowledge()).index()
+    assert ([each["source"] for each in report["unreadable"]], report["to_embed"]) == (["odd.md"], 0)
+    assert (await library.sources("notebook", 1), await library.sources("ivy", 1)) == (["it/security.txt"], ["odd.md"])
+
+
+async def test_a_missing_folder_is_a_warning_of_the_definitions(library):
+    library.configure('[knowledge.typo]\npath = "doc"')
+    [warning] = (await (await library.project.engine()).catalog()).warnings
+    assert "there is no folder doc" in str(warning)

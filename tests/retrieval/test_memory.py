@@ -103,3 +103,13 @@ async def test_the_commands(library):
     fact = (await cli("add", "ana", "She lives in Paris.")).json
     assert (await cli("list", "ana")).json == [fact]
     assert (await cli("forget", "ana", fact["id"])).returncode == 0 and await texts(library, "ana") == []
+
+
+async def test_replacing_an_unknown_fact_is_refused_but_a_repeat_is_not(library):
+    memory = await library.memory("ana")
+    old = await memory.add("Lives in Rome")
+    with pytest.raises(hames.UsageError, match="no fact 'typo' to replace"):
+        await memory.add("Lives in Oslo", replaces="typo")
+    for _ in range(2):
+        await memory.add("Lives in Oslo", replaces=old["id"])
+    assert await texts(library, "ana") == ["Lives in Oslo"]

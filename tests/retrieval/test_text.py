@@ -66,7 +66,10 @@ def test_a_long_text_is_cut_into_bounded_passages_and_loses_nothing(unit):
     assert "".join("".join(found).split()) == "".join((unit * 5000).split())
 
 
-RETRIEVED = [{"id": f"{source}#{number}", "source": source} for source, number in [("a.md", 1), ("hr/my a.md", 12)]]
+RETRIEVED = [
+    {"id": f"{source}#{number}", "source": source}
+    for source, number in [("a.md", 1), ("hr/my a.md", 12), ("x,[y].md", 1)]
+]
 
 
 @pytest.mark.parametrize(
@@ -77,10 +80,15 @@ RETRIEVED = [{"id": f"{source}#{number}", "source": source} for source, number i
         ("见a.md#1。", {"a.md#1": True}),
         ("Yes [a.md#1, hr/my a.md#12; b.pdf#2].", {"a.md#1": True, "hr/my a.md#12": True, "b.pdf#2": False}),
         ("Yes [a.md].", {"a.md#1": True}),
-        ("Yes [a.md#12] [hr/my a.md#1].", {"a.md#12": False, "hr/my a.md#1": False}),
+        ("Yes [a.md#12] [hr/a.md#1] [手册.pdf].", {"a.md#12": False, "hr/a.md#1": False, "手册.pdf": False}),
+        ("Yes [Source: a.md#1] [see a.md] [^a.md#1] [a.md#1 and x,[y].md#1].", {"a.md#1": True, "x,[y].md#1": True}),
         ('{"sources": ["hr/my a.md#12", "c.md#3"]}', {"hr/my a.md#12": True, "c.md#3": False}),
         ("See x[1], [TODO], [notes.md](https://example.com/notes.md#1) and setup.txt.", {}),
     ],
 )
 def test_citations_are_found_and_checked(answer, checked):
     assert {each["id"]: each["verified"] for each in check_citations(answer, RETRIEVED)} == checked
+
+
+def test_files_with_alike_names_have_distinct_ids():
+    assert [passages(name, "Text")[0]["id"] for name in ("a,b.md", "a_b.md")] == ["a,b.md#1", "a_b.md#1"]

@@ -198,6 +198,10 @@ class KnowledgeSettings(Spec):
     tenants: list[str] | None = Field(None, description="The tenants that may search it; by default all")
     untrusted: bool = Field(False, description="Outsiders can write its documents")
 
+    @property
+    def is_restricted(self) -> bool:
+        return self.permission is not None or self.tenants is not None or self.untrusted
+
 
 def _with_default_model(entries: Any) -> Any:
     return {"default": {"provider": "local"}} | entries if isinstance(entries, dict) else entries

@@ -14,7 +14,7 @@ MAX_CITATIONS = 30
 
 _SUFFIX = "|".join(map(re.escape, READERS))
 _BRACKETS = re.compile(r"[\[【]([^\[\]【】\n]{1,1000})[\]】](?!\(\w+:)")  # Not the text of a link to the web.
-_REFERENCE = re.compile(rf"[^\"]+(?:{_SUFFIX})(?:#\d+)?", re.IGNORECASE)
+_REFERENCE = re.compile(rf"(?<![\w./:-])[\w./-]{{1,300}}(?:{_SUFFIX})(?:#\d+)?(?!\w)", re.IGNORECASE)
 _BARE_ID = re.compile(rf"(?<![\w./:-])[\w./-]{{1,300}}(?:{_SUFFIX})#\d+", re.IGNORECASE | re.ASCII)
 
 
@@ -22,7 +22,7 @@ def check_citations(answer: str, retrieved: Sequence[JsonObject]) -> list[JsonOb
     """Those that fail come first, so that the limit never hides one."""
     by_id = {passage["id"]: passage for passage in retrieved}
     citations: dict[str, JsonObject] = {}
-    for reference in _references(answer, list(by_id)):
+    for reference in _references(answer, list(by_id), {passage["source"] for passage in retrieved}):
         cited = [
             passage for id, passage in by_id.items() if reference in (id, id.rpartition("#")[0], passage["source"])
         ]
@@ -35,18 +35,20 @@ def check_citations(answer: str, retrieved: Sequence[JsonObject]) -> list[JsonOb
     return sorted(citations.values(), key=lambda citation: citation["verified"])[:MAX_CITATIONS]
 
 
-def _references(answer: str, known: list[str]) -> Iterator[str]:
-    def take_brackets(found: re.Match[str]) -> str:
-        parts = [part.strip() for part in re.split("[,;]", found[1])]
-        in_brackets.extend(filter(_REFERENCE.fullmatch, parts))
-        return " ".join(["", *(part for part in parts if not _REFERENCE.fullmatch(part)), ""])
+def _references(answer: str, ids: list[str], sources: set[str]) -> Iterator[str]:
+    """What was retrieved is looked for first, and to the letter, since a file's name may hold any character."""
+    found, rest = _take(answer, ids)
+    yield from found
+    for inside in _BRACKETS.findall(rest):
+        found, others = _take(inside, [*sources, *(id.rpartition("#")[0] for id in ids)])
+        yield from (*found, *_REFERENCE.findall(others))
+    yield from _BARE_ID.findall(_BRACKETS.sub(" ", rest))  # A structured answer may hold an id with no brackets.
 
-    in_brackets: list[str] = []
-    rest = _BRACKETS.sub(take_brackets, answer)
-    yield from in_brackets
-    # A structured answer may hold an id with no brackets. The longest go first, since one id may end another.
-    for id in sorted(known, key=len, reverse=True):
-        rest, count = re.subn(rf"(?<![\w./-]){re.escape(id)}(?!\d)", " ", rest, flags=re.ASCII)
-        if count:
-            yield id
-    yield from _BARE_ID.findall(rest)
+
+def _take(text: str, names: list[str]) -> tuple[list[str], str]:
+    """The names that are in a text, and the text without them. The longest go first, since one may end another."""
+    found = []
+    for name in sorted(set(names), key=lambda name: (-len(name), name)):
+        text, count = re.subn(rf"(?<![\w./-]){re.escape(name)}(?![\w#])", " ", text, flags=re.ASCII)
+        found += [name] * bool(count)
+    return found, text

@@ -12,6 +12,7 @@ from hames.errors import UsageError
 from hames.extras import needs_extra
 
 _PDFIUM = threading.Lock()  # PDFium must not be used from two threads at once.
+_NOT_UTF_8 = "it is not UTF-8 text; save it as UTF-8"
 _FRONT_MATTER = re.compile(r"\A---\n(.*?\n)---\n", re.DOTALL)
 
 
@@ -30,7 +31,7 @@ def read_document(suffix: str, data: bytes) -> list[Section]:
     try:
         return list(READERS[suffix](data))
     except UnicodeDecodeError:
-        raise Unreadable("it is not UTF-8 text; save it as UTF-8") from None
+        raise Unreadable(_NOT_UTF_8) from None
     except (Unreadable, UsageError):
         raise
     except Exception as error:  # Each parser has errors of its own for a damaged or locked file.
@@ -38,6 +39,8 @@ def read_document(suffix: str, data: bytes) -> list[Section]:
 
 
 def _decoded(data: bytes) -> str:
+    if b"\0" in data:  # This is valid UTF-8, but only binary files and UTF-16 have it.
+        raise Unreadable(_NOT_UTF_8)
     return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
 
 

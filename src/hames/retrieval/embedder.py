@@ -15,7 +15,7 @@ from hames.kernel.host import Host
 from hames.kernel.steps import Attempt
 from hames.models.media.calls import MediaModels, read_vectors
 from hames.models.pipeline import ModelPipeline
-from hames.retrieval.requests import post_to_model
+from hames.retrieval.requests import patience_s, post_to_model
 
 ENGLISH_MODEL = "Xenova/all-MiniLM-L6-v2"
 ENGLISH_MAX_TOKENS = 256
@@ -24,6 +24,8 @@ CACHED_TEXTS = 4096
 TEXTS_AT_ONCE = 32
 LOAD_WAIT_S = 60
 NO_EXTRA = "the memory extra is not installed"
+SAMPLE = "A sample."
+_PASSING = ("throttled", "timeout", "unreachable")  # These say nothing about the text.
 
 log = logging.getLogger("hames.retrieval")
 _loading = threading.Lock()
@@ -66,6 +68,29 @@ class Embedder:
             while len(self._cache) > CACHED_TEXTS:
                 del self._cache[next(iter(self._cache))]
         return [known[key] for key in keys]
+
+    async def embed_promptly(self, texts: Sequence[str], attempt: Attempt | None = None) -> list[bytes]:
+        """For a search, which is better done by keywords than late."""
+        try:
+            async with self._host.clock.timeout(patience_s(self._models, self._entry) if self._entry else None):
+                return await self.embed(texts, attempt)
+        except TimeoutError:
+            reason = f"the embedding model {self._entry!r} gave no reply in time"
+            log.warning("%s; searching by keywords only", reason)
+            self._host.store.notifications.alert("vectors_unavailable", "warning", "memory", reason)
+            raise NoVectors(reason) from None
+
+    async def embed_accepted(self, texts: Sequence[str]) -> list[bytes | None]:
+        """Gives None for a text that the model refuses while it accepts others, so that one text blocks no more."""
+        try:
+            return list(await self.embed(texts))
+        except NoVectors as reason:
+            if not isinstance(cause := reason.__cause__, ModelError) or cause.code in _PASSING:
+                raise
+        await self._make([SAMPLE], None)  # This raises if the model refuses everything.
+        if (half := len(texts) // 2) == 0:
+            return [None]
+        return [*await self.embed_accepted(texts[:half]), *await self.embed_accepted(texts[half:])]
 
     async def _make(self, texts: list[str], attempt: Attempt | None) -> list[bytes]:
         if importlib.util.find_spec("numpy") is None:

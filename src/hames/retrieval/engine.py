@@ -20,7 +20,7 @@ from hames.kernel.host import Host
 from hames.kernel.steps import Attempt
 from hames.models.pipeline import ModelPipeline
 from hames.retrieval import terms
-from hames.retrieval.embedder import TEXTS_AT_ONCE, Embedder, NoVectors
+from hames.retrieval.embedder import SAMPLE, TEXTS_AT_ONCE, Embedder, NoVectors
 from hames.retrieval.passages import Passage
 from hames.retrieval.reranker import RERANKED, rerank
 from hames.retrieval.search import Search
@@ -59,7 +59,7 @@ class Retrieval:
         self.folder = folder
         self.embedder = Embedder(host, models, settings.retrieval.model)
         self.indexing = defaultdict[str, asyncio.Lock](asyncio.Lock)  # By the name of a knowledge base.
-        self.followed: set[str] = set()  # The knowledge bases that this process has compared with their folders.
+        self.followed: set[Owner] = set()  # The knowledge bases that this process has compared with their folders.
         self._models = models
         self._embedding: dict[int, asyncio.Task[None]] = {}  # By the collection's id.
 
@@ -86,7 +86,7 @@ class Retrieval:
             raise NoVectors("context.vectors is off")
         if not self.embedder.reads(text):
             raise NoVectors("the embedding model does not read this script")
-        return (await self.embedder.embed([text], attempt))[0]
+        return (await self.embedder.embed_promptly([text], attempt))[0]
 
     async def rank(self, collection: Collection | None, query: Query) -> Ranking:
         unstored = await asyncio.to_thread(_as_candidates, query.unstored) if query.unstored else {}
@@ -118,7 +118,7 @@ class Retrieval:
 
     async def embed(self, collection: Collection, wait_s: float) -> bool:
         """Make the missing vectors. Gives False if that goes on in the background after `wait_s`."""
-        embedder = self.embedder.name_for((await self.embedder.embed(["A sample."]))[0])
+        embedder = self.embedder.name_for((await self.embedder.embed_promptly([SAMPLE]))[0])
         await collection.use_embedder(embedder)
         return await self._wait_for_vectors(collection, embedder, wait_s)
 
@@ -135,7 +135,7 @@ class Retrieval:
         texts = {
             number: passage.text for number, passage in query.unstored.items() if self.embedder.reads(passage.text)
         }
-        made = dict(zip(texts, await self.embedder.embed(list(texts.values()), query.attempt), strict=True))
+        made = dict(zip(texts, await self.embedder.embed_promptly(list(texts.values()), query.attempt), strict=True))
         return {number: candidate._replace(vector=made.get(number)) for number, candidate in candidates.items()}
 
     async def _has_caught_up(self, collection: Collection, vector: bytes, query: Query) -> bool:
@@ -167,10 +167,10 @@ class Retrieval:
 
         while batch := await collection.to_embed(TEXTS_AT_ONCE):
             texts = {number: data["text"] for number, _, data in batch if self.embedder.reads(data["text"])}
-            vectors = await self.embedder.embed(list(texts.values()))
-            if any(self.embedder.name_for(vector) != embedder for vector in vectors):
+            vectors = dict(zip(texts, await self.embedder.embed_accepted(list(texts.values())), strict=True))
+            made = {number: embedding_of(vector) for number, vector in vectors.items() if vector}
+            if any(self.embedder.name_for(each.vector) != embedder for each in made.values()):
                 raise NoVectors("the embedding model's vectors have changed their length")
-            made = dict(zip(texts, map(embedding_of, vectors), strict=True))
             rows = [(number, digest, made.get(number, Embedding(None, b""))) for number, digest, _ in batch]
             if not await collection.add_embeddings(embedder, rows):
                 return

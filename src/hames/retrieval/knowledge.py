@@ -3,6 +3,9 @@
 - Only a file whose content has changed is split again, and only its changed passages are embedded again.
 - Each file is committed by itself, so an interrupted pass loses nothing, and two processes may index at once.
 - Each base has its own collection. A caller who may not search a base never has its passages ranked.
+- The collection's name covers the base's folder and its readers. So a process with older settings never serves what
+  was indexed under a stricter rule.
+- A base leaves out the folder of any restricted base inside it.
 """
 
 import asyncio
@@ -17,7 +20,7 @@ from pathlib import Path
 from typing import cast
 
 from hames.errors import Forbidden, HamesError, ModelError, NotFound, StepError, UsageError
-from hames.journal.values import Json, JsonObject
+from hames.journal.values import Json, JsonObject, encode
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.retrieval import splitting
@@ -35,6 +38,7 @@ PROGRESS_EVERY_S = 1
 WATCH_EVERY_S = 2
 WATCH_SHARE = 0.05  # The most of its time that a server spends looking for changes in a large folder.
 LEASE_S = 30
+REFUSED = "the embedding model refuses a part of it, which only keywords find"
 
 log = logging.getLogger("hames.retrieval")
 
@@ -53,8 +57,15 @@ class Knowledge:
         self.name = name
         self.settings = bases[name]
         self._retrieval = retrieval
-        self._folder = retrieval.folder / Path(self.settings.path).expanduser()
-        self._owner = Owner("knowledge", name=name)
+        folders = {other: (retrieval.folder / Path(base.path).expanduser()).resolve() for other, base in bases.items()}
+        self._folder = folder = folders[name]
+        restricted = (folders[other] for other, base in bases.items() if base.is_restricted)
+        self._left_out = sorted(each for each in restricted if each != folder and each.is_relative_to(folder))
+        rule = [
+            self.settings.model_dump(exclude={"description"}),
+            [str(each.relative_to(folder)) for each in self._left_out],
+        ]
+        self._owner = Owner("knowledge", name=f"{name} {hashlib.sha256(encode(rule)).hexdigest()[:16]}")
 
     def admits(self, tenant: str, may: Callable[[str], bool]) -> bool:
         tenants, permission = self.settings.tenants, self.settings.permission
@@ -73,6 +84,7 @@ class Knowledge:
         clock = self._retrieval.host.clock
         deadline = clock.now() + wait_s
         collection, report = await self._follow_folder(progress, deadline)
+        await collection.delete_others(f"{self.name} ")
         report["to_embed"] = await collection.count_to_embed()
         try:
             while report["passages"]:
@@ -87,6 +99,9 @@ class Knowledge:
             if str(reason) != NO_EXTRA:
                 message = f"{self.name} is indexed for keywords only: {reason}"
                 raise ModelError(message, code="vectors_unavailable", details={"report": report}) from reason
+        if self._retrieval.settings.retrieval.model:
+            refused = dict.fromkeys(data["fields"]["source"] for data in await collection.never_embedded())
+            report["unreadable"] += [Unread(source=source, reason=REFUSED) for source in refused]
         return report | {"done": report["checked"] == report["files"]}
 
     async def search(self, text: str, limit: int, attempt: Attempt | None = None) -> list[tuple[float, Found]]:
@@ -96,18 +111,24 @@ class Knowledge:
         if not (type(limit) is int and 0 < limit <= MAX_FOUND):
             raise UsageError(f"search takes a limit from 1 to {MAX_FOUND}")
         collection = await self._retrieval.open(self._owner)
-        # A worker on another machine may have the index and not the folder.
-        if not collection or (self.name not in self._retrieval.followed and self._folder.is_dir()):
-            collection, report = await self._follow_folder(lambda _: None, math.inf)
-            _log_unreadable(self.name, report["unreadable"])
+        if not collection or self._owner not in self._retrieval.followed:
+            if collection and not self._folder.is_dir():  # A worker on another machine may have only the index.
+                log.warning(
+                    "the folder %s is missing, so %s is searched as it was last indexed", self._folder, self.name
+                )
+                self._retrieval.followed.add(self._owner)
+            else:
+                collection, report = await self._follow_folder(lambda _: None, math.inf)
+                _log_unreadable(self.name, report["unreadable"])
         if not (text.strip() and collection.state.size):
             return []
         scores = (await self._retrieval.rank(collection, Query(text, limit, attempt))).scores
         stored = await collection.read(scores)
-        return [(score, cast(Found, stored[number]["fields"])) for number, score in scores.items() if number in stored]
+        found = {number: cast(Found, data["fields"] | {"knowledge": self.name}) for number, data in stored.items()}
+        return [(score, found[number]) for number, score in scores.items() if number in found]
 
     async def keep_current(self) -> None:
-        """Index the folder whenever it changes. Of the processes on a store, one at a time does this."""
+        """Index the folder whenever it changes, until its settings do. One process at a time does this."""
         host = self._retrieval.host
         me, indexed, reported = host.token(), None, list[Unread]()
 
@@ -115,11 +136,11 @@ class Knowledge:
             is_mine = held is None or held[0] == me or held[1] < host.clock.now()
             return [me, host.clock.now() + LEASE_S] if is_mine else held, is_mine
 
-        while True:
+        while self._is_current():
             pause_s: float = LEASE_S
             try:
                 began_at = host.clock.now()
-                listing = await asyncio.to_thread(_list_folder, self.name, self._folder)
+                listing = await asyncio.to_thread(_list_folder, self.name, self._folder, self._left_out)
                 pause_s = max(WATCH_EVERY_S, (host.clock.now() - began_at) / WATCH_SHARE)
                 if listing != indexed and await host.store.shared.update(f"indexer:{self.name}", take_lease, LEASE_S):
                     report = await self.index(wait_s=LEASE_S / 2)
@@ -130,12 +151,16 @@ class Knowledge:
                 pause_s = LEASE_S
             await host.clock.sleep(pause_s)
 
+    def _is_current(self) -> bool:
+        retrieval = self._retrieval
+        return self.name in retrieval.settings.knowledge and Knowledge(retrieval, self.name)._owner == self._owner
+
     async def _follow_folder(
         self, progress: Callable[[IndexReport], object], deadline: float
     ) -> tuple[Collection, IndexReport]:
         """Make the passages and their terms match the folder."""
         async with self._retrieval.indexing[self.name]:
-            listing = await asyncio.to_thread(_list_folder, self.name, self._folder)
+            listing = await asyncio.to_thread(_list_folder, self.name, self._folder, self._left_out)
             collection = await self._retrieval.open(self._owner, create=True)
             assert collection  # Only a thread's collection can lack its owner.
             known = await collection.sources()
@@ -166,7 +191,7 @@ class Knowledge:
                 report["checked"] += 1
                 if report["indexed"] and self._retrieval.host.clock.now() > deadline:
                     break
-            self._retrieval.followed.add(self.name)
+            self._retrieval.followed.add(self._owner)
         return collection, report
 
     async def _index_file(
@@ -192,6 +217,17 @@ class Knowledge:
             return {"problem": str(error)}, False
         await (collection.update_source(path, state) if rows is None else collection.put_source(path, rows, state))
         return state, rows is not None
+
+
+async def keep_all_current(retrieval: Retrieval) -> None:
+    """Watch every knowledge base, including those that a reload of hames.toml adds or changes."""
+    watchers: dict[str, asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as group:
+        while True:
+            for name in retrieval.settings.knowledge:
+                if name not in watchers or watchers[name].done():
+                    watchers[name] = group.create_task(Knowledge(retrieval, name).keep_current())
+            await retrieval.host.clock.sleep(WATCH_EVERY_S)
 
 
 async def search_in_step(
@@ -236,17 +272,20 @@ async def search_step(
     return found
 
 
-def _list_folder(name: str, folder: Path) -> Listing:
+def _list_folder(name: str, folder: Path, left_out: Sequence[Path]) -> Listing:
     """Hidden files, Word's lock files and links to folders are left out."""
     if not (folder.is_dir() and os.access(folder, os.R_OK | os.X_OK)):
         raise UsageError(f"the knowledge base {name} needs the folder {folder}, which is missing or cannot be read")
     listing, root = Listing(), folder.resolve()
 
+    def is_own(file: Path) -> bool:
+        return file.is_relative_to(root) and not any(map(file.is_relative_to, left_out))
+
     def note_failure(error: OSError) -> None:
         listing.failures[Path(error.filename).relative_to(root).as_posix()] = error.strerror or str(error)
 
     for parent, folders, files in os.walk(root, onerror=note_failure):
-        folders[:] = sorted(each for each in folders if not each.startswith("."))
+        folders[:] = sorted(each for each in folders if not (each.startswith(".") or Path(parent, each) in left_out))
         for file in (Path(parent, each) for each in sorted(files) if not each.startswith((".", "~$"))):
             path = file.relative_to(root).as_posix()
             try:
@@ -256,7 +295,7 @@ def _list_folder(name: str, folder: Path) -> Listing:
                 continue
             if file.suffix.lower() not in READERS or not stat.S_ISREG(facts.st_mode):
                 listing.skipped.append(path)
-            elif file.is_symlink() and not file.resolve().is_relative_to(root):
+            elif file.is_symlink() and not is_own(file.resolve()):
                 listing.failures[path] = "it is a link to a file outside the folder"
             elif facts.st_size > MAX_FILE_BYTES:
                 listing.failures[path] = f"it is over the limit of {MAX_FILE_BYTES // 2**20} MiB"

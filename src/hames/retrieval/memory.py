@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import cast
 
 from hames.clock import iso_time
-from hames.errors import UsageError
+from hames.errors import NotFound, UsageError
+from hames.journal.secrets import shorten
 from hames.journal.values import encode
 from hames.kernel.steps import Attempt
 from hames.models.tokens import estimate
@@ -38,7 +39,13 @@ class UserMemory:
         collection, now = await self._retrieval.open(self._owner, create=True), self._retrieval.host.clock.now()
         assert collection  # Only a thread's collection can lack its owner.
         replaced = [name for each in replaces for name in _names(each)]
-        if collection.state.size >= MAX_FACTS and (await collection.sources()).keys().isdisjoint(replaced):
+        known = await collection.sources() if replaces else {}
+        # If the fact is there already, this is a repeat, and what it replaced has gone.
+        if _id_of(text) not in known and (
+            lacking := [each for each in replaces if known.keys().isdisjoint(_names(each))]
+        ):
+            raise NotFound(f"there is no fact {shorten(lacking[0], 100)!r} to replace")
+        if collection.state.size >= MAX_FACTS and not replaces:
             raise UsageError(f"a user's memory holds up to {MAX_FACTS:,} facts; forget some first")
         fact = Fact(id=_id_of(text), text=text, at=iso_time(now))
         await collection.put_source(fact["id"], [Passage(text, dict(fact)).to_row(0)], {}, replaced)

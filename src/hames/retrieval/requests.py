@@ -14,6 +14,13 @@ from hames.retries import pause_after, retry
 
 T = TypeVar("T")
 
+SERVER_PATIENCE_S = 10
+
+
+def patience_s(models: ModelPipeline, entry: str) -> float | None:
+    """How long a search waits for this model. An embedded one may still be downloading, and reports its progress."""
+    return None if models.router.spec(entry).provider == "local" else SERVER_PATIENCE_S
+
 
 async def post_to_model(
     host: Host, models: ModelPipeline, entry: str, path: str, fields: JsonObject, read: Callable[[bytes], T]

@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping
 
 from hames.kernel.host import Host
+from hames.models.failures import failure
 from hames.models.pipeline import ModelPipeline
 from hames.retrieval.embedder import MAX_CHARS
-from hames.retrieval.requests import post_to_model
+from hames.retrieval.requests import patience_s, post_to_model
 
 RERANKED = 30
 
@@ -21,7 +22,11 @@ async def rerank(
         return [by_index[index] for index in range(len(texts))]
 
     fields = {"query": query[:MAX_CHARS], "documents": [text[:MAX_CHARS] for text in texts.values()]}
-    verdicts = await post_to_model(host, models, entry, "/rerank", fields, read)
+    try:
+        async with host.clock.timeout(patience_s(models, entry)):
+            verdicts = await post_to_model(host, models, entry, "/rerank", fields, read)
+    except TimeoutError:
+        raise failure("timeout", "it gave no reply in time") from None
     worst, spread = min(verdicts), max(verdicts) - min(verdicts) or 1
     lifts = {number: (verdict - worst) / spread for number, verdict in zip(texts, verdicts, strict=True)}
     lifted = {number: score + lifts.get(number, 0) for number, score in scores.items()}

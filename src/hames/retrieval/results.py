@@ -5,6 +5,7 @@ from typing_extensions import TypedDict
 
 class Found(TypedDict):
     id: str  # How an answer cites it, such as "leave.md#2".
+    knowledge: str  # The name of its base.
     source: str  # The file's path inside the folder.
     page: int | None
     heading: str | None

@@ -14,7 +14,6 @@ MAX_TOKENS = 500  # A paragraph up to this size stays whole.
 MAX_HEADING_CHARS = 200
 # A longer text is cut at the first of these that it has: paragraphs, sentences, lines and words.
 _BREAKS = [re.compile(each) for each in (r"\n[ \t]*\n\s*", r"[.!?؟।]\s+|[。！？]", r"\n", r" ")]
-_NOT_IN_IDS = re.compile(r"[\[\],;\n]")
 
 
 def split(source: str, sections: Iterable[Section]) -> list[Passage]:
@@ -26,7 +25,7 @@ def split(source: str, sections: Iterable[Section]) -> list[Passage]:
         # A heading with nothing under it may be the very fact that someone looks for.
         whole = section.text.strip() or "".join(section.headings[-1:])
         for text in filter(None, map(str.strip, _pieces(whole, _BREAKS))):
-            id = f"{_NOT_IN_IDS.sub('_', source)}#{len(passages) + 1}"
+            id = f"{source}#{len(passages) + 1}"
             fields = {"id": id, "source": source, "page": section.page, "heading": heading or None, "text": text}
             passages.append(Passage("\n".join(filter(None, (title, heading, text))), fields))
     return passages

@@ -1,7 +1,7 @@
 """What one caller may do with knowledge bases and with users' memories, here or over HTTP.
 
 - Searching a base needs its own `permission`, if it has one. Indexing it needs `knowledge:index` too.
-- Rights over a user's memory are those over that user's runs.
+- Reading another user's memory needs `runs:read`, and changing it `runs:manage`, even at this machine.
 """
 
 import math
@@ -59,17 +59,14 @@ class RetrievalService:
         return [passage for _, passage in await self._knowledge(name).search(text, limit)]
 
     async def facts(self, user: str) -> list[Fact]:
-        return await self._memory(user).facts()
+        return await self._memory(user, "runs:read", "runs:manage").facts()
 
     async def remember(self, user: str, text: str, replaces: Sequence[str]) -> Fact:
-        memory, secrets = self._memory(user), (await self._engine.catalog()).secrets
-        self._caller.require_steering(user)
+        memory, secrets = self._memory(user, "runs:manage"), (await self._engine.catalog()).secrets
         return await memory.add(secrets.redact(text), replaces)
 
     async def forget(self, user: str, fact: str) -> bool:
-        memory = self._memory(user)
-        self._caller.require_steering(user)
-        return await memory.forget(fact)
+        return await self._memory(user, "runs:manage").forget(fact)
 
     def _knowledge(self, name: str) -> "Knowledge":
         from hames.retrieval.knowledge import Knowledge
@@ -78,11 +75,12 @@ class RetrievalService:
         knowledge.require(self._caller.tenant, self._caller.may)
         return knowledge
 
-    def _memory(self, user: str) -> "UserMemory":
+    def _memory(self, user: str, *for_others: str) -> "UserMemory":
         from hames.retrieval.memory import UserMemory
 
-        if not self._caller.sees(require_label(user, "a user's name")):
-            raise Forbidden("another user's memory needs the permission runs:read or runs:manage")
+        caller = self._caller
+        if require_label(user, "a user's name") != caller.user and (caller.via or not any(map(caller.may, for_others))):
+            raise Forbidden(f"for another user's memory, this needs the permission {' or '.join(for_others)}")
         return UserMemory(self._engine.retrieval, self._caller.tenant, user)
 
 

@@ -93,7 +93,10 @@ class Engine:
         return await self.catalogs.today()
 
     async def reload(self) -> Catalog:
-        """Read the definitions and the roles again. The rest of hames.toml needs a restart."""
-        roles = load_settings(self.folder).roles
-        self.settings = self.settings.model_copy(update={"roles": roles})
+        """Read the definitions, the roles and the knowledge bases again. The rest of hames.toml needs a restart."""
+        read = load_settings(self.folder)
+        self.settings = self.settings.model_copy(update={"roles": read.roles})
+        # Every catalog shares this table, so a new permission also holds for the runs that are under way.
+        self.retrieval.settings.knowledge.clear()
+        self.retrieval.settings.knowledge.update(read.knowledge)
         return await self.catalogs.reload()

@@ -38,9 +38,10 @@ async def open_feature(turn: AgentTurn) -> Feature:
     # This is recorded, because a run's requests must stay the same even if hames.toml changes.
     if not (bases := turn.scope.decide(":knowledge", admitted)):
         return Feature()
+    names = [base["name"] for base in bases]
 
     async def search(attempt: Attempt, args: JsonObject) -> Json:
-        names, query = [base["name"] for base in bases], args["query"][:MAX_QUERY_CHARS]
+        query = args["query"][:MAX_QUERY_CHARS]
         found = await search_in_step(retrieval, attempt, names, query, PASSAGES_PER_SEARCH)
         return [{key: value for key, value in passage.items() if value is not None} for passage in found]
 
@@ -51,7 +52,7 @@ async def open_feature(turn: AgentTurn) -> Feature:
     if any(base["untrusted"] for base in bases):
         tool = replace(tool, policy=tool.policy.model_copy(update={"untrusted": True}))
     if not (count := turn.spec.agent.context.prefetch):
-        return Feature([tool], INSTRUCTIONS, reviews=[_CitationCheck(turn, []).review])
+        return Feature([tool], INSTRUCTIONS, reviews=[_CitationCheck(turn, names, []).review])
     said = turn.conversation.memory
     found = (
         await turn.services.tools.call(turn.scope, ":prefetch", tool, {"query": said.request or said.opening})
@@ -61,18 +62,22 @@ async def open_feature(turn: AgentTurn) -> Feature:
         f"[{each['id']}] " + ": ".join(str(each[key]) for key in ("heading", "text") if key in each)
         for each in passages
     ]
-    return Feature([tool], "\n".join([PREFETCHED, *shown]), reviews=[_CitationCheck(turn, passages).review])
+    return Feature([tool], "\n".join([PREFETCHED, *shown]), reviews=[_CitationCheck(turn, names, passages).review])
 
 
 class _CitationCheck:
-    def __init__(self, turn: AgentTurn, prefetched: list[JsonObject]) -> None:
+    def __init__(self, turn: AgentTurn, names: list[str], prefetched: list[JsonObject]) -> None:
+        self._names = names
         self._turn = turn
         self._prefetched = prefetched
         self._has_objected = False
 
     def review(self, answer: str) -> str | None:
         """The model gets one chance to mend its citations. After that, they are only marked in the run's JSON."""
-        citations = check_citations(answer, [*_retrieved(self._turn.conversation.memory), *self._prefetched])
+        # An earlier turn may have searched a base that this one may not read.
+        retrieved = _retrieved(self._turn.conversation.memory)
+        readable = [passage for passage in retrieved if passage.get("knowledge") in (None, *self._names)]
+        citations = check_citations(answer, [*readable, *self._prefetched])
         self._turn.scope.note({"type": "citations", "citations": citations})
         invented = [citation["id"] for citation in citations if not citation["verified"]]
         if not invented or self._has_objected:

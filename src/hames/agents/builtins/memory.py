@@ -26,7 +26,14 @@ async def open_feature(turn: AgentTurn) -> Feature:
     run, use_vectors = turn.scope.run, turn.spec.agent.context.vectors
     memory = UserMemory(turn.services.retrieval, run.record.tenant, run.record.username)
 
+    async def is_guest() -> bool:
+        """In another user's thread, whatever the model is shown may reach that user."""
+        owner = run.record.thread and await run.store.owners.of_thread(run.record.tenant, run.record.thread)
+        return bool(owner) and owner != run.record.username
+
     async def recall(attempt: Attempt) -> Json:
+        if await is_guest():
+            return []
         said = turn.conversation.memory
         tokens = min(int(WINDOW_SHARE * turn.services.models.context_window(turn.spec.model)), MAX_TOKENS)
         return await memory.recall(
@@ -36,7 +43,8 @@ async def open_feature(turn: AgentTurn) -> Feature:
     async def remember(attempt: Attempt, args: JsonObject) -> Json:
         text, replaces = run.secrets.redact(args["fact"]), args.get("replaces", ())
         # The search comes first, so that nothing can fail after the fact is written.
-        related = [] if replaces else await memory.related(attempt, text, RELATED_FACTS, use_vectors=use_vectors)
+        is_silent = replaces or await is_guest()
+        related = [] if is_silent else await memory.related(attempt, text, RELATED_FACTS, use_vectors=use_vectors)
         try:
             fact = await memory.add(text, replaces)
         except UsageError as error:

@@ -89,6 +89,9 @@ def check_project(project: Project, known: Known) -> tuple[list[Problem], list[P
             if not isinstance(spec, ToolSpec):
                 written = spec.model_dump(by_alias=True, exclude_unset=True, serialize_as_any=True, warnings=False)
                 warnings += describe(document, comment_warnings(written), project.secrets)
+    for name, base in project.settings.knowledge.items():
+        if not (project.folder / Path(base.path).expanduser()).is_dir():
+            warnings.append(Problem("hames.toml", f"knowledge.{name}.path", f"there is no folder {base.path}"))
     return problems, warnings
 
 

@@ -5,6 +5,7 @@ import zlib
 from array import array
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self, TypeVar
 
 from hames.journal.values import JsonObject, decode, encode
@@ -97,6 +98,13 @@ class Collection(Table):
 
         await store.commits.write(work)
         return await cls.find(store, owner)
+
+    async def delete_others(self, prefix: str) -> None:
+        """Delete the other collections of the project whose names begin with `prefix`."""
+        for id, key in await self._database.read("SELECT id, name FROM collections WHERE tenant IS NULL"):
+            if id != self.id and (decode(key)[-1] or "").startswith(prefix):
+                sql = "DELETE FROM collections WHERE id = $1"
+                await self._commits.write(partial(_execute_large, sql, id), patient=True)
 
     async def read(self, numbers: Iterable[int]) -> dict[int, JsonObject]:
         sql = "SELECT id, data FROM passages WHERE id = ANY($1)"
@@ -250,6 +258,10 @@ class Collection(Table):
         rows = await self._database.read(f"{sql} LIMIT $3", self.id, self.id + END, limit)
         return [(id - self.id, digest, _unpack(data)) for id, digest, data in rows]
 
+    async def never_embedded(self) -> list[JsonObject]:
+        sql = "SELECT data FROM passages WHERE id >= $1 AND id < $2 AND length(vector) = 0"
+        return [_unpack(data) for (data,) in await self._database.scan(sql, self.id, self.id + END)]
+
     async def add_embeddings(self, embedder: str, made: Sequence[tuple[int, str, Embedding]]) -> bool:
         """Each comes with its passage's number and digest. Gives False if the collection has another model by now."""
 
@@ -334,6 +346,10 @@ class Collection(Table):
             if rows:
                 packed = b"".join(words[row::PAGE_ROWS].tobytes() for row in range(PAGE_ROWS))
                 await transaction.execute("INSERT INTO sign_pages VALUES ($1, $2)", page, packed)
+
+
+async def _execute_large(sql: str, id: int, transaction: Transaction) -> None:
+    await transaction.execute_large(sql, id)
 
 
 def _unpack(data: bytes) -> JsonObject:
