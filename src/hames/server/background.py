@@ -12,7 +12,7 @@ from hames.dispatch.schedules import Scheduler
 from hames.errors import UsageError
 from hames.journal.secrets import Secrets
 from hames.journal.values import JsonObject
-from hames.retrieval.knowledge import Knowledge
+from hames.retrieval.knowledge import keep_all_current
 from hames.runs.caller import Caller
 from hames.runs.service import RunService
 from hames.server.state import ServerState
@@ -76,10 +76,7 @@ async def sync_finished_runs(server: ServerState) -> None:
 
 
 async def index_knowledge(server: ServerState) -> None:
-    retrieval = server.engine.retrieval
-    async with asyncio.TaskGroup() as group:
-        for name in retrieval.settings.knowledge:
-            group.create_task(Knowledge(retrieval, name).keep_current())
+    await keep_all_current(server.engine.retrieval)
 
 
 # Every process runs these tasks, so each must be safe to run concurrently.
