@@ -22,7 +22,7 @@ from hames.definitions.tools import NamedTool, Schemas
 from hames.errors import ToolError, UsageError
 from hames.journal.values import File, JsonObject, to_json
 from hames.kernel.scope import refuse_in_workflow_body
-from hames.kernel.steps import Attempt
+from hames.kernel.steps import Attempt, current_attempt
 from hames.tools.callables import as_function, collected, finished, listed_type, needs_instance
 from hames.tools.contract import (
     FILE_SCHEMA,
@@ -34,6 +34,7 @@ from hames.tools.contract import (
     preparing_to_send,
 )
 from hames.tools.hooks import Function
+from hames.tools.untrusted import mark_step
 from hames.tools.with_args import WithArgs
 from hames.typed_call import TypedCall, as_argument, load_files, result_type_of
 
@@ -112,6 +113,8 @@ class PythonTool(WithArgs[F_co]):
 
     def __call__(self: "PythonTool[Callable[P, R]]", *args: P.args, **kwargs: P.kwargs) -> R:
         refuse_in_workflow_body(f"Calling the tool {self._declared.name}", "ctx.tool")
+        if self._declared.untrusted:
+            mark_step(current_attempt.get(), {"tool": self._declared.name, "was_read": False})
         return cast(R, self.function(*args, **kwargs))
 
     def _typed_call(self, args: Sequence[object], kwargs: JsonObject) -> TypedCall[Any]:
