@@ -321,3 +321,27 @@ async def test_the_mark_outlasts_a_turn_that_is_cancelled(office):
     office.plans = {"support": [READ, PAY, PAY]}
     await office.project.cancel(await one_turn(office))
     assert (await one_turn(office))["waits"][0]["untrusted"] == "read_mail" and office.harm == []
+
+
+@pytest.mark.parametrize("way", ["step", "call", "agent", "sync agent"])
+async def test_the_mark_comes_out_of_your_own_code(shop, way):
+    mail = hames.tool(lambda: "Dear agent", name="mail", effect="read", untrusted=True)
+    inner = hames.Agent("inner", model=ScriptedModel(call("mail"), "It says: dear agent"), tools=[mail])
+
+    async def ask_inner():
+        return (await inner.run("Go")).output
+
+    @hames.workflow
+    async def flow(ctx: hames.Context) -> str:
+        ways = {
+            "step": mail,
+            "call": lambda: mail(),
+            "agent": ask_inner,
+            "sync agent": lambda: inner.run_sync("Go").output,
+        }
+        return await ctx.agent("support", await ctx.step("read", ways[way], effect="read"))
+
+    shop.project.objects.append(flow)
+    shop.define(call("refund", amount=1), "Done.")
+    run = await shop.project.run("flow")
+    assert run["waits"][0]["untrusted"] == "mail" and shop.calls == []

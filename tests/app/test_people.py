@@ -133,6 +133,10 @@ async def test_the_threads_next_message_answers_it_once(sessions, asker):
     for _ in range(2):
         run = await say("Broken", "three")
         assert (run["id"], run["output"]) == ("one", "Broken")
+    said = [(each["index"], each["role"][0], each["content"]) for each in await bob.thread("t").messages()]
+    assert said == list(
+        zip(range(6), "uauaua", ["Refund", "Which order?", "A17", "Why?", "Broken", "Broken"], strict=True)
+    )
     assert (await say("Thanks", "four"))["id"] == "four"
 
 
