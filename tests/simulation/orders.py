@@ -344,8 +344,11 @@ class OrderPromises(Promises):
         if run["name"] == "latest":
             self.require(run["output"] == self.last_numbers[run["id"]], "limits", "a debounce kept the wrong params")
         else:
-            sent = [signal["data"] for signal in self._mail(run, "mail.signal")]
-            self.require(run["output"] == sent[: len(run["output"])], "signals", f"{run['output']} of {sent} were seen")
+            # A signal that was sent before another and stored after it may be taken in either order.
+            seen, pairs = run["output"], itertools.combinations(self._mail(run, "mail.signal"), 2)
+            place = defaultdict(lambda: len(seen), {number: index for index, number in enumerate(seen)})
+            is_in_order = all(place[a["data"]] <= place[b["data"]] for a, b in pairs if a["sent_at"] <= b["sent_at"])
+            self.require(is_in_order and len(set(seen)) == len(seen), "signals", f"only {seen} were seen")
             ticks = [self._world.target.done[f"{run['id']} {each + 1} tick"] for each in range(run["generation"])]
             self.require(set(ticks) == {1}, "signals", f"its generations did their effect {ticks} times")
 
