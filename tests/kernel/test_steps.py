@@ -199,6 +199,17 @@ async def test_a_step_from_a_foreign_task_is_an_error(rig):
     assert (await rig.run(program))["error"]["code"] == "stray_step"
 
 
+@pytest.mark.parametrize("where", ["a task", "a step"])
+async def test_catching_a_stray_step_does_not_make_the_run_succeed(rig, where):
+    async def program(scope):
+        async def swallow():
+            await asyncio.gather(scope.step("refund", call(lambda: 1)), return_exceptions=True)
+
+        await (swallow() if where == "a task" else scope.step("agent", call(swallow)))
+
+    assert (await rig.run(program))["error"]["code"] == "stray_step"
+
+
 async def test_changed_arguments_block_the_run_until_the_code_is_restored(rig):
     amount = [5]
 

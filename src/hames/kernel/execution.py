@@ -172,6 +172,8 @@ class Execution:
         budget = inherited_budget(run.host, run.record.uid, run.state) if run.record.parent else Budget()
         result = await program.body(Scope(Place(run, self.view, branch, budget), interceptor))
         finish = result if isinstance(result, Finish) else Finish(result)
+        if run.stray and not finish.error:
+            raise run.stray
         if run.state.intents and not finish.error:
             await run.await_resolutions(branch, "")
         output = await run.recorder.to_json_off_loop(finish.output, "the run's output")

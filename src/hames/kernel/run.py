@@ -26,6 +26,8 @@ SHORT_WAIT_S = 1.0
 
 
 class ActiveRun:
+    stray: Exception | None = None  # The error for a step from an unknown task. The program may have caught it.
+
     def __init__(self, host: Host, record: RunRecord, events: Iterable[Event], secrets: Secrets) -> None:
         """`events` are in their stored form, with secrets masked."""
         state = RunState(unmasked(event, secrets) for event in events)

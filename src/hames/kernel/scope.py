@@ -316,11 +316,7 @@ class Scope:
     def _take(self, name: str) -> str:
         self._active.ensure_open(self._branch)
         if self._branch.in_step or asyncio.current_task(self._active.host.loop) is not self._branch.task:
-            raise UsageError(
-                f"step {name!r} was taken inside another step, or from a task that Hames did not start; "
-                "use ctx.gather or ctx.map for concurrency",
-                code="stray_step",
-            )
+            self._refuse_stray(name)
         path = self._next_path(name)
         if self._active.recorder.next_seq - self._active.record.first_seq > MAX_EVENTS and not self._branch.undoing:
             self._active.abort(Finish(error=StepError(f"a run may have {MAX_EVENTS:,} events", code="too_many_events")))
@@ -329,6 +325,19 @@ class Scope:
         if self._taken is not None:
             self._taken.append(path)
         return path
+
+    def _refuse_stray(self, name: str) -> NoReturn:
+        """The error is kept, so that code which catches it cannot pass off the work as done."""
+        error = UsageError(
+            f"step {name!r} was taken inside another step, or from a task that Hames did not start; "
+            "use ctx.gather or ctx.map for concurrency, and hames.adapt for another framework's agent",
+            code="stray_step",
+        )
+        if (attempt := current_attempt.get()) and attempt._place.run is self._active:
+            attempt.stray = error
+        else:
+            self._active.stray = error
+        raise error
 
     def _next_path(self, name: str) -> str:
         uses = self._uses[name] = self._uses.get(name, 0) + 1
@@ -424,6 +433,8 @@ class Scope:
         scope._recorded_scope = None
         try:
             output = await run.recorder.to_json_off_loop(await body(scope), f"{path}: output")
+            if run.stray:
+                raise run.stray
         except Exception as error:
             run.ensure_open(self._branch)
             since_seq = run.state.retries[""][-1].seq if "" in run.state.retries else 0

@@ -79,6 +79,7 @@ class Attempt:
     """The argument of `execute`. `detail` and `usage` add up over all attempts and are recorded with the outcome."""
 
     commits_too: Callable[[Append], None] | None = None  # It adds to the transaction that records a read's output.
+    stray: Exception | None = None  # The error that its code got for taking a step, and may have caught.
 
     def __init__(self, place: Place, path: str) -> None:
         self.run = place.view
@@ -264,7 +265,10 @@ async def working(attempt: Attempt, work: Awaitable[T]) -> T:
     for deadline in place.deadlines:
         deadline.step_started()
     try:
-        return await work
+        result = await work
+        if attempt.stray:
+            raise attempt.stray
+        return result
     except SystemExit as error:
         raise RuntimeError(f"the step called exit({error.code!r})") from error
     except asyncio.CancelledError as error:
