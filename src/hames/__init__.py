@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hames.children import ChildRun
     from hames.context import Context, Saga
     from hames.errors import HamesError, ModelError, RunError, StepError, ToolError, UsageError, WaitTimeout
+    from hames.integrations.adapted import adapt
     from hames.journal.values import File, Usage
     from hames.runtime.deps import RunInfo, deps
     from hames.runtime.python_workflow import workflow
@@ -50,6 +51,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "WaitTimeout",
+    "adapt",
     "after_model",
     "after_tool",
     "before_model",
@@ -73,6 +75,7 @@ _MODULES = {
     "children": ["ChildRun"],
     "context": ["Context", "Saga"],
     "errors": ["HamesError", "ModelError", "RunError", "StepError", "ToolError", "UsageError", "WaitTimeout"],
+    "integrations.adapted": ["adapt"],
     "journal.values": ["File", "Usage"],
     "runtime.deps": ["RunInfo", "deps"],
     "runtime.python_workflow": ["workflow"],

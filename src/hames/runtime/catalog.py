@@ -24,7 +24,7 @@ from hames.kernel.view import RunView
 from hames.models.media.calls import MediaModels
 from hames.models.pipeline import ModelPipeline, OneModel
 from hames.retrieval.engine import Retrieval
-from hames.runtime.objects import PythonAgent, PythonObjects
+from hames.runtime.objects import PythonAgent, PythonObjects, cannot_take_over
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.services import Services
 from hames.tools.embed import embed_tool
@@ -147,6 +147,7 @@ class Catalog:
         workflows = [*self.objects.workflows, *_labels(project.workflows)]
         problems, warnings = check_project(project, Known(tools, agents, workflows, services.models.names()))
         tool_warnings = [Problem("", "", message) for message in (*gate.warnings(), *gate.idle_hooks(services.agents))]
+        problems += self._handoffs_to_adapted_agents()
         return [*problems, *gate.problems(), *self._name_clashes()], [*warnings, *tool_warnings]
 
     def _names(self) -> list[str]:
@@ -156,6 +157,13 @@ class Catalog:
         for spec in (*self.project.workflows, *self.project.agents):
             if spec.name in self.objects.workflows or spec.name in self.objects.agents:
                 yield Problem(self.project.file_of(spec), "name", f"a Python file defines {spec.name!r} too")
+
+    def _handoffs_to_adapted_agents(self) -> Iterator[Problem]:
+        for spec in self.services.agents.values():
+            for ref in spec.agent.handoffs:
+                if (target := self.objects.agents.get(ref.partition("@")[0])) and target.own_turn:
+                    file = f"agent {spec.name}" if spec.name in self.objects.agents else self.project.file_of(spec)
+                    yield Problem(file, "agent.handoffs", cannot_take_over(ref))
 
     def _with_chosen_version(self, ref: str) -> str:
         version = self._versions.get(ref)
@@ -246,7 +254,7 @@ def from_agent_object(agent: PythonAgent) -> Runnable:
     runnable = _from_agent(agent.spec)
 
     def run(services: Services, scope: Scope, request: JsonObject) -> Awaitable[Finish]:
-        return runnable.run(services.including(agent), scope, request)
+        return (agent.own_turn or runnable.run)(services.including(agent), scope, request)
 
     return replace(runnable, run=run, source=agent)
 

@@ -5,7 +5,7 @@ import importlib.machinery
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -13,8 +13,12 @@ from typing import Any
 
 from hames.definitions.agents import AgentSpec
 from hames.errors import HamesError, Problem, UsageError
+from hames.journal.values import JsonObject
+from hames.kernel.halts import Finish
+from hames.kernel.scope import Scope
 from hames.runtime.deps import DepsFunction
 from hames.runtime.python_workflow import PythonWorkflow
+from hames.services import Services
 from hames.tools.hooks import Hook
 from hames.tools.python import PythonTool
 
@@ -26,6 +30,9 @@ class PythonAgent:
     tools: Sequence[object]
     handoffs: Sequence[object] = ()
     model: Any
+    # Another framework's agent runs its own loop, and has tools that the project does not list.
+    own_turn: Callable[[Services, Scope, JsonObject], Awaitable[Finish]] | None = None
+    own_tools: Sequence[str] = ()
 
 
 @dataclass(slots=True)
@@ -53,6 +60,9 @@ class PythonObjects:
             elif isinstance(value, Hook) and not any(map(value.repeats, self.hooks)):
                 self.hooks.append(value)
             elif isinstance(value, PythonAgent) and self.agents.get(value.spec.name) is not value:
+                for target in value.handoffs:
+                    if isinstance(target, PythonAgent) and target.own_turn:
+                        raise UsageError(cannot_take_over(target.spec.name), code="bad_definition")
                 self.agents[value.spec.name] = value
                 # The agent's own tools are added last, so they replace its sub-agents' tools of the same names.
                 others = [each for each in (*value.handoffs, *value.tools) if isinstance(each, PythonAgent)]
@@ -65,6 +75,10 @@ class PythonObjects:
         more.add(values)
         more.deps = more.deps or self.deps
         return more
+
+
+def cannot_take_over(name: str) -> str:
+    return f"{name} is an adapted agent, so it cannot take over in a handoff; list it among the tools instead"
 
 
 def import_files(folder: Path, files: Sequence[Path]) -> tuple[PythonObjects, list[Problem]]:

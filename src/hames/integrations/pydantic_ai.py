@@ -1,0 +1,261 @@
+"""Pydantic AI, entered through a capability that wraps the model and the toolset of a run."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, UsageLimits
+from pydantic_ai import messages as native
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ReinjectSystemPrompt
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelAPIError, ModelHTTPError, ModelRetry, ToolFailed
+from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
+from pydantic_core import to_jsonable_python
+
+from hames.agents.context.memory import describe_failure
+from hames.definitions.templates.engine import as_text
+from hames.errors import ModelError, StepError
+from hames.integrations.turn import (
+    Adapter,
+    Completion,
+    Declined,
+    Turn,
+    current_turn,
+    reply_message,
+    result_message,
+    streamed_if_possible,
+    with_remark,
+)
+from hames.journal.values import Json, JsonObject, Usage
+from hames.models.live import LiveOutput
+from hames.models.messages import Message, system_message, user_message
+
+_RESPONSE = TypeAdapter(native.ModelResponse)
+_RETURN: TypeAdapter[native.ToolReturn] = TypeAdapter(native.ToolReturn)
+
+
+def adapter_for(agent: object) -> Adapter | None:
+    return _PydanticAi(agent) if isinstance(agent, AbstractAgent) else None
+
+
+class _PydanticAi(Adapter):
+    def __init__(self, agent: AbstractAgent[Any, Any]) -> None:
+        self._agent = agent
+        self.name, self.output_type = agent.name, agent.output_type
+        plain = [toolset for toolset in agent.toolsets if isinstance(toolset, FunctionToolset)]
+        self.tool_names = [name for toolset in plain for name in toolset.tools]
+        capabilities: list[AbstractCapability[Any]] = []
+        agent.root_capability.apply(capabilities.append)
+        hosted = [tool for each in capabilities for tool in each.get_native_tools() if not _is_tool_search(tool)]
+        may_add_tools = hosted or any(each.get_toolset() for each in capabilities)
+        self.knows_all_tools = len(plain) == len(agent.toolsets) and not may_add_tools
+        self._has_capability = any(isinstance(each, HamesCapability) for each in capabilities)
+
+    async def run(self, turn: Turn, history: list[Message], text: str, params: JsonObject) -> object:
+        added: list[AbstractCapability[Any]] = [] if self._has_capability else [HamesCapability()]
+        try:
+            result = await self._agent.run(
+                text,
+                message_history=list(map(_to_native, history)),
+                deps=turn.deps,
+                capabilities=[*added, ReinjectSystemPrompt()] if history else added,
+                usage_limits=UsageLimits(request_limit=None),
+                infer_name=False,
+            )
+        except ModelAPIError as error:
+            raise error.__cause__ or error from None
+        return result.output
+
+
+@dataclass
+class HamesCapability(AbstractCapability[Any]):
+    """Give this to an agent that an adapted agent's tool delegates to. Outside Hames it does nothing."""
+
+    _left_to_gate: set[str] = field(default_factory=set, init=False)  # The ids of calls that need approval.
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")
+
+    async def for_run(self, ctx: RunContext[Any]) -> "HamesCapability":
+        return HamesCapability()
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return _RecordedModel(model, turn) if (turn := current_turn.get()) else None
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
+        return _GatedToolset(toolset, turn, self._left_to_gate) if (turn := current_turn.get()) else None
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        """A call that needs approval is let through to the gate, which asks. A person answers any other."""
+        if (turn := current_turn.get()) is None:
+            return None
+        self._left_to_gate.update(call.tool_call_id for call in requests.approvals)
+        asking = (_ask_for_result(turn, call.tool_name, call.args_as_dict()) for call in requests.calls)
+        answers = await asyncio.gather(*asking)
+        results: JsonObject = {call.tool_call_id: answer for call, answer in zip(requests.calls, answers, strict=True)}
+        return requests.build_results(calls=results, approve_all=True)
+
+
+class _RecordedModel(WrapperModel):
+    def __init__(self, wrapped: Model, turn: Turn) -> None:
+        super().__init__(wrapped)
+        self._turn = turn
+
+    async def request(
+        self,
+        messages: list[native.ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> native.ModelResponse:
+        parameters = model_request_parameters
+        for hosted in parameters.native_tools:
+            if not _is_tool_search(hosted):
+                self._turn.require_read_only(hosted.kind)
+        tools = [
+            {"name": tool.name, "description": tool.description or "", "input_schema": tool.parameters_json_schema}
+            for tool in (*parameters.function_tools, *parameters.output_tools)
+        ]
+        send = partial(self._send, messages, model_settings, parameters)
+        try:
+            _, output = await self._turn.ask_model(self.model_name, list(_from_native(messages)), tools, send)
+        except ModelError as error:  # A fallback model goes by the class of the error.
+            if status := error.details.get("status"):
+                raise ModelHTTPError(status, self.model_name, error.message) from error
+            if error.code == "provider_failed":
+                raise ModelAPIError(self.model_name, error.message) from error
+            raise
+        if "native" not in output:
+            return native.ModelResponse([native.TextPart(output["message"]["content"])])
+        return _RESPONSE.validate_json(as_text(output["native"]))
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[native.ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncGenerator[StreamedResponse]:
+        response = await self.request(messages, model_settings, model_request_parameters)
+        yield CompletedStreamedResponse(response, model_request_parameters=model_request_parameters, replay_events=True)
+
+    async def _send(
+        self,
+        messages: list[native.ModelMessage],
+        settings: ModelSettings | None,
+        parameters: ModelRequestParameters,
+        live: LiveOutput | None,
+    ) -> Completion:
+        async def stream(live: LiveOutput) -> native.ModelResponse:
+            async with self.wrapped.request_stream(messages, settings, parameters) as events:
+                async for event in events:
+                    if isinstance(event, native.PartStartEvent) and isinstance(event.part, native.TextPart):
+                        live.text(event.part.content)
+                    elif isinstance(event, native.PartDeltaEvent) and isinstance(event.delta, native.TextPartDelta):
+                        live.text(event.delta.content_delta)
+            return events.get()
+
+        whole = partial(self.wrapped.request, messages, settings, parameters)
+        try:
+            response = await streamed_if_possible(partial(stream, live) if live else None, whole)
+        except ModelAPIError as error:
+            details = {"status": error.status_code} if isinstance(error, ModelHTTPError) else {}
+            raise ModelError(str(error), code="provider_failed", details=details) from error
+        used = response.usage
+        usage = Usage(used.input_tokens, used.output_tokens, None, used.cache_read_tokens, used.cache_write_tokens)
+        return Completion(_reply_of(response), _RESPONSE.dump_python(response, mode="json"), usage)
+
+
+@dataclass
+class _GatedToolset(WrapperToolset[Any]):
+    turn: Turn
+    left_to_gate: set[str]
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> object:
+        asked = to_jsonable_python(tool_args, bytes_mode="base64")
+        needs_approval = ctx.tool_call_approved and ctx.tool_call_id in self.left_to_gate
+
+        async def invoke(args: JsonObject) -> Json:
+            try:
+                checked = tool_args if args == asked else tool.args_validator.validate_python(args)
+            except ValidationError as error:
+                raise Declined("bad_arguments", str(error)) from None
+            try:
+                result = await self.wrapped.call_tool(name, checked, ctx, tool)
+            except (ModelRetry, ToolFailed) as error:
+                raise Declined("retry" if isinstance(error, ModelRetry) else "tool_failed", error.message) from None
+            except ApprovalRequired:
+                raise Declined("needs_approval", "the tool asked for an approval") from None
+            except CallDeferred:
+                raise Declined("deferred", "the tool left its result to a person") from None
+            if isinstance(result, native.ToolReturn):
+                return _RETURN.dump_python(result, mode="json")
+            return _RETURN.dump_python(native.ToolReturn(result), mode="json")["return_value"]
+
+        try:
+            result = await self.turn.call_tool(name, ctx.tool_call_id, asked, invoke, needs_approval=needs_approval)
+        except StepError as error:
+            if error.code == "deferred":
+                return await _ask_for_result(self.turn, name, asked)
+            signals = {"retry": ModelRetry(error.message), "needs_approval": ApprovalRequired()}
+            raise signals.get(error.code, ToolFailed(describe_failure(error))) from error
+        output = with_remark(result)
+        if isinstance(output, dict) and output.get("kind") == "tool-return":
+            return _RETURN.validate_json(as_text(output))
+        return _RETURN.validate_json(as_text({"return_value": output})).return_value
+
+
+async def _ask_for_result(turn: Turn, tool: str, args: JsonObject) -> str:
+    return await turn.ask_person(f"What is the result of {tool} {as_text(args)}?")
+
+
+def _is_tool_search(hosted: object) -> bool:
+    """Every agent has the framework's own tool search, which only finds function tools."""
+    return getattr(hosted, "kind", None) == "tool_search"
+
+
+def _reply_of(response: native.ModelResponse) -> Message:
+    calls = [(call.tool_call_id, call.tool_name, call.args_as_dict()) for call in response.tool_calls]
+    return reply_message(response.text or "", calls)
+
+
+def _from_native(messages: Sequence[native.ModelMessage]) -> Iterator[Message]:
+    """Times and run ids are left out, since they differ on resume."""
+    if instructions := getattr(messages[-1], "instructions", None):
+        yield system_message(instructions)
+    for message in messages:
+        if isinstance(message, native.ModelResponse):
+            yield _reply_of(message)
+            continue
+        for part in message.parts:
+            if isinstance(part, native.SystemPromptPart):
+                yield system_message(part.content)
+            elif isinstance(part, native.UserPromptPart):
+                pieces = [part.content] if isinstance(part.content, str) else part.content
+                yield user_message("\n".join(each if isinstance(each, str) else f"[{each.kind}]" for each in pieces))
+            elif isinstance(part, native.ToolReturnPart):
+                yield result_message(part.tool_call_id, part.tool_name, part.model_response_str())
+            elif isinstance(part, native.RetryPromptPart):
+                said = part.model_response()
+                yield result_message(part.tool_call_id, part.tool_name, said) if part.tool_name else user_message(said)
+
+
+def _to_native(message: Message) -> native.ModelMessage:
+    content = message["content"]
+    if message["role"] == "assistant":
+        calls = [native.ToolCallPart(call["name"], call["args"], call["id"]) for call in message.get("tool_calls", ())]
+        return native.ModelResponse([native.TextPart(content), *calls] if content else calls)
+    if message["role"] == "tool":
+        return native.ModelRequest([native.ToolReturnPart(message["name"], content, message["tool_call_id"])])
+    return native.ModelRequest([native.UserPromptPart(content)])

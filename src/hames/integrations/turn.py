@@ -1,0 +1,397 @@
+"""One turn of an adapted agent. This is all that the adapters share; they only translate to and from it.
+
+The framework runs its own loop, from the start on every resume. Its calls are keyed steps, with these stored paths:
+
+turn#n               a model call, recorded in Hames's own message format, with the framework's reply as `native`
+turn#n/tool#m        the call at position m of that reply. Ids repeat, so they are not part of a path
+NAME-DIGEST          a call that may run beside others of its name, told apart by what it asks
+"""
+
+import hashlib
+import math
+import warnings
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, TypeVar, get_args
+
+from hames.agents.context.conversation import Conversation
+from hames.agents.context.memory import Memory, describe_failure
+from hames.definitions.base import Effect
+from hames.definitions.models import ModelSpec, Price
+from hames.definitions.templates.engine import as_text
+from hames.definitions.tools import Approval, Policy
+from hames.errors import ModelError, StepError, ToolError, UsageError
+from hames.journal import paths
+from hames.journal.values import Json, JsonObject, Usage, copy, encode, to_json
+from hames.kernel.keyed import KeyedSteps
+from hames.kernel.scope import Scope
+from hames.kernel.steps import Attempt, Step, current_attempt
+from hames.models.live import LiveOutput
+from hames.models.messages import Message, ToolDefinition, assistant_message
+from hames.models.prices import Pricer, find_pricer
+from hames.models.tokens import estimate, estimate_request
+from hames.services import Services
+from hames.tools.contract import Tool, ToolResult
+
+T = TypeVar("T")
+ToolEffect: TypeAlias = Literal["read", "idempotent", "once", "delegate"]
+
+DELEGATE = "delegate"
+current_turn: ContextVar["Turn | None"] = ContextVar("turn", default=None)
+
+
+class Adapter:
+    """What a framework's module provides."""
+
+    name: str | None = None
+    output_type: object = None
+    tool_names: Sequence[str] = ()
+    knows_all_tools = False  # False if more tools may appear during a run, as those of an MCP server do.
+
+    async def run(self, turn: "Turn", history: list[Message], text: str, params: JsonObject) -> object:
+        raise NotImplementedError
+
+
+class Completion(NamedTuple):
+    message: Message
+    native: Json
+    usage: Usage
+
+
+class Declined(Exception):
+    """A tool said, in its framework's way, that it did nothing. It is recorded as a `ToolError`, and not as doubt."""
+
+    def __init__(self, code: str, message: str, **details: Json) -> None:
+        self.error = ToolError(message, code=code, details=details)
+
+
+@dataclass
+class Rules:
+    """What `hames.adapt` was told."""
+
+    effects: dict[str, ToolEffect]
+    approval: set[str]
+    permissions: dict[str, str]
+    untrusted: set[str]
+    price: Price | None
+    _warned: set[str] = field(default_factory=set)
+    _pricers: dict[str, Pricer | None] = field(default_factory=dict)
+
+    def named_tools(self) -> set[str]:
+        return {*self.effects, *self.approval, *self.permissions, *self.untrusted}
+
+    def is_newly_undeclared(self, tool: str) -> bool:
+        is_new = tool not in self.effects and tool not in self._warned
+        self._warned.add(tool)
+        return is_new
+
+    def advice_on(self, tool: str) -> str:
+        return (
+            f"the tool {tool} is not named in `effects`, so it counts as `once`: if a call of it is interrupted or "
+            f'raises, a person must say what happened. If it only reads, pass effects={{"{tool}": "read"}}'
+        )
+
+    async def pricer(self, model: str) -> Pricer | None:
+        if model not in self._pricers:
+            self._pricers[model] = await find_pricer(ModelSpec.model_construct(model=model, price=self.price))
+        return self._pricers[model]
+
+
+class Turn:
+    def __init__(
+        self, services: Services, scope: Scope, rules: Rules, max_steps: int, conversation: Conversation
+    ) -> None:
+        self.deps = scope.run.deps
+        self.max_steps = max_steps
+        self.parent: Turn | None = None  # It is set inside a tool that delegates.
+        self.delegating_tool: str | None = None
+        # Names the piece of the framework's work that is running, if the framework repeats such pieces after a pause.
+        self.locate: Callable[[], Hashable] = lambda: None
+        self._services = services
+        self._scope = scope
+        self._rules = rules
+        self._conversation = conversation
+        self._steps = KeyedSteps(scope)
+        self._model_calls: Counter[str] = Counter()
+        self._replies: dict[str, Message] = {}
+        self._latest = ""  # The key of the latest reply in the agent's own conversation.
+        self._results: JsonObject = {}
+        self._taken: dict[Hashable, Json] = {}
+        self._asked: Counter[Hashable] = Counter()
+
+    async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        async def in_this_turn() -> T:
+            current_turn.set(self)
+            return await work()
+
+        return await self._steps.run(in_this_turn)
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The step of this run that the calling code is inside, if any."""
+        attempt = current_attempt.get()
+        return attempt if attempt and attempt.run is self._scope.run else None
+
+    def refuse(self, message: str) -> NoReturn:
+        """Fail the turn, even if the framework catches the error."""
+        error, turn = UsageError(message, code="not_durable"), self
+        while turn.parent:
+            turn = turn.parent
+        turn._steps.fail(error)
+        raise error
+
+    def require_read_only(self, hosted_tool: str) -> None:
+        """A provider runs such a tool inside a model call, which a crash may repeat and the gate cannot see."""
+        rules = self._rules
+        is_guarded = hosted_tool in {*rules.approval, *rules.permissions, *rules.untrusted}
+        if rules.effects.get(hosted_tool) != "read" or is_guarded:
+            self.refuse(
+                f"the tool {hosted_tool} is not a function tool, so Hames cannot record or guard its calls. If it is "
+                f'safe to repeat and needs no guard, pass effects={{"{hosted_tool}": "read"}} to hames.adapt'
+            )
+
+    # Model calls
+
+    async def ask_model(
+        self,
+        model: str,
+        messages: list[Message],
+        tools: list[ToolDefinition],
+        send: Callable[[LiveOutput | None], Awaitable[Completion]],
+        lane: str = "",
+    ) -> tuple[str, JsonObject]:
+        """Return the call's key and its output. `send` streams if it is given somewhere to stream to.
+
+        A `lane` names a part of a graph that has a conversation of its own. An edited reply has no `native`.
+        """
+        self._require_outside_steps()
+        self._model_calls[lane] += 1
+        if lane:
+            key = _keyed(lane, [message for message in messages if message["role"] != "system"])
+        elif self._model_calls[lane] > self.max_steps:
+            raise StepError(f"the agent stopped: it has made {self.max_steps} model calls", code="max_steps")
+        else:
+            key = f"turn#{self._model_calls[lane]}"
+        request = {"model": model, "messages": messages} | ({"tools": tools} if tools else {})
+        execute = partial(self._call_model, request, send)
+
+        async def body(scope: Scope) -> tuple[str, JsonObject]:
+            if not lane:
+                await self._remember_results(
+                    scope, {each.get("tool_call_id", ""): each["content"] for each in messages}
+                )
+            call = Step("model", request, execute, itemized=("messages", "tools"), error_class=ModelError)
+            output, taken = await scope.step("", call), scope.path.removeprefix(self._scope.path).lstrip("/")
+            self._replies[taken] = output["message"]
+            if not lane:
+                self._latest = taken
+                await self._conversation.add(scope, output["message"])
+            return taken, output
+
+        return await self._steps.take(key, body)
+
+    async def charge(self, attempt: Attempt, model: str, usage: Usage) -> None:
+        if pricer := await self._rules.pricer(model):
+            counts = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
+            usage = replace(usage, usd=pricer(*counts))
+        attempt.charge(usage)
+
+    async def _call_model(
+        self, request: JsonObject, send: Callable[[LiveOutput | None], Awaitable[Completion]], attempt: Attempt
+    ) -> JsonObject:
+        run, model, budget = attempt.run, request["model"], attempt.budget
+        pricer, started_at = await self._rules.pricer(model), run.clock.now()
+        if pricer is None and budget.left("usd") < math.inf:
+            raise ModelError(f"a budget in dollars needs the price of {model}: pass price= to adapt", code="no_price")
+        count_input = partial(estimate_request, request["messages"], request.get("tools", ()))
+        expected = count_input() if budget.allowances else 0
+        is_watched = "stream" in run.state.started.data or run.store.notifications.is_watched(run.record.uid)
+        live, record = LiveOutput(attempt.emit), {"entry": model, "model": model}
+        attempt.detail["attempts"] = [record]
+        async with budget.reserve(Usage(expected, 0, pricer(expected, 0, 0, 0) if pricer and expected else None)):
+            message, native, usage = await send(live if is_watched else None)
+            await self.charge(attempt, model, usage if usage.tokens else Usage(count_input(), estimate(message)))
+        if is_watched:
+            live.finish(message["content"])
+        ending: JsonObject = {"stop_reason": "tool_calls" if "tool_calls" in message else "stop"}
+        ending["usage"] = attempt.usage.to_json()
+        attempt.detail["attempts"] = [record | ending | {"took": round(run.clock.now() - started_at, 6)}]
+        return {"message": message, "native": native, "model": model, **ending}
+
+    # Tool calls
+
+    async def call_tool(
+        self,
+        name: str,
+        call_id: str | None,
+        args: JsonObject,
+        invoke: Callable[[JsonObject], Awaitable[object]],
+        *,
+        reply: str | None = None,
+        needs_approval: bool = False,
+        timeout_s: float | None = None,
+    ) -> ToolResult:
+        """Pass a call through the gate. `invoke` gets the arguments as hooks and the approver have left them."""
+        self._require_outside_steps()
+        tool, reply = self._tool(name, invoke, needs_approval), reply or self._latest
+        number = self._position(reply, name, call_id, args)
+
+        async def body(scope: Scope) -> ToolResult:
+            async def remember(text: str) -> None:
+                if number and reply == self._latest:
+                    await self._conversation.change(scope, amend={"results": {str(number): text}})
+
+            try:
+                result = await self._services.tools.call(scope, "", tool, args, timeout_s=timeout_s)
+            except StepError as error:
+                await remember(describe_failure(error))
+                raise
+            self._results[name] = result.output
+            await remember(as_text(with_remark(result)))
+            return result
+
+        return await self._steps.take(f"{reply}/tool#{number}" if number else _keyed(name, args), body)
+
+    def _position(self, reply: str, name: str, call_id: str | None, args: JsonObject) -> int | None:
+        calls = dict(enumerate(self._replies.get(reply, {}).get("tool_calls", ()), 1))
+        fitting = [number for number, call in calls.items() if (call["id"], call["name"]) == (call_id, name)]
+        return min(fitting, key=lambda number: calls[number]["args"] != args, default=None)
+
+    def _tool(self, name: str, invoke: Callable[[JsonObject], Awaitable[object]], needs_approval: bool) -> Tool:
+        rules = self._rules
+        if rules.is_newly_undeclared(name):
+            warnings.warn(rules.advice_on(name), stacklevel=1)
+
+        async def send(attempt: Attempt, args: JsonObject) -> object:
+            try:
+                return await attempt.call(invoke, copy(args))
+            except Declined as declined:
+                raise declined.error from None
+
+        async def delegate(args: JsonObject, scope: Scope) -> object:
+            inner = Turn(self._services, scope, rules, self.max_steps, Conversation(Memory()))
+            inner.parent, inner.delegating_tool, inner.locate = self, name, self.locate
+
+            async def work() -> object:
+                try:
+                    return await invoke(args)
+                except Declined as declined:
+                    raise declined.error from None
+
+            return await inner.run(work)
+
+        async def perform(scope: Scope, args: JsonObject) -> Json:
+            return (await scope.child("", partial(delegate, args), type="agent")).value
+
+        declared = rules.effects.get(name, "once")
+        effect: Effect = "read" if declared == "delegate" else declared
+        policy = _PLAIN_POLICY.model_copy(
+            update={
+                "effect": effect,
+                "approval": Approval() if needs_approval or name in rules.approval else None,
+                "permission": rules.permissions.get(name),
+                "untrusted": name in rules.untrusted,
+            }
+        )
+        return Tool(name, None, "python", effect, policy, send, perform=perform if declared == DELEGATE else None)
+
+    # Waits and plain steps
+
+    async def ask_person(self, question: str) -> str:
+        self._require_outside_steps()
+        answer = await self._steps.take(_keyed("question", question), lambda at: at.wait_for_answer("", question))
+        return str(answer["text"])
+
+    async def ask_approval(self, args: Json, **shown: Json) -> JsonObject:
+        """Returns {approved, by, comment}, and `args` if the approver changed them."""
+        self._require_outside_steps()
+        key = _keyed("approval", [shown.get("tool"), args])
+        return await self._steps.take(key, lambda scope: scope.wait_for_approval("", args, **shown))
+
+    async def take_step(self, name: str, call: Step) -> Json:
+        self._require_outside_steps()
+        key = _keyed(name, call.request)
+        place = self.locate(), key
+        self._asked[place] += 1
+        if (occasion := (place, self._asked[place])) not in self._taken:
+            self._taken[occasion] = await self._steps.take(key, lambda scope: scope.step("", call))
+        return copy(self._taken[occasion])
+
+    def expect_repeats(self) -> None:
+        """The framework is about to run its paused pieces again. Their plain steps then give their first results."""
+        self._asked.clear()
+
+    def _require_outside_steps(self) -> None:
+        if attempt := self.attempt:
+            self.refuse(
+                f"the step {paths.shown(attempt.path)} takes steps of its own. If it is a tool that only runs another "
+                'agent, give it the effect "delegate" in hames.adapt'
+            )
+
+    # The thread
+
+    def work_so_far(self) -> JsonObject:
+        return {"text": self._replies.get(self._latest, {}).get("content", ""), "results": self._results}
+
+    async def remember_answer(self, answer: str) -> None:
+        """End the conversation with the answer, which may have come from an output tool or from a graph's node."""
+        last = self._conversation.memory.blocks[-1]
+        await self._remember_results(self._scope, {call.id: "Done." for call in last.calls.values()})
+        if last.by_user or last.calls:
+            await self._conversation.add(self._scope, assistant_message(answer))
+
+    async def _remember_results(self, scope: Scope, by_id: dict[str, str]) -> None:
+        """Add the results that the framework gave by itself, as it does for a handoff or for invalid arguments."""
+        for last in self._conversation.memory.blocks[-1:]:
+            missing = {number: call.id for number, call in last.calls.items() if number not in last.results}
+            if results := {number: by_id[id] for number, id in missing.items() if id in by_id}:
+                await self._conversation.change(scope, ":results", amend={"results": results})
+
+
+_PLAIN_POLICY = Policy()
+
+
+async def step(name: str, function: Callable[..., Any], /, *args: Any, effect: Effect, **kwargs: Any) -> Json:
+    """Call a function as a recorded step, from a graph's node or any other async code of an adapted agent.
+
+    The arguments must be JSON, and so is the result. Outside Hames, the function is simply called.
+    """
+    if effect not in get_args(Effect):
+        raise UsageError(f"the effect of step {name!r} must be read, idempotent or once, not {effect!r}")
+    if (turn := current_turn.get()) is None:
+        result = function(*args, **kwargs)
+        return to_json(await result if isinstance(result, Awaitable) else result)
+    request = to_json({"args": args, "kwargs": kwargs}, f"the arguments of {name}")
+    call = Step("function", request, lambda attempt: attempt.call(function, *args, **kwargs), effect)
+    return await turn.take_step(name, call)
+
+
+async def streamed_if_possible(stream: Callable[[], Awaitable[T]] | None, whole: Callable[[], Awaitable[T]]) -> T:
+    """A model class of the user's own may have no streaming, and says so only when it is asked to stream."""
+    if stream:
+        with suppress(NotImplementedError, AssertionError):
+            return await stream()
+    return await whole()
+
+
+def reply_message(text: str, calls: Sequence[tuple[str, str, JsonObject]]) -> Message:
+    """Each call is its id, its tool and its arguments."""
+    made = [{"id": id, "name": name, "args": args} for id, name, args in calls]
+    return assistant_message(text) | ({"tool_calls": made} if made else {})
+
+
+def result_message(call_id: str, name: str, content: str) -> Message:
+    return {"role": "tool", "content": content, "tool_call_id": call_id, "name": name}
+
+
+def with_remark(result: ToolResult) -> Json:
+    """A result for the model, which must learn what the approver changed or said."""
+    return f"[{result.remark}]\n{as_text(result.output)}" if result.remark else result.output
+
+
+def _keyed(name: str, asked: Json) -> str:
+    return f"{paths.escape(name)}-{hashlib.sha256(encode(asked)).hexdigest()[:10]}"
