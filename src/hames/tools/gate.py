@@ -62,6 +62,7 @@ class Gate:
         self.absent = absent  # The optional MCP servers that were down, each with the reason.
         self.built_in: dict[str, Tool] = {}  # These can be called by name, but are never listed or offered.
         self.versions: dict[str, str] = {}  # The version that a bare name selects, if not the highest one.
+        self.adapted_tools: list[str] = []  # Tools of other frameworks' agents, which only those agents call.
         self._registry = Registry(self.tools)
         self._hooks = list(hooks)
 
@@ -142,6 +143,7 @@ class Gate:
     def idle_hooks(self, agents: Collection[str]) -> list[str]:
         """Warn of each name or glob of a hook that matches nothing, since a misspelt guard would silently be off."""
         tools = [*self.names(), *self.built_in, *BUILTIN_TOOLS, *(f"transfer_to_{agent}" for agent in agents)]
+        tools += self.adapted_tools
         warnings = []
         for hook in self._hooks:
             kind, known = ("agent", list(agents)) if hook.when.endswith("_model") else ("tool", tools)
