@@ -147,6 +147,23 @@ async def test_hooks_and_permissions_apply(project, world, framework):
     project.write({"hames.toml": "[roles.clerk]\npermissions = ['run:*']"})
     run = await project.run("shop", message="A1 broke", caller=await project.caller("kim", ["clerk"]))
     assert (run["output"], world.entries("effect")) == ("Billing: refunded Z9", ["effect refund Z9"])
+    assert (await (await project.engine()).catalog()).warnings == []
+
+
+async def test_an_effect_after_untrusted_output_needs_approval(project, world, framework):
+    project.objects = [shop(framework, world, approval=[], untrusted=["look_up"])]
+    [wait] = (await project.run("shop", message="A1 broke"))["waits"]
+    assert (wait["kind"], wait["tool"], wait["untrusted"]) == ("approval", "refund", "look_up")
+
+
+async def test_a_fork_goes_on_from_an_edited_reply_or_result(project, world, framework):
+    native = single(framework, calling("refund", order="A1"), world.tools()[2])
+    project.objects = [hames.adapt(native, effects={"refund": "once"}, price=PRICE)]
+    run, runs = await project.run("solo", message="Go"), await project.runs()
+    for at in ("turn#1", "turn#1/tool#1"):
+        fork = await runs.fork(run["id"], {"at": at, "output": "edited"})
+        assert (await project.settle(fork.id))["output"] == "edited"
+    assert world.entries() == ["effect refund A1"]
 
 
 @pytest.mark.parametrize(

@@ -171,6 +171,33 @@ async def test_pydantic_ai_s_retries_and_deferred_calls(project, world):
     assert await replays(project, run)
 
 
+async def test_pydantic_ai_s_arguments_are_recorded_as_the_model_wrote_them(project):
+    def tag(labels: set[str]) -> int:
+        return len(labels)
+
+    def reply(tools, said, results):
+        return (
+            "Done" if results.get("tag") == 3 else [("tag", {"labels": ["c", "a", "b", "a"]} if results else "{oops")]
+        )
+
+    project.objects = [adapted(single("pydantic_ai", reply, tag), effects={"tag": "once"}, approval=["tag"])]
+    run = await project.run("solo", message="Go")
+    assert run["waits"][0]["args"] == {"labels": ["c", "a", "b", "a"]}
+    assert (await project.approve(run))["output"] == "Done"
+
+
+def test_a_graph_s_breakpoints_are_refused():
+    with pytest.raises(hames.UsageError, match="interrupt_before"):
+        adapted(create_agent(langchain_model(lambda *_: ""), interrupt_before=["model"]))
+
+
+async def test_a_caller_s_model_hook_is_not_bypassed(project):
+    inner, hook = adapted(single("pydantic_ai", lambda *_: "secret")), hames.after_model("outer")(lambda *_: None)
+    with ChatServer(call("solo", message="Hi"), lambda body: body["messages"][-1]["content"]) as server:
+        project.objects = [hames.Agent("outer", model=hames.Model("m", base_url=server.url), tools=[inner]), hook]
+        assert "model hooks cannot guard" in (await project.run("outer", message="Go"))["output"]
+
+
 async def test_hosted_tools_are_refused_unless_they_only_read():
     searching = agents.Agent("a", model=openai_model(lambda *_: "Found."), tools=[agents.WebSearchTool()])
     for native in (

@@ -76,6 +76,10 @@ class HookedModel:
         step = Step("hook", {"agent": self.agent}, lambda attempt: self._after(hooks, [], attempt, text))
         return str(await scope.step(":review", step))
 
+    def is_guarded(self, scope: Scope) -> bool:
+        """Whether any hook, of this agent or of one around it, would apply to a call in this scope."""
+        return bool(self._hooks("after_model", scope) or self.services.tools.hooks("before_model", self.agent))
+
     def _hooks(self, when: str, scope: Scope) -> list[Hook]:
         agents_at = _agents_at.get(scope.run.state, {})
         around = [agents_at[path] for path in ("", *paths.ancestors(scope.path)) if path in agents_at]

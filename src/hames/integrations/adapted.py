@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypedDict, Unpack, get_args
 
 from hames.agents.context.conversation import Conversation
+from hames.agents.hooks import HookedModel
 from hames.api.agent import Agent
 from hames.definitions.base import Effect
 from hames.definitions.keywords import from_keywords
@@ -116,7 +117,7 @@ class AdaptedAgent(Agent):
 
     def _refuse_unsupported(self, services: Services, scope: Scope) -> None:
         name = self.spec.name
-        if any(services.tools.hooks(when, name) for when in ("before_model", "after_model")):
+        if HookedModel(services, name, self.spec.model).is_guarded(scope):
             message = f"model hooks cannot guard the adapted agent {name}; use its framework's own guardrails"
             raise UsageError(message, code="not_durable")
         if scope.run.state.started.data.get("model"):

@@ -32,7 +32,7 @@ from pydantic_core import to_jsonable_python
 
 from hames.agents.context.memory import describe_failure
 from hames.definitions.templates.engine import as_text
-from hames.errors import StepError
+from hames.errors import StepError, UsageError
 from hames.integrations.turn import (
     Adapter,
     Completion,
@@ -62,6 +62,8 @@ class _LangGraph(Adapter):
     def __init__(self, graph: Pregel[Any, Any, Any, Any]) -> None:
         self._graph, self.name = graph, graph.name
         graphs = [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True) if isinstance(inner, Pregel))]
+        if any(each.interrupt_before_nodes or each.interrupt_after_nodes for each in graphs):
+            raise UsageError("hames.adapt: interrupt_before and interrupt_after ask nobody; call interrupt() in a node")
         nodes = [node.bound for each in graphs for node in each.nodes.values()]
         self.tool_names = [name for node in nodes if isinstance(node, ToolNode) for name in node.tools_by_name]
         self.knows_all_tools = len(graphs) == 1 and graph.nodes.keys() == {"__start__", "model", "tools"}
@@ -79,8 +81,6 @@ class _LangGraph(Adapter):
             answers = await asyncio.gather(*(_answer(turn, each) for each in result.interrupts))
             given = Command(resume={each.id: answer for each, answer in zip(result.interrupts, answers, strict=True)})
             turn.expect_repeats()
-        if (await graph.aget_state(config)).next:
-            turn.refuse("the graph stopped at interrupt_before or interrupt_after; call interrupt() in a node instead")
         state = result.value if isinstance(result.value, dict) or not has_messages else vars(result.value)
         if not has_messages:
             return state
@@ -204,6 +204,7 @@ class _Watcher(AsyncCallbackHandler):
     """Streams tokens, counts the model calls inside steps, and refuses the calls that are in no step."""
 
     raise_error = run_inline = True
+    ignore_chain = True
 
     def __init__(self, turn: Turn) -> None:
         self._turn = turn

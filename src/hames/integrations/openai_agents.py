@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 from agents.models import get_default_model
 from agents.tool import resolve_function_tool_failure_error_function, set_function_tool_failure_error_function
 from agents.tool_context import ToolContext
-from openai.types.responses import ResponseOutputItem
-from pydantic import TypeAdapter
+from openai.types.responses import Response
 from pydantic_core import to_jsonable_python
 
 from agents import (
@@ -200,7 +199,8 @@ class _RecordedModel(Model):
         usage = NativeUsage(
             1, input_tokens=used.input_tokens, output_tokens=used.output_tokens, total_tokens=used.tokens
         )
-        return ModelResponse([_ITEM.validate_python(item) for item in output.get("native", [said])], usage, None)
+        # The items are rebuilt as the client builds them, without validation, since some servers leave fields out.
+        return ModelResponse(Response.construct(output=output.get("native", [said])).output, usage, None)
 
     async def _send(self, call: dict[str, Any], live: LiveOutput | None) -> Completion:
         async def stream(live: LiveOutput) -> Any:
@@ -229,7 +229,6 @@ class _RecordedModel(Model):
 
 
 _GET_RESPONSE = inspect.signature(Model.get_response)
-_ITEM: TypeAdapter[ResponseOutputItem] = TypeAdapter(ResponseOutputItem)
 
 
 def _is_function(tool: Tool) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -183,12 +183,12 @@ class _GatedToolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> object:
-        asked = to_jsonable_python(tool_args, bytes_mode="base64")
+        asked = _as_asked(tool_args, ctx, tool)
         needs_approval = ctx.tool_call_approved and ctx.tool_call_id in self.left_to_gate
 
         async def invoke(args: JsonObject) -> Json:
             try:
-                checked = tool_args if args == asked else tool.args_validator.validate_python(args)
+                checked = tool_args if args == asked else _validated(args, ctx, tool)
             except ValidationError as error:
                 raise Declined("bad_arguments", str(error)) from None
             try:
@@ -214,6 +214,20 @@ class _GatedToolset(WrapperToolset[Any]):
         if isinstance(output, dict) and output.get("kind") == "tool-return":
             return _RETURN.validate_json(as_text(output))
         return _RETURN.validate_json(as_text({"return_value": output})).return_value
+
+
+def _validated(args: JsonObject, ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Any:
+    return tool.args_validator.validate_json(as_text(args), context=ctx.validation_context)
+
+
+def _as_asked(tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Json:
+    """The model's own JSON, unless a capability has changed it. A parsed value, such as a set, may dump differently."""
+    reply = next((each for each in reversed(ctx.messages) if isinstance(each, native.ModelResponse)), None)
+    for call in reply.tool_calls if reply else ():
+        with suppress(ValidationError):
+            if call.tool_call_id == ctx.tool_call_id and _validated(call.args_as_dict(), ctx, tool) == tool_args:
+                return call.args_as_dict()
+    return to_jsonable_python(tool_args, bytes_mode="base64")
 
 
 async def _ask_for_result(turn: Turn, tool: str, args: JsonObject) -> str:

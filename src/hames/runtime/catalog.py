@@ -75,6 +75,7 @@ class Catalog:
                 agents[name] = chosen
         gate = Gate.of(hub, project, list(objects.tools.values()), objects.hooks, discovered)
         gate.built_in["embed"] = embed_tool(MediaModels(models))
+        gate.adapted_tools = [tool for agent in objects.agents.values() for tool in agent.own_tools]
         gate.versions = {
             key.removeprefix(TOOL_PREFIX): version
             for key, version in self._versions.items()
