@@ -339,7 +339,7 @@ async def test_a_project_s_agents_folder_does_not_shadow_the_sdk(project):
             model = OpenAIChatCompletionsModel("m", AsyncOpenAI(base_url="{model.url}", api_key="none"))
             desk = hames.adapt(Agent("Front desk", model=model))
         """
-        project.write({"agents/desk.py": source})
+        project.write({"agents/desk.py": source, "agents/__init__.py": ""})
         async with hames_process(project, "serve", "--port", 0) as server:
             client = AsyncOpenAI(base_url=f"{server.url}/v1", api_key=server.key)
             reply = await client.chat.completions.create(
