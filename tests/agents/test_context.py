@@ -139,7 +139,10 @@ async def test_what_has_left_the_window_is_recalled_by_keywords(shop, fact, ques
 
 @pytest.mark.heavy
 async def test_it_is_recalled_by_meaning_with_no_word_in_common(shop):
-    found = await recalled(shop, "I am allergic to peanuts.", "Which foods could give me a bad reaction?", "")
+    only_the_best = "context = { recall = 1 }"  # By default there is room for most of so short a thread.
+    found = await recalled(
+        shop, "I am allergic to peanuts.", "Which foods could give me a bad reaction?", only_the_best
+    )
     assert found == (True, "keywords and vectors")
 
 

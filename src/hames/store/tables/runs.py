@@ -115,12 +115,20 @@ class RunTable(Table):
         return await self._select("slot = ANY($1) AND slot IS NOT NULL", lanes)
 
     async def newest(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
-        """Runs one query per status. Given a list, SQLite would read all the tenant's runs to find a rare status."""
-        statuses: list[str | None] = [*set(wanted.statuses)] or [None]
-        runs = {run.uid: run for status in statuses for run in await self._newest_with(status, wanted, limit)}
-        return [runs[uid] for uid in sorted(runs, reverse=True)[:limit]]
+        """Each status has a subquery: given a list, SQLite would read all the tenant's runs to find a rare status.
 
-    async def _newest_with(self, status: str | None, wanted: RunFilter, limit: int) -> list[RunRecord]:
+        They are in one statement, or a run whose status changed between two of them could be missed.
+        """
+        statuses: list[str | None] = [*set(wanted.statuses)] or [None]
+        args: list[Any] = []
+        pages = [f"SELECT uid FROM ({await self._page(status, wanted, limit, args)}) AS page" for status in statuses]
+        rows = await self._database.scan(
+            f"SELECT {COLUMNS} FROM runs WHERE uid IN ({' UNION ALL '.join(pages)})", *args
+        )
+        return sorted((RunRecord(*row) for row in rows), key=lambda run: run.uid, reverse=True)[:limit]
+
+    async def _page(self, status: str | None, wanted: RunFilter, limit: int, args: list[Any]) -> str:
+        """A query for the uids of one status. Its parameters are added to `args`, whose first is the tenant."""
         # A thread has few runs, so its index plus a sort is fastest. Appending '' disables the other indexes.
         unindexed = " || ''" if wanted.thread else ""
         tags = [f"{key}:{value}" for key, value in wanted.tags.items()]
@@ -147,13 +155,12 @@ class RunTable(Table):
             has = f"SELECT 1 FROM run_tags t{number} WHERE t{number}.tenant = $1 AND t{number}.run = uid"
             terms[f"EXISTS ({has} AND t{number}.tag = ?)"] = tag
         given = {term: value for term, value in terms.items() if value is not None}
-        where = " AND ".join(term.replace("?", f"${number}") for number, term in enumerate(given, 1))
+        where = " AND ".join(term.replace("?", f"${number}") for number, term in enumerate(given, len(args) + 1))
+        args += given.values()
         if wanted.needs_answer:
             where += " AND needs_answer"
-        # The inner query reads only one index, which also holds the columns that it filters by.
-        page = f"SELECT uid FROM {source} WHERE {where} ORDER BY {order} DESC LIMIT {limit:d}"
-        rows = await self._database.scan(f"SELECT {COLUMNS} FROM runs WHERE uid IN ({page})", *given.values())
-        return [RunRecord(*row) for row in rows]
+        # It reads only one index, which also holds the columns that it filters by.
+        return f"SELECT uid FROM {source} WHERE {where} ORDER BY {order} DESC LIMIT {limit:d}"
 
     async def turns_before(self, tenant: str, thread: str, turn: int, limit: int) -> list[RunRecord]:
         """The runs of a thread that come before this turn, latest first."""
