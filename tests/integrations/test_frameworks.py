@@ -346,3 +346,16 @@ async def test_a_project_s_agents_folder_does_not_shadow_the_sdk(project):
                 model="Front_desk", messages=[{"role": "user", "content": "Hi"}]
             )
     assert reply.choices[0].message.content == "Served."
+
+
+async def test_a_project_still_imports_its_own_agents_folder_by_name(project):
+    flow = """
+        import hames
+        from agents._words import GREETING
+
+        @hames.workflow
+        async def greet(ctx):
+            return GREETING
+    """
+    project.write({"agents/_words.py": "GREETING = 'hej'", "workflows/greet.py": flow})
+    assert project.cli("run", "greet", "--json").json["output"] == "hej"

@@ -21,7 +21,7 @@ from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope, refuse_in_workflow_body
 from hames.models.outputs import output_type
 from hames.runtime.objects import PythonAgent
-from hames.runtime.python_workflow import PythonWorkflow
+from hames.runtime.python_workflow import Concurrency, Debounce, PythonWorkflow, Rate
 from hames.services import Services
 from hames.tools.python import PythonTool, tool
 from hames.typed_call import TypedCall
@@ -60,6 +60,9 @@ class AgentOptions(TypedDict, total=False):
     context: Mapping[str, object]  # How its context window is managed.
     workspace: Mapping[str, object]  # The limits of `files` and `shell`.
     code: Mapping[str, object]  # The limits of `code`.
+    concurrency: int | Concurrency | None  # These three limit the agent's runs.
+    rate: Rate | None
+    debounce: Debounce | None
 
 
 class AgentArguments(AgentOptions, total=False):

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from importlib.abc import MetaPathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -86,6 +87,7 @@ def import_files(folder: Path, files: Sequence[Path]) -> tuple[PythonObjects, li
     objects, problems = PythonObjects(), []
     if files and str(folder) not in sys.path:
         sys.path.append(str(folder))
+        sys.meta_path.append(_AgentsFolder(folder / "agents"))
     package = _package_for(folder, files)
     for file in files:
         name = ".".join((package, *file.relative_to(folder).with_suffix("").parts))
@@ -94,6 +96,17 @@ def import_files(folder: Path, files: Sequence[Path]) -> tuple[PythonObjects, li
         except (Exception, SystemExit) as error:
             problems.append(_import_problem(error, file, folder))
     return objects, problems
+
+
+class _AgentsFolder(MetaPathFinder):
+    """The OpenAI Agents SDK is imported as `agents` too. With it installed, `agents.x` is still a project's file."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        is_inside = name.rpartition(".")[0] == "agents"
+        return importlib.machinery.PathFinder.find_spec(name, [str(self._folder)]) if is_inside else None
 
 
 def _package_for(folder: Path, files: Sequence[Path]) -> str:
