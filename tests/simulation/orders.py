@@ -319,7 +319,8 @@ class OrderPromises(Promises):
         self.require(run["status"] != "succeeded" or self._inner_sagas_stand(run), "saga", "an undone step was kept")
         sagas = defaultdict(dict)
         for label, count in self._world.target.done.items():
-            if label.startswith(f"{run['id']} "):
+            was_rejected = not count and run["tasks"].get(label.split()[-1][1:3]) in ("skipped", "succeeded")
+            if label.startswith(f"{run['id']} ") and not (was_rejected and self._has_rejection(run)):
                 sagas[label.split()[-1].rpartition(".")[0]][label] = count
         for name, labels in sagas.items():
             stands = set(labels.values())
@@ -334,6 +335,10 @@ class OrderPromises(Promises):
         moves = decode(started).get("request", {}).get("params", {}).get("moves", ())
         inner = tuple(f"{run['id']} 1 .{number}/" for number, move in enumerate(moves) if move[0] == "inner")
         return all(count == 1 for label, count in self._world.target.done.items() if label.startswith(inner))
+
+    def _has_rejection(self, run):
+        """A file skips a task that is rejected, even if an earlier try did it and undid it."""
+        return any(answer["data"].get("approved") is False for answer in self._mail(run, "mail.answer"))
 
     def _was_kept(self, run, stands):
         """A cancel, or a crash loop, may still end a run whose saga has just been left."""
