@@ -1,6 +1,7 @@
 """Real model processes, fed by a hub on this machine."""
 
 import asyncio
+import functools
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ import pytest
 from hames.definitions.models import ModelSpec
 from hames.embedded.convert_llama import convert
 from hames.embedded.processes import EmbeddedModels
+from hames.embedded.sources import _read_folder
 from hames.errors import ModelError
 from support.hub import Hub, tiny_checkpoint
 
@@ -75,7 +77,7 @@ def write_checkpoint(folder, **sizes):
     folder.mkdir()
     for name, data in tiny_checkpoint(**sizes).items():
         (folder / name).write_bytes(data)
-    return lambda names: {name: folder / name for name in names}
+    return functools.partial(_read_folder, folder)
 
 
 def tiny_gguf(folder):

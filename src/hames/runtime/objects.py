@@ -87,6 +87,7 @@ def import_files(folder: Path, files: Sequence[Path]) -> tuple[PythonObjects, li
     objects, problems = PythonObjects(), []
     if files and str(folder) not in sys.path:
         sys.path.append(str(folder))
+    if files and _AgentsFolder(folder / "agents") not in sys.meta_path:
         sys.meta_path.append(_AgentsFolder(folder / "agents"))
     package = _package_for(folder, files)
     for file in files:
@@ -98,15 +99,15 @@ def import_files(folder: Path, files: Sequence[Path]) -> tuple[PythonObjects, li
     return objects, problems
 
 
+@dataclass(frozen=True)
 class _AgentsFolder(MetaPathFinder):
     """The OpenAI Agents SDK is imported as `agents` too. With it installed, `agents.x` is still a project's file."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    folder: Path
 
     def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
         is_inside = name.rpartition(".")[0] == "agents"
-        return importlib.machinery.PathFinder.find_spec(name, [str(self._folder)]) if is_inside else None
+        return importlib.machinery.PathFinder.find_spec(name, [str(self.folder)]) if is_inside else None
 
 
 def _package_for(folder: Path, files: Sequence[Path]) -> str:
