@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import statistics
 import tempfile
 import time
@@ -14,6 +15,7 @@ from hames.runs.service import RunService
 from hames.runtime.engine import Engine
 
 RUNS_PER_KEY, AT_ONCE, SIGNALS_PER_GENERATION = 10, 1000, 50
+BY_CUSTOMER = {"limit": 1, "key": "{{ params.customer }}"}
 finished = 0
 
 
@@ -33,60 +35,79 @@ async def endless(ctx: hames.Context) -> None:
     await ctx.continue_as_new()
 
 
-async def drain(folder, store, runs, concurrency):
-    """Returns the runs a second, and the microseconds that each of the first 5,000 took."""
-    global finished
-    finished = 0
-    async with Engine(folder, store=store, objects=[hames.workflow(job, concurrency=concurrency)]) as engine:
-        service = RunService(engine)
-        for first in range(0, runs, AT_ONCE):
-            customers = (number // RUNS_PER_KEY for number in range(first, first + AT_ONCE))
-            await asyncio.gather(*(service.start("job", {"customer": each}, detach=True) for each in customers))
-        started_at, first_us = time.perf_counter(), None
-        engine.worker.take_all_runs()
-        while finished < runs:
-            await asyncio.sleep(0.02)
-            if first_us is None and finished >= 5000:
-                first_us = 1e6 * (time.perf_counter() - started_at) / finished
-        return runs / (time.perf_counter() - started_at), first_us
-
-
-async def signals(folder, store, total):
-    """The median time from a signal until the run has parked again, around the 100th and around the last."""
-    async with Engine(folder, store=store, objects=[endless]) as engine:
-        engine.worker.take_all_runs()
-        service, took_ms = RunService(engine), []
-        id = (await service.start("endless")).id
-        for number in range(total):
-            started_at = time.perf_counter()
-            await service.signal(id, "tick")
-            is_timed = number < 150 or number >= total - 100
-            if is_timed or number % SIGNALS_PER_GENERATION == 0 or number == total - 101:
-                await service.settled(id)
-            if is_timed:
-                took_ms.append(1000 * (time.perf_counter() - started_at))
-        return statistics.median(took_ms[50:150]), statistics.median(took_ms[-100:])
-
-
-def measure(work, postgres, *args):
+@contextlib.asynccontextmanager
+async def fresh_engine(store, program):
     # Beside the checkout, since /tmp may be in memory, where fsync is free.
     with tempfile.TemporaryDirectory(dir=Path(__file__).parent, prefix=".run-") as folder:
-        if not postgres:
-            return asyncio.run(work(folder, None, *args))
-        with fresh_database(postgres) as url:
-            return asyncio.run(work(folder, url, *args))
+        async with Engine(folder, store=store, objects=[program]) as engine:
+            yield engine
+
+
+async def queue(engine, runs):
+    for first in range(0, runs, AT_ONCE):
+        customers = (number // RUNS_PER_KEY for number in range(first, first + AT_ONCE))
+        await asyncio.gather(*(RunService(engine).start("job", {"customer": each}, detach=True) for each in customers))
+
+
+async def medians(measure, subjects, rounds):
+    """The subjects take turns, so that a slow minute hits them all."""
+    times = [[await measure(each) for each in subjects] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+async def drain(stores, runs):
+    global finished
+    for store, concurrency in zip(stores, (None, BY_CUSTOMER), strict=True):
+        async with fresh_engine(store, hames.workflow(job, concurrency=concurrency)) as engine:
+            await queue(engine, runs)
+            finished, started_at = 0, time.perf_counter()
+            engine.worker.take_all_runs()
+            while finished < runs:
+                await asyncio.sleep(0.02)
+            print(
+                f"{runs:,} runs, with the limit {concurrency}: {runs / (time.perf_counter() - started_at):,.0f} a second"
+            )
+
+
+async def claims(stores, runs):
+    async def claim_ten_us(engine):
+        table, now, started_at = engine.store.runs, time.time(), time.perf_counter()
+        [first] = await table.due_queues(now)
+        due = await table.due(now, python_names=["job"], has_deps=False, limit=10, queue=first)
+        assert all(await asyncio.gather(*(table.claim(run, "a worker") for run in due)))
+        return 1e5 * (time.perf_counter() - started_at)
+
+    limited = hames.workflow(job, concurrency=BY_CUSTOMER)
+    async with fresh_engine(stores[0], limited) as few, fresh_engine(stores[1], limited) as many:
+        await queue(few, runs // 10)
+        await queue(many, runs)
+        few_us, many_us = await medians(claim_ten_us, (few, many), runs // 1100)
+    print(f"A claim: {few_us:.0f} µs among {runs // 10:,} queued runs, and {many_us:.0f} among {runs:,}")
+
+
+async def signals(stores, total):
+    async def signal_ms(engine, count=1):
+        service, started_at = RunService(engine), time.perf_counter()
+        await asyncio.gather(*(service.signal("run", "tick") for _ in range(count)))
+        await service.settled("run")
+        return 1000 * (time.perf_counter() - started_at)
+
+    async with fresh_engine(stores[0], endless) as young, fresh_engine(stores[1], endless) as old:
+        for engine, earlier in ((young, 50), (old, total - 50)):
+            await RunService(engine).start("endless", id="run")
+            for _ in range(earlier // SIGNALS_PER_GENERATION):
+                await signal_ms(engine, SIGNALS_PER_GENERATION)
+        young_ms, old_ms = await medians(signal_ms, (young, old), 100)
+    print(f"From a signal until the run has parked: {young_ms:.1f} ms at the 100th, and {old_ms:.1f} at {total:,}")
 
 
 if __name__ == "__main__":
+    works = {work.__name__: work for work in (drain, claims, signals)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=100_000, help="a multiple of 10,000, and 50,000 or more")
+    parser.add_argument("work", choices=works)
+    parser.add_argument("--size", type=int, default=100_000, help="runs or signals; a multiple of 10,000")
     parser.add_argument("--postgres", metavar="URL", help="a server to make databases on; by default SQLite")
     options = parser.parse_args()
-    by_customer = {"limit": 1, "key": "{{ params.customer }}"}
-    print("| Queued runs | Limit | Runs/s | Each of the first 5,000 (µs) |\n|---|---|---|---|")
-    for runs, concurrency in ((options.runs, None), (options.runs, by_customer), (options.runs // 10, by_customer)):
-        rate, first_us = measure(drain, options.postgres, runs, concurrency)
-        limit = f"1 for each of {runs // RUNS_PER_KEY:,} keys" if concurrency else "None"
-        print(f"| {runs:,} | {limit} | {rate:,.0f} | {first_us:.0f} |", flush=True)
-    early_ms, late_ms = measure(signals, options.postgres, options.runs)
-    print(f"\nSignal 100: {early_ms:.1f} ms. Signal {options.runs:,}: {late_ms:.1f} ms.")
+    with contextlib.ExitStack() as made:
+        urls = [options.postgres and made.enter_context(fresh_database(options.postgres)) for _ in range(2)]
+        asyncio.run(works[options.work](urls, options.size))

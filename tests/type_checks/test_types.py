@@ -56,6 +56,8 @@ def test_the_planted_mistakes_are_found_and_the_docs_and_the_web_example_pass(ch
     monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # It would ask the package index for a newer version.
     example = (ROOT / "src/hames/examples/web_support/app.py").read_text()
     programs = {**dict(programs_in_the_docs()), "app.py": example, "shop.py": SHOP, MISTAKES.name: MISTAKES.read_text()}
+    if checker is mypy:  # It takes over a minute to read the other frameworks, so pyright alone checks their guide.
+        programs = {name: source for name, source in programs.items() if not name.startswith("frameworks_")}
     for name, source in programs.items():
         (tmp_path / name).write_text(source)
     lines = enumerate(programs[MISTAKES.name].splitlines(), 1)
