@@ -64,9 +64,8 @@ async def drain(stores, runs):
             engine.worker.take_all_runs()
             while finished < runs:
                 await asyncio.sleep(0.02)
-            print(
-                f"{runs:,} runs, with the limit {concurrency}: {runs / (time.perf_counter() - started_at):,.0f} a second"
-            )
+            rate = runs / (time.perf_counter() - started_at)
+            print(f"{runs:,} runs, with the limit {concurrency}: {rate:,.0f} a second")
 
 
 async def claims(stores, runs):
