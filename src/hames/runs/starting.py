@@ -1,7 +1,6 @@
 """From a request to a stored run: checking it against today's definitions, and writing its first event."""
 
 import asyncio
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,13 +20,11 @@ from hames.runs.caller import Caller
 from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool_object
 from hames.runtime.engine import Engine
 from hames.store.notifications.hub import DUE
-from hames.store.records import RunRecord
+from hames.store.records import RunRecord, request_digest
 from hames.store.tables.blobs import compress_large
 from hames.store.tables.journals import Append
 from hames.tools.contract import violation_details
 from hames.tools.python import PythonTool
-
-_canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 @dataclass(slots=True)
@@ -180,10 +177,9 @@ def _first_append(engine: Engine, new: NewRun, owned: bool) -> tuple[Append, Eve
         if label is not None:
             require_label(label, what)
     forked = [new.context["fork"]["digest"]] if "fork" in new.context else []
-    identity = _canonical([new.name, new.request, new.thread, caller.user, *forked])
     record = RunRecord(
         *(uid, caller.tenant, new.id or uid[:20], new.name, new.kind, new.version, caller.user, new.snapshot),
-        request_digest=hashlib.sha256(identity.encode()).hexdigest()[:32],
+        request_digest=request_digest(new.name, new.request, new.thread, caller.user, *forked),
         created_at=now,
         thread=new.thread,
         bound_to=engine.worker.id if new.is_private and engine.worker.serves(new.name) else None,

@@ -1,5 +1,6 @@
 """A run's row: who owns it, when it is due, and a summary for lists. The journal is the source of truth."""
 
+import hashlib
 import json
 from dataclasses import dataclass, fields
 from operator import attrgetter
@@ -11,6 +12,8 @@ from hames.journal.events import FORMAT
 DEFAULT_TENANT = "default"
 SCHEDULED_ID_PREFIX = "schedule:"
 RESERVED_ID_PREFIXES = {SCHEDULED_ID_PREFIX: "scheduled runs", "webhook:": "the runs of webhooks"}
+
+_canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 class Limit(NamedTuple):
@@ -86,6 +89,11 @@ class RunRecord:
     def is_finished(self) -> bool:
         """The run has ended and has no effect in doubt. Only such runs are archived, erased or synced."""
         return self.ended_at is not None and self.owner is None and self.is_settled and not self.needs_answer
+
+
+def request_digest(name: str, request: object, thread: str | None, user: str, *more: str) -> str:
+    """Starts with the same id are the same run only if this is the same too."""
+    return hashlib.sha256(_canonical([name, request, thread, user, *more]).encode()).hexdigest()[:32]
 
 
 def require_unreserved(id: str) -> None:

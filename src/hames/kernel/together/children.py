@@ -9,7 +9,6 @@
 """
 
 import asyncio
-import hashlib
 import itertools
 import json
 from collections.abc import Awaitable, Callable
@@ -28,7 +27,7 @@ from hames.kernel.run import ActiveRun
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.retries import pause_in_outage_s
-from hames.store.records import RunRecord
+from hames.store.records import RunRecord, request_digest
 from hames.store.tables.blobs import compress_large
 from hames.store.tables.inbox import Letter, Mail
 from hames.store.tables.journals import Append
@@ -144,10 +143,7 @@ async def child_result(scope: Scope, name: str, child: JsonObject, on_end: Calla
 async def stop_child(run: ActiveRun, branch: Branch[Any], wait: Event, child: JsonObject) -> RunRecord:
     """Cancel an attached child, and rest at `wait` until it has ended with nothing in doubt."""
     if (mark := f"{wait.path}:cancel{wait.seq}") not in run.state.outcomes:
-        run.recorder.record(Kind.STEP_DONE, mark, StepEnded(type="choice", instant=True, output=None))
-        mail = Mail(Kind.CANCEL, CancelRequest(force=False, **_sent(run)))
-        run.recorder.pending.for_children().letters.append(Letter(child["uid"], mail, run.host.token()))
-        await run.recorder.commit()
+        await _send_with_mark(run, mark, child["uid"], Mail(Kind.CANCEL, CancelRequest(force=False, **_sent(run))))
     while True:
         try:
             return await _await_end(run, branch, wait, child, may_retry=False)
@@ -205,10 +201,9 @@ async def _first_append(scope: Scope, path: str, new: NewChild) -> Append:
     if (depth := run.state.started.data.get("parent", {}).get("depth", 0) + 1) > MAX_DEPTH:
         raise StepError(f"child runs may be nested {MAX_DEPTH} deep", code="too_deep")
     uid, now = run.host.new_uid(), run.clock.now()
-    identity = json.dumps([new.name, new.request, None, parent.username], sort_keys=True)
     record = RunRecord(
         *(uid, parent.tenant, new.id or uid[:20], new.name, new.kind, new.version, parent.username, parent.snapshot),
-        request_digest=hashlib.sha256(identity.encode()).hexdigest()[:32],
+        request_digest=request_digest(new.name, new.request, None, parent.username),
         created_at=now,
         next_seq=1,
         wake_at=new.not_before or now,
@@ -254,6 +249,13 @@ def _send(attempt: Attempt, child: JsonObject, kind: Kind, payload: MailPayload)
     attempt.commits_too = lambda append: append.for_children().letters.append(letter)
 
 
+async def _send_with_mark(run: ActiveRun, mark: str, uid: str, mail: Mail) -> None:
+    """Commit mail together with an outcome at the path `mark`, which tells a resume that it has been sent."""
+    run.recorder.record(Kind.STEP_DONE, mark, StepEnded(type="choice", instant=True, output=None))
+    run.recorder.pending.for_children().letters.append(Letter(uid, mail, run.host.token()))
+    await run.recorder.commit()
+
+
 async def _find(run: ActiveRun, child: JsonObject) -> RunRecord:
     if found := await run.store.runs.by_uids([child["uid"]]):
         return found[0]
@@ -296,11 +298,8 @@ async def _retry(run: ActiveRun, path: str, child: RunRecord) -> bool:
         or any(each.data["request"]["child"] == child.id for each in cancels)
     ):
         return False
-    run.recorder.record(Kind.STEP_DONE, mark, StepEnded(type="choice", instant=True, output=None))
     permissions = (retry if "permissions" in retry.data else state.started).data["permissions"]
-    mail = Mail(Kind.RETRY, RetryRequest(permissions=permissions, **_sent(run)))
-    run.recorder.pending.for_children().letters.append(Letter(child.uid, mail, run.host.token()))
-    await run.recorder.commit()
+    await _send_with_mark(run, mark, child.uid, Mail(Kind.RETRY, RetryRequest(permissions=permissions, **_sent(run))))
     return True
 
 
