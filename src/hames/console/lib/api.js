@@ -4,6 +4,16 @@ import { parseJson } from "./json.js";
 import { queryString } from "./routes.js";
 
 const STORED_KEY = "hames.key";
+const READ_WITHIN_MS = 30_000;
+const CHANGE_WITHIN_MS = 15_000;
+
+/** `isUnsure` says that the server may have done what was asked. `code` and `details` are those of its refusal. */
+export class ApiError extends Error {
+  constructor(message, { status, code, details } = {}) {
+    super(message);
+    Object.assign(this, { status, code, details, isUnsure: !status || status >= 500 });
+  }
+}
 
 export const session = {
   me: null,
@@ -22,9 +32,16 @@ export const session = {
 export const runPath = (id, ...rest) => ["runs", id, ...rest].map(encodeURIComponent).join("/");
 
 export const api = {
-  get: (path, query, signal) => request(path, query, { signal }).then(json),
-  post: (path, body, query) => send(path, query, JSON.stringify(body), "application/json"),
-  upload: (file) => send("files", { name: file.name }, file, file.type || "application/octet-stream"),
+  get: (path, query, signal) => request(path, query, { signal }, READ_WITHIN_MS).then(json),
+  /** `intent` is the id under which a repeat does nothing, for a route that takes no `id` in its body. */
+  post: (path, body, query, intent) => change("POST", path, body, query, intent),
+  delete: (path, query) => change("DELETE", path, undefined, query),
+
+  upload(file) {
+    const headers = { "Content-Type": file.type || "application/octet-stream" };
+    return request("files", { name: file.name }, { method: "POST", body: file, headers }).then(json);
+  },
+
   download: (file) => request(`files/${encodeURIComponent(file.file)}`).then((response) => response.blob()),
 
   /** The items of every page, or of as many as it takes to have `atLeast`. */
@@ -56,22 +73,27 @@ export const api = {
   },
 };
 
-const json = async (response) => parseJson(await response.text());
+const json = async (response) => parseJson(await response.text().catch(unanswered));
 
-function send(path, query, body, type) {
-  return request(path, query, { method: "POST", body, headers: { "Content-Type": type } }).then(json);
+function change(method, path, body, query, intent) {
+  const headers = { "Content-Type": "application/json", ...(intent && { "Idempotency-Key": intent }) };
+  return request(path, query, { method, body: JSON.stringify(body), headers }, CHANGE_WITHIN_MS).then(json);
 }
 
-async function request(path, query, options = {}) {
+async function request(path, query, options = {}, withinMs = null) {
   const headers = { ...options.headers, Authorization: `Bearer ${encodeURIComponent(session.key)}` };
-  const response = await fetch(`v1/${path}${queryString(query)}`, { ...options, headers }).catch((error) => {
-    throw options.signal?.aborted ? error : new Error("The server does not answer.");
-  });
+  const signal = AbortSignal.any([options.signal, withinMs && AbortSignal.timeout(withinMs)].filter(Boolean));
+  const response = await fetch(`v1/${path}${queryString(query)}`, { ...options, headers, signal }).catch(unanswered);
   if (response.ok) return response;
-  if (response.status === 401) {
+  const { status } = response;
+  if (status === 401) {
     if (session.me) location.reload();
-    throw new Error("This key is unknown, or has been revoked.");
+    throw new ApiError("This key is unknown, or has been revoked.", { status });
   }
   const problem = await response.json().catch(() => ({}));
-  throw new Error(problem.detail ?? `The server answered ${response.status}.`);
+  throw new ApiError(problem.detail ?? `The server answered ${status}.`, { ...problem, status });
+}
+
+function unanswered(error) {
+  throw error.name === "AbortError" ? error : new ApiError("The server does not answer.");
 }

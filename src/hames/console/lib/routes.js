@@ -18,7 +18,7 @@ export function go(section, name, query) {
 /** Keeps the page's state in its address, without showing the page anew. */
 export function remember(query) {
   const { section, name } = currentRoute();
-  history.replaceState(null, "", link(section, name, query));
+  history.replaceState(history.state, "", link(section, name, query));
 }
 
 export function queryString(query = {}) {
