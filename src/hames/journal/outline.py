@@ -1,0 +1,39 @@
+"""The outline of an event: enough to draw a run's timeline, and none of its contents."""
+
+from hames.journal.blobs import REFERENCES
+from hames.journal.events import Event, Kind
+from hames.journal.values import JsonObject
+
+
+def outline_of(event: Event, created_at: float) -> JsonObject:
+    data = event.data
+    offset_s = max(round(event.at - created_at, 4), 0)  # The events that a fork inherits are older than the fork.
+    outline = {"seq": event.seq, "kind": event.kind, "path": event.path, "offset": offset_s}
+    if event.kind == Kind.NOTE:  # A note may hold any fields, so the names below mean nothing in it.
+        return outline | {"note": data["type"]} | ({"agent": data["name"]} if data["type"] == "agent" else {})
+    for name in ("type", "status", "took", "hidden", "by", "mail", "of"):
+        if value := data.get(name):
+            outline[name] = value
+    if data.get("type") == "tool" and "request" in data:
+        outline["tool"] = data["request"]["tool"]
+    if data.get("type") == "model" and (calls := _requested_calls(data)):
+        outline["calls"] = calls
+    if (usage := data.get("usage")) and event.path:
+        outline["tokens"] = usage["input_tokens"] + usage["output_tokens"]
+    if event.kind == Kind.WAIT_OPENED:
+        outline["wait"] = data["kind"]
+    if "edited" in data.get("detail", ()):
+        outline["edited"] = True
+    if error := data.get("error"):
+        outline |= {"code": error["code"], "origin": error["path"]}
+    return outline
+
+
+def lacks_tool_name(event: Event) -> bool:
+    """Whether the name of this call's tool is in a blob, with its large arguments."""
+    return event.data.get("type") == "tool" and "request" in event.data.get(REFERENCES, ())
+
+
+def _requested_calls(data: JsonObject) -> list[str]:
+    message = data["output"].get("message", {}) if isinstance(data.get("output"), dict) else {}
+    return [call["name"] for call in message.get("tool_calls", ())]
