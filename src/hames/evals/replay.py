@@ -107,9 +107,11 @@ class _ReplayInterceptor:
 
     async def consider(self, pending: PendingStep) -> None:
         run = pending.run
-        waits_to_redo = any(path.endswith(REDO) and paths.is_inside(path, pending.path) for path in run.state.waits)
+        # A step may wait for an approval to redo it, or for its target, before it records its request.
+        inside = (wait for path, wait in run.state.waits.items() if paths.is_inside(path, pending.path))
+        is_waiting = any(wait.path.endswith(REDO) or "type" not in wait.data for wait in inside)
         is_recorded = pending.path in run.state.requests or pending.path + REDO in run.state.requests
-        if not (is_recorded or waits_to_redo):
+        if not (is_recorded or is_waiting):
             self.unrecorded[pending.path] = pending
         try:
             await pending.hold()
