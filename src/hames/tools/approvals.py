@@ -55,6 +55,8 @@ async def require_approval(
         except StepError as error:
             notes.append(f"(asked because the approval's guard failed: {error.message})")
     approval = approval or Approval()
+    if isinstance(approval.when, str) and not notes:
+        shown["when"] = approval.when
     try:
         message = "" if approval.message is None else await off_loop(render_text, approval.message, names)
     except StepError as error:

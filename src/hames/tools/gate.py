@@ -329,8 +329,8 @@ class GatedCall:
         """A refusal is raised inside the step, so that it cannot undo an outcome that is already recorded."""
         try:
             self._require_allowed(self._args)
-            if self._key is None and self._policy.key is not None:
-                self._key = f"{self._tool.name}:{await off_loop(self._render_key)}"
+            if self._policy.key is not None:
+                self._key = await self._shared_key()
         except StepError as error:
             return await self._place.step("", self._step("tool", _raising(error)))
         if self._policy.untrusted:
@@ -349,6 +349,9 @@ class GatedCall:
         if not (approval or exposed_by or place.was_reached(":approval")):
             return Consent()
         shown = {"tool": self._tool.name, "schema": editable_schema(self._tool)}
+        if self._policy.key is not None:
+            with suppress(StepError):  # The call itself reports a key that cannot be made.
+                shown["key"] = await self._shared_key()
         names = self._template_names()
         consent = await require_approval(place, approval, names, self._args, exposed_by=exposed_by, **shown)
         if consent.args is None:
@@ -412,6 +415,9 @@ class GatedCall:
         step = Step(type, request, execute, timeout_s=self._hub.settings.timeout, error_class=ToolError)
         step.needs_thread = any(not inspect.iscoroutinefunction(hook.function) for hook in hooks)
         return step
+
+    async def _shared_key(self) -> str:
+        return self._key or f"{self._tool.name}:{await off_loop(self._render_key)}"
 
     def _render_key(self) -> str:
         try:
