@@ -14,10 +14,13 @@ import asyncio
 import json
 import os
 import runpy
+import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +34,12 @@ MODELS: dict[str, dict[str, Any]] = {
     "smollm2": {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct"},
     "granite": {"model": "ibm-granite/granite-3.3-2b-instruct", "tool_calls": "native"},
     "smollm3": {"model": "HuggingFaceTB/SmolLM3-3B", "tool_calls": "native", "extra_body": NO_THINKING},
+}
+PATIENCE = {"timeout": "2h", "stall_timeout": "2h"}  # A busy machine must not make a model fail a case.
+ROLES = {
+    "refund_support": ["customer", "manager"],
+    "supplier_contracts": ["buyer", "legal"],
+    "web_support": ["customer"],
 }
 JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
@@ -113,29 +122,51 @@ async def choose(model: hames.Model, question: Any, answer: Any) -> bool:
     return len(calls) == 1 and name in calls[0] and is_among(calls[0][name], accepted)
 
 
-@asynccontextmanager
-async def opened(example: str, model: hames.Model) -> AsyncIterator[hames.Runtime]:
-    with tempfile.TemporaryDirectory() as folder:
-        find_example(example).copy_to(project := Path(folder) / "project")
-        app = runpy.run_path(str(project / "app.py")) if example == "web_support" else None
-        own = {"include": [app["support"]], "deps": app["load_deps"]} if app else {}
-        async with hames.Runtime(project, store=IN_MEMORY, models={"default": model}, **own) as runtime:
-            yield runtime
+class Examples:
+    """Keeps one example open at a time, so that its model keeps the prompts that it has read."""
+
+    def __init__(self, model: hames.Model) -> None:
+        self._model = model
+        self._stack = AsyncExitStack()
+        self._open: dict[str, hames.Runtime] = {}
+
+    async def runtime(self, example: str) -> hames.Runtime:
+        if example not in self._open:
+            await self.aclose()
+            project = Path(self._stack.enter_context(tempfile.TemporaryDirectory())) / "project"
+            find_example(example).copy_to(project)
+            app = runpy.run_path(str(project / "app.py")) if example == "web_support" else None
+            own = {"include": [app["support"]], "deps": app["load_deps"]} if app else {}
+            runtime = hames.Runtime(project, store=IN_MEMORY, models={"default": self._model}, **own)
+            self._open[example] = await self._stack.enter_async_context(runtime)
+        return self._open[example]
+
+    async def aclose(self) -> None:
+        self._open.clear()
+        await self._stack.aclose()
 
 
-async def perform(model: hames.Model, task: Task) -> bool:
-    """People approve whatever they are asked, and a supplier sends its missing papers."""
-    async with opened(task.example, model) as runtime:
-        if task.example == "supplier_contracts":
-            run = await runtime.start("contracts", {"supplier": task.request}, user=task.user)
-        else:
-            run = await runtime.start("support", message=task.request, user=task.user)
-        while waits := (await run.settled())["waits"]:
-            await (run.approve() if waits[0]["kind"] == "approval" else run.signal("papers", {"insurance": "4471"}))
-        events = [event async for event in run.events() if event.seq is not None]
-        effects = {event.path for event in events if event.kind == "step.intent"}
-        left = [event.data["output"] for event in events if event.kind == "step.done" and event.path in effects]
-        return left == task.effects and (await run.show())["status"] == "succeeded"
+async def perform(examples: Examples, task: Task) -> bool:
+    """People approve whatever they are asked, and a supplier sends its missing papers.
+
+    Each task has a tenant of its own, so that no earlier refund holds its key.
+    """
+    runtime = await examples.runtime(task.example)
+    session = runtime.acting_as(task.user, ROLES[task.example], tenant=f"task-{TASKS.index(task)}")
+    if task.example == "supplier_contracts":
+        run = await session.start("contracts", {"supplier": task.request})
+    else:
+        run = await session.start("support", message=task.request)
+    while waits := (await run.settled())["waits"]:
+        await (run.approve() if waits[0]["kind"] == "approval" else run.signal("papers", {"insurance": "4471"}))
+    events = [event async for event in run.events() if event.seq is not None]
+    effects = {event.path for event in events if event.kind == "step.intent"}
+    left = [event.data["output"] for event in events if event.kind == "step.done" and event.path in effects]
+    shown = await run.show()
+    if not (passed := left == task.effects and shown["status"] == "succeeded"):
+        replies = [event.data.get("output", event.data.get("error")) for event in events if event.data.get("took")]
+        print(f"{task.request} It {shown['status']}, after {replies}", file=sys.stderr, flush=True)
+    return passed
 
 
 async def show_features(entry: dict[str, Any]) -> None:
@@ -161,33 +192,37 @@ async def show_features(entry: dict[str, Any]) -> None:
         print(f"{entry['model']}, thinking {'on' if thinks else 'off'}: {shown}", flush=True)
 
 
+async def score(model: str, suite: str, cases: dict[int, Callable[[], Awaitable[bool]]], results: Path) -> None:
+    rows = {row["case"]: row for row in read(results) if (row["model"], row["suite"]) == (model, suite)}
+    for number, case in cases.items():
+        if number not in rows:
+            began = time.monotonic()
+            try:
+                passed = await case()
+            except hames.RunError:
+                passed = False
+            rows[number] = {"model": model, "suite": suite, "case": number, "passed": passed}
+            rows[number]["took_s"] = round(time.monotonic() - began, 1)
+            with results.open("a") as file:
+                print(json.dumps(rows[number]), file=file)
+    right, took_s = (sum(rows[number][key] for number in cases) for key in ("passed", "took_s"))
+    print(f"{model}: {right} of {len(cases)} {suite}, in {took_s:.0f} s", flush=True)
+
+
 async def main(options: argparse.Namespace) -> None:
     for name in options.models:
-        entry = MODELS[name] | {"provider": "local", "temperature": 0, "local": {"threads": options.threads}}
+        entry = MODELS[name] | PATIENCE | {"provider": "local", "temperature": 0, "local": {"threads": options.threads}}
         if options.features:
             await show_features(entry)
             continue
-        model, done = hames.Model(**entry), [row for row in read(options.results) if row["model"] == name]
+        model = hames.Model(**entry)
+        async with aclosing(Examples(model)) as examples:
+            by_example = sorted(enumerate(TASKS[: options.tasks]), key=lambda each: each[1].example)
+            tasks = {number: partial(perform, examples, task) for number, task in by_example}
+            await score(name, "tasks", tasks, options.results)
         pairs = zip(read(options.folder / "questions.jsonl"), read(options.folder / "answers.jsonl"), strict=True)
-        suites = {
-            "choices": [(choose, *pair) for pair in list(pairs)[: options.choices]],
-            "tasks": [(perform, task) for task in TASKS[: options.tasks]],
-        }
-        for suite, cases in suites.items():
-            rows = {row["case"]: row for row in done if row["suite"] == suite and row["case"] < len(cases)}
-            for number, (judge, *case) in enumerate(cases):
-                if number not in rows:
-                    began = time.monotonic()
-                    try:
-                        passed = await judge(model, *case)
-                    except hames.RunError:
-                        passed = False
-                    rows[number] = {"model": name, "suite": suite, "case": number, "passed": passed}
-                    rows[number]["took_s"] = round(time.monotonic() - began, 1)
-                    with options.results.open("a") as file:
-                        print(json.dumps(rows[number]), file=file)
-            right, took_s = (sum(row[key] for row in rows.values()) for key in ("passed", "took_s"))
-            print(f"{name}: {right} of {len(rows)} {suite}, in {took_s:.0f} s", flush=True)
+        choices = {number: partial(choose, model, *pair) for number, pair in enumerate(islice(pairs, options.choices))}
+        await score(name, "choices", choices, options.results)
 
 
 if __name__ == "__main__":
