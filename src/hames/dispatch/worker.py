@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
+from hames.dispatch import in_flight
 from hames.dispatch.heartbeat import Heartbeat
 from hames.errors import HamesError, StepError, UsageError
 from hames.journal.events import FORMAT, Event
@@ -260,7 +261,8 @@ class Worker:
 
     async def _poll(self) -> None:
         clock = self._host.clock
-        with self._store.notifications.listen(DUE, self.nudge):
+        listen = self._store.notifications.listen
+        with listen(DUE, self.nudge), listen(in_flight.TOPIC, partial(in_flight.answer, self.active)):
             while not self._stopped:
                 self._nudged.clear()
                 self._heartbeat.tick()

@@ -85,6 +85,7 @@ class ScopeDone(TypedDict):
     status: str
     output: Json
     mail: NotRequired[int]
+    detail: NotRequired[JsonObject]  # It has `edited` if a fork gave the output.
 
 
 class ScopeFailed(TypedDict):
@@ -193,6 +194,7 @@ class Note(TypedDict):
 
     A `progress` note has what `ctx.progress` was given. In a fork, `undone` lists the `paths` that its source undid.
     `tools/untrusted.py` describes the type `untrusted`, and `agents/workspace/state.py` the type `workspace`.
+    An `agent` note has the `name` of the agent that its scope runs, and that agent's message and params as `data`.
     """
 
     type: str

@@ -202,6 +202,7 @@ async def perform_read(attempt: Attempt, step: Step, request: JsonObject) -> Exc
         return await accept(attempt, step, await admitted(attempt, step, lambda: execute(attempt, step)))
 
     recorder, cause = attempt._place.run.recorder, None
+    attempt.run.reads[attempt.path] = step.type, request, attempt.run.clock.now()
     try:
         output = await (
             retry(try_once, step.retries, functools.partial(back_off, attempt)) if step.retries else try_once()
@@ -214,6 +215,8 @@ async def perform_read(attempt: Attempt, step: Step, request: JsonObject) -> Exc
         if attempt.usage is not NO_USAGE and not isinstance(attempt._place.run.halted, Lost):
             recorder.record(Kind.WITHDRAWN, attempt.path, Withdrawn(reason="stopped", usage=attempt.usage.to_json()))
         raise
+    finally:
+        attempt.run.reads.pop(attempt.path, None)
     recorder.record(kind, attempt.path, outcome, itemized=step.itemized)
     if attempt.commits_too and not cause:
         attempt.commits_too(recorder.pending)

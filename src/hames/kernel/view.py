@@ -18,6 +18,8 @@ class RunView:
         self.clock = run.clock
         self.secrets = run.recorder.secrets
         self.deps: object = None  # What the program's `open_deps` gave. It is never journaled.
+        # By path: the type, request and start of each read in flight, which the journal does not have yet.
+        self.reads: dict[str, tuple[str, JsonObject, float]] = {}
         self._run = run
 
     @property

@@ -32,7 +32,7 @@ from hames.models.messages import Message, Reply, ToolDefinition, assistant_mess
 from hames.models.outputs import CUT_OFF, Check, Reading
 from hames.models.provider import Completion, Dialect, Request, step_down
 from hames.models.question import Question, Review
-from hames.models.record import CallRecord
+from hames.models.record import MAX_RAW_CHARS, CallRecord
 from hames.models.router import DEFAULT, GivenModel, ModelRouter
 from hames.models.tokens import SUMMARY_INSTRUCTIONS, estimate, estimate_request, summarize, truncate
 from hames.models.tool_calls import settle_calls
@@ -343,6 +343,8 @@ class ChatCall:
             )
             if reading:
                 self._record.note(output_mode=dialect.output_mode, problems=shown)
+            if problems and not question.review:
+                self._record.note(rejected_text=shorten(completion.text, MAX_RAW_CHARS))
             if reading and not problems:
                 unaided = "lenient" if reading.lenient else "none"
                 self._attempt.detail["defence"] = "feedback" if corrections else unaided

@@ -13,6 +13,7 @@ from hames.definitions.wording import unknown
 from hames.definitions.workflow.spec import WorkflowSpec
 from hames.errors import DefinitionError, NotFound, Problem, UsageError
 from hames.evals.rollouts import TOOL_PREFIX
+from hames.evals.trials import run_trial
 from hames.journal import blobs
 from hames.journal.blobs import Blob
 from hames.journal.secrets import Secrets
@@ -37,7 +38,7 @@ from hames.workflows.program import run_workflow
 @dataclass(frozen=True, slots=True)
 class Runnable:
     name: str
-    kind: str  # One of workflow, agent, python, tool and plan.
+    kind: str  # One of workflow, agent, python, tool, plan and trial.
     run: Callable[[Services, Scope, JsonObject], Awaitable[Finish]]  # The last argument is {params, message}.
     version: str | None = None
     description: str = ""
@@ -192,6 +193,9 @@ class Catalog:
         if ref in self._versions:
             scope.note({"type": "version", "name": ref, "version": runnable.version})
         params = check_params(runnable.params, request.get("params") or {})
+        if runnable.kind == "agent" and scope.path and not scope.has_history():
+            given = {"message": request.get("message"), "params": params}
+            scope.note({"type": "agent", "name": runnable.name, "data": given})
         return await runnable.run(services, scope, request | {"params": params})
 
     def workflow(self, services: Services, ref: str) -> Runnable | None:
@@ -304,6 +308,7 @@ async def _plan(services: Services, scope: Scope, request: JsonObject) -> Finish
 
 
 PLAN = Runnable("plan", "plan", _plan)
+TRIAL = Runnable("trial", "trial", run_trial)
 
 
 def _from_workflow(spec: WorkflowSpec) -> Runnable:

@@ -11,7 +11,7 @@ from hames.journal.values import JsonObject
 from hames.kernel.execution import Program
 from hames.kernel.halts import Finish
 from hames.kernel.scope import Body, Scope
-from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool
+from hames.runtime.catalog import PLAN, TRIAL, Catalog, Runnable, from_tool
 from hames.runtime.catalogs import Catalogs
 from hames.services import Services
 from hames.store.records import RunRecord
@@ -43,7 +43,7 @@ class ProgramLoader:
             catalog.secrets,
             await self._grants(started),
             stop_reason_if_cancelled=stop_reason,
-            open_deps=deps.open if deps else None,
+            open_deps=deps.open if deps and runnable is not TRIAL else None,
         )
         return with_interceptor(program, started)
 
@@ -96,6 +96,8 @@ def _runnable_of(run: RunRecord, catalog: Catalog) -> Runnable:
         return from_tool(run.name, run.version)
     if run.kind == PLAN.kind:
         return PLAN
+    if run.kind == TRIAL.kind:
+        return TRIAL
     if run.kind == "python":  # Python code is always today's, whatever version the run started on.
         return catalog.find(run.name)
     return catalog.find_to_resume(run.name if run.name in catalog.objects.agents else label_of(run.name, run.version))

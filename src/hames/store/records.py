@@ -12,6 +12,7 @@ from hames.journal.events import FORMAT
 DEFAULT_TENANT = "default"
 SCHEDULED_ID_PREFIX = "schedule:"
 RESERVED_ID_PREFIXES = {SCHEDULED_ID_PREFIX: "scheduled runs", "webhook:": "the runs of webhooks"}
+TRIAL_OF = "trial_of"  # The tag of a trial that names the run whose prompt it holds.
 
 _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 

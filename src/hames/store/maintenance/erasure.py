@@ -13,7 +13,7 @@ from hames.store.archive.bundles import prefix_of
 from hames.store.archive.mover import tombstone_of
 from hames.store.drivers.database import Transaction
 from hames.store.drivers.schema import describe_tables
-from hames.store.records import COLUMNS, RunRecord
+from hames.store.records import COLUMNS, TRIAL_OF, RunRecord
 from hames.store.store import Store
 from hames.store.tables.blobs import release_blobs, uploader
 from hames.store.tables.effect_keys import keys_of
@@ -39,7 +39,16 @@ async def _with_descendants(store: Store, runs: list[RunRecord]) -> list[RunReco
     """Children come before their parents, so that an erasure which is cut short can be repeated."""
     of_parents = f"SELECT {COLUMNS} FROM runs WHERE parent_uid = ANY($1) AND parent_uid IS NOT NULL"
     children = [RunRecord(*row) for row in await store.database.scan(of_parents, [run.uid for run in runs])]
+    children += await _trials_of(store, runs)
     return [*await _with_descendants(store, children), *runs] if children else runs
+
+
+async def _trials_of(store: Store, runs: list[RunRecord]) -> list[RunRecord]:
+    """A trial holds a copy of a run's prompt, and may be another user's. The runs are all of one tenant."""
+    tagged = "SELECT run FROM run_tags WHERE tenant = $1 AND tag = ANY($2)"
+    sql = f"SELECT {COLUMNS} FROM runs WHERE uid IN ({tagged}) AND kind = 'trial'"
+    rows = await store.database.scan(sql, runs[0].tenant, [f"{TRIAL_OF}:{run.id}" for run in runs])
+    return [RunRecord(*row) for row in rows]
 
 
 async def erase_user(store: Store, tenant: str, user: str) -> int:
@@ -50,6 +59,7 @@ async def erase_user(store: Store, tenant: str, user: str) -> int:
     eraser, erased = await _Eraser.of(store, keeps_outcomes=False), 0
     while rows := await store.database.scan(f"{of_user} LIMIT {RUNS_PER_COMMIT}", tenant, user):
         runs = [RunRecord(*row) for row in rows]
+        runs = [trial for trial in await _trials_of(store, runs) if trial.username != user] + runs
         _require_finished(runs)
         erased += await eraser.erase(runs)
     await store.commits.write(lambda transaction: eraser.delete_user(transaction, tenant, user))
