@@ -55,6 +55,7 @@ class RunContinued(RunStarted):
 
     generation: int  # The first one, which begins with `run.started`, is 1.
     usage: JsonObject
+    spent: NotRequired[list[JsonObject]]  # See `Spending`.
     unread: list[int]  # The `seq` of each signal that it takes over.
 
 

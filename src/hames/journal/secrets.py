@@ -45,7 +45,7 @@ _DOLLAR = "${$}"
 _CONTROL_FIELDS = frozenset(
     {MARKER, "masked", "$blobs", "type", "kind", "id", "path", "wait", "mail", "status", "stop_reason", "effect"}
     | {"key", "shared", "usage", "took", "until", "hidden", "instant", "worker", "name", "version", "by", "via"}
-    | {"sent_at", "permissions", "force", "data", "of", "shared_key"}
+    | {"sent_at", "permissions", "force", "data", "of", "shared_key", "spent"}
     | {"roles", "limits", "budgets", "parent", "versions", "model", "fork", "eval", "tags"}
 )
 _CONTROL_PARTS = {

@@ -13,6 +13,7 @@ from itertools import chain
 from hames.journal import paths, sagas
 from hames.journal.events import START, Event, Kind
 from hames.journal.retries import unhandled
+from hames.journal.spending import NOTHING_SPENT, Spending
 from hames.journal.tables import Tables
 from hames.journal.values import NO_USAGE, JsonObject, Usage
 
@@ -25,6 +26,7 @@ class RunState(Tables):
         self.mail: dict[int, Event] = {}  # Mail that is not yet consumed, in order of arrival.
         self.charges: list[tuple[str, Usage]] = []
         self.usage = NO_USAGE
+        self.spent = NOTHING_SPENT
         self.declares_tasks = False
         for event in events:
             self.apply(event)
@@ -32,6 +34,11 @@ class RunState(Tables):
     @property
     def generation(self) -> int:
         return int(self.started.data.get("generation", 1))
+
+    @property
+    def inherited(self) -> int:
+        """How many of the first events a fork has taken over from its source."""
+        return int(self.started.data["fork"]["inherited"]) if "fork" in self.started.data else 0
 
     def apply(self, event: Event) -> None:
         if "mail" in event.data:
@@ -51,6 +58,7 @@ class RunState(Tables):
         self.mail = dict(self.signals)
         self.usage = Usage(**event.data["usage"])
         self.charges = [("", self.usage)]
+        self.spent = Spending.of(event.data)
 
     def _resume(self, event: Event) -> None:
         self.status = "running"
@@ -95,6 +103,8 @@ class RunState(Tables):
         charge = Usage(**event.data["usage"])
         self.charges.append((event.path, charge))
         self.usage += charge
+        if event.seq >= self.inherited:
+            self.spent = self.spent.plus(charge)
 
     def _finish_step(self, event: Event) -> None:
         path, data = event.path, event.data

@@ -21,6 +21,7 @@ def summarize(state: RunState) -> JsonObject:
     rare |= {"generation": state.generation} if state.started.seq else {}
     rare |= {"in_saga": True} if state.sagas and state.open_sagas else {}
     rare |= {"has_children": True} if state.children else {}
+    rare |= state.spent.beside(state.usage)
     return {
         **rare,
         **_citations(state),

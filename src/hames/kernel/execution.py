@@ -275,6 +275,7 @@ async def _continue(run: ActiveRun, start: JsonObject) -> None:
     state, recorder = run.state, run.recorder
     unread = [seq for seq, mail in state.mail.items() if mail.kind == Kind.SIGNAL]
     fields = start | {"generation": state.generation + 1, "usage": state.usage.to_json(), "unread": unread}
+    fields |= state.spent.beside(state.usage)
     continued = recorder.record(Kind.RUN_CONTINUED, "", cast(RunContinued, fields))
     recorder.pending.generation = continued.seq, run.mail_read - len(unread)
     await _release(run, Release("queued", run.clock.now()))

@@ -309,8 +309,14 @@ def _news_of(child: RunRecord, status: str, at: float) -> Letter:
 
 
 async def count_failed_steps(database: Database, uids: list[str], code: str) -> Counter[str]:
-    """Count, for each run, the steps that failed with this code. Archived events are not counted."""
-    rows = await database.scan(
-        "SELECT run, data FROM events WHERE run = ANY($1) AND kind = $2", uids, str(Kind.STEP_FAILED)
-    )
-    return Counter(uid for uid, data in rows if decode(data)["error"]["code"] == code)
+    """Count, for each run, its own steps that failed with this code.
+
+    Those that a fork inherited, the failures of children and archived events are not counted.
+    """
+    sql = "SELECT run, seq, data FROM events WHERE run = ANY($1) AND kind = $2"
+    steps = ((uid, seq, decode(data)) for uid, seq, data in await database.scan(sql, uids, str(Kind.STEP_FAILED)))
+    failed = [(uid, seq) for uid, seq, step in steps if step["error"]["code"] == code and step.get("type") != "child"]
+    sql = "SELECT run, data FROM events WHERE run = ANY($1) AND seq = 0"
+    starts = await database.scan(sql, list({uid for uid, _ in failed})) if failed else []
+    inherited = {uid: decode(data).get("fork", {}).get("inherited", 0) for uid, data in starts}
+    return Counter(uid for uid, seq in failed if seq >= inherited.get(uid, 0))
