@@ -52,10 +52,7 @@ class Conversation:
         if scope.path and not (remember and has_thread):
             return cls(Memory())
         if not has_thread:
-            memory = Memory()
-            for change in run.state.started.data.get("memory", ()):  # An eval case may supply earlier turns.
-                memory.apply(change | {"add": run.secrets.unmask(change["add"])} if "add" in change else change)
-            return cls(memory)
+            return cls(_given_memory(run))
         step = Step("memory", {}, lambda _: _carry_over(run, gate), retries=3, wraps_values=True)
         carried = await scope.step(STEP, step)
         untrusted.add_mark(scope, carried.get("untrusted"))
@@ -158,6 +155,14 @@ class FiledBlocks:
         return Block(**self._secrets.unmask(stored))
 
 
+def _given_memory(run: RunView) -> Memory:
+    """What the run was started with. It is empty, unless an eval case supplies earlier turns."""
+    memory = Memory()
+    for change in run.state.started.data.get("memory", ()):
+        memory.apply(change | {"add": run.secrets.unmask(change["add"])} if "add" in change else change)
+    return memory
+
+
 async def _load(run: RunView, filed: FiledBlocks, carried: JsonObject) -> Memory:
     head = carried["head"] | run.secrets.unmask(decode((await run.read_file(carried["notes"])).data))
     blocks = await filed.read(head["start"], head["end"])
@@ -167,7 +172,7 @@ async def _load(run: RunView, filed: FiledBlocks, carried: JsonObject) -> Memory
 
 async def _carry_over(run: RunView, gate: Gate) -> JsonObject:
     thread = run.record.thread or ""
-    filed, memory, known = FiledBlocks(run.store, run.secrets, run.record.tenant, thread), Memory(), 0
+    filed, memory, known = FiledBlocks(run.store, run.secrets, run.record.tenant, thread), _given_memory(run), 0
     own_turn, mark = run.record.turn or 0, None
     if events := await _own_conversation(run):
         turn = own_turn
