@@ -53,7 +53,11 @@ def _width(text: str) -> int:
 
 
 def percent(rate: float | None) -> str:
-    return "" if rate is None else f"{rate * 100:.3g}%"
+    """A rate that is short of 100% never reads as 100%."""
+    if rate is None:
+        return ""
+    texts = (f"{rate * 100:.{digits}g}%" for digits in range(3, 18))
+    return next((text for text in texts if text != "100%"), "100%")
 
 
 def spread(interval: list[float]) -> str:
