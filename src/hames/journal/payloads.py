@@ -165,6 +165,7 @@ class Sent(Authored):
 class Signal(Sent):
     name: str
     data: Json
+    wait: NotRequired[str]  # The id of the only wait that may take it.
 
 
 class Answer(Sent):

@@ -49,16 +49,17 @@ class EffectInProgress:
         self._intents_recorded = 0
         intent = self._state.intents.get(self._path)
         # The store knows a key that runs share by `_shared_key`. What is sent differs once the effect has been undone.
-        self._shared_key = (intent and shared_key_of(intent)) or _digest(self._key_source(place.key_salt))
+        self._shared_key = (intent and shared_key_of(intent)) or self._new_key(place.key_salt)
         self._key = attempt.key = intent.data["key"] if intent else self._shared_key
         if step.output_schema:
             self._run.waits.output_schemas[self._path] = step.output_schema
 
-    def _key_source(self, salt: str) -> str:
+    def _new_key(self, salt: str) -> str:
         record, generation, redone = self._run.record, self._state.generation, self._state.redone[self._path]
         if self._step.key:
-            return f"key:{record.tenant}:{self._step.key}{salt}"
-        return f"{record.uid}:{self._path}" + (f"\0{generation}\0{redone}" if generation > 1 or redone else "")
+            return stored_key(record.tenant, self._step.key + salt)
+        again = f"\0{generation}\0{redone}" if generation > 1 or redone else ""
+        return _digest(f"{record.uid}:{self._path}{again}")
 
     async def perform(self) -> Exception | None:
         """Continue until the effect has an outcome. If that is a failure, return the exception that caused it."""
@@ -299,6 +300,11 @@ class EffectInProgress:
             reason += f", and reconcile failed: {failure}"
         await self._run.await_resolution(self._branch, self._path, reason, self._error)
         self._error, self._attempt.number = None, 0
+
+
+def stored_key(tenant: str, key: str) -> str:
+    """What the store calls a step's `key`, which runs share."""
+    return _digest(f"key:{tenant}:{key}")
 
 
 def _digest(text: str) -> str:

@@ -120,9 +120,11 @@ class Scope:
         await self._wait(name, "timer", {}, {}, duration_s, hidden)
 
     async def wait_for_signal(
-        self, name: str, signal: str, *, schema: Json = None, timeout_s: float | None = None
+        self, name: str, signal: str, *, schema: Json = None, timeout_s: float | None = None, item: str | None = None
     ) -> Json:
+        """`item` tells a person which of several waits for one signal this is."""
         shown = {"signal": signal} if schema is None else {"signal": signal, "schema": schema}
+        shown |= {} if item is None else {"item": item}
         return await self._wait(name, "signal", {"signal": signal}, shown, timeout_s)
 
     async def wait_for_approval(

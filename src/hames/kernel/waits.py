@@ -118,6 +118,7 @@ class Waits:
             if (
                 wait.data["kind"] == "signal"
                 and wait.data["shown"]["signal"] == mail.data["name"]
+                and mail.data.get("wait") in (None, wait.data["id"])
                 and _in_time(mail, wait)
             ):
                 if found := violations(wait.data["shown"].get("schema", True), mail.data["data"]):
@@ -125,6 +126,8 @@ class Waits:
                 else:
                     self._finish(wait, mail, mail.data["data"])
                 return
+        if "wait" in mail.data:
+            self._refuse(mail, "its wait is over")
 
     def _deliver_answer(self, mail: Event) -> None:
         wait = next((wait for wait in self._state.waits.values() if wait.data["id"] == mail.data["wait"]), None)

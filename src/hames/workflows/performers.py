@@ -50,6 +50,7 @@ class TaskInput(Generic[T]):
     graph: Graph
     task: T
     given: JsonObject  # The task's `inputs` after rendering. They are never rendered again.
+    item: Json = None  # The element of `for_each` that this call is for.
 
     def text(self, key: str) -> str | None:
         return None if getattr(self.task, key) is None else as_text(self.given[key])
@@ -196,7 +197,8 @@ async def _wait(call: TaskInput[WaitTask]) -> Json:
     task, signal = call.task, call.text("signal")
     if not signal:
         raise StepError("the signal's name is empty", code="bad_value")
-    return await call.scope.wait_for_signal(STEP, signal, schema=task.data_schema, timeout_s=task.timeout)
+    item = None if call.item is None else shorten(as_text(call.item), 300)
+    return await call.scope.wait_for_signal(STEP, signal, schema=task.data_schema, timeout_s=task.timeout, item=item)
 
 
 async def _sleep(call: TaskInput[SleepTask]) -> None:

@@ -141,7 +141,8 @@ class TaskRun:
         given = await off_loop(render, task.input_templates(), names)
         if task.approval:
             given = await self._approve(scope, task.approval, names, given)
-        perform = partial(PERFORMERS[task.type].perform, TaskInput(self.services, scope, self.graph, task, given))
+        call = TaskInput(self.services, scope, self.graph, task, given, names.get("item"))
+        perform = partial(PERFORMERS[task.type].perform, call)
         if not (isinstance(task, WaitTask) and task.remind):
             return await perform()
         async with scope.branches() as branches:

@@ -15,3 +15,8 @@ class Table:
 
     async def _read_column(self, sql: str, *args: Any) -> list[Any]:
         return [value for (value,) in await self._database.read(sql, *args)]
+
+
+def containing(text: str) -> str:
+    """A pattern for `LIKE ... ESCAPE '!'` that matches whatever holds this text."""
+    return "%" + text.replace("!", "!!").replace("%", "!%").replace("_", "!_") + "%"

@@ -54,6 +54,15 @@ class EffectKeys(Table):
 
         return await self._commits.write(work, patient=True)
 
+    async def used(self, tenant: str, keys: list[str]) -> dict[str, tuple[str | None, bool]]:
+        """For each of these keys whose effect was sent: the id of the run that sent it, and whether it has ended."""
+        rows = await self._database.read(
+            "SELECT key, (SELECT id FROM runs WHERE uid = effect_keys.run), outcome IS NOT NULL FROM effect_keys "
+            "WHERE tenant = $1 AND key = ANY($2) AND sent",
+            *(tenant, keys),
+        )
+        return {key: (run_id, bool(has_outcome)) for key, run_id, has_outcome in rows}
+
 
 async def change_key(transaction: Transaction, run: RunRecord, change: KeyChange) -> None:
     held = "WHERE tenant = $1 AND key = $2 AND run = $3"

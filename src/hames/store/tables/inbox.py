@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hames.errors import Conflict
 from hames.journal.events import ENDED, PARKED, Kind
 from hames.journal.payloads import MailPayload
-from hames.journal.values import decode, encode
+from hames.journal.values import JsonObject, decode, encode
 from hames.store.drivers.database import Transaction
 from hames.store.records import COLUMNS, RunRecord, require_native
 from hames.store.tables import threads
@@ -41,6 +41,11 @@ class Inbox(Table):
             "SELECT kind, data FROM inbox WHERE run = $1 AND number > $2 ORDER BY number", uid, already_read
         )
         return [Mail(kind, decode(data)) for kind, data in rows]
+
+    async def find(self, uid: str, id: str) -> JsonObject | None:
+        """The data of the mail that was posted under this id."""
+        rows = await self._database.read("SELECT data FROM inbox WHERE run = $1 AND id = $2", uid, id)
+        return next((decode(data) for (data,) in rows), None)
 
 
 async def post(transaction: Transaction, letter: Letter, nonce: str) -> bool:

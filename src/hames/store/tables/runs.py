@@ -13,7 +13,7 @@ from hames.store.commits import GroupCommit
 from hames.store.drivers.database import Database, Transaction
 from hames.store.records import COLUMNS, RunRecord
 from hames.store.tables import lanes
-from hames.store.tables.base import Table
+from hames.store.tables.base import Table, containing
 from hames.store.tables.threads import UNFINISHED
 
 _FEW_RUNS = 2000
@@ -23,6 +23,11 @@ _NEEDS_NO_CODE = f"(ended_at IS NOT NULL OR {lanes.HAS_UNREAD_CANCEL})"
 _HAS_NO_PARENT_UNDER_WAY = (
     "(parent_uid IS NULL OR NOT EXISTS "
     "(SELECT 1 FROM runs AS above WHERE above.uid = runs.parent_uid AND above.ended_at IS NULL))"
+)
+_HAS_TEXT = "lower(name || ' ' || id || ' ' || username || ' ' || COALESCE(thread, '')) LIKE lower(?) ESCAPE '!'"
+_IS_LAST_TURN = (
+    "thread IS NOT NULL AND NOT EXISTS (SELECT 1 FROM runs AS later "
+    "WHERE later.tenant = runs.tenant AND later.thread = runs.thread AND later.turn > runs.turn)"
 )
 _UNDER_WAY_BELOW = f"""
     WITH RECURSIVE below (member) AS (
@@ -53,7 +58,9 @@ class RunFilter:
     until: float | None = None
     id_prefix: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
+    text: str | None = None  # A part of the run's name, id, user or thread, in any letter case.
     needs_answer: bool = False
+    is_last_turn: bool = False  # The run is the latest of a thread.
     before_uid: str | None = None  # The last run of the previous page.
 
 
@@ -148,6 +155,7 @@ class RunTable(Table):
             "created_at >= ?": wanted.since,
             "created_at < ?": wanted.until,
             f"substr(id, 1, {len(wanted.id_prefix or '')}) = ?": wanted.id_prefix,
+            _HAS_TEXT: containing(wanted.text) if wanted.text else None,
             "run < ?" if is_led_by_tag else "uid < ?": wanted.before_uid,
             "uid = run AND owning = $1 AND tag = ?": tags.pop(0) if is_led_by_tag else None,
         }
@@ -159,6 +167,8 @@ class RunTable(Table):
         args += given.values()
         if wanted.needs_answer:
             where += " AND needs_answer"
+        if wanted.is_last_turn:
+            where += f" AND {_IS_LAST_TURN}"
         # It reads only one index, which also holds the columns that it filters by.
         return f"SELECT uid FROM {source} WHERE {where} ORDER BY {order} DESC LIMIT {limit:d}"
 

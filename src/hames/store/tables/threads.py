@@ -10,7 +10,7 @@ from hames.journal.values import JsonObject, decode, encode
 from hames.store.commits import GroupCommit
 from hames.store.drivers.database import Database, Transaction
 from hames.store.records import RunRecord
-from hames.store.tables.base import Table
+from hames.store.tables.base import Table, containing
 
 # An effect in doubt also holds the next turn, because a model that was told "interrupted" would repeat the effect.
 UNFINISHED = "(ended_at IS NULL OR needs_answer)"
@@ -18,11 +18,17 @@ _OF_THREAD = "tenant = $1 AND thread = $2"
 
 
 class ThreadTable(Table):
-    async def page(self, tenant: str, user: str | None, after: str, limit: int) -> list[tuple[str, str]]:
-        """The ids and owners of threads, in the order of their ids."""
-        of_user, args = ("", []) if user is None else (" AND username = $4", [user])
-        sql = f"SELECT id, username FROM threads WHERE tenant = $1 AND id > $2{of_user} ORDER BY id LIMIT $3"
-        return [(id, owner) for id, owner in await self._database.read(sql, tenant, after, limit, *args)]
+    async def page(
+        self, tenant: str, user: str | None, after: str, limit: int, text: str = ""
+    ) -> list[tuple[str, str]]:
+        """The ids and owners of the threads that hold `text` in either, in the order of their ids."""
+        of_user, args = ("", []) if user is None else (" AND username = $5", [user])
+        rows = await self._database.scan(
+            f"SELECT id, username FROM threads WHERE tenant = $1 AND id > $2{of_user} "
+            "AND lower(id || ' ' || username) LIKE lower($4) ESCAPE '!' ORDER BY id LIMIT $3",
+            *(tenant, after, limit, containing(text), *args),
+        )
+        return [(id, owner) for id, owner in rows]
 
     async def add_import(
         self, tenant: str, thread: str, blocks: list[JsonObject], *, user: str, expected_owner: str | None, nonce: str
