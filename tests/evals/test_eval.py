@@ -3,9 +3,10 @@ import json
 import pytest
 
 import hames
-from hames.errors import DefinitionError, UsageError
+from hames.errors import DefinitionError
 from hames.evals import statistics
 from hames.evals.datasets import Case, as_case, read_cases
+from hames.evals.results import newest_evals
 from hames.runs.caller import LOCAL
 from hames.runs.evaluation import EvalPlan, Evaluation
 from hames.testing import ScriptedModel
@@ -78,6 +79,7 @@ async def test_two_models_compare_case_by_case_and_the_server_shows_it(shop, pro
     report = await evaluate(project, "triage", cases, models=["old", "new"], repeats=2)
     old, new = report["variants"]
     assert (old["pass_rate"], old["stability"], new["pass_rate"], new["stability"]) == (0.25, 1, 0.875, 0.75)
+    assert (old["pass_all_rate"], new["pass_all_rate"]) == (0.25, 0.75)
     assert new["against_first"] == {"better": 3, "worse": 0, "p_value": 0.25}
     async with Served(project) as server:
         admin, stranger = await server.client(), await server.client(tenant="other")
@@ -94,8 +96,11 @@ async def test_an_interrupted_eval_goes_on_where_it_was(shop, project):
     model, cases = shop.script(lambda _: "1"), [{"params": {"id": "A"}}] * 3
     with pytest.raises(ExceptionGroup):
         await evaluate(project, "triage", cases, interrupt)
+    [stopped] = await newest_evals((await project.engine()).store, "default", 5, None)
+    assert (stopped["state"], stopped["done"], stopped["total"]) == ("interrupted", 2, 3)
     await project.restart()
     report = await evaluate(project, "triage", cases)
+    assert (report["id"], report["state"]) == (stopped["id"], "ended")
     assert (report["variants"][0]["passed"], len(model.requests)) == (3, 3)
     assert (await evaluate(project, "triage", cases))["id"] != report["id"]
 
@@ -168,8 +173,76 @@ async def test_an_interrupted_eval_starts_over_if_its_code_or_model_changed(shop
     assert len(model.requests) == 3
 
 
-@pytest.mark.parametrize(("text", "hint"), [("id,message\n1,Hi", "each line$"), ('[\n {\n "id": 1}]', "JSON list")])
-def test_a_file_in_another_format_gets_one_message(tmp_path, text, hint):
-    (file := tmp_path / "cases").write_text(text)
-    with pytest.raises(UsageError, match=hint):
-        read_cases(file)
+async def test_only_calls_that_were_made_count(shop, project):
+    shop.script(call("refnud", amount="5"), call("refund", sum="5"), call("find_order", id="A"), "Done.")
+    case = {"message": "Refund", "answers": [{"tool": "find_order", "error": "it is down"}], "tool_calls": ["refund"]}
+    [result] = (await evaluate(project, "support", [case | {"expect": "calls | length == 1"}]))["results"]
+    assert result["reasons"] == ['expected the call {"tool":"refund"}, which was refused with bad_arguments']
+
+
+async def test_each_turn_remembers_the_others_and_has_its_own_expectations(shop, project):
+    model = shop.script(call("find_order", id="A17"), "It shipped.", call("refund", amount="5"), "Refunded.", "Bye.")
+    turns = [
+        {
+            "message": "Where is A17?",
+            "tool_calls": ["find_order"],
+            "answers": [{"tool": "find_order", "output": "Oslo"}],
+        },
+        {"message": "Refund it", "tool_calls": ["find_order"], "expected": "Refunded."},
+        "Thanks",
+    ]
+    case = {"history": [{"role": "user", "content": "Hi"}], "turns": turns, "tool_calls": ["find_order", "refund"]}
+    [result] = (await evaluate(project, "support", [case | {"expected": "Bye."}]))["results"]
+    assert result["reasons"] == ['turn 2: expected the call {"tool":"find_order"}; it called ["refund"]']
+    said = [message["content"] for message in model.requests[-1].messages[1:] if message["content"]]
+    assert said == ["Hi", "Where is A17?", "Oslo", "It shipped.", "Refund it", "null", "Refunded.", "Thanks"]
+    runs = [await project.settle(run) for run in result["turns"]]
+    assert result["tokens"] == sum(run["usage"]["input_tokens"] + run["usage"]["output_tokens"] for run in runs)
+    assert [(await shop.replay(run)).difference for run in runs] == [None] * 3 and shop.found == shop.paid == []
+
+
+async def test_a_turn_answers_the_agents_question_also_when_the_eval_is_resumed(shop, project, monkeypatch):
+    project.write(
+        {"agents/asker.yaml": "agent: {name: asker, instructions: Ask., tools: [find_order], builtins: [ask_user]}"}
+    )
+    model = shop.script(call("ask_user", question="Which?"), call("find_order", id="A17"), "In Oslo.", "Bye.")
+    turns = [
+        {
+            "message": "Where is it?",
+            "status": "waiting",
+            "expect": "run.waits[0].message == 'Which?'",
+            "tool_calls": [],
+        },
+        {"message": "A17", "answers": [{"tool": "find_order", "output": "Oslo"}], "expected": "In Oslo."},
+        {"message": "Thanks", "tool_calls": []},
+    ]
+    with monkeypatch.context() as patch, pytest.raises(ExceptionGroup):
+        patch.setattr("hames.runs.evaluation.score", None)
+        await evaluate(project, "asker", [{"turns": turns}])
+    await project.restart()
+    [result] = (await evaluate(project, "asker", [{"turns": turns}]))["results"]
+    assert (result["reasons"], len(model.requests), shop.found) == ([], 4, [])
+    assert result["turns"][0] == result["turns"][1] != result["turns"][2]
+
+
+async def test_a_conversation_stops_at_a_turn_that_ends_the_wrong_way(shop, project):
+    model = shop.script(call("refund", amount="500"))
+    [result] = (await evaluate(project, "support", [{"turns": ["Refund", "Thanks"]}], effects=True))["results"]
+    assert result["reasons"] == ["turn 1: its status is waiting: approval at turn#1/tool#1"]
+    assert (len(model.requests), (await project.record(result["run"])).status) == (1, "cancelled")
+
+
+async def test_a_childs_tokens_count_for_its_case_and_not_for_the_charts(shop, project):
+    @hames.workflow
+    async def outer(ctx, depth: int):
+        child = await (ctx.start("outer", {"depth": depth - 1}) if depth else ctx.start("triage", {"id": "A"}))
+        return await child.result()
+
+    project.objects.append(outer)
+    shop.script("20")
+    [result] = (await evaluate(project, "outer", [{"params": {"depth": 1}}], scorers=[lambda case, run: True]))[
+        "results"
+    ]
+    assert result["passed"] and result["tokens"] > 0
+    async with Served(project) as server:
+        assert (await (await server.client()).ok("GET", "/v1/stats"))["total"]["runs"] == 0

@@ -86,8 +86,18 @@ async def test_a_failing_canary_rolls_back_with_an_alert_and_runs_in_flight_stay
     await until_rolled_back(project, engine, "greet", {"breaks": "v2"})
     assert (await project.signal(in_flight, "pause"))["output"] == "v2"
     assert [(await project.run(name))["output"][:2] for name in ("greet", "outer", "greet@2")] == ["v1", "v1", "v2"]
+    await releases.conclude(engine, "greet", "rolled_back")
+    [rollout] = await releases.report(engine)
+    assert (rollout["share"], rollout["serving"]) == (0, {"1": 1}) and "fails significantly" in rollout["reason"]
     await releases.conclude(engine, "greet", "promoted")
     assert (await project.run("greet"))["version"] == "2"
+    [promoted] = await releases.report(engine)
+    changes = [(change["state"], change["share"], change["reason"]) for change in promoted["history"]]
+    assert changes == [
+        ("running", 0.3, None),
+        ("rolled_back", 0, rollout["reason"]),
+        ("promoted", 1, "decided by hand"),
+    ]
 
 
 async def test_a_tool_is_rolled_back_although_the_runs_get_over_its_failures(project, engine):
@@ -102,9 +112,11 @@ async def test_a_tool_is_rolled_back_although_the_runs_get_over_its_failures(pro
 
 async def test_a_rollback_to_a_version_that_is_gone_warns(project, engine):
     await releases.start(engine, "greet", "2", 0.3)
-    assert await releases.lost_versions(engine) == []
+    [rollout] = await releases.report(engine)
+    assert (rollout["serving"], rollout["warnings"]) == ({"1": 0.7, "2": 0.3}, [])
     (project.folder / "workflows/greet1.yaml").unlink()
     await engine.reload()
     await releases.conclude(engine, "greet", "rolled_back")
-    [warning] = await releases.lost_versions(engine)
-    assert "no version 1 of greet" in warning
+    [rollout] = await releases.report(engine)
+    assert rollout["warnings"] == ["the project has no version 1 of greet, so its runs get version 2"]
+    assert (rollout["serves"], rollout["serving"], (await project.run("greet"))["version"]) == ("2", {"2": 1}, "2")

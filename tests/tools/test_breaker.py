@@ -36,6 +36,24 @@ def test_only_calls_made_since_it_degraded_bring_a_tool_back():
     assert status.degraded is None
 
 
+def test_the_reason_is_what_is_wrong_with_a_tool_now():
+    status = after_windows(50, 50, 50)
+    for _ in range(3):
+        status.add_call(Sample(2000, 10, False), SLA, SETTINGS)
+    assert status.degraded == "its last 3 calls failed"
+    status.add_call(Sample(2010, 500, True), SLA, SETTINGS)
+    assert status.degraded == "it took 500 ms, against a p95 of 100 ms"
+
+
+def test_a_tool_is_failing_while_half_of_its_latest_calls_fail():
+    def failing(outcomes):
+        return Status(recent=[(1, each == "+") for each in outcomes]).failing(SETTINGS)
+
+    assert failing("-" * 100) == "its last 100 calls failed"
+    assert failing("+" * 80 + "-+" * 10) == "10 of its last 20 calls failed"
+    assert [failing(each) for each in ("----", "-++" * 30, "-" * 98 + "++")] == [None] * 3
+
+
 @pytest.fixture
 def alerts(rig):
     raised = []
@@ -91,6 +109,19 @@ async def test_short_lived_processes_share_one_breaker(desk, site):
     assert len(site.received) == 5
     [row] = await desk.gate.report()
     assert (row["state"], row["calls"], row["availability"]) == ("degraded", 5, 0)
+
+
+@pytest.mark.parametrize("sla", [None, {"p95_latency_ms": 60_000}])
+async def test_a_dead_tool_is_not_healthy_though_no_availability_is_promised(desk, site, alerts, until, sla):
+    await desk.open({key: value for key, value in rates(site, sla=sla).items() if value})
+    assert [await desk.output("rates") for _ in range(7)] == ["stale"] * 7
+    [row] = await desk.gate.report()
+    assert (row["state"], row["reason"], len(site.received)) == ("degraded", "its last 7 calls failed", 7)
+    desk.hub.health.share()
+    await until(lambda: alerts)
+    site.routes["/rates"] = "fresh"
+    assert [await desk.output("rates") for _ in range(2)] == ["fresh"] * 2
+    assert desk.gate.describe("rates").state == "healthy"
 
 
 async def test_a_callers_mistakes_do_not_degrade_a_tool(desk, site):

@@ -1,13 +1,15 @@
-"""Reads datasets, which are JSON Lines with one case on each line, and turns a recording into a case."""
+"""Cases: reading them from JSON, JSON Lines or a spreadsheet, and making one from a recording."""
 
 import json
 import mimetypes
 from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
 from hames.agents.context.memory import Block
 from hames.definitions.base import as_list
@@ -15,12 +17,18 @@ from hames.definitions.keywords import explain_invalid
 from hames.definitions.templates.render import is_template, mistake
 from hames.definitions.wording import unknown
 from hames.errors import DefinitionError, Problem, UsageError
+from hames.evals.columns import Columns, as_expected, as_param, fields_of
 from hames.evals.interceptors import CALLS, answers_of, ending_of
 from hames.evals.recording import Recording, read_text
-from hames.journal.values import File, Json, JsonObject
+from hames.evals.spreadsheets import TEXT_SUFFIXES, WORKBOOK_SUFFIXES, Row, read_table
+from hames.journal.events import Event
+from hames.journal.values import BadValue, File, Json, JsonObject, to_json
 
 MAX_CASES = 100_000
+MAX_TURNS = 100
 MAX_PROBLEMS = 20
+_AGENT_KEYS = ("message", "history", "stage", "results", "handoff")  # For a workflow, such a column is a param.
+_NOT_MADE = ("unknown_tool", "not_in_stage", "forbidden", "bad_arguments", "template", "tool_down", "tool_busy")
 _SHORT_FORMS = {"tool": "tool", "url": "http_get", "signal": "signal"}
 
 
@@ -69,27 +77,94 @@ def _block(given: Json) -> JsonObject:
     raise ValueError('an earlier message is {"role": "user" or "assistant", "content": TEXT}')
 
 
-class Case(BaseModel):
+class Turn(BaseModel):
+    """One request, and what must come of it."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
-    id: str
     params: dict[str, Any] = {}
     message: str | None = None
-    user: str | None = None
     files: dict[str, Path] = Field({}, description="Further params, each the path of a file")
-    history: list[Annotated[dict[str, Any], BeforeValidator(_block)]] = []
-    stage: str | None = None
-    results: dict[str, Any] = {}
-    handoff: dict[Literal["first", "to"], str] | None = Field(None, min_length=2, description="Who has the thread")
+    answers: list[Annotated[dict[str, Any], BeforeValidator(_answer)]] = []
     status: Literal["succeeded", "failed", "waiting"] = "succeeded"
     expected: Any = None
     expect: Annotated[list[Annotated[str, BeforeValidator(expression)]], BeforeValidator(as_list)] = []
     tool_calls: list[Annotated[dict[str, Any], BeforeValidator(_call)]] | None = None
-    answers: list[Annotated[dict[str, Any], BeforeValidator(_answer)]] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_known_keys(cls, given: Json) -> Json:
+        if not isinstance(given, dict):
+            return given
+        if unknown_keys := given.keys() - cls.model_fields.keys():
+            raise ValueError(unknown("key", min(unknown_keys), cls.model_fields))
+        # Data frames write null for a column that a row lacks.
+        return {key: value for key, value in given.items() if value is not None or key == "expected"}
+
+
+def _turn(given: Json) -> Json:
+    return {"message": given} if isinstance(given, str) else given
+
+
+class Case(Turn):
+    """With `turns`, its params, files and answers go to every turn, and its expectations are of the whole."""
+
+    id: str
+    user: str | None = None
+    history: list[Annotated[dict[str, Any], BeforeValidator(_block)]] = []
+    stage: str | None = None
+    results: dict[str, Any] = {}
+    handoff: dict[Literal["first", "to"], str] | None = Field(None, min_length=2, description="Who has the thread")
+    turns: list[Annotated[Turn, BeforeValidator(_turn)]] = Field([], max_length=MAX_TURNS)
     meta: Any = Field(None, description="Free for expressions and scorers")
 
-    def all_params(self) -> dict[str, Any]:
-        return self.params | {name: _read_file(path) for name, path in self.files.items()}
+    _cells: dict[str, str] | None = PrivateAttr(None)  # Set if the case is a row: the params that are still text.
+
+    @model_validator(mode="after")
+    def _with_one_ending(self) -> Self:
+        if self.turns and self.message is not None:
+            raise ValueError("a case has either a message or turns; make the message its first turn")
+        if self.turns and "status" in self.turns[-1].model_fields_set:
+            self.status = self.turns[-1].status
+        elif self.turns:
+            self.turns[-1].status = self.status
+        return self
+
+    def requests(self) -> list[Turn]:
+        return self.turns or [Turn(message=self.message, status=self.status)]
+
+    def params_of(self, turn: Turn, schema: JsonObject | None) -> JsonObject:
+        """The params of a turn, without its files."""
+        cells = {name: as_param(name, cell, schema) for name, cell in (self._cells or {}).items()}
+        return self.params | cells | turn.params
+
+    def files_of(self, turn: Turn) -> dict[str, File]:
+        return {name: _read_file(path) for name, path in (self.files | turn.files).items()}
+
+    def answers_from(self, number: int) -> list[JsonObject]:
+        """For the run that this turn starts. If the turn waits, the next one may go on in the same run."""
+        answers = []
+        for turn in self.turns[number - 1 :]:
+            answers += turn.answers
+            if turn.status != "waiting":
+                break
+        return answers + self.answers
+
+    def expected_beside(self, output: Json) -> Json:
+        is_cell = self._cells is not None and self.expected is not None
+        return as_expected(self.expected, output) if is_cell else self.expected
+
+    def hint_for(self, violations: Iterable[JsonObject]) -> str:
+        """A suffix for a message about a row's params, since the cause may be the name of a column."""
+        for violation in violations if self._cells is not None else ():
+            if (name := violation["field"]) in Case.model_fields and name not in (self._cells or ()):
+                return f". A column named {name} belongs to the case; name the param's column params.{name}"
+            if violation["reason"].startswith("Additional properties"):
+                return ". A column that is no param can be kept as meta.NAME"
+        return ""
+
+    def identity(self) -> JsonObject:
+        return self.model_dump(exclude_unset=True) | ({"cells": self._cells} if self._cells is not None else {})
 
     def memory(self) -> list[JsonObject]:
         """What an agent remembers when the case begins, as changes to an empty memory."""
@@ -107,44 +182,85 @@ def _read_file(path: Path) -> File:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_cases(path: Path) -> list[Case]:
-    lines = _lines(path)
-    if not 0 < len(lines) <= MAX_CASES:
-        raise UsageError(f"{path} has {len(lines):,} cases; a dataset has 1 to {MAX_CASES:,}", code="bad_dataset")
+def read_cases(path: Path, params: Collection[str] = (), *, is_agent: bool = True) -> list[Case]:
+    """`params` are those that the workflow or agent is known to take, which a spreadsheet's columns may name."""
+    if path.suffix.lower() in (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES):
+        keys = Case.model_fields.keys() - (() if is_agent else _AGENT_KEYS)
+        return _from_table(path, Columns(keys, params))
+    text = read_text(path)
+    if not text.lstrip().startswith("["):
+        return _from_lines(path, text)
+    try:
+        items = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line = f"line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise DefinitionError([Problem(str(path), line, _reason(error))]) from None
+    return given_cases(items, str(path), path.parent)
+
+
+def given_cases(items: Sequence[Json], dataset: str, folder: Path) -> list[Case]:
+    """Cases that are values already. The paths of their files start at `folder`."""
+    makers = {f"item {number}": partial(_case, item, number, folder) for number, item in enumerate(items, 1)}
+    return _checked(dataset, makers)
+
+
+def _from_lines(path: Path, text: str) -> list[Case]:
+    # `splitlines` would also split at separators that JSON allows inside a string.
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if lines and not any(line.lstrip().startswith("{") and line.rstrip().endswith("}") for _, line in lines[:2]):
+        raise UsageError(
+            f"{path} is neither a JSON array of cases, nor JSON Lines with one case on each line. "
+            "The name of a spreadsheet must end in .csv, .tsv or .xlsx",
+            code="bad_dataset",
+        )
+
+    def make(number: int, line: str) -> Case:
+        return _case(json.loads(line), number, path.parent)
+
+    return _checked(str(path), {f"line {number}": partial(make, number, line) for number, line in lines})
+
+
+def _from_table(path: Path, known: Columns) -> list[Case]:
+    header, rows = read_table(path, known.knows)
+    try:
+        columns = known.of(header)
+    except ValueError as error:
+        raise DefinitionError([Problem(str(path), f"row {header.number}", str(error))]) from None
+
+    def make(position: int, row: Row) -> Case:
+        fields, cells = fields_of(row, columns)
+        case = _case(fields, position, path.parent)
+        case._cells = cells
+        return case
+
+    # A case is named by its position and not by its row, so that a title or an empty row changes no name.
+    return _checked(str(path), {f"row {row.number}": partial(make, at, row) for at, row in enumerate(rows, 1)})
+
+
+def _checked(dataset: str, makers: Mapping[str, Callable[[], Case]]) -> list[Case]:
+    """`makers` has a function for each place in the dataset that holds a case."""
+    if not 0 < len(makers) <= MAX_CASES:
+        raise UsageError(f"{dataset} has {len(makers):,} cases; a dataset has 1 to {MAX_CASES:,}", code="bad_dataset")
     cases, problems = [], []
-    for number, line in lines:
+    for place, make in makers.items():
         try:
-            cases.append(_case(line, number, path.parent))
-        except (ValueError, RecursionError) as error:
-            problems.append(Problem(str(path), f"line {number}", _reason(error)))
+            cases.append(make())
+        except (ValueError, RecursionError, BadValue) as error:
+            problems.append(Problem(dataset, place, _reason(error)))
     repeated = [id for id, count in Counter(case.id for case in cases).items() if count > 1]
-    problems += [Problem(str(path), "", f"several cases have the id {id!r}") for id in repeated]
+    problems += [Problem(dataset, "", f"several cases have the id {id!r}") for id in repeated]
     if problems:
         raise DefinitionError(problems[:MAX_PROBLEMS])
     return cases
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
-    # `splitlines` would also split at separators that JSON allows inside a string.
-    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-    if lines and not any(line.lstrip().startswith("{") and line.rstrip().endswith("}") for _, line in lines[:2]):
-        hint = {"[": "; `jq -c '.[]'` makes that of a JSON list", "{": "; `jq -c .` puts each on a line"}
-        message = f"{path} is not JSON Lines: a dataset has one JSON object on each line"
-        raise UsageError(message + hint.get(lines[0][1].lstrip()[0], ""), code="bad_dataset")
-    return lines
-
-
-def _case(line: str, number: int, folder: Path) -> Case:
-    given = json.loads(line)
-    json.dumps(given, allow_nan=False)  # This rejects NaN and Infinity, which json.loads accepts.
-    if not isinstance(given, dict):
-        raise ValueError("a case is a JSON object on one line")
-    if unknown_keys := given.keys() - Case.model_fields.keys():
-        raise ValueError(unknown("key", min(unknown_keys), Case.model_fields))
-    # Data frames write null for a column that a row lacks.
-    given = {key: value for key, value in given.items() if value is not None or key == "expected"}
-    case = Case.model_validate({"id": number} | given)
-    case.files.update({name: folder / path for name, path in case.files.items()})
+def _case(given: Json, number: int, folder: Path) -> Case:
+    if not isinstance(given, Mapping):
+        raise ValueError("a case is a JSON object")
+    fields = to_json(dict(given), "case")
+    case = Case.model_validate(fields | ({"id": number} if fields.get("id") is None else {}))
+    for each in (case, *case.turns):
+        each.files.update({name: folder / path for name, path in each.files.items()})
     return case
 
 
@@ -154,8 +270,22 @@ def _reason(error: Exception) -> str:
     return f"not JSON: {error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
 
 
-def calls_of(recording: Recording) -> list[JsonObject]:
-    return [request for type, request, _ in recording.steps() if type == "tool"]
+def calls_of(recording: Recording, after_seq: int = -1) -> list[JsonObject]:
+    """The tool calls that were made, even if they failed. A call that Hames refused never reached its tool."""
+    steps = recording.steps()
+    return [request for type, request, end in steps if type == "tool" and end.seq > after_seq and not _refusal(end)]
+
+
+def refusals_of(recording: Recording, after_seq: int = -1) -> list[JsonObject]:
+    """The tool calls that were asked for and not made, each with the `code` of its error."""
+    steps = (step for step in recording.steps() if step[0] in ("tool", "check") and step[2].seq > after_seq)
+    return [request | {"code": code} for _, request, end in steps if (code := _refusal(end))]
+
+
+def _refusal(outcome: Event) -> str | None:
+    error = outcome.data.get("error", {})
+    is_refused = error.get("code") in _NOT_MADE and not error.get("happened")
+    return error["code"] if is_refused and "answer" not in outcome.data.get("detail", ()) else None
 
 
 def as_case(recording: Recording) -> JsonObject:

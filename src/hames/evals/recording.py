@@ -136,15 +136,22 @@ def read_recording(path: Path) -> Recording:
     return recording
 
 
-def read_text(path: Path) -> str:
+def require_readable(path: Path) -> None:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UsageError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    require_readable(path)
+    try:
         return path.read_text("utf-8-sig")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text") from None
+        raise UsageError(f"{path} is not UTF-8 text; save it in that encoding") from None
 
 
 def without_detail(data: JsonObject) -> JsonObject:

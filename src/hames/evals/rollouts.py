@@ -9,6 +9,7 @@ from hames.background import BackgroundTasks
 from hames.clock import iso_time
 from hames.errors import Conflict, NotFound
 from hames.evals import statistics
+from hames.evals.costs import usage_below
 from hames.journal import blobs
 from hames.journal.events import Event, Kind
 from hames.journal.state import RunState
@@ -18,6 +19,7 @@ from hames.store.records import RunRecord
 from hames.store.tables.rollouts import CountedRun
 
 SHARE_MEMORY_RUNS = 100
+MAX_CHANGES = 50
 TOOL_PREFIX = "tool:"
 FRESH_FOR_S = 1.0
 CLOSE_GRACE_S = 5
@@ -41,6 +43,7 @@ class Rollout:
     reason: str | None = None
     evidence: list[float] = field(default_factory=lambda: [0.0] * len(statistics.RATIOS))
     seen_share: float = 0.0  # The canary's share of the runs that ended recently.
+    history: list[JsonObject] = field(default_factory=list)  # Each change is {at, state, share, reason}, oldest first.
 
     @property
     def key(self) -> str:
@@ -51,6 +54,17 @@ class Rollout:
     def serves(self) -> str:
         """The version for every run outside the canary's share."""
         return self.canary if self.state == "promoted" and self.canary else self.stable
+
+    @property
+    def canary_share(self) -> float:
+        """The share of new runs that is due the canary now. `share` is the one that was set while it ran."""
+        return {"running": self.share, "promoted": 1.0}.get(self.state, 0.0)
+
+    def note_change(self, now: float) -> None:
+        """Add the state to the history, unless it is the last one there."""
+        change = {"at": now, "state": self.state, "share": self.canary_share, "reason": self.reason}
+        if not self.history or self.history[-1] != change | {"at": self.history[-1]["at"]}:
+            self.history = [*self.history[1 - MAX_CHANGES :], change]
 
     def version_for(self, tenant: str, user: str, thread: str | None, run: str) -> str:
         """Choose a version by a stable hash, so that raising the share never moves anyone off the canary."""
@@ -71,8 +85,10 @@ class Rollout:
             self.reason = f"version {self.canary} fails significantly more often than {self.stable}"
 
     def describe(self) -> JsonObject:
-        shown = ("name", "kind", "state", "serves", "share", "sticky", "reason")
-        return {name: getattr(self, name) for name in shown}
+        shown = {name: getattr(self, name) for name in ("name", "kind", "state", "serves", "sticky", "reason")}
+        history = [change | {"at": iso_time(change["at"])} for change in self.history]
+        times = {"started_at": iso_time(self.started_at), "changed_at": history[-1]["at"] if history else None}
+        return shown | times | {"share": self.canary_share, "history": history}
 
 
 class Rollouts:
@@ -105,6 +121,7 @@ class Rollouts:
                 raise Conflict(f"the {old.kind} {new.name} has a rollout; release it first")
             return asdict(new)
 
+        new.note_change(new.started_at)
         await self._store.rollouts.update(new.name, replace_old)
         self._fresh_until = 0
 
@@ -117,6 +134,7 @@ class Rollouts:
             if change is None:
                 return None
             change(rollout := Rollout(**stored))
+            rollout.note_change(self._host.clock.now())
             return asdict(rollout)
 
         await self._store.rollouts.update(name, changed)
@@ -129,7 +147,6 @@ class Rollouts:
         """Describe each rollout, with figures for one tenant's runs or, if `tenant` is None, for all runs."""
         return [
             rollout.describe()
-            | {"started_at": iso_time(rollout.started_at)}
             | {"stable": await self._figures(rollout, rollout.stable, tenant)}
             | {"canary": rollout.canary and await self._figures(rollout, rollout.canary, tenant)}
             for rollout in await self._read()
@@ -139,11 +156,10 @@ class Rollouts:
         return [Rollout(**state) for state in await self._store.rollouts.all()]
 
     async def _figures(self, rollout: Rollout, version: str, tenant: str | None) -> JsonObject:
-        runs, failed, means = await self._store.rollouts.totals(rollout.id, version, tenant)
-        rate = failed / runs if runs else None
-        figures = {"version": version, "runs": runs, "failed": failed, "failure_rate": rate}
-        figures["interval"] = list(statistics.interval(rate or 0, runs))
-        return figures | dict(zip(("tokens", "usd", "mean_s"), means, strict=True))
+        totals = await self._store.rollouts.totals(rollout.id, version, tenant)
+        rate = totals.failed / totals.runs if totals.runs else None
+        interval = list(statistics.interval(rate or 0, totals.runs))
+        return {"version": version, **totals._asdict(), "failure_rate": rate, "interval": interval}
 
     def _observe(self, run: RunRecord, events: list[Event]) -> None:
         if events[-1].kind == Kind.RUN_ENDED and events[-1].data["status"] != "cancelled":
@@ -160,7 +176,7 @@ class Rollouts:
                 continue
             state = RunState(events)
             if (failed := await self._has_failed(rollout, run, state, events)) is not None:
-                version, usage = started["versions"][rollout.key], state.usage
+                version, usage = started["versions"][rollout.key], state.usage + await usage_below(self._store, run)
                 took_s = events[-1].at - run.created_at
                 ending = CountedRun(rollout.id, run.uid, run.tenant, version, failed, usage.tokens, usage.usd, took_s)
                 await self._add(rollout.name, ending)
@@ -182,6 +198,8 @@ class Rollouts:
         def counted(stored: JsonObject) -> JsonObject:
             rollout = Rollout(**stored)
             rollout.count(run.version == rollout.canary, run.failed)
+            if rollout.state != "running":
+                rollout.note_change(self._host.clock.now())
             return asdict(rollout)
 
         if (state := await self._store.rollouts.count(name, run, counted)) and state["state"] == "rolled_back":

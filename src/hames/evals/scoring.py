@@ -4,37 +4,46 @@ import asyncio
 import inspect
 import runpy
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from hames.definitions.templates.render import guard
 from hames.errors import StepError, UsageError
-from hames.evals.datasets import Case
+from hames.evals.datasets import Case, Turn
 from hames.evals.recording import contains
 from hames.journal.secrets import shorten
-from hames.journal.values import Json, JsonObject, copy
+from hames.journal.values import Json, JsonObject, copy, to_json
 from hames.models.outputs import json_text
 
 Verdicts: TypeAlias = dict[str, str | None]
+Scorer: TypeAlias = Callable[[JsonObject, JsonObject], bool | Awaitable[bool]]
 
 BUILT_IN = ("status", "expected", "tool_calls", "expect", "judge")
 QUOTED_CHARS = 200
 
 
-def load_scorers(refs: Sequence[str]) -> dict[str, Callable[..., Any]]:
+def load_scorers(scorers: Sequence[str | Scorer]) -> dict[str, Scorer]:
     """Load each `FILE.py:FUNCTION`. A scorer is named after its function, or its whole ref if that name is taken."""
-    names = {ref: ref.rpartition(":")[2] for ref in refs}
+    functions = {}
+    for number, scorer in enumerate(scorers, 1):
+        if isinstance(scorer, str):
+            functions[scorer] = _load_scorer(scorer)
+        elif callable(scorer):
+            functions[f"{number}:{getattr(scorer, '__name__', 'scorer')}"] = scorer
+        else:
+            raise UsageError(f"a scorer is a function or FILE.py:FUNCTION, not {scorer!r:.100}")
+    names = {ref: ref.rpartition(":")[2] for ref in functions}
     taken = Counter([*BUILT_IN, *names.values()])
-    return {name if taken[name] == 1 else ref: _load_scorer(ref) for ref, name in names.items()}
+    return {name if taken[name] == 1 else ref: functions[ref] for ref, name in names.items()}
 
 
-def _load_scorer(ref: str) -> Callable[..., Any]:
+def _load_scorer(ref: str) -> Scorer:
     file, _, name = ref.rpartition(":")
     if not Path(file).is_file():
-        raise UsageError(f"--scorer takes FILE.py:FUNCTION, and there is no file {file or ref!r}")
+        raise UsageError(f"a scorer is FILE.py:FUNCTION, and there is no file {file or ref!r}")
     try:
-        function: Callable[..., Any] | None = runpy.run_path(file).get(name)
+        function: Scorer | None = runpy.run_path(file).get(name)
     except Exception as error:
         raise UsageError(f"cannot import {file}: {type(error).__name__}: {error}") from None
     if not callable(function):
@@ -43,38 +52,56 @@ def _load_scorer(ref: str) -> Callable[..., Any]:
 
 
 async def score(
-    case: Case, run: JsonObject, expressions: Sequence[str], functions: dict[str, Callable[..., Any]]
+    case: Case, params: JsonObject, runs: list[JsonObject], expressions: Sequence[str], functions: dict[str, Scorer]
 ) -> Verdicts:
-    """`run` is the run as `hames show` gives it, with its tool `calls`."""
-    verdicts: Verdicts = {"status": _check_status(case, run)}
-    if "expected" in case.model_fields_set:
-        fits = contains(run["output"], case.expected)
-        verdicts["expected"] = None if fits else f"expected {_quoted(case.expected)}, got {_quoted(run['output'])}"
-    if case.tool_calls is not None:
-        verdicts["tool_calls"] = _check_tool_calls(case.tool_calls, run["calls"])
-    files = {name: str(path) for name, path in case.files.items()}
-    given = case.model_dump(exclude={"answers", "files"}) | {"files": files}
-    if all_expressions := [*case.expect, *expressions]:
-        names = given | {"output": run["output"], "calls": run["calls"], "run": run}
-        verdicts["expect"] = next(filter(None, (_check_expression(each, names) for each in all_expressions)), None)
+    """`runs` has each turn that was taken, as `hames show` gives it, with its `calls` and its `refused` calls.
+
+    The case itself is scored on the last turn's output and the calls of all turns.
+    """
+    run = runs[-1] | {name: [call for each in runs for call in each[name]] for name in ("calls", "refused")}
+    run |= {"turns": runs} if case.turns else {}
+    expected = case.expected_beside(run["output"])
+    given = to_json(case.model_dump(exclude={"answers"}), "case") | {"params": params, "expected": expected}
+    verdicts: Verdicts = {}
+    for number, (turn, its_run) in enumerate(zip(case.turns, runs, strict=False), 1):
+        names = given | given["turns"][number - 1] | {"params": params | turn.params}
+        for scorer, reason in _check(turn, turn.expected, its_run, turn.expect, names).items():
+            verdicts[scorer] = verdicts.get(scorer) or (reason and f"turn {number}: {reason}")
+    for scorer, reason in _check(case, expected, run, [*case.expect, *expressions], given).items():
+        verdicts[scorer] = verdicts.get(scorer) or reason
     for name, function in functions.items():
         verdicts[name] = await _run_scorer(name, function, copy(given), copy(run))
     return verdicts
 
 
-def _check_status(case: Case, run: JsonObject) -> str | None:
-    if run["status"] == case.status:
+def _check(turn: Turn, expected: Json, run: JsonObject, expressions: Sequence[str], names: JsonObject) -> Verdicts:
+    verdicts: Verdicts = {"status": _check_status(turn, run)}
+    if "expected" in turn.model_fields_set:
+        fits = contains(run["output"], expected)
+        verdicts["expected"] = None if fits else f"expected {_quoted(expected)}, got {_quoted(run['output'])}"
+    if turn.tool_calls is not None:
+        verdicts["tool_calls"] = _check_tool_calls(turn.tool_calls, run["calls"], run["refused"])
+    if expressions:
+        names = names | {"output": run["output"], "calls": run["calls"], "run": run}
+        verdicts["expect"] = next(filter(None, (_check_expression(each, names) for each in expressions)), None)
+    return verdicts
+
+
+def _check_status(turn: Turn, run: JsonObject) -> str | None:
+    if run["status"] == turn.status:
         return None
     waits = ", ".join(f"{wait['kind']} at {wait['path']}" for wait in run["waits"])
     cause = run["error"]["message"] if run["error"] else waits
     return f"its status is {run['status']}: {cause}".removesuffix(": ")
 
 
-def _check_tool_calls(expected: list[JsonObject], made: list[JsonObject]) -> str | None:
+def _check_tool_calls(expected: list[JsonObject], made: list[JsonObject], refused: list[JsonObject]) -> str | None:
     """The expected calls must appear in order, with any others between them. An empty list allows no calls."""
     unmatched = iter(made)
     for wanted in expected:
         if not any(contains(call, wanted) for call in unmatched):
+            if tried := next((call for call in refused if contains(call, wanted)), None):
+                return f"expected the call {_quoted(wanted)}, which was refused with {tried['code']}"
             return f"expected the call {_quoted(wanted)}; it called {_quoted([call['tool'] for call in made])}"
     return f"expected no call, and it called {made[0]['tool']}" if made and not expected else None
 
@@ -86,7 +113,7 @@ def _check_expression(expression: str, names: JsonObject) -> str | None:
         return error.message
 
 
-async def _run_scorer(name: str, function: Callable[..., Any], case: JsonObject, run: JsonObject) -> str | None:
+async def _run_scorer(name: str, function: Scorer, case: JsonObject, run: JsonObject) -> str | None:
     try:
         verdict = await asyncio.to_thread(function, case, run)
         verdict = await verdict if inspect.isawaitable(verdict) else verdict

@@ -1,9 +1,12 @@
 """Starts, changes and ends rollouts, and checks their names and versions against today's definitions."""
 
 from hames.definitions.wording import unknown
-from hames.errors import Conflict, DefinitionError, NotFound, UsageError
+from hames.errors import Conflict, NotFound, UsageError
 from hames.evals.rollouts import Rollout
+from hames.journal.values import JsonObject
 from hames.runtime.engine import Engine
+
+BY_HAND = "decided by hand"
 
 
 async def hold(engine: Engine, name: str, version: str | None, *, tool: bool = False) -> None:
@@ -47,23 +50,39 @@ async def conclude(engine: Engine, name: str, state: str) -> None:
     def change(rollout: Rollout) -> None:
         if rollout.canary is None:
             raise Conflict(f"{name} is held at version {rollout.stable}, and has no canary")
-        rollout.state, rollout.reason = state, None
+        if rollout.state != state:  # A rollback by hand must not erase why it had already happened.
+            rollout.state, rollout.reason = state, BY_HAND
 
     await engine.rollouts.change(name, change)
 
 
-async def lost_versions(engine: Engine) -> list[str]:
-    """Return a warning for each version that should get runs but is no longer in the project."""
+async def report(engine: Engine, tenant: str | None = None) -> list[JsonObject]:
+    """Each rollout, with the versions that new runs really get. A version whose definition is gone cannot be served."""
+    rollouts = await engine.rollouts.report(tenant)
     try:
         catalog = await engine.catalog()
-    except DefinitionError:  # Broken files must not prevent a rollback.
-        return []
-    return [
-        f"the project has no version {version} of {rollout.name}, so its runs get the highest that there is"
-        for rollout in await engine.rollouts.current()
-        for version in (rollout.serves, rollout.canary if rollout.state == "running" else None)
-        if version and version not in catalog.versions(rollout.name, tool=rollout.kind == "tool")
-    ]
+    except UsageError:  # Broken files, or an MCP server that is away, must not prevent a rollback.
+        return [rollout | _serving(rollout, None) for rollout in rollouts]
+    return [each | _serving(each, catalog.versions(each["name"], tool=each["kind"] == "tool")) for each in rollouts]
+
+
+def _serving(rollout: JsonObject, versions: list[str] | None) -> JsonObject:
+    """`versions` are the project's, lowest first, or None if they are not known."""
+
+    def in_place_of(version: str) -> str | None:
+        return version if versions is None or version in versions else next(reversed(versions), None)
+
+    serving: dict[str, float] = {}
+    warnings = []
+    for arm, share in ((rollout["stable"], round(1 - rollout["share"], 6)), (rollout["canary"], rollout["share"])):
+        if not share:
+            continue
+        if served := in_place_of(arm["version"]):
+            serving[served] = round(serving.get(served, 0) + share, 6)
+        if served != arm["version"]:
+            instead = f", so its runs get version {served}" if served else ""
+            warnings.append(f"the project has no version {arm['version']} of {rollout['name']}{instead}")
+    return {"serves": in_place_of(rollout["serves"]), "serving": serving, "warnings": warnings}
 
 
 async def _new_rollout(engine: Engine, name: str, kind: str, stable: str | None, choices: list[str]) -> Rollout:

@@ -2,6 +2,7 @@
 
 - Calls are judged in windows. Several slow windows in a row, or one below the SLA's availability, degrade the tool.
 - Calls that start while the tool is degraded are trials. Enough good trials in a row make it healthy again.
+- A tool whose SLA names no availability also shows as degraded while most of its calls fail. That diverts no call.
 - A call that started before the last change of state is out of date, so it counts only in the reported figures.
 - A tool's health check runs once in each interval, however many workers there are.
 """
@@ -29,6 +30,7 @@ from hames.tools.contract import Tool
 from hames.tools.transports.http import HttpClient, HttpRequest
 
 RECENT_CALLS = 100
+LATEST_CALLS = 20  # Whether a tool is failing now is judged by these.
 SHARE_INTERVAL_S = 1.0
 LONGEST_PAUSE_S = 5.0  # New definitions are noticed within this time.
 SHORTEST_PAUSE_S = 0.02
@@ -66,7 +68,7 @@ class Status(Circuit):
         now = sample.started_at + sample.latency_ms / 1000
         slow = sample.latency_ms > (sla.p95_latency_ms or math.inf)
         if self.degraded:
-            self._add_trial(now, sample.ok and not slow, settings)
+            self._add_trial(now, self._fault_of(sample, slow, sla), settings)
         elif reason := self._add_to_window(now, sample.ok, slow, sla, settings):
             self._change(now, reason, settings)
 
@@ -74,6 +76,15 @@ class Status(Circuit):
         self.check_error = error
         self.failed_checks = self.failed_checks + 1 if error else 0
         self.down = self.failed_checks >= settings.health_failures
+
+    def failing(self, settings: ToolSettings) -> str | None:
+        """Say so if the latest calls have all failed, or at least half have and the tool has not recovered since."""
+        if self._failures_in_a_row() >= settings.min_failures:
+            return self._describe_failures()
+        latest = [ok for _, ok in self.recent[-LATEST_CALLS:]]
+        failures = latest.count(False)
+        is_failing = failures >= max(settings.min_failures, len(latest) / 2) and not all(latest[-settings.trials :])
+        return f"{failures} of its last {len(latest)} calls failed" if is_failing else None
 
     def figures(self) -> JsonObject:
         """The latency and availability of the most recent calls."""
@@ -104,9 +115,22 @@ class Status(Circuit):
             return f"{self.failures} of {self.calls} calls failed, against an availability of {sla.availability:g}"
         return None
 
-    def _add_trial(self, now: float, good: bool, settings: ToolSettings) -> None:
-        self.good_trials = self.good_trials + 1 if good else 0
-        self.next_trial_at = now if good else now + settings.trial_interval
+    def _failures_in_a_row(self) -> int:
+        return next((count for count, (_, ok) in enumerate(reversed(self.recent)) if ok), len(self.recent))
+
+    def _describe_failures(self) -> str:
+        count = self._failures_in_a_row()
+        return "its last call failed" if count == 1 else f"its last {count} calls failed"
+
+    def _fault_of(self, trial: Sample, slow: bool, sla: Sla) -> str | None:
+        if not trial.ok:
+            return self._describe_failures()
+        return f"it took {trial.latency_ms:g} ms, against a p95 of {sla.p95_latency_ms:g} ms" if slow else None
+
+    def _add_trial(self, now: float, fault: str | None, settings: ToolSettings) -> None:
+        self.degraded = fault or self.degraded  # What degraded the tool need not be what is wrong with it now.
+        self.good_trials = 0 if fault else self.good_trials + 1
+        self.next_trial_at = now + settings.trial_interval if fault else now
         if self.good_trials >= settings.trials:
             self._change(now, None, settings)
 
@@ -126,6 +150,7 @@ class Monitor:
         self._background = background
         self._label = label
         self._share_timer: Timer | None = None
+        self._sla: Sla | None = None  # That of the latest call.
 
     @property
     def status(self) -> Status:
@@ -134,11 +159,11 @@ class Monitor:
     def state(self, policy: Policy) -> str:
         if policy.health_check and self.health.status.down:
             return "down"
-        return "degraded" if policy.sla and self.status.degraded else "healthy"
+        return "degraded" if self._trouble(self.status, policy.sla) else "healthy"
 
     def reason(self, policy: Policy) -> str | None:
         if self.state(policy) == "degraded":
-            return self.status.degraded
+            return self._trouble(self.status, policy.sla)
         checks = self.health.status
         if policy.health_check and checks.check_error:
             return f"its health check failed ({checks.failed_checks} in a row): {checks.check_error}"
@@ -146,15 +171,16 @@ class Monitor:
 
     def admits(self, policy: Policy) -> bool:
         """False if a call should go to the fallback. An occasional call to a degraded tool is admitted as a trial."""
-        state = self.state(policy)
-        return self.breaker.admits_trial(self._settings.trial_interval) if state == "degraded" else state == "healthy"
+        if self.state(policy) == "down":
+            return False
+        return not (policy.sla and self.status.degraded) or self.breaker.admits_trial(self._settings.trial_interval)
 
     def observe(self, sample: Sample, sla: Sla | None) -> None:
-        before = self.status.degraded
+        was_degraded, self._sla = bool(self.status.degraded), sla
         self.breaker.note(lambda status: status.add_call(sample, sla, self._settings))
         if sample.started_at >= self.status.changed_at:
             self.breaker.end_trial()
-        if self.status.degraded != before:
+        if bool(self.status.degraded) != was_degraded:
             self.share()
         elif self._share_timer is None:
             self._share_timer = self._host.clock.call_later(SHARE_INTERVAL_S, self.share)
@@ -171,9 +197,16 @@ class Monitor:
             await self.health.refresh()
         await self.breaker.refresh()
 
+    def _trouble(self, status: Status, sla: Sla | None) -> str | None:
+        """Why the tool's calls make it degraded, if they do."""
+        if sla and (status.degraded or sla.availability is not None):
+            return status.degraded
+        return status.failing(self._settings)
+
     def _announce(self, before: Status, after: Status) -> None:
-        if bool(before.degraded) != bool(after.degraded):
-            self._alert("tool_degraded", "warning", after.degraded and f"is degraded: {after.degraded}")
+        trouble = self._trouble(after, self._sla)
+        if bool(self._trouble(before, self._sla)) != bool(trouble):
+            self._alert("tool_degraded", "warning", trouble and f"is degraded: {trouble}")
         if before.down != after.down:
             failure = f"is down: {after.failed_checks} health checks in a row failed: {after.check_error}"
             self._alert("tool_down", "critical", failure if after.down else None)

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from hames.cli.command import Invocation, TenantOption, command
 from hames.cli.exit_codes import FAILED
-from hames.cli.terminal import dollars, one_line, percent, seconds, spread, table, tokens
+from hames.cli.terminal import counted, dollars, one_line, percent, seconds, spread, table, tokens
 from hames.dispatch.worker import WorkerSettings
-from hames.errors import UsageError
-from hames.evals.datasets import expression, read_cases
-from hames.journal.values import JsonObject
+from hames.evals.results import Comparison, EvalReport, Result, Variant
 from hames.runs.caller import Caller
-from hames.runs.evaluation import EvalPlan, Evaluation
+from hames.runs.evaluation import EvalPlan, evaluate
 
 Many = list[str] | None
 
@@ -23,7 +21,7 @@ Many = list[str] | None
 async def main(
     call: Invocation,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A workflow or an agent.")],
-    dataset: Annotated[Path, typer.Argument(metavar="DATASET", help="JSON Lines, one case to a line.")],
+    dataset: Annotated[Path, typer.Argument(metavar="DATASET", help="A CSV, TSV, xlsx, JSON or JSON Lines file.")],
     version: Annotated[Many, typer.Option(metavar="V", help="Repeat it to compare versions.")] = None,
     model: Annotated[Many, typer.Option(metavar="M", help="Use only this model; repeat it to compare.")] = None,
     expect: Annotated[Many, typer.Option(metavar="EXPR", help="Must be true of every case.")] = None,
@@ -35,16 +33,11 @@ async def main(
     threshold: Annotated[
         float | None, typer.Option(min=0, max=1, metavar="RATE", help="Exit 1 if the last variant passes fewer.")
     ] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the results as JUnit XML, for CI.")] = None,
     effects: Annotated[bool, typer.Option("--effects", help="Let effects happen for real.")] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an unfinished eval.")] = False,
     tenant: TenantOption = "default",
 ) -> int:
-    if judge_model and not judge:
-        raise UsageError("--judge-model needs --judge, the criterion to judge by")
-    try:
-        expressions = [expression(each) for each in expect or ()]
-    except ValueError as error:
-        raise UsageError(f"--expect: {error}") from None
     plan = EvalPlan(
         name,
         str(dataset),
@@ -52,41 +45,42 @@ async def main(
         models=model or (),
         repeats=repeats,
         effects=effects,
-        expressions=expressions,
+        expressions=expect or (),
         scorers=scorer or (),
         judge=judge,
         judge_model=judge_model,
     )
-    cases = read_cases(dataset)
 
-    def show(result: JsonObject, done: int, total: int) -> None:
+    def show(result: Result, done: int, total: int) -> None:
         verdict = "passed" if result["passed"] else f"failed: {'; '.join(result['reasons'])} (run {result['run']})"
         line = f"[{done}/{total}] {result['variant']}, case {result['case']} {verdict}"
         call.terminal.note(one_line(line, 600), "dim" if result["passed"] else "red")
 
     worker_settings = WorkerSettings() if effects else WorkerSettings(shutdown_grace_s=0)
     async with call.engine(makes_store=call.has_definitions, worker_settings=worker_settings) as engine:
-        evaluation = Evaluation(engine, plan, cases, Caller(tenant=tenant))
-        report = await evaluation.run(concurrency, show, fresh=fresh)
+        report = await evaluate(
+            engine, plan, Caller(tenant=tenant), concurrency=concurrency, fresh=fresh, junit=junit, on_result=show
+        )
     call.terminal.result(report, table(_rows(report)))
     last = report["variants"][-1]
-    if threshold is not None and not last["pass_rate"] >= threshold:
+    if threshold is not None and not (last["pass_rate"] or 0) >= threshold:
         message = f"{last['label']} passes {percent(last['pass_rate'])}; the threshold is {percent(threshold)}."
         call.terminal.note(message, "red")
         return FAILED
     return 0
 
 
-def _rows(report: JsonObject) -> Iterator[list[str]]:
+def _rows(report: EvalReport) -> Iterator[list[str]]:
     variants = report["variants"]
-    rows: dict[str, Callable[[JsonObject], Any]] = {
+    rows: dict[str, Callable[[Variant], str]] = {
         "": lambda variant: variant["label"],
         "passed": lambda variant: f"{variant['passed']} of {variant['runs']} ({percent(variant['pass_rate'])})",
         "95% interval": lambda variant: spread(variant["interval"]),
         "against the first": lambda variant: _comparison(variant["against_first"]),
+        "pass every time": lambda variant: percent(variant["pass_all_rate"]),
         "stable cases": lambda variant: percent(variant["stability"]),
         "tokens a run": lambda variant: tokens(variant["tokens"]),
-        "cost a run": lambda variant: dollars(variant["usd"]),
+        "cost a run": lambda variant: mean_cost(variant["usd"], variant["unpriced"]),
         "latency p50": lambda variant: seconds(variant["p50_s"]),
         "latency p95": lambda variant: seconds(variant["p95_s"]),
     }
@@ -98,5 +92,9 @@ def _rows(report: JsonObject) -> Iterator[list[str]]:
         yield [f"score: {title}", *(percent(variant["scores"].get(scorer)) for variant in variants)]
 
 
-def _comparison(first: JsonObject | None) -> str:
+def _comparison(first: Comparison | None) -> str:
     return f"{first['better']} better, {first['worse']} worse (p = {first['p_value']:.2g})" if first else ""
+
+
+def mean_cost(usd: float | None, unpriced: int) -> str:
+    return dollars(usd) + (f" (without {counted(unpriced, 'unpriced run')})" if unpriced and usd is not None else "")

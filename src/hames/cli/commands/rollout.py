@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from hames.cli.command import Invocation, command
-from hames.cli.terminal import dollars, percent, seconds, spread, table, tokens
+from hames.cli.commands.eval import mean_cost
+from hames.cli.terminal import percent, seconds, spread, table, tokens
 from hames.errors import NotFound
 from hames.journal.values import JsonObject
 from hames.runtime import releases
@@ -101,19 +102,22 @@ async def _steer(call: Invocation, name: str, change: Callable[[Engine], Awaitab
 
 
 async def _report(call: Invocation, engine: Engine) -> list[JsonObject]:
-    for warning in await releases.lost_versions(engine):
+    rollouts = await releases.report(engine)
+    for warning in (warning for rollout in rollouts for warning in rollout["warnings"]):
         call.terminal.note(f"warning: {warning}", "yellow")
-    return await engine.rollouts.report()
+    return rollouts
 
 
 def _describe(rollout: JsonObject) -> str:
     name, state = f"{rollout['kind']} {rollout['name']}", rollout["state"].replace("_", " ")
-    if state == "running":
+    since = f" since {rollout['changed_at']}" if rollout["changed_at"] else ""
+    if len(rollout["serving"]) > 1:
         share = f"{percent(rollout['share'])} of new runs, by {rollout['sticky']},"
-        headline = f"{name}: {share} get version {rollout['canary']['version']}."
+        headline = f"{name}: {share} get version {list(rollout['serving'])[-1]}{since}."
     else:
         reason = f" ({rollout['reason']})" if rollout["reason"] else ""
-        headline = f"{name}: {state}{reason}. All new runs get version {rollout['serves']}."
+        served = f" All new runs get version {rollout['serves']}." if rollout["serves"] else ""
+        headline = f"{name}: {state}{since}{reason}.{served}"
     if rollout["canary"] is None:
         return headline
     return f"{headline}\n{table([_HEADINGS, *(_row(arm, rollout[arm]) for arm in ('stable', 'canary'))])}"
@@ -122,5 +126,5 @@ def _describe(rollout: JsonObject) -> str:
 def _row(title: str, arm: JsonObject) -> list[object]:
     failed = f"{arm['failed']} ({percent(arm['failure_rate'])})" if arm["runs"] else ""
     interval = spread(arm["interval"]) if arm["runs"] else ""
-    averages = tokens(arm["tokens"]), dollars(arm["usd"]), seconds(arm["mean_s"])
+    averages = tokens(arm["tokens"]), mean_cost(arm["usd"], arm["unpriced"]), seconds(arm["mean_s"])
     return [title, arm["version"], arm["runs"], failed, interval, *averages]

@@ -8,7 +8,8 @@ from hames.store.tables.base import Table
 
 class EvalRecord(NamedTuple):
     id: str
-    plan: JsonObject  # The keys are name, dataset, cases, repeats, model_labelled and variants (labels).
+    # The keys are name, dataset, cases, repeats, model_labelled, variants (labels) and the worker that runs it.
+    plan: JsonObject
     created_at: float
     ended_at: float | None = None
 
@@ -21,6 +22,9 @@ class EvalTable(Table):
     async def add_result(self, id: str, run_uid: str, result: JsonObject) -> None:
         row = run_uid, id, encode(result)
         await self._commits.execute("INSERT INTO eval_results VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", *row)
+
+    async def set_plan(self, id: str, plan: JsonObject) -> None:
+        await self._commits.execute("UPDATE evals SET plan = $2 WHERE id = $1", id, encode(plan))
 
     async def end(self, id: str, now: float) -> None:
         await self._commits.execute("UPDATE evals SET ended_at = $2 WHERE id = $1", id, now)

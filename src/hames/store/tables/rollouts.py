@@ -19,6 +19,15 @@ class CountedRun(NamedTuple):
     took_s: float
 
 
+class Totals(NamedTuple):
+    runs: int
+    failed: int
+    unpriced: int  # The runs with a call that had no price.
+    usd: float | None  # The mean of the other runs.
+    tokens: float | None  # The mean of all runs.
+    mean_s: float | None
+
+
 class RolloutTable(Table):
     async def all(self) -> list[JsonObject]:
         return [decode(state) for (state,) in await self._database.read("SELECT state FROM rollouts ORDER BY name")]
@@ -49,14 +58,15 @@ class RolloutTable(Table):
 
         return await self._commits.write(work, patient=True)
 
-    async def totals(self, id: str, version: str, tenant: str | None) -> tuple[int, int, list[float | None]]:
-        """How many runs there were, how many failed, and their mean tokens, dollars and seconds."""
-        [(runs, failed, *means)] = await self._database.scan(
-            "SELECT COUNT(*), COUNT(*) FILTER (WHERE failed), AVG(tokens), AVG(usd), AVG(took_s) FROM rollout_runs "
+    async def totals(self, id: str, version: str, tenant: str | None) -> Totals:
+        # A run that used no model has no cost on record either, but it was free, and so belongs in the mean.
+        [(runs, failed, unpriced, usd, tokens, mean_s)] = await self._database.scan(
+            "SELECT COUNT(*), COUNT(*) FILTER (WHERE failed), COUNT(*) FILTER (WHERE usd IS NULL AND tokens > 0), "
+            "SUM(usd), CAST(AVG(tokens) AS DOUBLE PRECISION), AVG(took_s) FROM rollout_runs "
             "WHERE rollout = $1 AND version = $2 AND tenant = COALESCE($3, tenant)",
             *(id, version, tenant),
         )
-        return runs, failed, [None if mean is None else float(mean) for mean in means]
+        return Totals(runs, failed, unpriced, None if usd is None else usd / (runs - unpriced), tokens, mean_s)
 
 
 async def _lock_and_read(transaction: Transaction, name: str) -> JsonObject | None:

@@ -1,0 +1,147 @@
+"""Turns the rows of a spreadsheet into cases.
+
+- A column is a key of a case, in any letter case, or else a param. `params.NAME` is always a param.
+- A cell is text, unless the key holds JSON or the param's schema asks for another type. An empty cell is absent.
+"""
+
+import json
+import logging
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from hames.definitions.schema.checks import field_schema, violations
+from hames.definitions.wording import lookalike, nearest
+from hames.evals.spreadsheets import FORMULA_ERRORS, Row, column_letter
+from hames.journal.values import Json, JsonObject
+
+_HOLD_JSON = ("params", "files", "history", "results", "handoff", "answers", "turns")
+_HAVE_FIELDS = ("params", "files", "expected", "meta")
+_EXPECTATIONS = ("expected", "expect", "tool_calls")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
+
+log = logging.getLogger("hames.evals")
+
+
+class Column(NamedTuple):
+    key: str
+    field: str | None = None
+
+
+class Columns:
+    """The column names that mean something to one workflow or agent."""
+
+    def __init__(self, keys: Collection[str], params: Collection[str]) -> None:
+        self._keys = {_folded(key): key for key in keys}
+        self._params = {_folded(name): name for name in params} | {name: name for name in params}
+
+    def knows(self, name: str) -> bool:
+        column = self._column(name)
+        return column.key != "params" or column.field in self._params or _folded(name).startswith("params")
+
+    def of(self, header: Row) -> list[Column | None]:
+        """A column with no name is None."""
+        columns = [self._column(name) if name else None for name in header.cells]
+        named = [(name, column) for name, column in zip(header.cells, columns, strict=True) if column]
+        for index, (name, column) in enumerate(named):
+            for earlier, other in named[:index]:
+                if other.key == column.key and (other == column or _is_split(other, column)):
+                    raise ValueError(f"the columns {earlier!r} and {name!r} give the same thing; keep one")
+        if not any(column.key in _EXPECTATIONS for _, column in named):
+            self._warn_of_misspelling(name for name, _ in named if not self.knows(name))
+        return columns
+
+    def _column(self, name: str) -> Column:
+        if key := self._keys.get(_folded(name)):
+            return Column(key)
+        before, dot, field = (part.strip() for part in name.partition("."))
+        if not (dot and field and (key := _folded(before)) in _HAVE_FIELDS):
+            key, field = "params", name
+        is_param = key in ("params", "files")
+        return Column(key, self._params.get(field) or self._params.get(_folded(field), field) if is_param else field)
+
+    def _warn_of_misspelling(self, names: Iterable[str]) -> None:
+        """With its only expectation taken for a param, every case would pass."""
+        for name in names:
+            if meant := nearest(name.lower(), _EXPECTATIONS):
+                log.warning("the column %r is read as a param, so nothing checks it; did you mean %r?", name, meant)
+
+
+def _is_split(one: Column, other: Column) -> bool:
+    """Whether one column gives a whole value, and the other a field of it."""
+    return one.key not in _HOLD_JSON and None in (one.field, other.field)
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def fields_of(row: Row, columns: list[Column | None]) -> tuple[JsonObject, dict[str, str]]:
+    """The keys of a row's case, and the params that have cells of their own, which are still text."""
+    fields: JsonObject = {}
+    parts: dict[str, dict[str, str]] = {}
+    for index, cell in enumerate(row.cells):
+        if not cell:
+            continue
+        if index >= len(columns) or (column := columns[index]) is None:
+            raise ValueError(
+                f"column {column_letter(index)} holds {cell[:50]!r}, and has no name in the header. "
+                "Name it, put quotes around a cell that holds the separator, or remove a title above the header"
+            )
+        if cell in FORMULA_ERRORS:
+            raise ValueError(f"the formula in column {column_letter(index)} has failed with {cell}")
+        if column.field is None:
+            fields[column.key] = _value_of(column.key, cell)
+        else:
+            parts.setdefault(column.key, {})[column.field] = cell
+    params = parts.pop("params", {})
+    return fields | {key: fields.get(key, {}) | part for key, part in parts.items()}, params
+
+
+def _value_of(key: str, cell: str) -> Json:
+    if key in _HOLD_JSON or (key == "tool_calls" and cell[0] in "[{"):
+        try:
+            value = parse_json(cell)
+        except ValueError as error:
+            raise ValueError(f"{key} must be JSON: {error}{lookalike(cell)}") from None
+        if key in _HAVE_FIELDS and not isinstance(value, dict):
+            raise ValueError(f"{key} must be a JSON object")
+        return [value] if key == "tool_calls" and isinstance(value, dict) else value
+    if key == "tool_calls":
+        return re.findall(r"[^\s,;]+", cell)
+    if key in ("expect", "meta") and isinstance(value := _readings(cell)[-1], list | dict):
+        return value
+    return cell.lower() if key == "status" else cell
+
+
+def parse_json(text: str) -> Json:
+    value = json.loads(text)
+    json.dumps(value, allow_nan=False)  # This rejects NaN and Infinity, which json.loads accepts.
+    return value
+
+
+def as_param(name: str, cell: str, schema: JsonObject | None) -> Json:
+    """If no reading fits the schema, the text stays, so that the error quotes what was written."""
+    wanted = field_schema(schema, name)
+    return next((each for each in _readings(cell) if not violations(wanted, each)), cell)
+
+
+def as_expected(cell: str | dict[str, str], output: Json) -> Json:
+    """A cell has no type, so it is read as the output's: `7` is text beside text, and a number beside a number."""
+    if isinstance(cell, dict):
+        fields = output if isinstance(output, dict) else {}
+        names = {_folded(name): name for name in fields} | {name: name for name in fields}
+        named = {names.get(name) or names.get(_folded(name), name): text for name, text in cell.items()}
+        return {name: as_expected(text, fields.get(name, "")) for name, text in named.items()}
+    return cell if isinstance(output, str) else _readings(cell)[-1]
+
+
+def _readings(cell: str) -> list[Json]:
+    """The text itself, and then the value that it spells, if it spells one."""
+    with suppress(ValueError, RecursionError):
+        if _NUMBER.fullmatch(cell):
+            return [cell, int(cell) if cell.lstrip("+-").isdigit() else float(cell)]
+        return [cell, parse_json(cell.lower() if cell.lower() in ("true", "false") else cell)]
+    return [cell]
