@@ -1,7 +1,9 @@
 """Cases: reading them from JSON, JSON Lines or a spreadsheet, and making one from a recording."""
 
+import itertools
 import json
 import mimetypes
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -271,9 +273,20 @@ def _reason(error: Exception) -> str:
 
 
 def calls_of(recording: Recording, after_seq: int = -1) -> list[JsonObject]:
-    """The tool calls that were made, even if they failed. A call that Hames refused never reached its tool."""
-    steps = recording.steps()
-    return [request for type, request, end in steps if type == "tool" and end.seq > after_seq and not _refusal(end)]
+    """The tool calls that were made, even if they failed. A call that Hames refused never reached its tool.
+
+    The calls of one reply are in the model's order, since the order in which they end is a matter of chance.
+    """
+    began: dict[str, int] = {}
+    calls = []
+    for type, request, outcome in recording.steps():
+        order = []
+        for path in itertools.accumulate(outcome.path.split("/"), "{}/{}".format):
+            position = re.fullmatch(r"tool#(\d+)", path.rpartition("/")[2])
+            order.append(int(position[1]) if position else began.setdefault(path, outcome.seq))
+        if type == "tool" and outcome.seq > after_seq and not _refusal(outcome):
+            calls.append((order, request))
+    return [request for _, request in sorted(calls, key=lambda call: call[0])]
 
 
 def refusals_of(recording: Recording, after_seq: int = -1) -> list[JsonObject]:

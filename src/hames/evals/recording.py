@@ -155,9 +155,10 @@ def read_text(path: Path) -> str:
 
 
 def without_detail(data: JsonObject) -> JsonObject:
-    """Drop an event's `detail`, except a tool's caption. No program reads the rest, which is most of a journal."""
+    """Drop an event's `detail`, except what a program reads on resume. The rest is most of a journal."""
     kept = {name: value for name, value in data.items() if name != "detail"}
-    return kept | {"detail": {"display": data["detail"]["display"]}} if "display" in data.get("detail", ()) else kept
+    read = {name: data["detail"][name] for name in ("display", "asides") if name in data.get("detail", ())}
+    return kept | {"detail": read} if read else kept
 
 
 def contains(actual: Json, expected: Json) -> bool:
