@@ -79,10 +79,22 @@ class SmtpSettings(Spec):
         return self
 
 
+def _check_origin(origin: str) -> str:
+    """Browsers send an origin in one exact form, so any other would silently match nothing."""
+    if origin != "*" and not re.fullmatch(
+        r"[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?/?", origin, re.A | re.I
+    ):
+        raise ValueError("must be a scheme and a host with no path, such as https://app.example.com, or * for all")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.lower().removesuffix("/"))
+
+
 class ServerSettings(Spec):
     host: str = "127.0.0.1"
     port: int = Field(8700, ge=0, le=65535, description="0 picks a free port")
     public_url: Url | None = Field(None, description="Where people reach the console, for links in notifications")
+    cors_origins: Annotated[list[Annotated[str, AfterValidator(_check_origin)]], BeforeValidator(as_list)] = Field(
+        [], description="The sites whose pages may call the API, such as https://app.example.com"
+    )
     workers: int = Field(1, ge=1, description="Processes, each serving HTTP and advancing runs")
     max_runs: int = Field(2000, ge=1, description="Runs that one process advances at once")
     max_runs_per_tenant: int = Field(1000, ge=1, description="Runs of one tenant that one process advances at once")

@@ -9,6 +9,7 @@ from fastapi.openapi.utils import get_openapi
 from hames.journal.values import JsonObject
 from hames.server import problems
 from hames.server.auth import AuthMiddleware, is_guarded
+from hames.server.event_schemas import event_schemas
 from hames.server.responses import JsonResponse
 from hames.server.routes import (
     changes,
@@ -17,6 +18,7 @@ from hames.server.routes import (
     definitions,
     events,
     files,
+    front_ends,
     health,
     mcp,
     retrieval,
@@ -47,6 +49,7 @@ ROUTES = (
     sync,
     webhooks,
     chat,
+    front_ends,
     mcp,
     health,
     console,
@@ -83,6 +86,7 @@ def _openapi_document(app: FastAPI) -> JsonObject:
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     components["schemas"] = {name: schema for name, schema in components["schemas"].items() if "Validation" not in name}
     components["schemas"]["Problem"] = Problem.model_json_schema()
+    components["schemas"] |= event_schemas()
     problem = {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
     for path, operations in document["paths"].items():
         for method, operation in operations.items():

@@ -1,7 +1,7 @@
 """The auth middleware, which checks a request's key and limits the size of its body before any route runs.
 
-So no route under /v1 or /mcp can be left open by mistake, and none reads a body for a caller without a key. The one
-exception is the route of webhooks, which checks the sender's signature instead.
+So no route under /v1, /mcp or /a2a can be left open by mistake, and none reads a body for a caller without a key. The
+one exception is the route of webhooks, which checks the sender's signature instead.
 """
 
 import asyncio
@@ -13,7 +13,8 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hames.errors import HamesError, StoreUnavailable, Unauthorized, UsageError
+from hames.errors import Forbidden, HamesError, StoreUnavailable, Unauthorized, UsageError
+from hames.runs import minted
 from hames.runs.caller import Caller, key_holder
 from hames.server.problems import answer_error
 from hames.server.state import ServerState
@@ -25,8 +26,18 @@ UPLOADS = "/v1/files"
 SYNC = "/v1/sync"
 _UPLOAD = re.compile(rf"{UPLOADS}|/v1/threads/[^/]+/files/.+")
 WEBHOOKS = "/v1/webhooks"
-_GUARDED = re.compile(r"/(v1|mcp)(/|$)")
+_GUARDED = re.compile(r"/(v1|mcp|a2a)(/|$)")
 _SIGNED = re.compile(rf"{WEBHOOKS}/[^/]+")
+_WITH_FILES = re.compile(r"/v1/(chat/completions|(ag-ui|ai-sdk)/[^/]+)")  # Their JSON may hold files.
+# A minted key is in its user's own hands, so it reaches only what a page needs. A journal would show them the prompts
+# and what hooks have redacted, and an import or a fork would let them write the agent's side of a conversation.
+_FOR_PAGES = re.compile(
+    r"(GET|POST) /v1/(ag-ui|ai-sdk|chat|models|files)(/.*)?"
+    r"|GET /v1/(me|waits|definitions|runs|runs/[^/]+(/files)?|threads|threads/[^/]+/(messages|search|files))"
+    r"|POST /v1/runs(/[^/]+/(cancel|retry|(waits|signals)/[^/]+))?"
+    r"|DELETE /v1/threads/[^/]+"
+    r"|(GET|PUT|DELETE) /v1/threads/[^/]+/files/.+"
+)
 
 
 def is_guarded(path: str, method: str = "GET") -> bool:
@@ -43,11 +54,15 @@ class AuthMiddleware:
         request, limits = Request(scope), self._server.engine.settings.server
         note_traceparent(request.headers.get("traceparent", ""))
         is_upload = _UPLOAD.fullmatch(scope["path"]) is not None
-        larger_limits = {scope["path"]: limits.max_upload_bytes} if is_upload else {SYNC: limits.max_sync_bytes}
+        limit_bytes = limits.max_sync_bytes if scope["path"] == SYNC else limits.max_body_bytes
+        if is_upload:
+            limit_bytes = limits.max_upload_bytes
+        elif _WITH_FILES.fullmatch(scope["path"]):
+            limit_bytes = max(limit_bytes, limits.max_upload_bytes)
         try:
             if is_guarded(scope["path"], scope["method"]):
                 request.state.caller = await self._authenticate(request)
-            receive = _limit_body(request, receive, larger_limits.get(scope["path"], limits.max_body_bytes))
+            receive = _limit_body(request, receive, limit_bytes)
         except (HamesError, HTTPException) as error:
             await (await answer_error(request, error))(scope, receive, send)
             return
@@ -58,9 +73,14 @@ class AuthMiddleware:
     async def _authenticate(self, request: Request) -> Caller:
         engine = self._server.engine
         user, roles = header_text(request.headers.get("hames-user")), header_text(request.headers.get("hames-roles"))
+        token = bearer_token(request)
         try:
             async with asyncio.timeout(PATIENCE_S):  # Reads from PostgreSQL wait until an outage is over.
-                key = await engine.store.keys.find(bearer_token(request))
+                if token.startswith(minted.PREFIX):
+                    caller = await minted.minted_caller(engine, token, current_request_id.get())
+                    _require_fit_for_pages(request)
+                    return caller
+                key = await engine.store.keys.find(token)
         except TimeoutError:
             raise StoreUnavailable("the store does not answer") from None
         if key is None:
@@ -71,6 +91,13 @@ class AuthMiddleware:
         if roles is not None:
             raise UsageError("the header Hames-Roles goes with Hames-User")
         return caller
+
+
+def _require_fit_for_pages(request: Request) -> None:
+    if "hames-user" in request.headers or "hames-roles" in request.headers:
+        raise Forbidden("a minted key has its own user and roles, so it takes neither Hames-User nor Hames-Roles")
+    if not _FOR_PAGES.fullmatch(f"{request.method} {request.scope['path']}"):
+        raise Forbidden("a minted key reaches only the routes that a page needs; call this one from the back end")
 
 
 def bearer_token(request: Request) -> str:

@@ -10,9 +10,11 @@ from collections.abc import AsyncIterator, Callable, Generator
 
 import uvicorn
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hames.server.app import create_app
+from hames.server.protocols.ai_sdk import STREAM_HEADER
 from hames.server.state import ServerState
 from hames.telemetry.logs import current_request_id
 
@@ -23,6 +25,7 @@ LAST_RESPONSES_S = 2
 # seconds under load, so the listener is duplicated.
 ACCEPTS_PER_TURN = 32
 REQUEST_ID_HEADER = "x-request-id"
+_READ_BY_PAGES = (REQUEST_ID_HEADER, STREAM_HEADER, "retry-after", "content-disposition")
 _VALID_REQUEST_ID = re.compile(r"[A-Za-z0-9._:=-]{1,128}")
 
 log = logging.getLogger("hames.server")
@@ -39,7 +42,7 @@ class _Server(uvicorn.Server):
 async def serving(state: ServerState, listener: socket.socket) -> AsyncIterator[Callable[[], None]]:
     """Serve HTTP, and yield a function that stops new requests. Open requests are answered when the block ends."""
     config = uvicorn.Config(
-        with_request_ids(create_app(state)),
+        application(state),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -71,7 +74,15 @@ async def serving(state: ServerState, listener: socket.socket) -> AsyncIterator[
         await task
 
 
-def with_request_ids(app: ASGIApp) -> ASGIApp:
+def application(state: ServerState) -> ASGIApp:
+    """CORS wraps all else, since a preflight has no key, and a page must be able to read any error."""
+    app = _with_request_ids(create_app(state))
+    if not (origins := state.engine.settings.server.cors_origins):
+        return app
+    return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_READ_BY_PAGES)
+
+
+def _with_request_ids(app: ASGIApp) -> ASGIApp:
     """Give each request an id, which appears in its response, its log lines and the runs that it starts.
 
     This wraps the whole application, so that the response to a crash has the id too.

@@ -8,8 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hames.errors import StoreUnavailable
 from hames.runtime.engine import Engine
-from hames.server.app import create_app
-from hames.server.http import with_request_ids
+from hames.server.http import application
 from hames.server.problems import answer_error
 from hames.server.state import ServerState
 
@@ -38,7 +37,7 @@ class Mounted:
             return
         if self._served is None:
             state = ServerState(engine, is_mounted=True)
-            self._served = state, with_request_ids(create_app(state))
+            self._served = state, application(state)
         await self._served[1](scope, receive, send)
 
 

@@ -1,6 +1,7 @@
 """Builds responses: JSON with warnings, pages, server-sent events, and a run's result as text."""
 
 import json
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextvars import ContextVar
 
@@ -11,6 +12,8 @@ from hames.journal.values import Json, JsonObject
 
 PAGE_BYTES = 4 * 2**20
 KEEP_ALIVE = b": keep-alive\n\n"
+BYTES = "application/octet-stream"
+_CONTENT_TYPE = re.compile(r"[\w.+-]{1,100}/[\w.+-]{1,100}(;[ -~]{0,100}[!-~])?", re.ASCII)
 
 current_warnings: ContextVar[tuple[str, ...]] = ContextVar("warnings", default=())
 
@@ -43,6 +46,11 @@ def to_bytes(value: Json | bytes) -> bytes:
         return value
     # A lone surrogate has no UTF-8 form. Its backslash form is also its JSON escape.
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace")
+
+
+def safe_type(content_type: str | None) -> str:
+    """A file's content type, if it is fit to go in a header."""
+    return content_type if content_type and _CONTENT_TYPE.fullmatch(content_type) else BYTES
 
 
 def sse(data: Json, event: str | None = None, id: int | None = None) -> bytes:

@@ -7,7 +7,6 @@ from contextlib import ExitStack, suppress
 from fastapi import Request
 
 from hames.runs.following import Follower, Update
-from hames.server.auth import bearer_token
 from hames.server.state import ServerState
 from hames.store.records import RunRecord
 
@@ -41,11 +40,16 @@ class Watch:
                 return
             if keep_alive := loop.time() - checked_at >= QUIET_S:
                 checked_at = loop.time()
-                if await self._server.engine.store.keys.find(bearer_token(self._request)) is None:
+                if await self._is_revoked():
                     return
             yield update, keep_alive
             if closing:
                 return
+
+    async def _is_revoked(self) -> bool:
+        """A minted key that expires ends no stream, since a page could not know when to open it again."""
+        key = self._request.state.caller.key
+        return key is not None and await self._server.engine.store.keys.with_id(key) is None
 
     async def until_rest(self, run: RunRecord, limit_s: float) -> Follower:
         """Return when the run has ended or needs someone, or after `limit_s`."""

@@ -9,7 +9,7 @@
 """
 
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeAlias, cast
@@ -17,6 +17,7 @@ from typing import TypeAlias, cast
 from hames.journal import blobs, paths
 from hames.journal.events import ENDED, JournalEvent, Kind
 from hames.journal.values import Json, JsonObject, decode
+from hames.runs.following import Follower, Update
 from hames.runs.interface import LiveEvent
 from hames.runs.views import view
 from hames.runtime.engine import Engine
@@ -96,6 +97,7 @@ class Rest:
     run: JsonObject
     asks: list[JsonObject]  # Its open approvals and questions. Each also has the id of its `call`.
     words: str  # Its output as text, or a sentence that says why it has none.
+    behind: str | None = None  # The id of the earlier turn that it is queued behind, if that needs someone.
 
     @property
     def is_at_limit(self) -> bool:
@@ -105,34 +107,45 @@ class Rest:
 Part: TypeAlias = Text | Reasoning | Retract | Call | Asked | Result | Progress | Quiet | Rest
 
 
-def parts_of(engine: Engine, watch: Watch, run: RunRecord, *, is_structured: bool = False) -> AsyncIterator[Part]:
-    """Structured output is not streamed, since it is final only after it has been checked and perhaps repaired."""
+def parts_of(
+    engine: Engine, watch: Watch, run: RunRecord, *, is_structured: bool = False, held: Mapping[str, str] | None = None
+) -> AsyncIterator[Part]:
+    """Structured output is not streamed, since it is final only after it has been checked and perhaps repaired.
+
+    `held` is the text that the reader already has of each reply. It is continued or retracted, and not repeated.
+    """
     follower = watch.follow(run, run.first_seq - 1)  # Start listening now, so that the first token is not missed.
-    fold = _Fold(engine, run, is_structured)
+    fold = _Fold(engine, follower, is_structured, held or {})
 
     async def parts() -> AsyncIterator[Part]:
         async for update, keep_alive in watch.updates(follower):
             # A new reply's first token can overtake the news of the results before it.
             if any(fold.is_new_reply(live["path"]) for _, live in update.live):
                 update = update._replace(run=await follower.refresh())
-            async for batch in follower.events(update, whole=False):
-                for event in batch:
-                    for part in await fold.add(cast(JournalEvent, event)) if "seq" in event else fold.add_live(event):
-                        yield part
-            if await follower.is_at_rest():
-                for part in fold.finish(await view(engine, follower.run), await follower.holding_up()):
-                    yield part
-                return
+            async for part in fold.read(update):
+                yield part
+                if isinstance(part, Rest):
+                    return
             if keep_alive:
                 yield Quiet()
 
     return parts()
 
 
+async def recorded_parts(
+    engine: Engine, run: RunRecord, *, is_structured: bool = False, held: Mapping[str, str] | None = None
+) -> list[Part]:
+    """The parts so far, without waiting for more."""
+    follower = Follower(engine, run, advance=False, after_seq=run.first_seq - 1)
+    return [part async for part in _Fold(engine, follower, is_structured, held or {}).read(Update(run, [], False))]
+
+
 class _Fold:
-    def __init__(self, engine: Engine, run: RunRecord, is_structured: bool) -> None:
-        self._blobs = engine.store.blobs
-        self._run = run
+    def __init__(self, engine: Engine, follower: Follower, is_structured: bool, held: Mapping[str, str]) -> None:
+        self._engine = engine
+        self._follower = follower
+        self._held = held
+        self._run = follower.run
         self._is_structured = is_structured
         self._finished: set[str] = set()  # The paths of the replies that are in the journal.
         self._reply = ""  # The path of the latest reply.
@@ -147,7 +160,17 @@ class _Fold:
     def is_new_reply(self, path: str) -> bool:
         return path != self._reply and paths.OWN_TURN.fullmatch(path) is not None
 
-    def add_live(self, live: LiveEvent) -> Iterator[Part]:
+    async def read(self, update: Update) -> AsyncIterator[Part]:
+        follower = self._follower
+        async for batch in follower.events(update, whole=False):
+            for event in batch:
+                for part in await self._add(cast(JournalEvent, event)) if "seq" in event else self._add_live(event):
+                    yield part
+        if await follower.is_at_rest():
+            for part in self._finish(await view(self._engine, follower.run), await follower.holding_up()):
+                yield part
+
+    def _add_live(self, live: LiveEvent) -> Iterator[Part]:
         kind, path = live["kind"], live["path"]
         if kind == "progress":
             yield Progress(self._call_around(path), live["text"])
@@ -162,7 +185,7 @@ class _Fold:
                 if not self._sent.startswith(self._draft):
                     yield from self._show(self._draft)
 
-    async def add(self, event: JournalEvent) -> list[Part]:
+    async def _add(self, event: JournalEvent) -> list[Part]:
         kind, path, data = event["kind"], event["path"], event["data"]
         step = data.get("type") if kind == Kind.STEP_DONE else None
         if step == "model" and paths.OWN_TURN.fullmatch(path):
@@ -179,18 +202,20 @@ class _Fold:
             self._endings[paths.shown(path)] = event
         return []
 
-    def finish(self, run: JsonObject, earlier_turn: JsonObject | None) -> Iterator[Part]:
+    def _finish(self, run: JsonObject, earlier_turn: JsonObject | None) -> Iterator[Part]:
         words = in_words(run, earlier_turn)
         if run["status"] in ENDED:
             yield from self._abandon_calls()
         if run["status"] == "succeeded" and words.strip() not in ("", self._sent.strip()):
-            yield Text(self._id("output"), words)
+            self._enter("output")
+            yield from self._show(words)
         asks = [wait for wait in run["waits"] if wait["id"] in self._call_of_wait and run["status"] not in ENDED]
-        yield Rest(run, [wait | {"call": self._call_of_wait[wait["id"]]} for wait in asks], words)
+        asks = [wait | {"call": self._call_of_wait[wait["id"]]} for wait in asks]
+        yield Rest(run, asks, words, earlier_turn["id"] if earlier_turn else None)
 
     def _enter(self, path: str) -> None:
         if path != self._reply:
-            self._reply, self._sent, self._draft = path, "", ""
+            self._reply, self._sent, self._draft = path, self._held.get(self._id(path), ""), ""
 
     def _show(self, text: str) -> Iterator[Part]:
         if not text.startswith(self._sent):
@@ -215,15 +240,14 @@ class _Fold:
 
     def _add_wait(self, path: str, wait: str, kind: str, shown: JsonObject) -> Iterator[Part]:
         if kind == "question":
-            tool, args = "ask_user", {"question": shown["message"]}
-        else:
-            tool, args = shown.get("tool", "approval"), shown.get("args")
+            shown = {"tool": "ask_user", "args": {"question": shown["message"]}}
+        tool, args = shown.get("tool", "approval"), shown.get("args")
         # Another framework may ask about a call at a place of its own.
         unasked = [call for call in self._open.values() if call.id not in self._call_of_wait.values()]
-        alike = [call for call in unasked if (call.tool, call.args) == (tool, args)]
+        alike = [call for call in unasked if kind == "approval" and (call.tool, call.args) == (tool, args)]
         call = self._open.get(paths.shown(path)) or next(iter(alike), None)
         if call is None or call.tool != tool:
-            call = self._shown_as_calls[path] = Call(self._id(self._reply or "waits"), self._id(wait), tool, args)
+            call = self._shown_as_calls[path] = Call(self._id(f"{self._reply}:waits"), self._id(wait), tool, args)
             yield call
         self._call_of_wait[wait] = call.id
         yield Asked(call.id, wait, kind)
@@ -271,4 +295,4 @@ class _Fold:
         return f"{self._run.id}:{name}"
 
     async def _load(self, event: JournalEvent, field: str) -> Json:
-        return (await self._blobs.restore(self._run.tenant, blobs.only(event["data"], field))).get(field)
+        return (await self._engine.store.blobs.restore(self._run.tenant, blobs.only(event["data"], field))).get(field)

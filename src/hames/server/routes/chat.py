@@ -8,20 +8,17 @@ from fastapi import APIRouter, Header, Response
 from pydantic import BaseModel, Field
 from starlette.background import BackgroundTask
 
-from hames.definitions.agents import AgentSpec
-from hames.errors import NotFound, RunError, UsageError
-from hames.journal import blobs
-from hames.journal.events import ENDED, Kind
-from hames.journal.paths import OWN_TURN
+from hames.errors import RunError, UsageError
+from hames.journal.events import ENDED
 from hames.journal.values import Json, JsonObject, encode
 from hames.kernel.host import Host
-from hames.models.messages import Reply
-from hames.runs.following import Update
-from hames.runs.interface import LiveEvent
-from hames.runs.views import view
 from hames.server.auth import header_text
 from hames.server.dependencies import Segment, ThisRequest
 from hames.server.problems import openai_error
+from hames.server.protocols.attachments import Attachment, with_attachments
+from hames.server.protocols.chats import find_agent, has_structured_output
+from hames.server.protocols.parts import Part as TurnPart
+from hames.server.protocols.parts import Quiet, Rest, Retract, Text, parts_of
 from hames.server.responses import KEEP_ALIVE, EventStream, JsonResponse, in_words, sse
 from hames.server.shapes import Label
 from hames.server.watch import Watch
@@ -30,7 +27,7 @@ from hames.store.records import RunRecord
 RETRY_COUNT_HEADER = "x-stainless-retry-count"
 UNDELIVERED_KEPT_S = 3600  # OpenAI's clients wait 10 minutes for each of three attempts.
 MAX_UNDELIVERED = 100
-_LIMIT_STOP_REASONS = ("max_steps", "budget", "loop")
+MAX_FILES_WITH_EARLIER = 4  # More pictures than fit the model's window would fail the turn.
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
@@ -40,13 +37,63 @@ class Part(BaseModel):
     text: str
 
 
+class ImageUrl(BaseModel):
+    url: str = Field(description="A data URL. Any other address reaches the agent as text, and is not fetched")
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    def attachment(self) -> Attachment:
+        return Attachment(self.image_url.url)
+
+
+class FileContent(BaseModel):
+    file_data: str | None = Field(None, description="A data URL, or base64")
+    file_id: str | None = Field(None, pattern=r"^[0-9a-f]{64}$", description="The `file` of an upload")
+    filename: str | None = None
+
+
+class FilePart(BaseModel):
+    type: Literal["file"]
+    file: FileContent
+
+    def attachment(self) -> Attachment:
+        if self.file.file_data is not None:
+            return Attachment.of_base64(self.file.file_data, self.file.filename, None)
+        if self.file.file_id is None:
+            raise UsageError("a file needs `file_data` or `file_id`")
+        return Attachment(self.file.file_id, self.file.filename)
+
+
+class InputAudio(BaseModel):
+    data: str
+    format: Literal["wav", "mp3"]
+
+
+class AudioPart(BaseModel):
+    type: Literal["input_audio"]
+    input_audio: InputAudio
+
+    def attachment(self) -> Attachment:
+        return Attachment.of_base64(self.input_audio.data, f"recording.{self.input_audio.format}", None)
+
+
 class ChatMessage(BaseModel):
     role: str
-    content: str | list[Part] | None = None
+    content: str | list[Part | ImagePart | FilePart | AudioPart] | None = None
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+        if isinstance(self.content, list):
+            return "\n".join(part.text for part in self.content if isinstance(part, Part))
+        return self.content or ""
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        parts = self.content if isinstance(self.content, list) else []
+        return [part.attachment() for part in parts if not isinstance(part, Part)]
 
 
 class StreamOptions(BaseModel):
@@ -72,7 +119,7 @@ async def list_models(ctx: ThisRequest) -> JsonResponse:
 
 @router.get("/models/{model}")
 async def get_model(ctx: ThisRequest, model: Segment) -> JsonResponse:
-    await _find_agent(ctx, model)
+    await find_agent(ctx, model)
     return JsonResponse(_as_model(model))
 
 
@@ -84,19 +131,20 @@ async def complete_chat(
     idempotency_key: Annotated[str | None, Header(description="The run's id")] = None,
 ) -> Response:
     """Run one turn of an agent. If it must wait for a person, the reply says so in its text and in `hames.waits`."""
-    spec, thread = await _find_agent(ctx, chat.model), header_text(hames_thread)
+    agent, thread = await find_agent(ctx, chat.model), header_text(hames_thread)
     message, watch = _message(chat.messages, has_thread=thread is not None), ctx.watch()
+    files = _attachments(chat.messages, has_thread=thread is not None)
+    message, params = await with_attachments(ctx, agent, message, chat.params, files)
     id, undelivered = header_text(idempotency_key), None
     if id is None and (retries := ctx.request.headers.get(RETRY_COUNT_HEADER, "")).isdecimal():
         sender = ctx.caller.key, ctx.caller.user, ctx.caller.roles
         undelivered = _UndeliveredTurns(ctx.engine.host, [sender, thread, await ctx.request.json()])
         id = await undelivered.run_id(is_retry=bool(retries.strip("0")))
-    run = await ctx.runs.start(chat.model, chat.params, message=message, id=id, thread=thread)
-    completion = _Completion(ctx, watch, run)
+    run = await ctx.runs.start(chat.model, params, message=message, id=id, thread=thread)
+    completion = _Completion(ctx, watch, run, has_structured_output(agent))
     if chat.stream:
         with_usage = bool(chat.stream_options and chat.stream_options.include_usage)
-        # Structured output is not streamed, since it is final only after it has been checked and perhaps repaired.
-        response: Response = EventStream(completion.stream(spec.agent.output_schema is None, with_usage))
+        response: Response = EventStream(completion.stream(with_usage))
     else:
         response = JsonResponse(await completion.whole())
     # A client retries only until it has the headers, which a stream sends at once.
@@ -135,66 +183,63 @@ class _UndeliveredTurns:
 
 
 class _Completion:
-    def __init__(self, ctx: ThisRequest, watch: Watch, run: RunRecord) -> None:
-        self._engine = ctx.engine
-        self._store = ctx.engine.store
-        self._watch = watch
+    def __init__(self, ctx: ThisRequest, watch: Watch, run: RunRecord, is_structured: bool) -> None:
+        self._ctx = ctx
         self._run = run
-        self._follower = watch.follow(run)  # Start listening now, so that the first token is not missed.
+        self._parts = parts_of(ctx.engine, watch, run, is_structured=is_structured)
+        self._reply: str | None = None  # The id of the latest reply, unless it was retracted.
+        self._pieces: list[str] = []  # Its text.
+        self._rest: Rest | None = None
 
     async def whole(self) -> JsonObject:
-        async for _ in self._until_rest():
-            pass
-        run, text, finish = await self._result()
+        async for part in self._parts:
+            self._take(part)
+        rest = await self._at_rest()
+        notice, finish = _ending(rest)
+        text = f"{''.join(self._pieces)}\n\n{notice}".lstrip() if notice else rest.words
         choice = {"message": {"role": "assistant", "content": text}, "finish_reason": finish}
-        return self._body("chat.completion", choice) | {"usage": _usage(run), "hames": run}
+        return self._body("chat.completion", choice) | {"usage": _usage(rest.run), "hames": rest.run}
 
-    async def stream(self, with_tokens: bool, with_usage: bool) -> AsyncIterator[bytes]:
-        streamed = _StreamedText()
+    async def stream(self, with_usage: bool) -> AsyncIterator[bytes]:
         yield sse(self._chunk({"role": "assistant", "content": ""}))
-        async for update, keep_alive in self._until_rest():
-            if with_tokens and (pieces := list(filter(None, (streamed.after_live(live) for _, live in update.live)))):
-                yield b"".join(sse(self._chunk({"content": piece})) for piece in pieces)
-            if keep_alive:
+        async for part in self._parts:
+            if text := self._take(part):
+                yield sse(self._chunk({"content": text}))
+            elif isinstance(part, Quiet):
                 yield KEEP_ALIVE
+        rest = await self._at_rest()
         try:
-            run, text, finish = await self._result()
+            notice, finish = _ending(rest)
         except RunError as error:
             yield sse(openai_error(error.code, error.message))
             return
-        if more := streamed.after_final(text):
-            yield sse(self._chunk({"content": more}))
-        yield sse(self._chunk({}, finish) | {"hames": run})
+        if notice:
+            yield sse(self._chunk({"content": self._take(Text("notice", notice))}))
+        yield sse(self._chunk({}, finish) | {"hames": rest.run})
         if with_usage:
-            yield sse(self._chunk({}) | {"choices": [], "usage": _usage(run)})
+            yield sse(self._chunk({}) | {"choices": [], "usage": _usage(rest.run)})
         yield b"data: [DONE]\n\n"
 
-    async def _until_rest(self) -> AsyncIterator[tuple[Update, bool]]:
-        async for update in self._watch.updates(self._follower):
-            yield update
-            if await self._follower.is_at_rest():
-                return
-
-    async def _result(self) -> tuple[JsonObject, str, str]:
-        """Return the run, the text of the reply and its finish reason."""
-        run = await view(self._engine, self._follower.run)
-        if run["status"] == "succeeded":
-            return run, in_words(run), "stop"
-        at_limit = run["stop_reason"] in _LIMIT_STOP_REASONS
-        if run["status"] in ENDED and not at_limit:
-            raise RunError(run)
-        # The user's next message answers a question, so the question is the reply.
-        questions = [wait["message"] for wait in run["waits"] if wait["kind"] == "question" and run["thread"]]
-        notice = questions[0] if questions else in_words(run, await self._follower.holding_up())
-        return run, f"{await self._last_reply()}\n\n{notice}".lstrip(), "length" if at_limit else "stop"
-
-    async def _last_reply(self) -> str:
-        """Return the agent's last reply before it began to wait or reached a limit."""
-        for event in reversed(await self._store.journals.read(self._run.uid)):
-            if event.kind == Kind.STEP_DONE and event.data["type"] == "model" and OWN_TURN.fullmatch(event.path):
-                data = await self._store.blobs.restore(self._run.tenant, blobs.only(event.data, "output"))
-                return Reply.from_json(data["output"]).text
+    def _take(self, part: TurnPart) -> str:
+        """Return the text to stream. It cannot be taken back, so each reply and each new draft is a paragraph."""
+        if isinstance(part, Rest):
+            self._rest = part
+        elif isinstance(part, Retract):
+            self._reply = None
+        elif isinstance(part, Text):
+            if part.reply == self._reply:
+                self._pieces.append(part.text)
+                return part.text
+            gap, self._reply, self._pieces = "\n\n" if self._pieces else "", part.reply, [part.text]
+            return gap + part.text
         return ""
+
+    async def _at_rest(self) -> Rest:
+        """If the server is stopping, the reply says how the run stands."""
+        if self._rest is None:
+            run = await self._ctx.runs.show(self._run.id)
+            return Rest(run, [], in_words(run))
+        return self._rest
 
     def _chunk(self, delta: JsonObject, finish: str | None = None) -> JsonObject:
         return self._body("chat.completion.chunk", {"delta": delta, "finish_reason": finish})
@@ -205,45 +250,24 @@ class _Completion:
         return {"id": run.id, "object": kind, "created": int(run.created_at), "model": run.name, "choices": choices}
 
 
-class _StreamedText:
-    """Decides which text to send next. Each model reply is a paragraph.
-
-    Text that was sent cannot be taken back, so text that does not continue it starts a new paragraph.
-    """
-
-    def __init__(self) -> None:
-        self._paragraph = ""
-        self._gap = ""
-        self._path = ""
-        self._draft = ""
-
-    def after_live(self, live: LiveEvent) -> str:
-        if not OWN_TURN.fullmatch(live["path"]):
-            return ""
-        if live["kind"] == "restart":
-            self._draft = ""
-        if live["kind"] != "token":
-            return ""
-        if live["path"] != self._path:
-            self._path, self._draft, self._paragraph = live["path"], "", ""
-        self._draft = (self._draft + live["text"]).lstrip()
-        # A restarted reply may repeat what was already sent, and that part is not sent again.
-        return "" if self._paragraph.startswith(self._draft) else self._show(self._draft)
-
-    def after_final(self, text: str) -> str:
-        return "" if text.strip() in ("", self._paragraph.strip()) else self._show(text.lstrip())
-
-    def _show(self, text: str) -> str:
-        before, gap = self._paragraph, self._gap
-        self._paragraph, self._gap = text, "\n\n"
-        return text.removeprefix(before) if before and text.startswith(before) else gap + text
+def _ending(rest: Rest) -> tuple[str, str]:
+    """Return what to say after the agent's own words, and the finish reason."""
+    run = rest.run
+    if run["status"] == "succeeded":
+        return "", "stop"
+    if run["status"] in ENDED and not rest.is_at_limit:
+        raise RunError(run)
+    # The user's next message answers a question, so the question is the reply.
+    questions = [wait["message"] for wait in run["waits"] if wait["kind"] == "question" and run["thread"]]
+    return questions[0] if questions else rest.words, "length" if rest.is_at_limit else "stop"
 
 
-async def _find_agent(ctx: ThisRequest, name: str) -> AgentSpec:
-    spec = (await ctx.runs.definition(name)).spec
-    if not isinstance(spec, AgentSpec):
-        raise NotFound(f"{name} is a workflow, and only agents chat")
-    return spec
+def _attachments(messages: list[ChatMessage], has_thread: bool) -> list[Attachment]:
+    """Without a thread, the latest files of earlier messages come too, so that the user can ask more about them."""
+    *earlier, last = messages
+    older = [] if has_thread else [each for message in earlier for each in message.attachments]
+    room = max(MAX_FILES_WITH_EARLIER - len(last.attachments), 0)
+    return [*older[max(len(older) - room, 0) :], *last.attachments]
 
 
 def _message(messages: list[ChatMessage], has_thread: bool) -> str:

@@ -1,7 +1,6 @@
 """Uploads and downloads."""
 
 import asyncio
-import re
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
@@ -13,14 +12,12 @@ from hames.journal.blobs import file_to_blob
 from hames.journal.values import File
 from hames.server.auth import UPLOADS
 from hames.server.dependencies import Segment, ThisRequest
-from hames.server.responses import JsonResponse
+from hames.server.responses import BYTES, JsonResponse, safe_type
 from hames.server.shapes import Label
 from hames.store.tables.blobs import uploader
 
 router = APIRouter(prefix=UPLOADS, tags=["files"])
 
-_BYTES = "application/octet-stream"
-_CONTENT_TYPE = re.compile(r"[\w.+-]{1,100}/[\w.+-]{1,100}(;[ -~]{0,100}[!-~])?", re.ASCII)
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _FORM = {"schema": {"type": "object", "required": ["file"], "properties": {"file": _BINARY["schema"]}}}
 # A browser must never run a file from a user or a tool as a page of this server.
@@ -37,12 +34,12 @@ class FileValue(BaseModel):
 @router.post(
     "",
     response_model=FileValue,
-    openapi_extra={"requestBody": {"content": {"multipart/form-data": _FORM, _BYTES: _BINARY}}},
+    openapi_extra={"requestBody": {"content": {"multipart/form-data": _FORM, BYTES: _BINARY}}},
 )
 async def upload_file(ctx: ThisRequest, name: Label | None = None) -> JsonResponse:
     """The body is the file, or a form with one file. Put the response in a run's params to use the file."""
     data, sent_name, content_type = await _read_upload(ctx.request)
-    file = File(data, name or sent_name or "file", _safe_type(content_type))
+    file = File(data, name or sent_name or "file", safe_type(content_type))
     value, blob = await asyncio.to_thread(file_to_blob, file)
     await ctx.engine.store.blobs.put(ctx.caller.tenant, uploader(ctx.caller.user), blob)
     return JsonResponse(value)
@@ -54,7 +51,7 @@ async def download_file(ctx: ThisRequest, file: Segment, name: Label | None = No
     content_type = await ctx.runs.file_type(file)
     data = await ctx.engine.store.blobs.get(ctx.caller.tenant, file)
     disposition = f"attachment; filename*=UTF-8''{quote(name or file, safe='')}"
-    headers = {"Content-Type": _safe_type(content_type), "Content-Disposition": disposition, **_DOWNLOAD_HEADERS}
+    headers = {"Content-Type": safe_type(content_type), "Content-Disposition": disposition, **_DOWNLOAD_HEADERS}
     return Response(data, headers=headers)
 
 
@@ -67,7 +64,3 @@ async def _read_upload(request: Request) -> tuple[bytes, str | None, str | None]
             if isinstance(part, UploadFile):
                 return await part.read(), part.filename, part.content_type
     raise UsageError("the form holds no file")
-
-
-def _safe_type(content_type: str | None) -> str:
-    return content_type if content_type and _CONTENT_TYPE.fullmatch(content_type) else _BYTES

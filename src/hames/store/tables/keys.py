@@ -47,6 +47,10 @@ class Keys(Table):
         """The key with this text, unless it is revoked."""
         return next(iter(await self._select("digest = $1 AND revoked_at IS NULL", _digest(text))), None)
 
+    async def with_id(self, id: str) -> Key | None:
+        """The key with this id, unless it is revoked."""
+        return next(iter(await self._select("id = $1 AND revoked_at IS NULL", id)), None)
+
     async def all(self, tenant: str | None = None) -> list[Key]:
         return await self._select("tenant = COALESCE($1, tenant) ORDER BY created_at", tenant)
 
