@@ -43,6 +43,11 @@ class Problem(BaseModel):
     detail: str
 
 
+class KeyUse(BaseModel):
+    run: str | None = Field(description="Null if that run has been erased")
+    has_ended: bool
+
+
 class Wait(BaseModel):
     model_config = ConfigDict(extra="allow")
 
@@ -60,7 +65,10 @@ class Wait(BaseModel):
     args: Any = Field(None, description="For an approval or a doubt: what is asked for, or was sent")
     permission: str | None = Field(None, description="For an approval: what lets one answer it")
     untrusted: str | None = Field(None, description="For an approval: the untrusted tool because of which it is asked")
-    key: str | None = Field(None, description="For a doubt: the effect's idempotency key")
+    when: str | None = Field(None, description="For an approval: the guard because of which it is asked")
+    item: str | None = Field(None, description="For a signal under `for_each`: its element, as short text")
+    key: str | None = Field(None, description="For a doubt: the idempotency key. For an approval: the tool's `key`")
+    key_use: KeyUse | None = Field(None, description="For an approval: a call that was already sent under its `key`")
     blocked_by: str | None = Field(None, description="For a timer or a child: the run that needs someone first")
     is_stuck: bool = Field(False, description="For a child: `blocked_by` is blocked, and not merely waiting")
     child: str | None = Field(None, description="For a child: its id")
