@@ -196,6 +196,10 @@ class RunService:
             request = replace(request, output=await self._handed_in(request.output, "output"))
         return await self._store_run(await check_fork(self.engine, source, request, self.caller))
 
+    async def create(self, new: starting.NewRun) -> RunRecord:
+        """Store a run that another service has checked and authorized."""
+        return await self._create(new)
+
     # Looking
 
     async def find(self, id: str) -> RunRecord:
