@@ -110,7 +110,7 @@ def _edited_events(source: Recording, at: str, output: Json, secrets: Secrets) -
     state = source.state
     if scope := state.scopes.get(at):
         done = secrets.mask({"status": "succeeded", "output": output})
-        return [scope, replace(scope, kind=Kind.SCOPE_DONE, data=done)]
+        return [scope, replace(scope, kind=Kind.SCOPE_DONE, data=done | {"detail": {"edited": True}})]
     if (asked := state.requests.get(at)) is None or "request" not in asked.data:
         raise UsageError(f"{at} has no outcome of its own to replace; name a task or a call that ended")
     type, request = asked.data["type"], secrets.unmask(asked.data)["request"]

@@ -2,7 +2,10 @@
 
 from hames.journal.blobs import REFERENCES
 from hames.journal.events import Event, Kind
-from hames.journal.values import JsonObject
+from hames.journal.values import Json, JsonObject
+
+# A script's scope succeeds even if the script fails, so that its calls count. Its output then has these keys.
+_FAILED_SCRIPT = {"report", "outputs", "error"}
 
 
 def outline_of(event: Event, created_at: float) -> JsonObject:
@@ -16,17 +19,11 @@ def outline_of(event: Event, created_at: float) -> JsonObject:
             outline[name] = value
     if data.get("type") == "tool" and "request" in data:
         outline["tool"] = data["request"]["tool"]
-    if data.get("type") == "model" and (calls := _requested_calls(data)):
-        outline["calls"] = calls
-    if (usage := data.get("usage")) and event.path:
-        outline["tokens"] = usage["input_tokens"] + usage["output_tokens"]
     if event.kind == Kind.WAIT_OPENED:
         outline["wait"] = data["kind"]
-    if "edited" in data.get("detail", ()):
-        outline["edited"] = True
     if error := data.get("error"):
         outline |= {"code": error["code"], "origin": error["path"]}
-    return outline
+    return outline | _of_outcome(event) if event.path else outline
 
 
 def lacks_tool_name(event: Event) -> bool:
@@ -34,6 +31,15 @@ def lacks_tool_name(event: Event) -> bool:
     return event.data.get("type") == "tool" and "request" in event.data.get(REFERENCES, ())
 
 
-def _requested_calls(data: JsonObject) -> list[str]:
-    message = data["output"].get("message", {}) if isinstance(data.get("output"), dict) else {}
-    return [call["name"] for call in message.get("tool_calls", ())]
+def _of_outcome(event: Event) -> JsonObject:
+    data, outline = event.data, dict[str, Json]()
+    output = data["output"] if isinstance(data.get("output"), dict) else {}
+    if usage := data.get("usage"):
+        outline["tokens"] = usage["input_tokens"] + usage["output_tokens"]
+    if "edited" in data.get("detail", ()):
+        outline["edited"] = True
+    if data.get("type") == "model" and (calls := output.get("message", {}).get("tool_calls")):
+        outline["calls"] = [call["name"] for call in calls]
+    if event.kind == Kind.SCOPE_DONE and output.keys() == _FAILED_SCRIPT:
+        outline["status"] = "failed"
+    return outline
