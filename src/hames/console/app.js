@@ -18,6 +18,8 @@ const SECTIONS = {
   inbox: { title: "Inbox", key: "i", page: lazy("./pages/inbox.js", "inboxPage") },
   start: { title: "Start", key: "s", page: lazy("./pages/start.js", "startPage") },
   chat: { title: "Chat", key: "c", page: lazy("./pages/chat.js", "chatPage") },
+  threads: { title: "Threads", page: lazy("./pages/thread.js", "threadPage") },
+  memory: { title: "Memory", key: "m", page: lazy("./pages/memory.js", "memoryPage") },
   charts: { title: "Charts", key: "h", page: lazy("./pages/charts.js", "chartsPage") },
   tools: { title: "Tools", key: "t", page: lazy("./pages/tools.js", "toolsPage") },
   evals: { title: "Evals", key: "e", page: lazy("./pages/evals.js", "evalsPage") },
@@ -40,7 +42,7 @@ async function start() {
     document.body.replaceChildren(signInPage());
     return;
   }
-  shell = createShell(SECTIONS);
+  shell = createShell(Object.fromEntries(Object.entries(SECTIONS).filter(([, { key }]) => key)));
   document.body.replaceChildren(shell.element);
   setInterval(refreshTimes, 5000);
   await showPage();

@@ -18,7 +18,7 @@ from hames.kernel.together.children import MAX_CHILDREN
 from hames.runs.caller import Caller
 from hames.runs.starting import NewRun, limit_flow
 from hames.runs.views import whole_events
-from hames.runtime.catalog import PLAN, Catalog, Runnable, from_tool
+from hames.runtime.catalog import PLAN, TRIAL, Catalog, Runnable, from_tool
 from hames.runtime.deps import Absent
 from hames.runtime.engine import Engine
 from hames.runtime.programs import body_of, stop_reason_if_cancelled
@@ -105,6 +105,8 @@ def _todays(catalog: Catalog, run: RunRecord, version: str | None) -> Runnable:
     """The version asked for; else the run's own, while the project has it; else the highest."""
     if run.kind == PLAN.kind:
         return PLAN
+    if run.kind == TRIAL.kind:
+        return TRIAL
     if run.kind == "tool":
         return from_tool(
             run.name, version or (run.version if run.version in catalog.versions(run.name, tool=True) else None)

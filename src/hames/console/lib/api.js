@@ -42,7 +42,8 @@ export const api = {
     return request("files", { name: file.name }, { method: "POST", body: file, headers }).then(json);
   },
 
-  download: (file) => request(`files/${encodeURIComponent(file.file)}`).then((response) => response.blob()),
+  /** A file that no run holds yet has a `route` of its own. */
+  download: (file) => request(file.route ?? `files/${encodeURIComponent(file.file)}`).then((reply) => reply.blob()),
 
   /** The items of every page, or of as many as it takes to have `atLeast`. */
   async list(path, query, signal, atLeast = Infinity) {

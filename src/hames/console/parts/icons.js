@@ -13,6 +13,7 @@ const PATHS = {
   inbox: "M2 9l2-6h8l2 6v4H2zM2 9h3.5l1 1.5h3l1-1.5H14",
   start: "M4.5 2.8v10.4L13 8z",
   chat: "M2.5 3h11v8H7l-3 2.5V11H2.5z",
+  memory: "M4 2.5h8v11l-4-3-4 3z",
   charts: "M2.5 2.5v11h11M5 10l2.5-3.5 2 2L13 4",
   tools: "M5.5 2v3M10.5 2v3M3.5 5h9v2a4.5 4.5 0 0 1-9 0zM8 11.5V14",
   evals: "M6 2h4M6.5 2v4L3 13.5h10L9.5 6V2M4.6 10h6.8",
