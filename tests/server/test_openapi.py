@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jsonschema_rs
 import pytest
+
+from hames.journal.events import Kind
 
 # In an environment of its own, since it needs another jsonschema-rs than Hames does.
 SCHEMATHESIS = Path(sys.prefix, "schemathesis/bin/schemathesis")
@@ -24,6 +27,10 @@ parameters = { "path.name" = "greet" }
 [[operations]]
 include-path-regex = "/(signals|waits)/"
 parameters = { "path.id" = "waiting" }
+
+[[operations]]
+include-path-regex = "^/v1/(ag-ui|ai-sdk)/"
+parameters = { "path.agent" = "helper" }
 
 [[operations]]
 include-path = "/v1/runs"
@@ -47,3 +54,19 @@ async def test_schemathesis_finds_no_server_error_and_no_answer_that_breaks_the_
     command += ["--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"]
     done = await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+async def test_the_document_types_every_event_of_a_stream(admin):
+    document = await admin.ok("GET", "/openapi.json")
+    stream = document["paths"]["/v1/runs/{id}/events"]["get"]["responses"]["200"]["content"]["text/event-stream"]
+    validator = jsonschema_rs.validator_for(stream["schema"] | {"components": document["components"]})
+    assert {*Kind} < document["components"]["schemas"]["StreamEvent"]["discriminator"]["mapping"].keys()
+
+    run = await admin.start("helper", message="refund A", thread="t")
+    async with admin.events(run) as events:
+        await admin.ok("POST", f"/v1/runs/{run['id']}/waits/{run['waits'][0]['id']}", {"approved": True})
+        sent = [event["data"] async for event in events]
+    for event in sent:
+        validator.validate(event)
+    assert {"token", "wait.opened", "mail.answer", "run.ended"} <= {event["kind"] for event in sent}
+    assert not validator.is_valid(sent[-1] | {"data": {"status": 7}})

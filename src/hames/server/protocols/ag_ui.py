@@ -107,6 +107,8 @@ class _Writer:
         self._caller = caller
         self._messages: dict[str, ui.Message] = {each.id: each for each in sent.messages}
         self._texts: dict[str, list[str]] = {}  # The pieces that are yet to be added to that copy.
+        # CopilotKit records an interrupt's answer as the call's result. The real result takes that message's place.
+        self._result_ids = {each.tool_call_id: each.id for each in sent.messages if isinstance(each, ui.ToolMessage)}
         self._has_history = False
         self._open_text: str | None = None
         self._open_reasoning: str | None = None
@@ -194,7 +196,8 @@ class _Writer:
         yield ui.ToolCallEndEvent(tool_call_id=call.id)
 
     def _result(self, result: Result) -> Iterator[ui.BaseEvent]:
-        id, content = f"{result.call}:result", as_text({"error": result.error} if result.error else result.output)
+        id = self._result_ids.get(result.call, f"{result.call}:result")
+        content = as_text({"error": result.error} if result.error else result.output)
         if getattr(self._messages.get(id), "content", None) != content:
             self._messages[id] = ui.ToolMessage(id=id, tool_call_id=result.call, content=content)
             yield from self._close()

@@ -15,6 +15,8 @@ from pathlib import PurePosixPath
 from typing import TypeAlias
 from urllib.parse import unquote_to_bytes
 
+from starlette.exceptions import HTTPException
+
 from hames.definitions.agents import AgentSpec
 from hames.errors import UsageError
 from hames.journal.secrets import shorten
@@ -54,7 +56,7 @@ async def with_attachments(
         raise UsageError(f"a message may have {MAX_FILES} files, and this one has {len(sent):,}")
     limit = ctx.engine.settings.server.max_body_bytes
     if len(text) > limit:  # The body's own limit is larger on these routes, for the sake of files.
-        raise UsageError(f"the message's text is over the limit of {limit:,} characters", code="too_large")
+        raise HTTPException(413, f"the message's text is over the limit of {limit:,} characters")
     loaded = [await _load(ctx, each, number) for number, each in enumerate(sent, 1)]
     notes = [await asyncio.to_thread(_describe, each, _sees_pictures(agent), limit) for each in loaded]
     files = [each for each in loaded if isinstance(each, File)]
