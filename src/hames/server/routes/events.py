@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, cast
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel, Field
 
-from hames.journal.events import ENDED, Event, Kind
-from hames.journal.values import JsonObject
+from hames.journal.events import ENDED, Event
+from hames.runs.debugging import DebuggingService
 from hames.runs.following import Follower
 from hames.runs.interface import AT_REST
 from hames.runs.views import describe_event
@@ -96,12 +96,19 @@ class Outline(BaseModel):
     type: str | None = Field(None, description="Of the step or task")
     status: str | None = None
     took: float | None = Field(None, description="Seconds of work")
-    tool: str | None = Field(None, description="Left out if the request is large")
+    tool: str | None = Field(None, description="It may be left out if many requests are large")
+    calls: list[str] | None = Field(None, description="The tools that a model asked for, unless its reply is large")
     tokens: int | None = None
     wait: str | None = Field(None, description="The kind of wait that opened")
     hidden: bool | None = Field(None, description="The wait is the runtime's own")
     code: str | None = Field(None, description="Of the error")
     origin: str | None = Field(None, description="The path of the step that the error came from")
+    edited: bool | None = Field(None, description="A fork gave this output")
+    of: list[str] | None = Field(None, description="The paths that an undo undoes")
+    by: str | None = Field(None, description="Who started the run, or sent the signal, answer, cancel or retry")
+    mail: int | None = Field(None, description="The `seq` of the signal, answer, cancel or retry that this consumed")
+    note: str | None = Field(None, description="The type of a note")
+    agent: str | None = Field(None, description="The agent that begins at a note's path")
 
 
 class OutlinePage(Page[Outline]):
@@ -117,25 +124,5 @@ async def read_timeline(
 ) -> JsonResponse:
     """List an outline of each event. The journal has the full event under the same `seq`."""
     events = await ctx.engine.store.journals.read(run.uid, cursor + 1, limit)
-    items = [_outline(event, run.created_at) for event in events]
+    items = await DebuggingService(ctx.runs).outlines(run, events)
     return JsonResponse({"items": items, "next": _next_cursor(run, events)})
-
-
-def _outline(event: Event, created_at: float) -> JsonObject:
-    data = event.data
-    offset_s = max(round(event.at - created_at, 4), 0)  # The events that a fork inherits are older than the fork.
-    outline = {"seq": event.seq, "kind": event.kind, "path": event.path, "offset": offset_s}
-    if event.kind == Kind.NOTE:  # A note may hold any fields, so the names below mean nothing in it.
-        return outline
-    for name in ("type", "status", "took", "hidden"):
-        if value := data.get(name):
-            outline[name] = value
-    if data.get("type") == "tool" and "request" in data:
-        outline["tool"] = data["request"]["tool"]
-    if usage := data.get("usage"):
-        outline["tokens"] = usage["input_tokens"] + usage["output_tokens"]
-    if event.kind == Kind.WAIT_OPENED:
-        outline["wait"] = data["kind"]
-    if error := data.get("error"):
-        outline |= {"code": error["code"], "origin": error["path"]}
-    return outline
