@@ -104,7 +104,7 @@ async def test_an_eval_compares_its_variants_and_a_rollout_its_versions(page, se
     await page.get_by_role("link", name="Evals").click()
     await page.get_by_role("link", name="triage").click()
     await expect(page.locator(".figure")).to_have_text(["50%", "100%"])
-    await page.get_by_label("Only cases where the variants differ").check()
+    await page.get_by_label("Cases").select_option("differing")
     await expect(page.locator("tbody tr")).to_have_text([re.compile("vague.*Failed.*Passed")])
     await page.get_by_role("link", name="Failed").click()
     await expect(page.get_by_role("region", name="Prompt")).to_contain_text("somehow wrong")

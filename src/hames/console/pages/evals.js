@@ -1,56 +1,104 @@
 // Evals, and one eval's variants side by side, case by case.
 
 import { api } from "../lib/api.js";
-import { h } from "../lib/dom.js";
-import { count, duration, NONE, percent, plural, short, time, usd } from "../lib/format.js";
+import { h, redrawn } from "../lib/dom.js";
+import { count, duration, NONE, percent, plural, time } from "../lib/format.js";
 import { keepFresh } from "../lib/live.js";
 import { link } from "../lib/routes.js";
-import { checkbox } from "../parts/controls.js";
+import { meanCost, rateBar } from "../parts/figures.js";
 import { icon } from "../parts/icons.js";
-import { card, empty, facts, meter, page, rowLink, status, table } from "../parts/layout.js";
+import { card, empty, facts, meter, notice, page, rowLink, table } from "../parts/layout.js";
+import { choiceFilter, createList, searchFilter } from "../parts/list.js";
 
-const MOST_CASES = 500;
+const MOST_IN_A_PAGE = 500;
+const STATES = {
+  running: ["running", "Running"],
+  interrupted: ["blocked", "Interrupted"],
+  ended: ["succeeded", "Ended"],
+};
 
-export const evalsPage = ({ name, signal }) => (name ? comparison(name, signal) : overview(signal));
+export const evalsPage = (route) => (route.name ? comparison(route) : overview(route));
 
-const state = (evaluation) => (evaluation.ended_at ? time(evaluation.created_at) : status("running"));
-
-async function overview(signal) {
-  const rate = ({ label, pass_rate }) =>
-    h(".rate", h("span.clipped", label), meter(pass_rate), h("b", percent(pass_rate)));
-  const columns = [
-    ["Eval", (each) => [rowLink(link("evals", each.id), each.name), h("small.clipped", each.dataset)], "main"],
-    ["Passed", (each) => each.variants.map(rate)],
-    ["Cases", (each) => count(each.cases), "number wide"],
-    ["Started", state, "number wide"],
+function progress({ state, done, total }) {
+  const [tone, text] = STATES[state];
+  return [
+    h("span.status", { "data-status": tone }, icon(tone), text),
+    done < total && h("small", `${count(done)} of ${plural(total, "run")}`),
   ];
-  const list = table(
-    columns,
-    empty("No evals yet", [h("code", "hames eval"), " runs a dataset, and its results appear here."]),
-  );
-  await keepFresh(signal, 5000, async () => list.show((await api.get("evals", { limit: 100 }, signal)).items));
-  return page("Evals", null, list.element);
 }
 
-async function comparison(id, signal) {
-  const [summary, cases] = [h(".stack"), h(".cases")];
-  const differing = checkbox("Only cases where the variants differ", { onchange: () => showCases() });
-  let evaluation;
-  const showCases = () => cases.replaceChildren(caseTable(evaluation, differing.control.checked));
-  await keepFresh(signal, 5000, async () => {
-    if (evaluation?.ended_at) return;
-    evaluation = await api.get(`evals/${encodeURIComponent(id)}`, {}, signal);
-    const { dataset, repeats, variants } = evaluation;
-    summary.replaceChildren(
-      facts({ Dataset: dataset, Cases: count(evaluation.cases), Repeats: repeats, Started: state(evaluation) }),
-      h(
-        ".charts",
-        variants.map((variant) => variantCard(variant, variants[0])),
-      ),
-    );
-    showCases();
+async function overview(route) {
+  const rate = ({ label, pass_rate }) => h(".variant", h("span.text", label), rateBar(pass_rate));
+  const columns = [
+    ["Eval", (each) => [rowLink(link("evals", each.id), each.name), h("small.text", each.dataset)]],
+    ["Passed", (each) => each.variants.map(rate)],
+    ["State", progress],
+    ["Cases", (each) => count(each.cases), "number wide"],
+    ["Started", (each) => time(each.created_at), "number wide"],
+  ];
+  const list = await createList(route, {
+    filters: [searchFilter("Name or dataset")],
+    view: table(
+      columns,
+      empty("No evals here", [h("code", "hames eval"), " runs a dataset, and its results appear here."]),
+    ),
+    load: ({ q }, wanted) => api.list("evals", { q }, route.signal, wanted),
+    pageSize: 20,
+    everyMs: 5000,
   });
-  return page(`Eval of ${evaluation.name}`, null, summary, evaluation.variants.length > 1 && differing, cases);
+  return page("Evals", null, h(".evals", list.element));
+}
+
+async function comparison(route) {
+  const path = `evals/${encodeURIComponent(route.name)}`;
+  const summary = h(".stack");
+  const showSummary = redrawn(summary, summaryOf);
+  let evaluation;
+  await keepFresh(route.signal, 3000, async () => {
+    if (evaluation?.state !== "ended")
+      showSummary((evaluation = await api.get(path, { results: false }, route.signal)));
+  });
+
+  // Each page has the server read all results, so the cases are asked for again only when something has changed.
+  let loaded;
+  async function load({ q, only }, wanted) {
+    const key = JSON.stringify([q, only, wanted, evaluation.done]);
+    const query = { q, only, limit: Math.min(wanted, MOST_IN_A_PAGE) };
+    if (loaded?.key !== key) loaded = { key, ...(await api.list(`${path}/cases`, query, route.signal, wanted)) };
+    return { ...loaded, items: loaded.items.slice(0, wanted).map((each) => ({ ...each, id: each.case })) };
+  }
+
+  const { variants } = evaluation;
+  const choices = [["failed", "Failed"], variants.length > 1 && ["differing", "Variants differ"]].filter(Boolean);
+  const columns = [
+    ["Case", (row) => [h("strong.text", row.case), row.input && h("small.text", row.input)]],
+    ...variants.map(({ label }) => [label, (row) => outcomes(label, row.results)]),
+  ];
+  const cases = await createList(route, {
+    filters: [searchFilter("Case, input, reason"), choiceFilter("Cases", "only", choices, "All")],
+    view: table(columns, empty("No such cases")),
+    load,
+  });
+  return page(`Eval of ${evaluation.name}`, null, summary, h(".cases", cases.element));
+}
+
+function summaryOf(evaluation) {
+  const { state, dataset, cases, repeats, created_at, variants } = evaluation;
+  return [
+    facts({
+      State: progress(evaluation),
+      Dataset: h("span.text", dataset),
+      Cases: count(cases),
+      Repeats: repeats,
+      Started: time(created_at),
+    }),
+    state === "interrupted" &&
+      notice("blocked", "Nothing is running this eval. The same command goes on from here, if nothing has changed."),
+    h(
+      ".charts.variants",
+      variants.map((variant) => variantCard(variant, variants[0])),
+    ),
+  ];
 }
 
 function variantCard(variant, first) {
@@ -58,17 +106,22 @@ function variantCard(variant, first) {
   const score = ([name, rate]) => [name === "judge" ? "judge (model-labelled)" : name, percent(rate)];
   return card(
     label,
-    h("p", h("strong.figure", percent(pass_rate)), ` ${variant.passed} of ${plural(variant.runs, "run")} passed`),
+    h(
+      "p",
+      h("strong.figure", percent(pass_rate)),
+      ` ${count(variant.passed)} of ${plural(variant.runs, "run")} passed`,
+    ),
     meter(pass_rate, interval),
     h("p.muted", `95% interval: ${interval.map(percent).join(" to ")}`),
     facts({
-      ...Object.fromEntries(Object.entries(variant.scores).map(score)),
-      Stability: variant.stability !== null && percent(variant.stability),
-      "Tokens a run": short(variant.tokens),
-      "Cost a run": usd(variant.usd),
+      "Pass every time": variant.pass_all_rate !== null && percent(variant.pass_all_rate),
+      "Stable cases": variant.stability !== null && percent(variant.stability),
+      "Tokens a run": count(variant.tokens),
+      "Cost a run": meanCost(variant),
       p50: duration(variant.p50_s),
       p95: duration(variant.p95_s),
     }),
+    facts(Object.fromEntries(Object.entries(variant.scores).map(score))),
     against &&
       h(
         "p",
@@ -77,29 +130,18 @@ function variantCard(variant, first) {
   );
 }
 
-function caseTable({ variants, results }, onlyDiffering) {
-  const rows = [...Map.groupBy(results, (result) => result.case)].map(([name, all]) => ({
-    name,
-    byVariant: variants.map(({ label }) => all.filter((result) => result.variant === label)),
-  }));
-  const passes = (own) => own.filter((result) => result.passed).length;
-  const shown = rows.filter(({ byVariant }) => !onlyDiffering || new Set(byVariant.map(passes)).size > 1);
-  const columns = variants.map(({ label }, index) => [label, (row) => outcomes(row.byVariant[index])]);
-  const list = table([["Case", (row) => h("strong", row.name)], ...columns], empty("No such cases"));
-  const left = shown.length - MOST_CASES;
-  return h(
-    ".stack",
-    list.show(shown.slice(0, MOST_CASES)),
-    left > 0 && h("p.muted", `${plural(left, "more case")} not shown.`),
-  );
-}
-
-function outcomes(results) {
-  const mark = ({ run, passed, repeat }) => {
-    const [state, label] = passed ? ["succeeded", "Passed"] : ["failed", "Failed"];
+function outcomes(label, all) {
+  const results = all.filter((result) => result.variant === label);
+  const mark = ({ run, turns, passed, repeat }) => {
+    const [state, text] = passed ? ["succeeded", "Passed"] : ["failed", "Failed"];
     const attributes = { href: link("runs", run), "data-status": state, title: `Open the run of repeat ${repeat}` };
-    return h("a.status", attributes, icon(state), label);
+    const later = (turns ?? []).slice(1).map((id, at) => h("a", { href: link("runs", id) }, `turn ${at + 2}`));
+    return [h("a.status", attributes, icon(state), text), later];
   };
   const reasons = new Set(results.flatMap((result) => result.reasons));
-  return results.length ? [h(".row", results.map(mark)), [...reasons].map((reason) => h("small", reason))] : NONE;
+  return [
+    h("small.label", label),
+    results.length ? h(".row", results.map(mark)) : NONE,
+    [...reasons].map((reason) => h("small.text", reason)),
+  ];
 }

@@ -2,9 +2,9 @@
 
 import { api } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { count, duration, percent } from "../lib/format.js";
-import { keepFresh } from "../lib/live.js";
+import { count, duration, percent, words } from "../lib/format.js";
 import { empty, page, status, table, tag } from "../parts/layout.js";
+import { choiceFilter, createList, firstMatches, searchFilter } from "../parts/list.js";
 
 const ORDER = ["down", "degraded", "healthy"];
 
@@ -22,11 +22,28 @@ const COLUMNS = [
   ["p95", (tool) => latency(tool.p95_ms), "number wide"],
 ];
 
-export async function toolsPage({ signal }) {
-  const list = table(COLUMNS, empty("No tools", "They are defined in the project's tools folder."));
-  await keepFresh(signal, 5000, async () => {
-    const { items } = await api.get("tools", {}, signal);
-    list.show(items.sort((one, other) => ORDER.indexOf(one.state) - ORDER.indexOf(other.state)));
+export async function toolsPage(route) {
+  async function load({ q, state }, wanted) {
+    const { items } = await api.get("tools", {}, route.signal);
+    const tools = items
+      .filter((tool) => !state || tool.state === state)
+      .map((tool) => ({ ...tool, id: `${tool.name}@${tool.version}` }))
+      .sort((one, other) => ORDER.indexOf(one.state) - ORDER.indexOf(other.state));
+    return firstMatches(tools, q, wanted, (tool) => [tool.name, tool.kind, tool.description].join(" "));
+  }
+
+  const list = await createList(route, {
+    filters: [
+      searchFilter("Name"),
+      choiceFilter(
+        "State",
+        "state",
+        ORDER.map((state) => [state, words(state)]),
+      ),
+    ],
+    view: table(COLUMNS, empty("No tools here", "They are defined in the project's tools folder.")),
+    load,
+    everyMs: 5000,
   });
   return page("Tools", h("span.muted", "Figures are of each tool's last 100 calls"), list.element);
 }

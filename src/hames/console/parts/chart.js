@@ -1,63 +1,78 @@
 // A chart over time, as stacked bars or as lines. It stretches with the page, while its text keeps its size.
 
-import { fill, h, svg } from "../lib/dom.js";
+import { fill, h, redrawn, svg } from "../lib/dom.js";
 
-/** A series is { name, field, colour }. `buckets` hold those fields, and `label` names a bucket's time. */
-export function chart({ title, headline, series, format, lines = false, top }, buckets, label) {
-  const heights = buckets.map((bucket) => {
-    const values = series.map(({ field }) => bucket[field] ?? 0);
-    return lines ? Math.max(...values) : values.reduce((sum, value) => sum + value);
-  });
-  const ceiling = top ?? roundUp(Math.max(...heights));
-  const readout = h(".legend", { "aria-live": "polite" });
-  const columns = buckets.map((bucket, index) =>
-    h(
-      ".column",
-      { onpointerenter: () => point(index) },
-      series.map((each) => mark(bucket[each.field], each, ceiling, lines)),
+/**
+ * A series is { name, field, colour }. `format` writes the axis, and `exact` the legend, which has the figures of the
+ * whole period until a bucket is pointed at, tapped or reached with the arrows.
+ *
+ * Gives `{ element, show(total, buckets) }`. These hold the series' fields and a `label`, and buckets also a `tick`.
+ */
+export function createChart({ title, headline, series, format, exact = format, lines = false, top }) {
+  let [total, buckets, pointed] = [null, [], null];
+  const [figure, xAxis, yAxis] = [h("strong"), h(".x-axis"), h(".y-axis")];
+  const legend = h(".legend", { "aria-live": "polite" });
+  const showLegend = redrawn(legend, (shown) => [
+    h("em", shown.label),
+    series.map(({ name, field, colour }) =>
+      h("span", { style: { "--colour": colour } }, name, h("b", exact(shown[field]))),
     ),
-  );
-  let pointed = null;
+  ]);
+  const plot = h(".plot", {
+    tabindex: 0,
+    role: "img",
+    "aria-label": `${title} over time. The arrow keys give the figures`,
+    onpointerdown: pointAt,
+    onpointermove: pointAt,
+    // A finger leaves as soon as it is lifted, which is before the figures can be read.
+    onpointerleave: ({ pointerType }) => pointerType === "mouse" && point(null),
+    onblur: () => point(null),
+    onkeydown({ key }) {
+      const by = { ArrowLeft: -1, ArrowRight: 1 }[key];
+      if (by) point(nearest((pointed ?? buckets.length) + by));
+    },
+  });
+
+  const nearest = (index) => Math.min(Math.max(index, 0), buckets.length - 1);
+
+  function pointAt({ clientX }) {
+    const { left, width } = plot.getBoundingClientRect();
+    point(nearest(Math.floor(((clientX - left) / width) * buckets.length)));
+  }
 
   function point(index) {
     pointed = index;
-    columns.forEach((column, at) => column.classList.toggle("pointed", at === index));
-    const bucket = buckets[index];
-    const entry = ({ name, field, colour }) =>
-      h("span", { style: { "--colour": colour } }, name, bucket && h("b", format(bucket[field])));
-    fill(readout, series.map(entry), bucket && h("em", label(bucket)));
+    plot.querySelectorAll(".column").forEach((column, at) => column.classList.toggle("pointed", at === index));
+    showLegend(buckets[index] ?? total);
   }
 
-  function onkeydown({ key }) {
-    const by = { ArrowLeft: -1, ArrowRight: 1 }[key];
-    if (by) point(Math.min(Math.max((pointed ?? buckets.length) + by, 0), buckets.length - 1));
-  }
-
-  point(null);
-  const leave = () => point(null);
-  const plot = {
-    tabindex: 0,
-    role: "img",
-    "aria-label": `${title} over time`,
-    onkeydown,
-    onpointerleave: leave,
-    onblur: leave,
-  };
-  return h(
-    "section.card.chart",
-    { "aria-label": title },
-    h("header", h("h2", title), h("strong", headline)),
-    h(
-      ".y-axis",
+  function show(...figures) {
+    [total, buckets] = figures;
+    const heights = buckets.map((bucket) => {
+      const values = series.map(({ field }) => bucket[field] ?? 0);
+      return lines ? Math.max(...values) : values.reduce((sum, value) => sum + value);
+    });
+    const ceiling = top ?? roundUp(Math.max(...heights));
+    const column = (bucket) =>
+      h(
+        ".column",
+        series.map((each) => mark(bucket[each.field], each, ceiling, lines)),
+      );
+    fill(figure, headline(total));
+    fill(plot, lines && curves(series, buckets, ceiling), buckets.map(column));
+    fill(
+      yAxis,
       [ceiling, ceiling / 2, 0].map((value) => h("span", format(value))),
-    ),
-    h(".plot", plot, lines && curves(series, buckets, ceiling), columns),
-    h(
-      ".x-axis",
-      [0, buckets.length >> 1, buckets.length - 1].map((index) => h("span", label(buckets[index]))),
-    ),
-    readout,
-  );
+    );
+    fill(
+      xAxis,
+      [buckets[0].tick, buckets[buckets.length >> 1].tick, "now"].map((tick) => h("span", tick)),
+    );
+    point(pointed);
+  }
+
+  const header = h("header", h("h2", title), figure);
+  return { element: h("section.card.chart", { "aria-label": title }, header, yAxis, plot, xAxis, legend), show };
 }
 
 function mark(value, { colour }, ceiling, lines) {
