@@ -89,10 +89,11 @@ class AdaptedAgent(Agent):
         self.own_turn = self._take_turn
         self.own_tools = sorted({*adapter.tool_names, *rules.named_tools()})
         if adapter.knows_all_tools and DELEGATE not in rules.effects.values():
-            for tool in sorted(rules.named_tools() - set(adapter.tool_names)):  # A misspelt guard would be off.
+            known = {*adapter.tool_names, *(rules.effects.keys() & adapter.operation_names)}
+            for tool in sorted(rules.named_tools() - known):  # A misspelt guard would be off.
                 raise UsageError(f"hames.adapt: {name} has no tool {tool!r}{suggest(tool, adapter.tool_names)}")
         for tool in adapter.tool_names:
-            if rules.is_newly_undeclared(tool):
+            if tool not in adapter.tools_that_run_again and rules.is_newly_undeclared(tool):
                 warnings.warn(rules.advice_on(tool), stacklevel=3)
 
     async def _take_turn(self, services: Services, scope: Scope, request: JsonObject) -> Finish:

@@ -39,6 +39,7 @@ from hames.integrations.turn import (
     Declined,
     Turn,
     current_turn,
+    describe_rejection,
     reply_message,
     result_message,
     with_remark,
@@ -109,7 +110,7 @@ async def _decide(turn: Turn, action: JsonObject, review: JsonObject) -> JsonObj
     shown = {"tool": action["name"], "message": action.get("description"), "schema": schema}
     answer = await turn.ask_approval(action["args"], **shown)
     if not answer["approved"]:
-        return {"type": "reject", "message": f"{answer['by']} rejected it. {answer.get('comment') or ''}".strip()}
+        return {"type": "reject", "message": describe_rejection(answer)}
     if answer.get("args") is None:
         return {"type": "approve"}
     return {"type": "edit", "edited_action": {"name": action["name"], "args": answer["args"]}}

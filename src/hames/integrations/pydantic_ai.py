@@ -1,17 +1,25 @@
 """Pydantic AI, entered through a capability that wraps the model and the toolset of a run."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, UsageLimits
+from pydantic_ai import (
+    DeferredToolRequests,
+    DeferredToolResults,
+    RunContext,
+    ToolApproved,
+    ToolDefinition,
+    ToolDenied,
+    UsageLimits,
+)
 from pydantic_ai import messages as native
 from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ReinjectSystemPrompt
+from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelAPIError, ModelHTTPError, ModelRetry, ToolFailed
 from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
@@ -22,20 +30,24 @@ from pydantic_core import to_jsonable_python
 from hames.agents.context.memory import describe_failure
 from hames.definitions.templates.engine import as_text
 from hames.errors import ModelError, StepError
+from hames.integrations.pydantic_ai_engine import ASIDES, Engine, usage_of
 from hames.integrations.turn import (
     Adapter,
     Completion,
     Declined,
     Turn,
     current_turn,
+    describe_rejection,
     reply_message,
     result_message,
     streamed_if_possible,
     with_remark,
 )
-from hames.journal.values import Json, JsonObject, Usage
+from hames.journal.values import Json, JsonObject
 from hames.models.live import LiveOutput
 from hames.models.messages import Message, system_message, user_message
+
+LEFT_TO_GATE = {"approval": "hames"}  # The metadata of a call that is let through so that the gate can ask.
 
 _RESPONSE = TypeAdapter(native.ModelResponse)
 _RETURN: TypeAdapter[native.ToolReturn] = TypeAdapter(native.ToolReturn)
@@ -50,22 +62,26 @@ class _PydanticAi(Adapter):
         self._agent = agent
         self.name, self.output_type = agent.name, agent.output_type
         plain = [toolset for toolset in agent.toolsets if isinstance(toolset, FunctionToolset)]
-        self.tool_names = [name for toolset in plain for name in toolset.tools]
+        tools = {name: tool for toolset in plain for name, tool in toolset.tools.items()}
+        self.tool_names = list(tools)
+        self.tools_that_run_again = [name for name, tool in tools.items() if tool.durable is False]
         capabilities: list[AbstractCapability[Any]] = []
         agent.root_capability.apply(capabilities.append)
         hosted = [tool for each in capabilities for tool in each.get_native_tools() if not _is_tool_search(tool)]
         may_add_tools = hosted or any(each.get_toolset() for each in capabilities)
         self.knows_all_tools = len(plain) == len(agent.toolsets) and not may_add_tools
-        self._has_capability = any(isinstance(each, HamesCapability) for each in capabilities)
+        own = HamesCapability.from_agent(agent)
+        engine = own or HamesCapability()
+        self._added = [] if own else [engine.for_agent(agent)]
+        self.operation_names = engine.operation_names
 
     async def run(self, turn: Turn, history: list[Message], text: str, params: JsonObject) -> object:
-        added: list[AbstractCapability[Any]] = [] if self._has_capability else [HamesCapability()]
         try:
             result = await self._agent.run(
                 text,
                 message_history=list(map(_to_native, history)),
                 deps=turn.deps,
-                capabilities=[*added, ReinjectSystemPrompt()] if history else added,
+                capabilities=[*self._added, ReinjectSystemPrompt()] if history else self._added,
                 usage_limits=UsageLimits(request_limit=None),
                 infer_name=False,
             )
@@ -74,35 +90,50 @@ class _PydanticAi(Adapter):
         return result.output
 
 
-@dataclass
-class HamesCapability(AbstractCapability[Any]):
+class HamesCapability(Engine):
     """Give this to an agent that an adapted agent's tool delegates to. Outside Hames it does nothing."""
-
-    _left_to_gate: set[str] = field(default_factory=set, init=False)  # The ids of calls that need approval.
-
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(position="innermost")
-
-    async def for_run(self, ctx: RunContext[Any]) -> "HamesCapability":
-        return HamesCapability()
 
     def get_wrapper_model(self, model: Model) -> Model | None:
         return _RecordedModel(model, turn) if (turn := current_turn.get()) else None
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
-        return _GatedToolset(toolset, turn, self._left_to_gate) if (turn := current_turn.get()) else None
+        return _GatedToolset(toolset, turn, self) if (turn := current_turn.get()) else None
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: native.ToolCallPart,
+        tool_def: ToolDefinition,
+        args: dict[str, Any],
+        handler: Callable[[dict[str, Any]], Awaitable[object]],
+    ) -> object:
+        """Another capability may add a tool of its own around the gated ones, as one that runs scripts does."""
+        if (turn := current_turn.get()) and call.tool_name not in turn.gated_tools:
+            turn.require_unguarded(call.tool_name)
+        return await handler(args)
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        """A call that needs approval is let through to the gate, which asks. A person answers any other."""
         if (turn := current_turn.get()) is None:
             return None
-        self._left_to_gate.update(call.tool_call_id for call in requests.approvals)
-        asking = (_ask_for_result(turn, call.tool_name, call.args_as_dict()) for call in requests.calls)
-        answers = await asyncio.gather(*asking)
-        results: JsonObject = {call.tool_call_id: answer for call, answer in zip(requests.calls, answers, strict=True)}
-        return requests.build_results(calls=results, approve_all=True)
+        results = DeferredToolResults()
+
+        async def approve(call: native.ToolCallPart) -> None:
+            id = call.tool_call_id
+            if call.tool_name in turn.gated_tools:
+                results.approvals[id], results.metadata[id] = True, LEFT_TO_GATE
+                return
+            answer = await turn.ask_approval(call.args_as_dict(), tool=call.tool_name, schema={"type": "object"})
+            approved = ToolApproved(override_args=answer.get("args"))
+            results.approvals[id] = approved if answer["approved"] else ToolDenied(describe_rejection(answer))
+
+        async def ask(call: native.ToolCallPart) -> None:
+            results.calls[call.tool_call_id] = await _ask_for_result(turn, call.tool_name, call.args_as_dict())
+
+        await asyncio.gather(*map(approve, requests.approvals), *map(ask, requests.calls))
+        return results
 
 
 class _RecordedModel(WrapperModel):
@@ -170,41 +201,45 @@ class _RecordedModel(WrapperModel):
         except ModelAPIError as error:
             details = {"status": error.status_code} if isinstance(error, ModelHTTPError) else {}
             raise ModelError(str(error), code="provider_failed", details=details) from error
-        used = response.usage
-        usage = Usage(used.input_tokens, used.output_tokens, None, used.cache_read_tokens, used.cache_write_tokens)
-        return Completion(_reply_of(response), _RESPONSE.dump_python(response, mode="json"), usage)
+        return Completion(_reply_of(response), _RESPONSE.dump_python(response, mode="json"), usage_of(response.usage))
 
 
 @dataclass
 class _GatedToolset(WrapperToolset[Any]):
     turn: Turn
-    left_to_gate: set[str]
+    engine: Engine
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await super().get_tools(ctx)
+        self.turn.gated_tools.update(tools)
+        return tools
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> object:
         asked = _as_asked(tool_args, ctx, tool)
-        needs_approval = ctx.tool_call_approved and ctx.tool_call_id in self.left_to_gate
 
         async def invoke(args: JsonObject) -> Json:
             try:
                 checked = tool_args if args == asked else _validated(args, ctx, tool)
             except ValidationError as error:
                 raise Declined("bad_arguments", str(error)) from None
-            try:
-                result = await self.wrapped.call_tool(name, checked, ctx, tool)
-            except (ModelRetry, ToolFailed) as error:
-                raise Declined("retry" if isinstance(error, ModelRetry) else "tool_failed", error.message) from None
-            except ApprovalRequired:
-                raise Declined("needs_approval", "the tool asked for an approval") from None
-            except CallDeferred:
-                raise Declined("deferred", "the tool left its result to a person") from None
-            if isinstance(result, native.ToolReturn):
-                return _RETURN.dump_python(result, mode="json")
-            return _RETURN.dump_python(native.ToolReturn(result), mode="json")["return_value"]
+            return await self._perform(name, checked, ctx, tool)
+
+        async def on_resume(detail: JsonObject) -> None:
+            if ASIDES in detail:
+                await self.engine.repeat_asides(detail[ASIDES], ctx, tool)
 
         try:
-            result = await self.turn.call_tool(name, ctx.tool_call_id, asked, invoke, needs_approval=needs_approval)
+            result = await self.turn.call_tool(
+                name,
+                ctx.tool_call_id,
+                asked,
+                invoke,
+                needs_approval=ctx.tool_call_approved and ctx.tool_call_metadata == LEFT_TO_GATE,
+                runs_again=tool.tool_def.durable is False,
+                on_resume=on_resume,
+            )
         except StepError as error:
             if error.code == "deferred":
                 return await _ask_for_result(self.turn, name, asked)
@@ -213,7 +248,45 @@ class _GatedToolset(WrapperToolset[Any]):
         output = with_remark(result)
         if isinstance(output, dict) and output.get("kind") == "tool-return":
             return _RETURN.validate_json(as_text(output))
-        return _RETURN.validate_json(as_text({"return_value": output})).return_value
+        if isinstance(output, dict | list):  # It may hold images or files.
+            return _RETURN.validate_json(as_text({"return_value": output})).return_value
+        return output
+
+    async def _perform(self, name: str, args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Json:
+        outcomes: list[Json | Exception] = []
+
+        async def body(ctx: RunContext[Any]) -> None:
+            try:
+                outcomes.append(_stored(await self.wrapped.call_tool(name, args, ctx, tool)))
+            except Exception as error:  # The base would take some errors for proof that nothing happened.
+                outcomes.append(_as_declined(error) or error)
+
+        if self.turn.attempt and tool.tool_def.durable is not False:
+            await self.engine.run_noting_asides(body, ctx, tool)
+        else:
+            await body(ctx)
+        if isinstance(outcome := outcomes.pop(), Exception):
+            raise outcome
+        return outcome
+
+
+def _stored(result: object) -> Json:
+    if isinstance(result, native.ToolReturn):
+        return _RETURN.dump_python(result, mode="json")
+    return _RETURN.dump_python(native.ToolReturn(result), mode="json")["return_value"]
+
+
+def _as_declined(error: Exception) -> Declined | None:
+    match error:
+        case ModelRetry():
+            return Declined("retry", error.message)
+        case ToolFailed():
+            return Declined("tool_failed", error.message)
+        case ApprovalRequired():
+            return Declined("needs_approval", "the tool asked for an approval")
+        case CallDeferred():
+            return Declined("deferred", "the tool left its result to a person")
+    return None
 
 
 def _validated(args: JsonObject, ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Any:
@@ -257,12 +330,18 @@ def _from_native(messages: Sequence[native.ModelMessage]) -> Iterator[Message]:
                 yield system_message(part.content)
             elif isinstance(part, native.UserPromptPart):
                 pieces = [part.content] if isinstance(part.content, str) else part.content
-                yield user_message("\n".join(each if isinstance(each, str) else f"[{each.kind}]" for each in pieces))
+                yield user_message("\n".join(map(_text_of, pieces)))
             elif isinstance(part, native.ToolReturnPart):
                 yield result_message(part.tool_call_id, part.tool_name, part.model_response_str())
             elif isinstance(part, native.RetryPromptPart):
                 said = part.model_response()
                 yield result_message(part.tool_call_id, part.tool_name, said) if part.tool_name else user_message(said)
+
+
+def _text_of(piece: native.UserContent) -> str:
+    if isinstance(piece, native.TextContent):
+        return piece.content
+    return piece if isinstance(piece, str) else f"[{piece.kind}]"
 
 
 def _to_native(message: Message) -> native.ModelMessage:

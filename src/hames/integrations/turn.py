@@ -9,6 +9,7 @@ NAME-DIGEST          a call that may run beside others of its name, told apart b
 
 import hashlib
 import math
+import uuid
 import warnings
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
@@ -29,7 +30,7 @@ from hames.journal import paths
 from hames.journal.values import Json, JsonObject, Usage, copy, encode, to_json
 from hames.kernel.keyed import KeyedSteps
 from hames.kernel.scope import Scope
-from hames.kernel.steps import Attempt, Step, current_attempt
+from hames.kernel.steps import Attempt, Step, current_attempt, is_being_cancelled
 from hames.models.live import LiveOutput
 from hames.models.messages import Message, ToolDefinition, assistant_message
 from hames.models.prices import Pricer, find_pricer
@@ -50,6 +51,8 @@ class Adapter:
     name: str | None = None
     output_type: object = None
     tool_names: Sequence[str] = ()
+    tools_that_run_again: Sequence[str] = ()
+    operation_names: Sequence[str] = ()  # Other steps that the framework takes, which `effects` may name too.
     knows_all_tools = False  # False if more tools may appear during a run, as those of an MCP server do.
 
     async def run(self, turn: "Turn", history: list[Message], text: str, params: JsonObject) -> object:
@@ -111,6 +114,8 @@ class Turn:
         self.delegating_tool: str | None = None
         # Names the piece of the framework's work that is running, if the framework repeats such pieces after a pause.
         self.locate: Callable[[], Hashable] = lambda: None
+        self.gated_tools: set[str] = set()  # It is for an adapter whose framework may have other tools as well.
+        self._ids_given = 0
         self._services = services
         self._scope = scope
         self._rules = rules
@@ -136,6 +141,19 @@ class Turn:
         attempt = current_attempt.get()
         return attempt if attempt and attempt.run is self._scope.run else None
 
+    @property
+    def thread_id(self) -> str | None:
+        """It differs between tenants. An agent that does not take part in a thread has none."""
+        record = self._scope.run.record
+        return f"{record.tenant}/{record.thread}" if record.thread and self._conversation.filed else None
+
+    def next_id(self) -> str:
+        """An id that is the same on resume."""
+        self._ids_given += 1
+        run = self._scope.run
+        name = f"{run.record.uid}/{run.state.generation}/{self._scope.path}/{self._ids_given}"
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, name))
+
     def refuse(self, message: str) -> NoReturn:
         """Fail the turn, even if the framework catches the error."""
         error, turn = UsageError(message, code="not_durable"), self
@@ -153,6 +171,18 @@ class Turn:
                 f"the tool {hosted_tool} is not a function tool, so Hames cannot record or guard its calls. If it is "
                 f'safe to repeat and needs no guard, pass effects={{"{hosted_tool}": "read"}} to hames.adapt'
             )
+
+    def require_unguarded(self, tool: str) -> None:
+        if tool in self._rules.named_tools():
+            self.refuse(
+                f"hames.adapt names the tool {tool}, but the framework adds it outside Hames's reach, so its calls "
+                "can be neither recorded nor guarded. Name the tools that it calls instead"
+            )
+
+    def effect_of_operation(self, name: str) -> Effect:
+        """A framework's own operations are written for engines that repeat them after a crash."""
+        declared = self._rules.effects.get(name, "read")
+        return "read" if declared == "delegate" else declared
 
     # Model calls
 
@@ -234,17 +264,26 @@ class Turn:
         reply: str | None = None,
         needs_approval: bool = False,
         timeout_s: float | None = None,
+        runs_again: bool = False,
+        on_resume: Callable[[JsonObject], Awaitable[None]] | None = None,
     ) -> ToolResult:
-        """Pass a call through the gate. `invoke` gets the arguments as hooks and the approver have left them."""
+        """Pass a call through the gate. `invoke` gets the arguments as hooks and the approver have left them.
+
+        A tool that `runs_again` is a part of the framework's loop, which a resume repeats, unless `effects` names it.
+        `on_resume` gets the detail of a step that had ended before this execution reached it.
+        """
         self._require_outside_steps()
-        tool, reply = self._tool(name, invoke, needs_approval), reply or self._latest
-        number = self._position(reply, name, call_id, args)
+        runs_again = runs_again and name not in self._rules.effects
+        tool, reply = self._tool(name, invoke, needs_approval, runs_again), reply or self._latest
+        number, recorded = self._position(reply, name, call_id, args), dict[str, Json]()
 
         async def body(scope: Scope) -> ToolResult:
             async def remember(text: str) -> None:
                 if number and reply == self._latest:
                     await self._conversation.change(scope, amend={"results": {str(number): text}})
 
+            if on_resume:
+                recorded.update(await self._steps.recorded_detail(scope.path))
             try:
                 result = await self._services.tools.call(scope, "", tool, args, timeout_s=timeout_s)
             except StepError as error:
@@ -254,16 +293,22 @@ class Turn:
             await remember(as_text(with_remark(result)))
             return result
 
-        return await self._steps.take(f"{reply}/tool#{number}" if number else _keyed(name, args), body)
+        try:
+            return await self._steps.take(f"{reply}/tool#{number}" if number else _keyed(name, args), body)
+        finally:
+            if on_resume and recorded and not is_being_cancelled():
+                await on_resume(recorded)
 
     def _position(self, reply: str, name: str, call_id: str | None, args: JsonObject) -> int | None:
         calls = dict(enumerate(self._replies.get(reply, {}).get("tool_calls", ()), 1))
         fitting = [number for number, call in calls.items() if (call["id"], call["name"]) == (call_id, name)]
         return min(fitting, key=lambda number: calls[number]["args"] != args, default=None)
 
-    def _tool(self, name: str, invoke: Callable[[JsonObject], Awaitable[object]], needs_approval: bool) -> Tool:
+    def _tool(
+        self, name: str, invoke: Callable[[JsonObject], Awaitable[object]], needs_approval: bool, runs_again: bool
+    ) -> Tool:
         rules = self._rules
-        if rules.is_newly_undeclared(name):
+        if not runs_again and rules.is_newly_undeclared(name):
             warnings.warn(rules.advice_on(name), stacklevel=1)
 
         async def send(attempt: Attempt, args: JsonObject) -> object:
@@ -285,9 +330,12 @@ class Turn:
             return await inner.run(work)
 
         async def perform(scope: Scope, args: JsonObject) -> Json:
+            if runs_again:
+                output = await delegate(args, scope)
+                return await scope.step("", Step("tool", {"tool": name, "args": args}, lambda _: _as_it_is(output)))
             return (await scope.child("", partial(delegate, args), type="agent")).value
 
-        declared = rules.effects.get(name, "once")
+        declared = "delegate" if runs_again else rules.effects.get(name, "once")
         effect: Effect = "read" if declared == "delegate" else declared
         policy = _PLAIN_POLICY.model_copy(
             update={
@@ -311,6 +359,9 @@ class Turn:
         self._require_outside_steps()
         key = _keyed("approval", [shown.get("tool"), args])
         return await self._steps.take(key, lambda scope: scope.wait_for_approval("", args, **shown))
+
+    async def sleep(self, duration_s: float) -> None:
+        await self._steps.take("sleep", lambda scope: scope.sleep("", duration_s))
 
     async def take_step(self, name: str, call: Step) -> Json:
         self._require_outside_steps()
@@ -391,6 +442,14 @@ def result_message(call_id: str, name: str, content: str) -> Message:
 def with_remark(result: ToolResult) -> Json:
     """A result for the model, which must learn what the approver changed or said."""
     return f"[{result.remark}]\n{as_text(result.output)}" if result.remark else result.output
+
+
+def describe_rejection(answer: JsonObject) -> str:
+    return f"{answer['by']} rejected it. {answer.get('comment') or ''}".strip()
+
+
+async def _as_it_is(value: T) -> T:
+    return value
 
 
 def _keyed(name: str, asked: Json) -> str:

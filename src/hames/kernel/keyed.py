@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from hames.errors import StepError
 from hames.journal import paths
+from hames.journal.values import JsonObject
 from hames.kernel.scope import Body, Branches, Scope
 
 T = TypeVar("T")
@@ -84,6 +85,12 @@ class KeyedSteps(Branches[None]):
             if self._is_open and not branch.stopping and branch.task:
                 branch.stop_gently()
             raise
+
+    async def recorded_detail(self, path: str) -> JsonObject:
+        """The detail of the step at `path`. It is empty until that step has ended."""
+        run = self._scope._active
+        outcome = run.state.outcomes.get(path)
+        return (await run.recorder.load(outcome, "detail")).get("detail", {}) if outcome else {}
 
     def fail(self, error: Exception) -> None:
         """Make `run` raise this, whatever the code catches. Any thread may call it."""
