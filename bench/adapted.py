@@ -1,6 +1,6 @@
 """The CPU that durability adds to one turn of another framework's agent: three model calls and two tool calls.
 
-    python bench/adapted.py [TURNS]
+    python bench/adapted.py [ROUNDS [FRAMEWORK...]]
 
 Models are scripted, and every store is a SQLite file with its default settings. Each row runs in a process of its own.
 Besides Hames's extras, it needs `dbos` and `langgraph-checkpoint-sqlite`, at the versions in bench/peers.txt.
@@ -8,6 +8,7 @@ Besides Hames's extras, it needs `dbos` and `langgraph-checkpoint-sqlite`, at th
 
 import asyncio
 import contextlib
+import operator
 import os
 import statistics
 import subprocess
@@ -16,11 +17,12 @@ import tempfile
 import time
 import uuid
 
-os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
+os.environ |= {"LANGSMITH_TRACING": "false", "PYDANTIC_AI_NO_BANNER": "1"}
 
 ROWS = {"pydantic_ai": ["alone", "hames", "dbos"], "langgraph": ["alone", "hames", "checkpointer"]}
 CALLS = ["look_up", "refund"]
-ROUNDS = 5
+WARM_ROUNDS = 2
+TURNS_IN_A_ROUND = 20
 
 
 async def look_up(order: str) -> str:
@@ -83,9 +85,9 @@ async def open_langgraph(stack, way):
         def _generate(self, messages, *_, **__):
             made = len(messages) // 2
             calls = [{"name": name, "args": {"order": "A1"}, "id": name} for name in CALLS[made : made + 1]]
-            return ChatResult(
-                generations=[ChatGeneration(message=AIMessage("" if calls else "Done", tool_calls=calls))]
-            )
+            usage = {"input_tokens": 50, "output_tokens": 10, "total_tokens": 60}
+            message = AIMessage("" if calls else "Done", tool_calls=calls, usage_metadata=usage)
+            return ChatResult(generations=[ChatGeneration(message=message)])
 
         async def _agenerate(self, messages, *_, **__):
             return self._generate(messages)
@@ -108,31 +110,45 @@ async def open_langgraph(stack, way):
     return turn
 
 
-async def measure(framework, way, turns):
-    """The median over several rounds of the CPU of all threads, in milliseconds for each turn."""
+async def serve(framework, way):
+    """For each count on standard input, take that many turns and print the CPU of all threads, in ms for each."""
     async with contextlib.AsyncExitStack() as stack:
-        turn, rounds = await globals()[f"open_{framework}"](stack, way), []
-        for _ in range(1 + ROUNDS):
+        turn = await globals()[f"open_{framework}"](stack, way)
+        while line := await asyncio.to_thread(sys.stdin.readline):
             started = time.process_time()
-            for _ in range(turns // ROUNDS):
+            for _ in range(int(line)):
                 assert await turn() == "Done"
-            rounds.append((time.process_time() - started) * 1000 / (turns // ROUNDS))
-        print(statistics.median(rounds[1:]))
+            print((time.process_time() - started) * 1000 / int(line), flush=True)
 
 
-def main(turns="200"):
-    print(f"{'framework':12} {'on':13} {'CPU ms':>7} {'added':>7}")
-    for framework, ways in ROWS.items():
-        cost = {}
-        for way in ways:
-            with tempfile.TemporaryDirectory() as folder:
-                printed = subprocess.check_output([sys.executable, __file__, framework, way, turns], cwd=folder)
-            cost[way] = float(printed.split()[-1])
-            print(f"{framework:12} {way:13} {cost[way]:7.1f} {cost[way] - cost['alone']:7.1f}", flush=True)
+def measure(framework, rounds):
+    """The subjects take turns, so that a change in the machine's load reaches them all alike."""
+    with contextlib.ExitStack() as stack:
+        subjects = {}
+        for way in ROWS[framework]:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            command = [sys.executable, os.path.abspath(__file__), "--serve", framework, way]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            subjects[way] = stack.enter_context(subprocess.Popen(command, cwd=folder, **pipes))
+        costs = {way: [] for way in subjects}
+        for _ in range(WARM_ROUNDS + rounds):
+            for way, subject in subjects.items():
+                print(TURNS_IN_A_ROUND, file=subject.stdin, flush=True)
+                costs[way].append(float(subject.stdout.readline()))
+    return {way: each[WARM_ROUNDS:] for way, each in costs.items()}
+
+
+def main(rounds="20", *frameworks):
+    print(f"{'framework':12} {'on':13} {'CPU ms':>7} {'added':>7}  quartiles of added")
+    for framework in frameworks or ROWS:
+        costs = measure(framework, int(rounds))
+        for way, cost in costs.items():
+            low, added, high = statistics.quantiles(map(operator.sub, cost, costs["alone"]))
+            print(f"{framework:12} {way:13} {statistics.median(cost):7.1f} {added:7.1f}  {low:.1f} to {high:.1f}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 4:
-        asyncio.run(measure(sys.argv[1], sys.argv[2], int(sys.argv[3])))
+    if sys.argv[1:2] == ["--serve"]:
+        asyncio.run(serve(*sys.argv[2:]))
     else:
         main(*sys.argv[1:])
