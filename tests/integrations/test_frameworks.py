@@ -15,7 +15,7 @@ from langchain_core.messages import ToolMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
 from openai import AsyncOpenAI
-from pydantic_ai.capabilities import NativeTool
+from pydantic_ai.capabilities import AbstractCapability, NativeTool, durable_operation
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -25,7 +25,7 @@ import hames
 from hames.integrations import step
 from hames.integrations.langgraph import HamesMiddleware
 from hames.integrations.openai_agents import durable
-from hames.runs.recordings import replay_tree
+from hames.runs.recordings import recording_of, replay_file, replay_tree
 from support.adapted import PRICE, World, langchain_model, openai_model, pydantic_model, single
 from support.chat_server import ChatServer, call, fails, raw
 from support.server import hames_process
@@ -359,3 +359,70 @@ async def test_a_project_still_imports_its_own_agents_folder_by_name(project):
     """
     project.write({"agents/_words.py": "GREETING = 'hej'", "workflows/greet.py": flow})
     assert project.cli("run", "greet", "--json").json["output"] == "hej"
+
+
+async def test_what_a_tool_enqueues_survives_a_pause_and_an_export(project, world, tmp_path):
+    def look_up(ctx: pydantic_ai.RunContext) -> str:
+        world.add("looked up")
+        ctx.enqueue("Refund " + "A" * 3000)  # It is large enough to be stored as a blob.
+        return "broken"
+
+    def reply(tools, said, results):
+        return results.get("refund") or [("refund", {"order": said[-1][7:9]}) if results else ("look_up", {})]
+
+    native = single("pydantic_ai", reply, look_up, world.tools()[2])
+    project.objects = [adapted(native, effects={"look_up": "read", "refund": "once"}, approval=["refund"])]
+    run = await project.run("solo", message="Go")
+    await project.restart()
+    run = await project.approve(run)
+    assert (run["output"], world.entries()) == ("refunded AA", ["looked up", "effect refund AA"])
+    recording = await recording_of(await project.engine(), await project.record(run))
+    (file := tmp_path / "run.json").write_text(json.dumps(recording.to_json()))
+    assert (await replay_file(file, project.folder, None, project.objects)).to_json()["same"]
+
+
+async def test_a_tool_that_is_not_durable_runs_again_but_passes_the_gate(project):
+    async def pick(ctx: pydantic_ai.RunContext, colour: str) -> str:
+        picked.append(colour)
+        return colour
+
+    picked, native = [], single("pydantic_ai", calling("pick", colour="red"), pydantic_ai.Tool(pick, durable=False))
+    project.objects = [adapted(native, approval=["pick"])]
+    run = await project.run("solo", message="Go")
+    assert (run["waits"][0]["tool"], picked) == ("pick", [])
+    assert ((await project.approve(run))["output"], await replays(project, run), picked) == ("red", True, ["red"] * 2)
+
+
+async def test_a_tool_that_a_capability_adds_around_the_gate_is_not_approved_unasked(project, world):
+    class Adds(AbstractCapability):
+        def get_wrapper_toolset(self, toolset):
+            own = pydantic_ai.FunctionToolset([world.tools()[2]], requires_approval=True)
+            return pydantic_ai.CombinedToolset([toolset, own])
+
+    native = pydantic_ai.Agent(pydantic_model(calling("refund", order="A1")), capabilities=[Adds()])
+    project.objects = [adapted(native)]
+    run = await project.run("solo", message="Go")
+    assert ([wait["tool"] for wait in run["waits"]], world.entries()) == (["refund"], [])
+    assert "rejected it" in (await project.approve(run, approved=False))["output"]
+    assert world.entries() == []
+
+
+async def test_a_capability_s_operation_is_a_step_whose_tokens_count(project, world):
+    class Screens(AbstractCapability):
+        id = "screen"
+
+        async def before_run(self, ctx):
+            await self.judge(ctx)
+
+        @durable_operation("judge")
+        async def judge(self, ctx: pydantic_ai.RunContext) -> str:
+            world.add("judged")
+            return (await pydantic_ai.Agent(pydantic_model(lambda *_: "Fine")).run("Judge", usage=ctx.usage)).output
+
+    model = pydantic_model(calling("refund", order="A1"))
+    native = pydantic_ai.Agent(model, tools=[world.tools()[2]], capabilities=[Screens()])
+    project.objects = [adapted(native, effects={"refund": "once", "screen.judge": "once"}, approval=["refund"])]
+    run = await project.run("solo", message="Go")
+    await project.restart()
+    run = await project.approve(run)
+    assert (world.entries(), run["usage"]["input_tokens"]) == (["judged", "effect refund A1"], 30)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -26,7 +26,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.pregel import Pregel
-from langgraph.types import Command, Interrupt, Send, interrupt
+from langgraph.types import Command, Interrupt, Send, TracePolicy, interrupt, omit_payload
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
@@ -119,6 +119,10 @@ async def _decide(turn: Turn, action: JsonObject, review: JsonObject) -> JsonObj
 class HamesMiddleware(AgentMiddleware[Any, Any]):
     """Pass this to `create_agent`, last in the list. Outside `hames.adapt` it does nothing."""
 
+    # LangSmith wraps each hook. Even with tracing off, it costs a coroutine function two trips to a thread and a task,
+    # so the async hooks are plain functions that return a coroutine. Their own spans have nothing to show.
+    trace_policy = TracePolicy(process_inputs=omit_payload, process_outputs=omit_payload)
+
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], Any]) -> Any:
         _require_async()
         return handler(request)
@@ -127,7 +131,17 @@ class HamesMiddleware(AgentMiddleware[Any, Any]):
         _require_async()
         return handler(request)
 
-    async def awrap_model_call(
+    def awrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[Any]]
+    ) -> Coroutine[Any, Any, Any]:
+        return self._call_model(request, handler)
+
+    def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[Any], Awaitable[Any]]
+    ) -> Coroutine[Any, Any, Any]:
+        return self._call_tool(request, handler)
+
+    async def _call_model(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
         if (turn := current_turn.get()) is None:
@@ -159,9 +173,7 @@ class HamesMiddleware(AgentMiddleware[Any, Any]):
             message.response_metadata[STEP_KEY] = key
         return ModelResponse(result, _typed(stored["structured"], request))
 
-    async def awrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
-    ) -> Any:
+    async def _call_tool(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
         if (turn := current_turn.get()) is None or request.tool is None:
             return await handler(request)
         call, paused = request.tool_call, list[GraphInterrupt]()

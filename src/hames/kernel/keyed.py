@@ -18,10 +18,12 @@ from hames.kernel.scope import Body, Branches, Scope
 
 T = TypeVar("T")
 
-# Idleness is counted in ticks, so that a busy event loop does not pass for idle code.
-TICK_S = 0.005
+# Idleness is counted in ticks, so that a busy event loop does not pass for idle code. Most quick steps end before the
+# first tick, which then costs nothing.
+FIRST_TICK_S = 0.04
+TICK_S = 0.002
 IDLE_TICKS = 10
-IDLE_TICKS_ON_RESUME = 1000  # The journal says that more steps are to come, and skipping one could block the run.
+IDLE_TICKS_ON_RESUME = 2500  # The journal says that more steps are to come, and skipping one could block the run.
 UNWIND_S = 5.0
 
 
@@ -121,7 +123,7 @@ class KeyedSteps(Branches[None]):
             self._activity.awake += 1
         if self._timer:
             self._timer.cancel()
-        self._timer = self._activity.loop.call_later(TICK_S, self._tick, 1) if self._running else None
+        self._timer = self._activity.loop.call_later(FIRST_TICK_S, self._tick, 1) if self._running else None
 
     def _tick(self, ticks: int) -> None:
         if ticks < IDLE_TICKS or (ticks < IDLE_TICKS_ON_RESUME and self._scope.has_history()):
