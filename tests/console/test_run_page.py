@@ -29,7 +29,7 @@ async def test_one_click_leads_from_the_list_to_the_failing_prompt_and_then_to_a
     await expect(section(page, "Prompt")).to_contain_text("Decide on this claim: It is somehow wrong")
     attempts = section(page, "Attempts")
     await expect(attempts.get_by_role("listitem")).to_contain_text('is not of type "number"')
-    await expect(attempts.locator(".value")).to_contain_text("most of it")
+    await expect(attempts.locator(".message").last).to_contain_text("most of it")
     await attempts.get_by_text("Exact request").click()
     await expect(attempts).to_contain_text('"model": "desk-8b"')
     await expect(page.get_by_role("button", name="verdict, failed")).to_have_attribute("aria-pressed", "true")

@@ -4,35 +4,50 @@ import { h } from "../lib/dom.js";
 import { count, duration, percent, plural, tokensOf, words } from "../lib/format.js";
 import { facts, fold, notice, status, tag } from "../parts/layout.js";
 import { fileView, text, valueBox } from "../parts/values.js";
+import { numbered } from "./pieces.js";
+import { listSection, section } from "./sections.js";
 
 const NEWEST_MESSAGES = 8;
 
-export function modelSections({ request, output, detail = {} }) {
-  const reply = output?.message;
-  return [
-    ["Context budget", detail.context && budget(detail.context)],
-    ["Prompt", prompt(request)],
-    [
-      "Reply",
-      reply && [message(reply), output.output !== reply.content && "output" in output && valueBox(output.output)],
-    ],
-    ["Attempts", detail.attempts?.map((each, index) => attempt(detail, each, index, !reply))],
-  ];
-}
-
-function prompt({ messages, tools, output_schema }) {
-  const [first, ...rest] = messages;
+export function modelSections({ request, output, detail = {} }, isRejected) {
+  const { messages, tools, output_schema } = request;
+  const [first, ...rest] = numbered(messages);
   const earlier = rest.slice(0, -NEWEST_MESSAGES);
+  const offered = [tools && { tools }, output_schema && { output_schema }];
+  const prompt = [first, earlier.length > 0 && { earlier }, ...rest.slice(-NEWEST_MESSAGES), ...offered];
+  const attempts = numbered(detail.attempts).map((made, index, all) => ({
+    ...made,
+    request: made.request && exactRequest(detail, made),
+    isRejected,
+    isOpen: !output && index === all.length - 1,
+  }));
   return [
-    first && message(first),
-    earlier.length > 0 && fold(plural(earlier.length, "earlier message"), () => earlier.map(message)),
-    rest.slice(-NEWEST_MESSAGES).map(message),
-    tools && fold(`Tools offered: ${tools.map((tool) => tool.name).join(", ")}`, () => valueBox(tools)),
-    output_schema && fold("Output schema", () => valueBox(output_schema)),
+    section("Context budget", detail.context, budget),
+    listSection("Prompt", prompt.filter(Boolean), promptPart),
+    section("Reply", output, replyView),
+    section("Last reply, which was not usable", output ? undefined : rejectedText(detail), rejectedView),
+    listSection("Attempts", attempts, attempt),
   ];
 }
 
-function message({ role, name, content, files = [], tool_calls = [] }) {
+/** `reply` is a model step's output. */
+export function replyView(reply) {
+  const isParsed = "output" in reply && reply.output !== reply.message.content;
+  return [message(reply.message), isParsed && valueBox(reply.output)];
+}
+
+export const rejectedText = (detail) => detail?.attempts?.findLast((made) => "rejected_text" in made)?.rejected_text;
+
+export const rejectedView = (content) => message({ role: "assistant", content });
+
+function promptPart(part) {
+  const { earlier, tools, output_schema } = part;
+  if (earlier) return fold(plural(earlier.length, "earlier message"), () => earlier.map(message));
+  if (tools) return fold(`Tools offered: ${tools.map((tool) => tool.name).join(", ")}`, () => valueBox(tools));
+  return output_schema ? fold("Output schema", () => valueBox(output_schema)) : message(part);
+}
+
+export function message({ role, name, content, files = [], tool_calls = [] }) {
   return h(
     ".message",
     { "data-role": role },
@@ -63,10 +78,11 @@ function budget({ budget: limit, used, parts, blocks }) {
   );
 }
 
-function attempt(detail, made, index, hasFailed) {
+function attempt(made) {
   const problems = made.problems ?? [];
   const isBad = Boolean(made.code) || problems.length > 0;
-  const summary = [`Attempt ${index + 1}`, status(isBad ? "failed" : "succeeded"), h("span.muted", made.model)];
+  const state = isBad || made.isRejected ? "failed" : "succeeded";
+  const summary = [`Attempt ${made.index + 1}`, status(state), h("span.muted", made.model)];
   const body = () => [
     made.code && notice("failed", h("code", made.code), text(made.message)),
     problems.length > 0 &&
@@ -78,6 +94,7 @@ function attempt(detail, made, index, hasFailed) {
           problems.map((each) => h("li", each)),
         ),
       ),
+    made.rejected_text !== undefined && rejectedView(made.rejected_text),
     facts({
       Entry: made.entry,
       HTTP: made.status,
@@ -87,10 +104,11 @@ function attempt(detail, made, index, hasFailed) {
       Queued: made.waited && duration(made.waited),
       "Request id": made.request_id,
     }),
-    made.raw_reply != null && [h("h4", "Raw reply"), valueBox(made.raw_reply)],
-    made.request && fold("Exact request", () => [h("p.muted", made.url), valueBox(exactRequest(detail, made))]),
+    made.raw_reply != null &&
+      fold("Raw reply", () => valueBox(made.raw_reply), isBad && made.rejected_text === undefined),
+    made.request && fold("Exact request", () => [h("p.muted", made.url), valueBox(made.request)]),
   ];
-  return fold(summary, body, hasFailed && index === detail.attempts.length - 1);
+  return fold(summary, body, made.isOpen);
 }
 
 /** The record keeps the long lists of a request once, in `sent`. */

@@ -2,23 +2,23 @@
 
 import { api, runPath } from "../lib/api.js";
 import { h, keyed, redrawn } from "../lib/dom.js";
-import { count, duration, time, tokensOf, tookSeconds, usd } from "../lib/format.js";
-import { asText } from "../lib/json.js";
 import { follow, isEnded, keepFresh } from "../lib/live.js";
-import { link, remember } from "../lib/routes.js";
+import { remember } from "../lib/routes.js";
 import { checkbox } from "../parts/controls.js";
-import { facts, status, tag } from "../parts/layout.js";
 import { waitCard } from "../parts/waits.js";
 import { runActions } from "./actions.js";
 import { createSlider } from "./frames.js";
 import { createGraph } from "./graph.js";
+import { createHeader, isQueueWait } from "./header.js";
 import { createInspector } from "./inspector.js";
 import { createLiveOutput } from "./live-output.js";
+import { createRecords } from "./records.js";
 import { createTimeline } from "./timeline.js";
-import { findRow, framesOf, Trace } from "./trace.js";
+import { findRow, framesOf, PRESENT, Trace } from "./trace.js";
 
 const MOST_WAITS = 20;
-const SHOWN_CHILDREN = 10;
+const THE_RUN = "/"; // In place of a step's path, when the run itself is selected.
+const AT_END_PX = 4;
 
 export async function runPage({ name: id, query, signal }) {
   const page = new RunPage(id, query, signal);
@@ -28,24 +28,27 @@ export async function runPage({ name: id, query, signal }) {
 
 class RunPage {
   trace = new Trace();
-  withInternal = false;
 
   constructor(id, query, signal) {
     this.id = id;
     this.signal = signal;
-    this.step = query.step; // undefined until the user picks one, and null for the run itself
-    this.seq = Number(query.at) || Infinity;
-    this.timeline = createTimeline((row) => this.select(row?.span.path ?? null));
-    this.slider = createSlider((frame) => this.select(frame?.row.span.path ?? this.step, frame?.event.seq ?? Infinity));
-    this.inspector = createInspector(signal);
-    this.live = createLiveOutput(() => this.live.element.scrollTo(0, this.live.element.scrollHeight));
+    this.step = query.step;
+    this.seq = Number(query.at) || PRESENT;
+    this.withInternal = "internal" in query;
+    this.records = createRecords(id, signal);
+    this.timeline = createTimeline((row) => this.select(row?.span.path ?? THE_RUN));
+    this.slider = createSlider((frame) => this.select(frame?.row.span.path ?? this.step, frame?.event.seq ?? PRESENT));
+    this.inspector = createInspector();
+    this.live = createLiveOutput();
   }
 
   async open() {
-    const [head, waits] = [h("header.run-head"), h(".stack")];
-    this.showHead = redrawn(head, (run) => header(run, () => this.refreshSoon()));
+    const [actions, waits] = [h("div"), h(".stack")];
+    this.header = createHeader(actions);
+    this.showActions = redrawn(actions, (run) => runActions(run, () => this.refreshSoon()));
     this.showWaits = keyed(waits, (wait) => waitCard({ ...wait, run: this.id }, () => this.refreshSoon()));
     this.refreshSoon = await keepFresh(this.signal, 2000, () => this.refresh());
+    this.step ??= this.firstStep();
     if (this.run.kind === "workflow") {
       // A run whose definitions no longer load still has its timeline.
       const drawing = await api.get(runPath(this.id, "graph"), {}, this.signal).catch(() => null);
@@ -53,7 +56,7 @@ class RunPage {
     }
     const steps = h("section.steps", this.toolbar(), this.timeline.element, this.live.element);
     const workbench = h(".workbench", steps, this.inspector.element);
-    this.element = h(".page.run", head, waits, this.graph?.element, workbench);
+    this.element = h(".page.run", this.header.element, waits, this.graph?.element, workbench);
     this.draw();
     requestAnimationFrame(() => this.reveal());
     follow(
@@ -61,28 +64,48 @@ class RunPage {
       this.trace.last.seq,
       this.signal,
       () => !isEnded(this.run),
-      (event) => {
-        this.live.handle(event);
-        if (event.seq) this.refreshSoon();
-      },
+      (event) => this.hear(event),
     );
+  }
+
+  /** It is chosen once, when the page opens, so that a run that fails later does not take over the details. */
+  firstStep() {
+    if (this.seq !== PRESENT) return this.frames.findLast(({ event }) => event.seq <= this.seq)?.row.span.path;
+    return this.run.status === "failed" ? this.trace.failedAt : undefined;
   }
 
   toolbar() {
     const onchange = ({ target }) => {
       this.withInternal = target.checked;
+      this.rememberView();
       this.arrange();
     };
+    const internal = checkbox("Internal steps", { checked: this.withInternal, onchange });
     const mover = (key, by) => h("button", { hidden: true, "data-key": key, onclick: () => this.timeline.move(by) });
-    return h(".toolbar", this.slider.element, checkbox("Internal steps", { onchange }), mover("j", 1), mover("k", -1));
+    return h(".toolbar", this.slider.element, internal, mover("j", 1), mover("k", -1));
+  }
+
+  /** The live output follows its end, unless the user has scrolled away from there. */
+  hear(event) {
+    const box = this.live.element;
+    const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < AT_END_PX;
+    this.live.handle(event);
+    if (wasAtEnd) box.scrollTop = box.scrollHeight;
+    if (event.seq || !this.trace.spans.has(event.path)) this.refreshSoon();
   }
 
   async refresh() {
+    const get = (...path) => api.get(runPath(this.id, ...path), {}, this.signal);
+    const isOver = this.run && isEnded(this.run);
+    const reads = isOver ? [] : (await get("in-flight")).items;
     const news = await api.list(runPath(this.id, "timeline"), { cursor: this.trace.last.seq }, this.signal);
-    if (this.run && isEnded(this.run) && !news.items.length) return;
-    this.run = await api.get(runPath(this.id), {}, this.signal);
-    this.trace.add(news.items);
-    if (this.run.status !== "running") this.live.clear();
+    if (isOver && !news.items.length && !this.trace.isReading && this.run.children.every(isEnded)) return;
+    const run = await get();
+    this.turn = run.thread && (await get("turn"));
+    this.run = run;
+    // If the run has just ended, the next refresh brings its last events.
+    this.trace.add(news.items, reads);
+    if (run.status !== "running") this.live.clear();
     this.arrange();
   }
 
@@ -94,15 +117,17 @@ class RunPage {
 
   select(step, seq = this.seq) {
     Object.assign(this, { step, seq });
-    remember({ step, at: seq === Infinity ? null : seq });
+    this.rememberView();
     this.draw();
     this.reveal();
   }
 
-  /** Until the user picks one, it is the step that failed. */
+  rememberView() {
+    remember({ step: this.step, at: this.seq === PRESENT ? null : this.seq, internal: this.withInternal ? 1 : null });
+  }
+
   get selected() {
-    const path = this.step === undefined && this.run.status === "failed" ? this.trace.failedAt : this.step;
-    return (path && findRow(this.rows, path)) || null;
+    return (this.step && findRow(this.rows, this.step)) || null;
   }
 
   get selectedTask() {
@@ -110,18 +135,21 @@ class RunPage {
   }
 
   draw() {
-    const { run, trace, rows, seq } = this;
-    const isPresent = seq === Infinity;
+    const { run, trace, records, rows, seq, selected } = this;
+    const isPresent = seq === PRESENT;
     const sinceStartS = (Date.now() - Date.parse(run.created_at)) / 1000;
     const totalS = Math.max(trace.last.offset, run.status === "running" ? sinceStartS : 0, 0.001);
-    const frame = this.frames.find(({ event }) => event.seq === seq);
-    const nowS = frame?.event.offset ?? (isEnded(run) ? totalS : Math.max(sinceStartS, totalS));
-    const view = { run, trace, rows, seq, totalS, nowS, selected: this.selected, hasEnded: isPresent && isEnded(run) };
+    const frame = !isPresent && this.frames.findLast(({ event }) => event.seq <= seq);
+    const nowS = frame ? frame.event.offset : isEnded(run) ? totalS : Math.max(sinceStartS, totalS);
+    const hasEnded = isPresent && isEnded(run);
+    const select = (step) => this.select(step);
+    const view = { run, trace, records, rows, seq, totalS, nowS, selected, hasEnded, select };
     const statusOf = (task) => (isPresent ? run.tasks[task] : trace.spans.get(task)?.statusAt(seq)) ?? "pending";
-    this.showHead({ ...run, tasks: null, output: null });
-    this.showWaits(run.waits.slice(0, MOST_WAITS));
+    this.header.show(run, this.turn, trace.usesMemory);
+    this.showActions({ id: run.id, name: run.name, status: run.status });
+    this.showWaits(run.waits.filter((wait) => !isQueueWait(wait)).slice(0, MOST_WAITS));
     this.graph?.show(statusOf, this.selectedTask);
-    this.slider.show(this.frames, seq);
+    this.slider.show(this.frames, seq, selected);
     this.timeline.show(view);
     this.inspector.show(view);
   }
@@ -130,34 +158,4 @@ class RunPage {
     this.timeline.reveal();
     this.graph?.reveal(this.selectedTask);
   }
-}
-
-function header(run, onChanged) {
-  const filter = (name) => run[name] && h("a", { href: link("runs", null, { [name]: run[name] }) }, run[name]);
-  const runLink = (id) => h("a", { href: link("runs", id) }, h("code", id));
-  const children = run.children.slice(0, SHOWN_CHILDREN).map(({ id }) => runLink(id));
-  const title = [
-    h("a.muted", { href: link("runs") }, "Runs /"),
-    h("h1", run.name),
-    tag(run.version),
-    status(run.status),
-  ];
-  return [
-    h(".page-head", h(".row", title), runActions(run, onChanged)),
-    facts({
-      Run: h("code", run.id),
-      User: filter("user"),
-      Thread: filter("thread"),
-      Parent: run.parent && runLink(run.parent),
-      Children: children.length > 0 && h(".row", children, run.children.length > SHOWN_CHILDREN && "…"),
-      Progress: run.progress != null && h("span.clipped", asText(run.progress).slice(0, 200)),
-      Priority: Boolean(run.priority) && String(run.priority),
-      Generation: run.generation > 1 && String(run.generation),
-      Started: time(run.created_at),
-      Took: run.ended_at && duration(tookSeconds(run)),
-      Tokens: tokensOf(run.usage) && count(tokensOf(run.usage)),
-      Cost: run.usage.usd !== null && usd(run.usage.usd),
-      "Stop reason": run.stop_reason,
-    }),
-  ];
 }

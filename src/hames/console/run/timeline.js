@@ -3,6 +3,8 @@
 import { fill, h } from "../lib/dom.js";
 import { duration, short } from "../lib/format.js";
 import { icon } from "../parts/icons.js";
+import { tag } from "../parts/layout.js";
+import { PRESENT } from "./trace.js";
 
 const ROW_PX = 30;
 const SPARE_ROWS = 10;
@@ -70,7 +72,7 @@ export function createTimeline(onSelect) {
 }
 
 function line(view, index, isSelected) {
-  const { name, depth, kind, status, tokens, from, to } = index
+  const { name, depth, kind, mark, status, tokens, from, to } = index
     ? describeRow(view, view.rows[index - 1])
     : describeRun(view);
   const end = to ?? view.nowS;
@@ -82,25 +84,37 @@ function line(view, index, isSelected) {
       id: `line-${index}`,
       role: "option",
       "aria-selected": String(isSelected),
-      "aria-label": `${name}, ${status}`,
+      "aria-label": [name, status, mark].filter(Boolean).join(", "),
       "data-index": index,
       "data-status": status,
       style: { top: `${index * ROW_PX}px`, "--depth": Math.min(depth, 6) },
     },
-    h(".line-name", { title: name }, icon(status), h("span", name), h("small", kind)),
+    h(".line-name", { title: name }, icon(status), h("span", name), tag(mark), h("small", kind)),
     h(".line-track", isBegun && h("span.bar", { style: bar })),
     h(".line-figure.wide", isBegun && tokens > 0 && `${short(tokens)} tok`),
     h(".line-figure", isBegun && duration(Math.max(end - from, 0))),
   );
 }
 
-function describeRow({ seq, hasEnded }, { span, inner, depth }) {
+function describeRow({ trace, seq, hasEnded }, { span, inner, depth }) {
   const { name } = span;
-  const kind = (inner ?? span).tool ?? span.type;
-  const status = span.statusAt(seq, hasEnded);
-  return { name, depth: depth + 1, kind: kind !== name && kind, status, tokens: span.tokens, ...span.extentAt(seq) };
+  const kind = span.target ?? inner?.target ?? span.type;
+  const marks = {
+    edited: span.lastAt(seq)?.edited,
+    rejected: span.wasRejected(seq),
+    undone: trace.wasUndone(span, seq) || (inner && trace.wasUndone(inner, seq)),
+  };
+  return {
+    name,
+    depth: depth + 1,
+    kind: kind !== name && kind,
+    mark: Object.keys(marks).find((each) => marks[each]),
+    status: span.statusAt(seq, hasEnded),
+    tokens: span.tokensAt(seq),
+    ...span.extentAt(seq),
+  };
 }
 
-function describeRun({ run, seq }) {
-  return { name: run.name, depth: 0, status: seq === Infinity ? run.status : "running", from: 0 };
+function describeRun({ run, trace, seq }) {
+  return { name: run.name, depth: 0, status: seq === PRESENT ? run.status : trace.statusAt(seq), from: 0 };
 }

@@ -2,23 +2,37 @@
 //
 // A span is all that happened at one path. A task that is one step shows as one row, with the step as its `inner`.
 // A frame is a moment at which a row ended or began to wait.
+// The journal has a read, such as a model call, only once it has ended. Until then its span has a stand-in event,
+// whose `seq` is `PRESENT`, so that no earlier frame shows it.
 
-const INTERNAL = new Set(["choice", "memory", "poll", "check"]);
+export const PRESENT = Infinity;
+
+const INTERNAL = new Set(["choice", "memory", "poll", "check", "workspace", "undoable"]);
 const OUTCOMES = new Set(["step.done", "step.failed", "scope.done", "scope.failed", "scope.retried"]);
 const BOUNDARIES = new Set("/[:");
+const TRY = /^:call(#\d+)?$/; // A task makes its call again only when its assert has rejected the result.
 
 export class Trace {
   spans = new Map();
   roots = [];
   runEvents = [];
+  mail = new Map();
+  undos = [];
   last = { seq: -1, offset: 0 };
+  lastFileChange = null;
+  usesMemory = false;
+  #reading = [];
 
-  add(events) {
-    for (const event of events) {
-      this.last = event;
-      if (event.kind === "note") continue;
-      if (event.path) this.#spanAt(event.path).add(event);
-      else this.runEvents.push(event);
+  /** `reads` are those in flight. They must have been listed before `events` were, since some have ended since. */
+  add(events, reads = []) {
+    for (const span of this.#reading.splice(0).reverse()) this.#dropStandIn(span);
+    for (const event of events) this.#add(event);
+    for (const read of reads) {
+      const newest = this.spans.get(read.path)?.events.at(-1);
+      if (newest && newest.offset >= read.offset) continue;
+      const span = this.#spanAt(read.path);
+      span.add({ ...read, kind: "step.begun", seq: PRESENT });
+      this.#reading.push(span);
     }
   }
 
@@ -36,9 +50,41 @@ export class Trace {
     return rows;
   }
 
+  get isReading() {
+    return this.#reading.length > 0;
+  }
+
   /** The path of the step that ended the run, if one did. */
   get failedAt() {
     return this.runEvents.findLast((event) => event.kind === "run.ended")?.origin;
+  }
+
+  /** The run's own status, as it stood after the event `seq`. */
+  statusAt(seq) {
+    const isChange = ({ kind }) => kind.startsWith("run.") || kind === "scope.retried";
+    return this.runEvents.findLast((event) => event.seq <= seq && isChange(event))?.status ?? "running";
+  }
+
+  /** Whether a saga had undone this span by then. A retry does it again. */
+  wasUndone(span, seq) {
+    const undo = this.undos.findLast((each) => each.of.includes(span.path));
+    const end = undo?.lastAt(seq);
+    return end?.kind === "scope.done" && end.seq > span.lastAt(seq)?.seq;
+  }
+
+  #add(event) {
+    this.last = event;
+    this.usesMemory ||= event.type === "recall";
+    if (event.kind.startsWith("mail.")) this.mail.set(event.seq, event);
+    if (event.note === "workspace" || event.path === this.lastFileChange?.path) this.lastFileChange = event;
+    if (event.kind === "note") {
+      const scope = event.agent && (this.spans.get(event.path) ?? this.#around(event.path));
+      if (scope) scope.agentNote = event;
+    } else if (event.path) {
+      const span = this.#spanAt(event.path);
+      span.add(event);
+      if (event.of) this.undos.push(span);
+    } else this.runEvents.push(event);
   }
 
   #spanAt(path) {
@@ -50,6 +96,14 @@ export class Trace {
       (parent?.children ?? this.roots).push(span);
     }
     return span;
+  }
+
+  #dropStandIn(span) {
+    span.events.pop();
+    if (span.events.length) return;
+    const siblings = span.parent?.children ?? this.roots;
+    siblings.splice(siblings.lastIndexOf(span), 1);
+    this.spans.delete(span.path);
   }
 
   #around(path) {
@@ -73,6 +127,7 @@ class Span {
     this.events.push(event);
     this.type ??= event.type;
     this.tool ??= event.tool;
+    this.of ??= event.of;
     this.isInternal = !event.code && Boolean(this.isInternal || event.hidden || INTERNAL.has(event.type));
   }
 
@@ -80,22 +135,54 @@ class Span {
     return this.path.slice(this.parent?.path.length).replace(/^\//, "");
   }
 
+  /** The agent or the tool that it calls, if that is known. */
+  get target() {
+    return this.agentNote?.agent ?? this.tool ?? this.parent?.events.at(-1).calls?.[this.callIndex];
+  }
+
+  /** If a model asked for this call: its position among the calls in that reply, which is the parent's. */
+  get callIndex() {
+    const number = this.parent?.type === "model" && this.name.match(/^tool#(\d+)(:approval)?$/)?.[1];
+    return number ? number - 1 : undefined;
+  }
+
+  get isScope() {
+    return this.events[0].kind === "scope.started";
+  }
+
   isPartOf(parent) {
-    return !this.children.length && this.path[parent.path.length] === ":";
+    return parent.isScope && !this.children.length && this.path[parent.path.length] === ":";
   }
 
   eventsUpTo(seq) {
     return this.events.filter((event) => event.seq <= seq);
   }
 
+  lastAt(seq) {
+    return this.events.findLast((event) => event.seq <= seq);
+  }
+
+  /** The calls that this task had made by then. */
+  triesAt(seq) {
+    return this.children.filter((span) => TRY.test(span.name) && span.lastAt(seq));
+  }
+
+  /** Whether this call succeeded, and its task's assert had rejected the result by then. */
+  wasRejected(seq) {
+    if (!this.parent || !TRY.test(this.name) || this.lastAt(seq)?.kind !== "step.done") return false;
+    const isVerdict = (event) => event.code === "assert_failed" && event.origin === this.parent.path;
+    const verdict = this.parent.events.findLast((event) => event.seq <= seq && isVerdict(event));
+    return this.parent.triesAt(seq).at(-1) !== this || verdict?.seq > this.lastAt(seq).seq;
+  }
+
   /** As it stood after the event `seq`. What an ended run left open was cancelled, unless it is in doubt. */
   statusAt(seq, hasEnded) {
-    const event = this.events.findLast((each) => each.seq <= seq);
+    const event = this.lastAt(seq);
     if (!event) return "pending";
-    if (event.kind.endsWith(".failed")) return "failed";
+    if (event.kind.endsWith(".failed") || this.wasRejected(seq)) return "failed";
     if (event.kind.endsWith(".done")) return event.status ?? "succeeded";
     if (event.kind === "wait.closed") return "cancelled";
-    if (event.wait === "in_doubt" || event.wait === "diverged") return "blocked";
+    if (["in_doubt", "diverged", "undo_failed"].includes(event.wait)) return "blocked";
     const inside = new Set(
       this.children.filter((span) => !span.isInternal).map((span) => span.statusAt(seq, hasEnded)),
     );
@@ -107,14 +194,14 @@ class Span {
   /** In seconds since the run began. A read has one event, at its end; `to` is null for a span still open. */
   extentAt(seq) {
     const [first] = this.events;
-    const last = this.events.findLast((event) => event.seq <= seq);
+    const last = this.lastAt(seq);
     const isOver = last && /\.(done|failed|closed)$/.test(last.kind);
     return { from: Math.max(first.offset - (first.took ?? 0), 0), to: isOver ? last.offset : null };
   }
 
-  get tokens() {
-    const own = this.events.reduce((sum, event) => sum + (event.tokens ?? 0), 0);
-    return this.children.reduce((sum, span) => sum + span.tokens, own);
+  tokensAt(seq) {
+    const own = this.eventsUpTo(seq).reduce((sum, event) => sum + (event.tokens ?? 0), 0);
+    return this.children.reduce((sum, span) => sum + span.tokensAt(seq), own);
   }
 }
 
