@@ -27,8 +27,8 @@ export function createSections(parent) {
 
 function createSection({ title, summary, render }) {
   const heading = summary ? h("summary") : h("h3", title);
-  const body = h(summary ? ".fold-body" : ".items");
-  const showItems = keyed(body, (item) => h(".item", render(item)));
+  const body = h(summary ? ".fold-body" : ".pieces");
+  const showItems = keyed(body, (item) => h(".piece", render(item)));
   return {
     element: h(summary ? "details.fold" : "section", { "aria-label": summary ? null : title }, heading, body),
     show(next) {

@@ -139,7 +139,7 @@ function editsOf(id) {
     return indexes.length ? indexes.map((index) => message(messages[index])) : h("p.muted", "Nothing.");
   };
   return fold("What was edited", () => {
-    const place = h(".items", "Loading…");
+    const place = h(".pieces", "Loading…");
     api
       .event(id, 0)
       .then(edited, failure)
