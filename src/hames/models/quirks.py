@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from hames.definitions.models import ModelSpec
 from hames.journal.values import Json, JsonObject
-from hames.models.messages import Message, assistant_message, user_message
+from hames.models.messages import Message, assistant_message, user_message, with_instructions
 from hames.models.outputs import json_text
 
 Quirk: TypeAlias = Literal[
@@ -32,6 +32,7 @@ Quirk: TypeAlias = Literal[
     "fixed_temperature",
     "calls_in_tags",
     "calls_after_token",
+    "instructions_hide_calls",
 ]
 
 
@@ -76,7 +77,10 @@ _TABLE: dict[Quirk, _Row] = {
     # These models' chat templates leave out the calls in the history, so the calls go in the message's text.
     "calls_in_tags": _Row(r"^local .*smollm3", None),
     "calls_after_token": _Row(r"^local .*granite-3", None),
+    # Its template says how to call a tool only in the default instructions, which a system message replaces.
+    "instructions_hide_calls": _Row(r"^local .*granite-3", None),
 }
+_HOW_TO_CALL = "To use one of the available tools, reply only with <|tool_call|> followed by a JSON list of your calls."
 _ID_SHAPES: dict[Quirk, re.Pattern[str]] = {
     "short_call_ids": re.compile(r"[A-Za-z0-9]{9}"),
     "plain_call_ids": re.compile(r"[A-Za-z0-9_-]{1,40}"),
@@ -93,6 +97,8 @@ def quirks_shown_by(refusal: str) -> frozenset[Quirk]:
 
 
 def adapt_history(messages: Sequence[Message], quirks: Collection[Quirk], *, has_tools: bool) -> Sequence[Message]:
+    if "instructions_hide_calls" in quirks and has_tools and messages[0]["role"] == "system":
+        messages = with_instructions(messages, _HOW_TO_CALL)
     if not quirks or not any(message["role"] == "tool" for message in messages):
         return messages
     if "history_needs_tools" in quirks and not has_tools:
