@@ -30,7 +30,7 @@ test-heavy: install .venv/schemathesis .venv/node
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $@/bin/python schemathesis==4.32.5
 
 .venv/node: | install
-	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $@ @modelcontextprotocol/server-everything@2026.8.31
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $@ @modelcontextprotocol/server-everything@2026.8.31 axe-core@4.10.3
 
 # The tests, with the oldest version that pyproject.toml allows of each dependency.
 test-floors: install

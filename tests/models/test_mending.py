@@ -260,3 +260,15 @@ def test_calls_go_back_as_text_to_a_template_that_would_drop_them(model, expecte
     result = {"role": "tool", "content": "Cold", "tool_call_id": "1", "name": "weather"}
     [sent, _] = adapt_history([made, result], quirks_of(ModelSpec(provider="local", model=model)), has_tools=True)
     assert sent == {"role": "assistant", "content": expected.format('{"name":"weather","arguments":{}}')}
+
+
+def test_granite_is_told_how_to_call_even_if_the_agent_has_instructions():
+    quirks, asked = (
+        quirks_of(ModelSpec(provider="local", model="granite-3.3-2b-instruct")),
+        {"role": "user", "content": "Hi"},
+    )
+    history = [{"role": "system", "content": "Be brief."}, asked]
+    [system, _] = adapt_history(history, quirks, has_tools=True)
+    assert system["content"].startswith("Be brief.") and "<|tool_call|>" in system["content"]
+    assert adapt_history(history, quirks, has_tools=False) == history
+    assert adapt_history([asked], quirks, has_tools=True) == [asked]

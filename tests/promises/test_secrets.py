@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 import hames
+from hames.journal.compression import decompress_event
 from hames.journal.secrets import Secrets
 from hames.testing import ScriptedModel
 from support.server import Served
@@ -42,10 +43,11 @@ def stored_texts(folder):
             yield value
 
     with closing(apsw.Connection(str(folder / ".hames/hames.db"))) as store:
-        plain = "SELECT data FROM events WHERE kind != 'run.started' AND kind NOT LIKE 'mail.%' UNION ALL "
+        store.create_scalar_function("plain", decompress_event)
+        plain = "SELECT plain(data) FROM events WHERE kind != 'run.started' AND kind NOT LIKE 'mail.%' UNION ALL "
         plain += "SELECT summary FROM runs UNION ALL SELECT value FROM shared_values UNION ALL "
         plain += "SELECT outcome FROM effect_keys"
-        in_mail = "SELECT 1 FROM events WHERE kind LIKE 'mail.%' AND instr(CAST(events.data AS TEXT), digest)"
+        in_mail = "SELECT 1 FROM events WHERE kind LIKE 'mail.%' AND instr(CAST(plain(events.data) AS TEXT), digest)"
         packed = f"SELECT data FROM blobs WHERE tenant != '' AND NOT EXISTS ({in_mail}) "
         packed += "UNION ALL SELECT block FROM thread_blocks UNION ALL SELECT data FROM passages"
         bodies = [body for (body,) in store.execute(plain)]

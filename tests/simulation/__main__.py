@@ -21,7 +21,9 @@ with tempfile.TemporaryDirectory() as folder:
     if count == 1:
         for file in Path(folder).glob("*/*.toml"):
             print(file.read_text())
-        for run, seq, kind, path, at, data in world.connection.execute("SELECT * FROM events ORDER BY run, seq"):
+        for run, seq, kind, path, at, data in world.connection.execute(
+            "SELECT run, seq, kind, path, at, plain(data) FROM events ORDER BY run, seq"
+        ):
             print(f"{run[-4:]} {seq:3} {at % 1000:8.3f} {kind:14} {path:20} {data.decode()[:200]}")
 print(f"{count:,} seeds from {first:,}: {failed} failed. Faults: {dict(faults)}")
 sys.exit(bool(failed))

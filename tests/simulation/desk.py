@@ -48,7 +48,7 @@ class DeskWorld(world.World):
         return self.connection.execute(sql, args).fetchall()
 
     def outputs(self, uid):
-        rows = self.query("SELECT path, data FROM events WHERE run = ? AND kind = 'step.done'", uid)
+        rows = self.query("SELECT path, plain(data) FROM events WHERE run = ? AND kind = 'step.done'", uid)
         return {path: decode(data).get("output") for path, data in rows}
 
     async def play(self):
@@ -174,7 +174,7 @@ async def pay_watched(n: int = 0, link: str = "") -> str:
     record, reply = attempt.run.record, paths.top(attempt.path)
     mails = """
         SELECT 1 FROM events JOIN runs ON run = uid
-        WHERE events.kind = 'step.done' AND instr(CAST(data AS TEXT), 'Dear agent')
+        WHERE events.kind = 'step.done' AND instr(CAST(plain(data) AS TEXT), 'Dear agent')
         AND (thread = ? AND turn < ? OR uid = ? AND seq < (SELECT MAX(seq) FROM events WHERE run = uid AND path = ?))
     """
     if desk.query(mails, record.thread, record.turn, record.uid, reply):

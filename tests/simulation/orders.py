@@ -247,7 +247,7 @@ class OrderPromises(Promises):
         self._begun, self._begun_at = set(), defaultdict(list)
 
     def require_may_start(self, attempt, effect):
-        intents = self._query("SELECT 1 FROM events WHERE instr(CAST(data AS TEXT), ?)", attempt.key)
+        intents = self._query("SELECT 1 FROM events WHERE instr(CAST(plain(data) AS TEXT), ?)", attempt.key)
         self.require(effect == "read" or intents, 3, f"{attempt.path} started before it was recorded")
 
     @contextlib.contextmanager
@@ -265,7 +265,7 @@ class OrderPromises(Promises):
     def _check_limits(self):
         limits, now, running = self._world.plan.limits, self._world.clock.now(), Counter()
         owned = self._query(
-            "SELECT uid, name, not_before, data FROM runs JOIN events ON run = uid AND seq = 0 "
+            "SELECT uid, name, not_before, plain(data) FROM runs JOIN events ON run = uid AND seq = 0 "
             "WHERE owner IS NOT NULL AND ended_at IS NULL "
             "AND NOT EXISTS (SELECT 1 FROM inbox WHERE run = uid AND kind = 'mail.cancel')"
         )
@@ -331,7 +331,9 @@ class OrderPromises(Promises):
 
     def _inner_sagas_stand(self, run):
         """A run can succeed only if every saga that it awaits directly has."""
-        [(started,)] = self._query("SELECT data FROM events JOIN runs ON run = uid WHERE id = ? AND seq = 0", run["id"])
+        [(started,)] = self._query(
+            "SELECT plain(data) FROM events JOIN runs ON run = uid WHERE id = ? AND seq = 0", run["id"]
+        )
         moves = decode(started).get("request", {}).get("params", {}).get("moves", ())
         inner = tuple(f"{run['id']} 1 .{number}/" for number, move in enumerate(moves) if move[0] == "inner")
         return all(count == 1 for label, count in self._world.target.done.items() if label.startswith(inner))
@@ -342,7 +344,7 @@ class OrderPromises(Promises):
 
     def _was_kept(self, run, stands):
         """A cancel, or a crash loop, may still end a run whose saga has just been left."""
-        sql = "SELECT data FROM events JOIN runs ON run = uid WHERE id = ? AND path = ':saga'"
+        sql = "SELECT plain(data) FROM events JOIN runs ON run = uid WHERE id = ? AND path = ':saga'"
         return stands == {1} and any(b"kept" in data for (data,) in self._query(sql, run["id"]))
 
     def _check_output(self, run):
@@ -359,13 +361,13 @@ class OrderPromises(Promises):
 
     def _check_children(self):
         """Each recorded start has its child. A step starts another only after a retry, if the first was undone."""
-        started = [decode(data) for (data,) in self._query("SELECT data FROM events WHERE seq = 0")]
+        started = [decode(data) for (data,) in self._query("SELECT plain(data) FROM events WHERE seq = 0")]
         places = Counter((each["parent"]["uid"], each["parent"]["path"]) for each in started if "parent" in each)
-        steps = self._query("SELECT run, path, data FROM events WHERE kind = 'step.done'")
+        steps = self._query("SELECT run, path, plain(data) FROM events WHERE kind = 'step.done'")
         recorded = Counter((run, path) for run, path, data in steps if decode(data)["type"] == "start")
         self.require(places == recorded, "children", f"{dict(places)} were started, and {recorded} recorded")
         for (run, path), count in places.items():
-            undos = self._query("SELECT data FROM events WHERE run = ? AND kind = 'scope.started'", run)
+            undos = self._query("SELECT plain(data) FROM events WHERE run = ? AND kind = 'scope.started'", run)
             undone = sum(path in decode(data).get("of", ()) for (data,) in undos)
             self.require(count <= 1 + undone, "children", f"{path} started {count} children")
 

@@ -47,7 +47,7 @@ class Promises:
 
     def require_approval(self, attempt):
         answers = self._query(
-            "SELECT path, data FROM events WHERE run = ? AND kind = 'step.done'", attempt.run.record.uid
+            "SELECT path, plain(data) FROM events WHERE run = ? AND kind = 'step.done'", attempt.run.record.uid
         )
         outputs = [
             decode(data).get("output") for path, data in answers if paths.shown(path) == paths.shown(attempt.path)
@@ -95,7 +95,7 @@ class Promises:
         finished = Counter((run, path) for run, _, kind, path in stored if kind == "step.done")
         self.require(max(finished.values(), default=1) == 1, 2, "a step finished twice")
         intended = {(run, path) for run, _, kind, path in stored if kind == "step.intent"}
-        shared = self._query("SELECT run, path FROM events WHERE instr(CAST(data AS TEXT), 'done_by_run')")
+        shared = self._query("SELECT run, path FROM events WHERE instr(CAST(plain(data) AS TEXT), 'done_by_run')")
         self._check_effects(finished - Counter(shared), intended)
         self._check_secrets()
         for id, markers in self.markers.items():
@@ -114,11 +114,13 @@ class Promises:
 
     def _check_secrets(self):
         bodies = [
-            body for (body,) in self._query("SELECT data FROM events UNION SELECT outcome FROM effect_keys") if body
+            body
+            for (body,) in self._query("SELECT plain(data) FROM events UNION SELECT outcome FROM effect_keys")
+            if body
         ]
         packed = "SELECT data FROM blobs WHERE tenant != '' UNION SELECT block FROM thread_blocks"
         bodies += [zlib.decompress(body) for (body,) in self._query(packed)]
-        answers = {body for (body,) in self._query("SELECT data FROM events WHERE kind = 'mail.answer'")}
+        answers = {body for (body,) in self._query("SELECT plain(data) FROM events WHERE kind = 'mail.answer'")}
         text = b"".join(set(bodies) - answers).replace(b"\\", b"").decode()
         self.require(not any(secret in text for secret in self._world.plan.secrets()), 7, "a secret is stored in clear")
 

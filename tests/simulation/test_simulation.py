@@ -81,7 +81,7 @@ def test_a_planted_bug_is_caught(tmp_path, monkeypatch, bug):
 def test_every_event_fits_the_payload_of_its_kind(tmp_path):
     adapters, seen = {kind: TypeAdapter(payload) for kind, payload in PAYLOADS.items()}, set()
     for play, seed in itertools.product(WORLDS.values(), range(25)):
-        for kind, stored in play(seed, tmp_path).connection.execute("SELECT kind, data FROM events"):
+        for kind, stored in play(seed, tmp_path).connection.execute("SELECT kind, plain(data) FROM events"):
             if blobs.REFERENCES not in (data := decode(stored)):
                 data.pop(MARKER, None)
                 assert adapters[kind].validate_python(data, strict=True) == data, kind

@@ -8,6 +8,7 @@ import itertools
 from random import Random
 
 from hames.errors import Conflict, StoreUnavailable
+from hames.journal.compression import decompress_event
 from hames.journal.events import Event
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
@@ -44,6 +45,7 @@ class World:
         self.disk = SqliteDatabase(None)
         self.connection = self.disk._writer
         self.connection.deserialize("main", _empty_store())
+        self.connection.create_scalar_function("plain", decompress_event)
         self.disk_full_until = 0
         self.processes = []
         self.target, self.promises, self.plan = self._cast()
@@ -181,7 +183,7 @@ class World:
         summary = unstarted | (decode(record.summary) if record.summary else {})
         if record.summary and decode(record.summary).get("waits") is None:  # Many waits are left out of it.
             rows = self.connection.execute(
-                "SELECT seq, kind, path, at, data FROM events WHERE run = ? ORDER BY seq", [record.uid]
+                "SELECT seq, kind, path, at, plain(data) FROM events WHERE run = ? ORDER BY seq", [record.uid]
             )
             summary["waits"] = summarize(RunState(Event(*row[:4], decode(row[4])) for row in rows))["waits"]
         return describe(record, summary)

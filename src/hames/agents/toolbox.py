@@ -1,6 +1,7 @@
 """The tools that an agent may call in its stage, and the subset of them that its model is shown."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from hames.agents import routing
 from hames.agents.builtins.code import code_tool
@@ -8,7 +9,8 @@ from hames.agents.builtins.contract import Feature
 from hames.definitions.agents import AgentSpec, Stage
 from hames.definitions.schema.checks import explain, violations
 from hames.errors import ToolError
-from hames.journal.values import Json, JsonObject
+from hames.journal.frozen import Frozen
+from hames.journal.values import Json, JsonObject, to_json
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step
 from hames.models.messages import ToolDefinition
@@ -21,6 +23,8 @@ from hames.tools.contract import ToolInfo, ToolResult
 KEPT_IN_USE = 3  # Routing keeps the most recently called tools, so that "do it again" works.
 FOUND_PER_SEARCH = 5
 MAX_AGENT_DEPTH = 5
+
+InUse: TypeAlias = Callable[[], Sequence[str]]  # It returns the tools that the window shows calls of, latest first.
 
 
 class Toolbox:
@@ -44,7 +48,14 @@ class Toolbox:
         self._gate = services.tools
         self._settings = spec.agent.context
         self._retrieval = services.retrieval
+        self._always = [
+            _frozen({"name": name, "description": tool.policy.description, "input_schema": tool.policy.schemas.input})
+            for name, tool in self.built_in.items()
+        ]
+        self._always_tokens = sum(map(estimate, self._always))
         self._usable: list[ToolInfo] = []
+        self._definitions: dict[str, ToolDefinition] = {}  # Those of the usable tools.
+        self._definition_tokens = 0
         self._found: list[str] = []  # Tools that the model's own searches found, latest first.
         self._ranking: tuple[str, list[str]] | None = None  # The user's intent, and the best tools for it.
 
@@ -54,19 +65,19 @@ class Toolbox:
             return await self._delegate(scope.within(step), tool, args)
         return await self._gate.call(scope, step, self.built_in.get(tool) or self.refs[tool], args)
 
-    async def offer(self, scope: Scope, intent: str, in_use: Sequence[str], tokens: int) -> list[ToolDefinition]:
+    async def offer(self, scope: Scope, intent: str, in_use: InUse, tokens: int) -> list[ToolDefinition]:
         """Return definitions that fit in `tokens`, in a fixed order, without tools that are down or forbidden."""
-        always = [
-            {"name": name, "description": tool.policy.description, "input_schema": tool.policy.schemas.input}
-            for name, tool in self.built_in.items()
-        ]
-        return [*await self._route(scope, intent, in_use, tokens - sum(map(estimate, always))), *always]
+        return [*await self._route(scope, intent, in_use, tokens - self._always_tokens), *self._always]
 
-    async def _route(self, scope: Scope, intent: str, in_use: Sequence[str], tokens: int) -> list[ToolDefinition]:
+    async def _route(self, scope: Scope, intent: str, in_use: InUse, tokens: int) -> list[ToolDefinition]:
         withheld = await self._withheld(scope)
-        self._usable = [tool for name, tool in self.tools.items() if name not in withheld]
-        definitions = {tool.name: self._definition(tool) for tool in self._usable}
-        is_too_long = bool(definitions) and estimate_tools([*definitions.values()]) > tokens
+        usable = [tool for name, tool in self.tools.items() if name not in withheld]
+        if usable != self._usable:
+            self._usable = usable
+            self._definitions = {tool.name: _frozen(self._definition(tool)) for tool in usable}
+            self._definition_tokens = estimate_tools([*self._definitions.values()])
+        definitions = self._definitions
+        is_too_long = bool(definitions) and self._definition_tokens > tokens
         self.is_routed = len(definitions) > self._settings.route_above or is_too_long
         if not self.is_routed:
             return list(definitions.values())
@@ -74,7 +85,7 @@ class Toolbox:
             step = Step("route", {}, lambda attempt: self.rank(attempt, intent, 2 * self._settings.offer))
             self._ranking = intent, await scope.step(":route", step)
         chosen: set[str] = set()
-        for name in dict.fromkeys([*self._found[:FOUND_PER_SEARCH], *in_use[:KEPT_IN_USE], *self._ranking[1]]):
+        for name in dict.fromkeys([*self._found[:FOUND_PER_SEARCH], *in_use()[:KEPT_IN_USE], *self._ranking[1]]):
             if (
                 name in definitions
                 and len(chosen) < self._settings.offer
@@ -148,6 +159,10 @@ def require_valid(tool: str, args: JsonObject, schema: JsonObject) -> None:
 
 def definition(tool: ToolInfo) -> ToolDefinition:
     return {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
+
+
+def _frozen(definition: ToolDefinition) -> ToolDefinition:
+    return Frozen(to_json(definition, f"the definition of {definition['name']}"))
 
 
 def _is_agent(services: Services, name: str) -> bool:

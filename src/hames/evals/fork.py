@@ -14,7 +14,7 @@ from hames.errors import Conflict, UsageError
 from hames.evals.interceptors import answers_of, used_answers
 from hames.evals.moments import events_at
 from hames.evals.recording import Recording
-from hames.journal import blobs, paths
+from hames.journal import blobs, pages, paths
 from hames.journal.blobs import Blob
 from hames.journal.events import Event, Kind
 from hames.journal.payloads import Authored
@@ -23,6 +23,7 @@ from hames.journal.secrets import MARKER, Secrets
 from hames.journal.state import RunState
 from hames.journal.values import NO_USAGE, Json, JsonObject, encode
 from hames.models.messages import assistant_message
+from hames.models.record import ITEMIZED
 
 UNEDITED: Json = object()
 # These are copied from the source's start event.
@@ -82,8 +83,9 @@ def stored(events: list[Event]) -> tuple[list[Event], list[Blob]]:
     for event in events:
         data = event.data
         if "instant" not in data:
-            data, new = blobs.spill(data, ("messages", "tools", "sent") if data.get("type") == "model" else ())
-            spilled |= {blob.digest: blob for blob in new}
+            data, paged = pages.split(data, ITEMIZED if data.get("type") == "model" else ())
+            data, large = blobs.spill(data)
+            spilled |= {blob.digest: blob for blob in (*paged, *large)}
         small.append(replace(event, data=data))
     return small, list(spilled.values())
 

@@ -3,19 +3,16 @@
 import hashlib
 import itertools
 import math
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hames.journal.secrets import MARKER
-from hames.journal.values import File, Json, JsonObject, decode, encode, refuse, to_json
+from hames.journal.values import File, Json, JsonObject, copy, decode, encode, refuse, to_json
 
 INLINE_BYTES = 2048
 REFERENCES = "$blobs"
 # Up to this size, hashing or compressing takes a few milliseconds at worst, and stays on the event loop.
 LARGE_BYTES = 256 * 1024
-PAGE_BYTES = 64 * 1024
-PAGE_LEVELS = 4
 
 # `RunState` reads none of these fields, so it never needs a blob.
 _SPILLABLE = ("request", "output", "detail", "data")
@@ -44,7 +41,9 @@ class TooLargeToHash(Exception):
     """The files in a value exceed the `max_bytes` given to `to_json_with_files`."""
 
 
-def to_json_with_files(value: object, field: str, files: list[Blob], max_bytes: float = math.inf) -> Json:
+def to_json_with_files(
+    value: object, field: str, files: list[Blob], max_bytes: float = math.inf, *, shares_frozen: bool = False
+) -> Json:
     """Like `to_json`, but each `File` or bytes becomes a file value, and its blob is appended to `files`."""
 
     def keep(part: object, field: str) -> Json:
@@ -58,24 +57,14 @@ def to_json_with_files(value: object, field: str, files: list[Blob], max_bytes: 
         files.append(blob)
         return described
 
-    return to_json(value, field, keep)
+    return to_json(value, field, keep, shares_frozen=shares_frozen)
 
 
-def spill(data: JsonObject, itemized: Sequence[str] = ()) -> tuple[JsonObject, list[Blob]]:
-    """Replace large fields by references.
-
-    `itemized` names lists in the request or the detail that mostly repeat from step to step, such as a conversation's
-    messages. They are stored in pages, which the steps share.
-    """
+def spill(data: JsonObject) -> tuple[JsonObject, list[Blob]]:
+    """Replace large fields by references."""
     small = dict(data)
     references: JsonObject = dict(data.get(REFERENCES, {}))
     blobs: list[Blob] = []
-    for name, holder in itertools.product(itemized, ("request", "detail")):
-        if small.get(holder, {}).get(name):
-            small[holder] = dict(small[holder])
-            pages = [Blob.of(b"[%b]" % page) for page in _paginate(small[holder].pop(name))]
-            references[f"{holder}.{name}"] = [page.digest for page in pages]
-            blobs += pages
     for name in _SPILLABLE:
         if name in small and len(body := encode(small[name])) > INLINE_BYTES:
             del small[name]
@@ -86,48 +75,21 @@ def spill(data: JsonObject, itemized: Sequence[str] = ()) -> tuple[JsonObject, l
     return small, blobs
 
 
-def _paginate(items: list[Json]) -> list[bytes]:
-    """Split a list into pages. Older items share larger pages, so even a long list needs few references.
-
-    The first item gets its own page, because it is a system prompt that may change.
-    """
-    first, *pages = map(encode, items)
-    newest: list[bytes] = []
-    for _ in range(PAGE_LEVELS):
-        *full, unfinished = _group_pages(pages)
-        newest = unfinished + newest
-        pages = [page for group in full for page in _merge_if_small(group)]
-    return [first, *pages, *newest]
-
-
-def _group_pages(pages: list[bytes]) -> list[list[bytes]]:
-    """Group pages. Boundaries depend on content, so a change to one page does not shift the later groups."""
-    groups: list[list[bytes]] = [[]]
-    for page in pages:
-        groups[-1].append(page)
-        if len(groups[-1]) == 12 or (len(groups[-1]) >= 3 and zlib.crc32(page) % 3 == 0):
-            groups.append([])
-    return groups
-
-
-def _merge_if_small(group: list[bytes]) -> list[bytes]:
-    return [b",".join(group)] if sum(map(len, group)) <= PAGE_BYTES else group
-
-
 def referenced(data: JsonObject) -> Iterator[str]:
     for target in data.get(REFERENCES, {}).values():
-        yield from [target] if isinstance(target, str) else target
+        yield from [target] if isinstance(target, str) else (page for page in target if isinstance(page, str))
 
 
 def restore(data: JsonObject, contents: Mapping[str, bytes]) -> JsonObject:
-    """Undo `spill`, given the contents of every referenced blob."""
+    """Undo `spill` and `pages.split`, given the contents of every referenced blob."""
     whole = dict(data)
     references = whole.pop(REFERENCES, {})
     whole |= {name: decode(contents[digest]) for name, digest in references.items() if isinstance(digest, str)}
-    for name, digests in references.items():
-        if isinstance(digests, list):
+    for name, pages in references.items():
+        if isinstance(pages, list):
             holder, _, key = name.partition(".")
-            whole[holder] = whole[holder] | {key: [item for digest in digests for item in decode(contents[digest])]}
+            lists = (decode(contents[page]) if isinstance(page, str) else copy(page) for page in pages)
+            whole[holder] = whole[holder] | {key: list(itertools.chain.from_iterable(lists))}
     return whole
 
 

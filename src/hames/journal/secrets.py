@@ -82,7 +82,7 @@ class Secrets:
                     self._spellings.setdefault(_spelled(value, chain), (name, chain))
         # The longest spelling is tried first, since one secret may contain another.
         self._whole = re.compile("|".join(map(re.escape, sorted(self._spellings, key=len, reverse=True))) or "(?!)")
-        self._whole_or_cut = re.compile(f"{self._whole.pattern}|{_CUT_MARKS.pattern}")
+        self._signs = {"...", "[Characters ", *(text[-MIN_SECRET_CHARS:] for text in self._spellings)}
         self._starts = {encode(text[:MIN_SECRET_CHARS])[1:-1] for text in self._spellings}
         self._ends = {encode(text[-MIN_SECRET_CHARS:])[1:-1] for text in self._spellings}
         self._has_public = any(name in public for name in self._values)
@@ -91,9 +91,9 @@ class Secrets:
         """A quick test on a record's JSON. If it returns false, `mask` would leave the record unchanged."""
         return b"${" in encoded or self._may_hold(encoded)
 
-    def mask(self, record: JsonObject) -> JsonObject:
-        """Return the form in which an event's data, or a record of the same shape, is stored."""
-        if not self.may_change(body := encode(record)):
+    def mask(self, record: JsonObject, body: bytes = b"") -> JsonObject:
+        """Return the form in which an event's data, or a record of the same shape, is stored. `body` is its JSON."""
+        if not self.may_change(body := body or encode(record)):
             return record
         masked, marker = dict(record), dict[str, JsonObject]()
         for field in record.keys() - _CONTROL_FIELDS:
@@ -166,6 +166,10 @@ class Secrets:
         is_cut = bool(self._starts) and (b"..." in encoded or b"[Characters " in encoded)
         return is_cut and any(start in encoded for start in self._starts)
 
+    def _text_may_hold(self, text: str) -> bool:
+        """Whether the text has the end of a secret, or a mark that may stand beside a piece of one."""
+        return any(map(text.__contains__, self._signs))
+
     def _known(self, names: Mapping[str, str], even_changed: bool) -> dict[str, str]:
         return {
             name: self._values[name]
@@ -181,7 +185,8 @@ class Secrets:
         names: set[str] = set()
 
         def replace_secrets(text: str) -> str:
-            return self._mask_text(text, names, None) if self._whole_or_cut.search(text) else text
+            may_hold = len(text) >= MIN_SECRET_CHARS and self._text_may_hold(text)
+            return self._mask_text(text, names, None) if may_hold else text
 
         masked = _map_field(field, value, replace_secrets)
         if names and has_lookalikes:  # Only now is it known which text looks like a mask, so this takes a second pass.

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -17,6 +17,7 @@ import pydantic_core
 from pydantic_core import core_schema
 
 from hames.errors import StepError, UsageError
+from hames.journal.frozen import Frozen, once_if_frozen
 
 Json: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Any]
@@ -32,18 +33,25 @@ _USAGE_PARTS = ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
 
-_PART = core_schema.definition_reference_schema("json")
-_PLAIN_PARTS: dict[Any, core_schema.CoreSchema] = {
-    **dict.fromkeys((str, bool, type(None)), core_schema.any_schema()),
-    int: core_schema.int_schema(gt=-(2**63), lt=2**63 - 1),
-    float: core_schema.float_schema(allow_inf_nan=False),
-    list: core_schema.list_schema(_PART),
-    dict: core_schema.dict_schema(core_schema.str_schema(strict=True), _PART),
-}
-# Copies a value that is already plain JSON. It raises for anything else, whereas the encoder would guess.
-_copy_plain = pydantic_core.SchemaValidator(
-    core_schema.definitions_schema(_PART, [core_schema.tagged_union_schema(_PLAIN_PARTS, type, ref="json")])
-).validate_python
+
+def _copier(*, shares_frozen: bool) -> Callable[[object], Json]:
+    """It copies a value that is already plain JSON. It raises for anything else, whereas the encoder would guess."""
+    part = core_schema.definition_reference_schema("json")
+    fields = core_schema.dict_schema(core_schema.str_schema(strict=True), part)
+    parts: dict[Any, core_schema.CoreSchema] = {
+        **dict.fromkeys((str, bool, type(None)), core_schema.any_schema()),
+        int: core_schema.int_schema(gt=-(2**63), lt=2**63 - 1),
+        float: core_schema.float_schema(allow_inf_nan=False),
+        list: core_schema.list_schema(part),
+        dict: fields,
+        Frozen: core_schema.any_schema() if shares_frozen else fields,
+    }
+    schema = core_schema.definitions_schema(part, [core_schema.tagged_union_schema(parts, type, ref="json")])
+    return pydantic_core.SchemaValidator(schema).validate_python
+
+
+_copy_plain = _copier(shares_frozen=False)
+_copy_all_but_frozen = _copier(shares_frozen=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +113,16 @@ def encode(value: Json) -> bytes:
         return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "surrogatepass")
 
 
+def encode_items(items: Iterable[Json]) -> bytes:
+    """Encode a list. A frozen item is encoded only once."""
+    return b"[%b]" % b",".join(map(encode_item, items))
+
+
+@once_if_frozen
+def encode_item(item: Json) -> bytes:
+    return encode(dict(item) if type(item) is Frozen else item)  # The encoder is much slower with a subclass.
+
+
 def decode(body: bytes) -> Json:
     try:
         return pydantic_core.from_json(body)
@@ -133,15 +151,24 @@ def is_plain_scalar(value: object) -> bool:
     return value is None or type(value) is bool or (type(value) is str and len(value) < _SURELY_SMALL_CHARS)
 
 
-def to_json(value: object, field: str = "value", otherwise: Callable[[object, str], Json] = refuse) -> Json:
-    """Copy `value` as it would read back from a journal. `otherwise` converts each part that has no JSON form."""
+def to_json(
+    value: object,
+    field: str = "value",
+    otherwise: Callable[[object, str], Json] = refuse,
+    *,
+    shares_frozen: bool = False,
+) -> Json:
+    """Copy `value` as it would read back from a journal. `otherwise` converts each part that has no JSON form.
+
+    A copy that is to be recorded in pages can share the value's frozen parts. It has no limit on its size as a whole.
+    """
     if is_plain_scalar(value):
         return value
     try:
-        plain = _copy_plain(value)
+        plain = _copy_all_but_frozen(value) if shares_frozen else _copy_plain(value)
     except pydantic_core.ValidationError:
         plain = decode(encode(_convert(value, field, otherwise, _MAX_STORED_DEPTH)))
-    if (size := len(encode(plain))) > MAX_VALUE_BYTES:
+    if not shares_frozen and (size := len(encode(plain))) > MAX_VALUE_BYTES:
         raise BadValue(f"{field} is {size:,} bytes of JSON; the limit is {MAX_VALUE_BYTES:,}")
     return plain
 

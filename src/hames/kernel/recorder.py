@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from hames.errors import NotFound
-from hames.journal import blobs
+from hames.journal import blobs, pages
 from hames.journal.blobs import Blob
 from hames.journal.events import Event, Kind, UnmaskedEvent, stored_data, unmasked
 from hames.journal.payloads import Payload
@@ -58,6 +58,7 @@ class Recorder:
         self._on_appended = on_appended
         self._events: list[Event] = []
         self._staged: list[Blob] = []  # These blobs are stored with the next event.
+        self._plain_pages: Collection[str] = ()  # The last step's pages. They are staged, and hold no secret.
         self._compressing: asyncio.Task[None] | None = None
         self._waiting: list[asyncio.Future[None]] = []
         self._appending = False
@@ -76,15 +77,19 @@ class Recorder:
         inline: bool = False,
     ) -> Event:
         """Returns the event as the program sees it. `key` changes in the same transaction."""
+        clear: JsonObject | None  # It is the data before masking, unless fields have left it since.
         data = clear = cast(JsonObject, payload)
+        if itemized:
+            data, clear = self._paged(data, itemized)
         body = encode(data)
-        if may_be_masked := self.secrets.may_change(body):
-            data = self.secrets.mask(data)
+        if data is clear and (data := self.secrets.mask(data, body)) is not clear:
             body = encode(data)
-        if not inline and (itemized or len(body) > blobs.INLINE_BYTES):
-            data, spilled = blobs.spill(data, itemized)
-            self._staged += spilled
-            body = encode(data)
+        is_masked = data is not clear
+        if not inline and len(body) > blobs.INLINE_BYTES:
+            data, spilled = blobs.spill(data)
+            if spilled:
+                self._staged += spilled
+                body, clear = encode(data), None
         if self._staged:
             self._add_staged()
         stored = Event(self.next_seq, kind, path, self._host.clock.now(), data)
@@ -94,9 +99,9 @@ class Recorder:
             self.pending.keys.append(key)
         self._events.append(stored)
         self._summary_changed |= kind is Kind.WAIT_OPENED or "progress" in data or path in self.state.waits
-        if not may_be_masked or data is clear:
+        if not is_masked:
             event = stored
-        elif blobs.REFERENCES in data:
+        elif clear is None:
             event = unmasked(stored, self.secrets)
         else:
             event = UnmaskedEvent(stored.seq, kind, path, stored.at, clear, data)
@@ -132,9 +137,9 @@ class Recorder:
         for stored in self._waiting + (self._sent.waiting if self._sent else []):
             stored.cancel()
 
-    def to_json(self, value: object, field: str) -> Json:
+    def to_json(self, value: object, field: str, *, shares_frozen: bool = False) -> Json:
         """A value as it will read back from the journal. Its files are stored with the next event."""
-        return blobs.to_json_with_files(value, field, self._staged)
+        return blobs.to_json_with_files(value, field, self._staged, shares_frozen=shares_frozen)
 
     async def to_json_off_loop(self, value: object, field: str) -> Json:
         """Like `to_json`, but a large file is hashed on a thread, so that it does not hold up other runs."""
@@ -167,6 +172,19 @@ class Recorder:
 
     def staged(self, digest: str) -> Blob | None:
         return next((blob for blob in (*self._staged, *self.pending.blobs) if blob.digest == digest), None)
+
+    def _paged(self, data: JsonObject, itemized: Sequence[str]) -> tuple[JsonObject, JsonObject | None]:
+        """Stage the new pages of the data's lists. If the lists need masking, this masks all the data first."""
+        small, all_pages = pages.split(data, itemized)
+        new = [page for page in all_pages if page.digest not in self._plain_pages]
+        unchecked = [encode(small.get(blobs.REFERENCES)), *(page.data for page in new)]
+        if any(map(self.secrets.may_change, unchecked)) and (masked := self.secrets.mask(data)) is not data:
+            small, all_pages = pages.split(masked, itemized)
+            self._staged += all_pages
+            return small, None
+        self._staged += new
+        self._plain_pages = {page.digest for page in all_pages}
+        return small, small
 
     def _add_staged(self) -> None:
         if self.pending.seal and any(map(needs_thread_to_compress, self._staged)):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from hames.errors import StepError, UsageError
-from hames.journal import blobs, paths
+from hames.journal import blobs, pages, paths
 from hames.journal.events import Event, Kind, error_from_json, error_to_json, stored_data
 from hames.journal.payloads import Note, ScopeDone, ScopeFailed, ScopeStarted, StepEnded, Withdrawn
 from hames.journal.values import Json, JsonObject, to_json
@@ -56,7 +56,7 @@ class Scope:
     async def step(self, name: str, step: Step) -> Json:
         """The step's output, from the journal or by performing it. A failure raises a `StepError` either way."""
         path = self._take(name)
-        request = self._active.recorder.to_json(step.request, f"{path}: request")
+        request = self._active.recorder.to_json(step.request, f"{path}: request", shares_frozen=bool(step.itemized))
         cause = None
         try:
             if not await self._recall(path, step.type, request, step):
@@ -381,7 +381,7 @@ class Scope:
         recorder, secrets = self._active.recorder, self._active.recorder.secrets
         current = {"type": type, "request": request}
         inline = blobs.only(asked.data, "type", "request")
-        if inline == current or inline == blobs.spill(current, itemized)[0]:
+        if inline == current or inline == blobs.spill(pages.split(current, itemized).data)[0]:
             return
         recorded = {"type": asked.data["type"], "request": (await recorder.load(asked, "request")).get("request")}
         if secrets.same(recorded, current, secrets.changed(stored_data(asked), "request")):

@@ -175,7 +175,9 @@ class Attempt:
     def outcome(self, step: Step, **fields: Unpack[Ending]) -> StepEnded:
         data = cast(StepEnded, {"type": step.type, "took": round(self.took_s, 6), **fields})
         if self.detail:
-            data["detail"] = to_json(self.detail, "detail", lambda value, _: repr(value))
+            data["detail"] = to_json(
+                self.detail, "detail", lambda value, _: repr(value), shares_frozen=bool(step.itemized)
+            )
         if self.usage is not NO_USAGE:
             data["usage"] = self.usage.to_json()
         return data

@@ -32,7 +32,7 @@ from hames.models.messages import Message, Reply, ToolDefinition, assistant_mess
 from hames.models.outputs import CUT_OFF, Check, Reading
 from hames.models.provider import Completion, Dialect, Request, step_down
 from hames.models.question import Question, Review
-from hames.models.record import MAX_RAW_CHARS, CallRecord
+from hames.models.record import ITEMIZED, MAX_RAW_CHARS, CallRecord
 from hames.models.router import DEFAULT, GivenModel, ModelRouter
 from hames.models.tokens import SUMMARY_INSTRUCTIONS, estimate, estimate_request, summarize, truncate
 from hames.models.tool_calls import settle_calls
@@ -46,7 +46,7 @@ MIN_ROOM_TOKENS = 32
 # Token estimates are high, so Hames refuses a prompt only if this share of its estimate is already too long.
 CERTAIN_OVERFLOW_SHARE = 0.8
 UNREVIEWED = "it does not fit the schema"
-_ITEMIZED = ("messages", "tools", "sent")
+_TOOL_KEYS = ("name", "description", "input_schema")
 
 log = logging.getLogger("hames.models")
 
@@ -170,7 +170,7 @@ class ModelPipeline:
         review: Review | None = None,
     ) -> Reply:
         """`detail` is added to the step's record, and is not compared on resume."""
-        offered = [{key: tool[key] for key in ("name", "description", "input_schema")} for tool in tools]
+        offered = [tool if tuple(tool) == _TOOL_KEYS else {key: tool[key] for key in _TOOL_KEYS} for tool in tools]
         question = Question(list(messages), offered, output_schema, check, temperature, max_tokens, timeout_s, retries)
         question.detail, question.review = detail or {}, review
         return await self._chat_step(scope, name, model, question)
@@ -202,10 +202,11 @@ class ModelPipeline:
         itemized = len(question.messages) > 2 or bool(question.tools)
 
         async def execute(attempt: Attempt) -> JsonObject:
+            work: Work = "chat"
             if attached_to(question.messages):
                 max_edge = min(endpoint.spec.max_image_edge for endpoint in self.router.chain(model, "chat"))
                 question.messages, question.files = await read_attached(scope.run, question.messages, max_edge)
-            work: Work = "vision" if any(map(is_picture, attached_to(question.messages))) else "chat"
+                work = "vision" if any(map(is_picture, attached_to(question.messages))) else "chat"
             chat = ChatCall(attempt, question, CallRecord(attempt.detail, itemized=itemized))
             attempt.detail |= question.detail
             try:
@@ -223,7 +224,7 @@ class ModelPipeline:
         }
         request: JsonObject = {"model": (model or DEFAULT).partition("#")[0], "messages": question.messages}
         request |= {key: value for key, value in optional.items() if value is not None}
-        step = Step("model", request, execute, itemized=_ITEMIZED if itemized else (), error_class=ModelError)
+        step = Step("model", request, execute, itemized=ITEMIZED if itemized else (), error_class=ModelError)
         step.slot = self.router.slot(scope, model, "chat")
         return Reply.from_json(await scope.step(name, step))
 
@@ -343,11 +344,7 @@ class ChatCall:
             )
             if reading:
                 self._record.note(output_mode=dialect.output_mode, problems=shown)
-            if problems and not question.review:
-                self._record.note(rejected_text=shorten(completion.text, MAX_RAW_CHARS))
-            if reading and not problems:
-                unaided = "lenient" if reading.lenient else "none"
-                self._attempt.detail["defence"] = "feedback" if corrections else unaided
+                self._note_reading(completion, reading, was_corrected=bool(corrections))
             if not problems:
                 try:
                     reading = await self._review(completion, reading)
@@ -362,6 +359,13 @@ class ChatCall:
         if unusable:
             raise ModelError(f"it gave no usable reply: {unusable.problem}", code=unusable.code)
         raise _Vetoed(objection) if objection else _invalid_output_error(shown)
+
+    def _note_reading(self, completion: Completion, reading: Reading, *, was_corrected: bool) -> None:
+        if not reading.problems:
+            unaided = "lenient" if reading.lenient else "none"
+            self._attempt.detail["defence"] = "feedback" if was_corrected else unaided
+        elif not self._question.review:
+            self._record.note(rejected_text=shorten(completion.text, MAX_RAW_CHARS))
 
     async def _review(self, completion: Completion, reading: Reading | None) -> Reading | None:
         """Put the reviewed texts into `completion`. A reply that only calls tools has no text of its own."""
@@ -435,7 +439,12 @@ class ChatCall:
     def _request(self, endpoint: ModelEndpoint, dialect: Dialect, corrections: Sequence[Message]) -> Request:
         request = self._question.request(endpoint.spec, dialect, corrections)
         request.id = f"req_{self._run.host.token()}"
-        request.messages = [_without_foreign_private(endpoint, message) for message in request.messages]
+        request.messages = [
+            _without_private(message)
+            if "private" in message and message["private"]["origin"] != endpoint.origin
+            else message
+            for message in request.messages
+        ]
         self._live.start(show_text=not self._question.is_choice(dialect))
         wanted = self._is_watched() if endpoint.spec.stream is None else endpoint.spec.stream
         request.live = self._live if wanted and dialect.streams and not self._question.review else None
@@ -512,10 +521,8 @@ class ChatCall:
         )
 
 
-def _without_foreign_private(endpoint: ModelEndpoint, message: Message) -> Message:
-    if "private" in message and message["private"]["origin"] != endpoint.origin:
-        return {name: value for name, value in message.items() if name != "private"}
-    return message
+def _without_private(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name != "private"}
 
 
 def _invalid_output_error(problems: list[str]) -> ModelError:

@@ -1,18 +1,20 @@
 """The record of a model call, which is the `detail` of its step. Its fields are a stored format.
 
-`attempts` has one object for each request sent. In a conversation, the long lists in a request body move to `sent`. The
-journal stores each item of `sent` once, however many calls repeat it. `exact_request` rebuilds the body.
+`attempts` has one object for each request sent. In a conversation, the long lists in a request body move to `sent`
+and `tools`. The journal stores their items once, however many calls repeat them. `exact_request` rebuilds the body.
 """
 
 import base64
 
 from hames.errors import ModelError
-from hames.journal.secrets import shorten
-from hames.journal.values import JsonObject, Usage, decode, encode
+from hames.journal.frozen import once_if_frozen
+from hames.journal.secrets import Secrets, shorten
+from hames.journal.values import Json, JsonObject, Usage, decode, encode, encode_item
 from hames.models.endpoint import ModelEndpoint
 from hames.models.provider import Completion, Request
 
 MAX_RAW_CHARS = 1_000_000
+ITEMIZED = ("messages", "tools", "sent")
 _LONG_LISTS = ("messages", "tools", "contents", "input")
 
 
@@ -36,10 +38,10 @@ class CallRecord:
             "took": round(took_s, 6),
             "waited": round(waited_s, 3) or None,
         }
-        attempt = endpoint.secrets.redact({name: value for name, value in fields.items() if value is not None})
+        attempt = {name: value for name, value in fields.items() if value is not None}
         if self._itemized and body:
-            self._move_lists(attempt)
-        self._attempts.append(attempt)
+            self._move_lists(attempt, endpoint.secrets)
+        self._attempts.append(endpoint.secrets.redact(attempt))
 
     def add_skipped(self, endpoint: ModelEndpoint, error: ModelError) -> None:
         self._attempts.append(endpoint.labels())
@@ -61,23 +63,31 @@ class CallRecord:
         if completion.mended:
             self.note(mended=list(completion.mended))
 
-    def _move_lists(self, attempt: JsonObject) -> None:
-        sent = self._detail.setdefault("sent", [])
+    def _move_lists(self, attempt: JsonObject, secrets: Secrets) -> None:
         body = attempt["request"] = dict(attempt["request"])
         spans = attempt["spans"] = {}
         for name in _LONG_LISTS:
-            if isinstance(items := body.get(name), list):
+            if isinstance(body.get(name), list):
+                items = [_redacted(item, secrets) or item for item in body[name]]
+                kept = self._detail.setdefault("tools" if name == "tools" else "sent", [])
                 earlier = (each["spans"][name] for each in self._attempts if name in each.get("spans", ()))
-                spans[name] = next((span for span in earlier if sent[span[0] : span[1]] == items), None)
+                spans[name] = next((span for span in earlier if kept[span[0] : span[1]] == items), None)
                 if spans[name] is None:
-                    spans[name] = [len(sent), len(sent) + len(items)]
-                    sent += items
+                    spans[name] = [len(kept), len(kept) + len(items)]
+                    kept += items
                 body[name] = None
 
 
+@once_if_frozen
+def _redacted(item: Json, secrets: Secrets) -> Json:
+    """Return None if the item holds no secret, so that it does not keep a reference to itself."""
+    return secrets.redact(item) if secrets.may_change(encode_item(item)) else None
+
+
 def exact_request(detail: JsonObject, attempt: JsonObject) -> JsonObject | None:
-    """Return the body that one attempt sent, or None if it sent nothing."""
-    lists = {name: detail["sent"][start:stop] for name, (start, stop) in attempt.get("spans", {}).items()}
+    """Return the body that one attempt sent, or None if it sent nothing. Format 1 has the tools in `sent` too."""
+    spans = attempt.get("spans", {}).items()
+    lists = {name: detail[name if name in detail else "sent"][start:stop] for name, (start, stop) in spans}
     return attempt["request"] | lists if "request" in attempt else None
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeAlias
 
 from hames.errors import ModelError
+from hames.journal.frozen import once_if_frozen
 from hames.journal.values import Json, JsonObject, encode
 from hames.kernel.scope import Scope
 
@@ -45,11 +46,13 @@ def estimate(value: Json) -> int:
     return (len(data) - len(others) + 3) // 4 + (len(others) - wide_bytes) + (wide_bytes + 1) // 2 + breaks
 
 
+@once_if_frozen
 def estimate_message(message: JsonObject) -> int:
     tokens = MESSAGE_TOKENS + estimate(message["content"]) + FILE_TOKENS * len(message.get("files", ()))
     return tokens + estimate(message["tool_calls"]) if "tool_calls" in message else tokens
 
 
+@once_if_frozen
 def estimate_tool(tool: JsonObject) -> int:
     tokens = estimate(tool)
     return (
@@ -68,6 +71,8 @@ def estimate_request(messages: Iterable[JsonObject], tools: Iterable[JsonObject]
 def fitting_chars(text: str, tokens: int) -> int:
     """Return the length of the longest prefix of `text` that fits in `tokens`."""
     low, high = 0, min(len(text), tokens * 4)
+    if high == len(text) and estimate(text) <= tokens:
+        return high
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if estimate(text[:middle]) <= tokens else (low, middle - 1)

@@ -39,6 +39,8 @@ class ContextKeeper:
         self.budget = int(settings.share * windows[0])
         if spec.agent.max_tokens:
             self.budget = min(self.budget, windows[0] - spec.agent.max_tokens)
+        # Most turns have the last one's instructions and tools, so they reuse the windows that have measured those.
+        self._empty = self._bare = Window(self.budget, "")
         self.archive = Recall(conversation, settings, services.retrieval)
         summary_budget = min(self.budget, int(settings.share * windows[1]))
         self._compactor = Compactor(
@@ -49,11 +51,15 @@ class ContextKeeper:
         """Without a toolbox, the model must answer in text. Compaction steps go in `scope`, not in `turn`."""
         offered: list[ToolDefinition] = []
         if toolbox:
-            tokens = Window(self.budget, instructions).share(TOOLS_SHARE)
-            offered = await toolbox.offer(turn, self._intent(), self._in_use(), tokens)
+            if self._empty.instructions != instructions:
+                self._empty = Window(self.budget, instructions)
+            offered = await toolbox.offer(turn, self._intent(), self._in_use, self._empty.share(TOOLS_SHARE))
 
         def window() -> Window:
-            bare = Window(self.budget, instructions, [*offered, *(self._built_in(toolbox) if toolbox else ())])
+            tools = [*offered, *(self._built_in(toolbox) if toolbox else ())]
+            if (self._bare.instructions, self._bare.tools) != (instructions, tools):
+                self._bare = Window(self.budget, instructions, tools)
+            bare = self._bare
             return replace(bare, pinned=self._pinned(bare.share(PINNED_SHARE))) if self._memory.pinned else bare
 
         await self._shorten_message(turn, window())

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 
 from hames.definitions.templates.engine import as_text
 from hames.errors import UNCERTAIN, StepError
+from hames.journal.frozen import Frozen
 from hames.journal.values import JsonObject
 from hames.models.messages import Message, RequestedCall, tool_message, user_message
 from hames.models.tokens import estimate_request
@@ -28,6 +29,7 @@ class Block:
     name: str = ""  # The speaker of an imported message, if it is known.
     at: str = ""  # When the message was sent, if it is known.
     _tokens: int | None = field(default=None, compare=False)
+    _messages: list[Message] | None = field(default=None, compare=False)
 
     @property
     def calls(self) -> dict[str, RequestedCall]:
@@ -40,8 +42,11 @@ class Block:
         return self._tokens
 
     def messages(self) -> list[Message]:
-        results = [tool_message(call, self.results.get(number, INTERRUPTED)) for number, call in self.calls.items()]
-        return [*([user_message(self.recalled)] if self.recalled else []), self.message, *results]
+        if self._messages is None:
+            results = [tool_message(call, self.results.get(number, INTERRUPTED)) for number, call in self.calls.items()]
+            recalled = [user_message(self.recalled)] if self.recalled else []
+            self._messages = [*map(Frozen, (*recalled, self.message, *results))]
+        return self._messages
 
     def questions(self) -> list[tuple[str, str]]:
         """The role and text of each question that this block asked the user, and of each answer that has come."""
@@ -62,8 +67,10 @@ class Block:
         return "\n".join(lines)
 
     def to_json(self) -> JsonObject:
-        named = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
-        return {name: value for name, value in named.items() if value}
+        return {name: value for name in _STORED_FIELDS if (value := getattr(self, name))}
+
+
+_STORED_FIELDS = [each.name for each in fields(Block) if each.compare]
 
 
 @dataclass(slots=True)

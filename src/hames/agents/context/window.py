@@ -14,6 +14,7 @@ from functools import cached_property
 
 from hames.agents.context.memory import Memory
 from hames.errors import StepError
+from hames.journal.frozen import Frozen
 from hames.journal.values import JsonObject
 from hames.models.messages import Message, ToolDefinition, system_message, user_message
 from hames.models.tokens import MESSAGE_TOKENS, estimate, estimate_request, fitting_chars
@@ -117,10 +118,10 @@ class Window:
     def _lead_tokens(self, memory: Memory, first: int, summaries: Sequence[str]) -> int:
         return estimate_request(self._lead(memory, first, summaries))
 
-    @property
+    @cached_property
     def _system(self) -> list[Message]:
         system = [system_message(self.instructions)] if self.instructions else []
-        return [*system, user_message(self.pinned)] if self.pinned else system
+        return [*map(Frozen, [*system, user_message(self.pinned)] if self.pinned else system)]
 
     @cached_property
     def _fixed_tokens(self) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import base64
 import json
 import os
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import aiohttp
 from yarl import URL
@@ -12,8 +12,9 @@ from hames.clock import Clock
 from hames.definitions import proxies
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
+from hames.journal.frozen import Frozen, once_if_frozen
 from hames.journal.secrets import shorten
-from hames.journal.values import File, Json, JsonObject, encode
+from hames.journal.values import File, Json, JsonObject, encode, encode_items
 from hames.models.failures import MALFORMED, failure, refusal
 from hames.models.messages import Message, ToolDefinition
 from hames.models.outputs import json_text
@@ -184,7 +185,11 @@ async def read_body(response: aiohttp.ClientResponse, max_bytes: int, already_re
 def build_body(spec: ModelSpec, request: Request) -> JsonObject:
     quirks = request.dialect.quirks
     messages = adapt_history(request.messages, quirks, has_tools=bool(request.tools))
-    body: JsonObject = {"model": spec.model, "messages": [_message(each, request.files, quirks) for each in messages]}
+    # Most messages have only a role and content, and need no conversion.
+    wire = [each if len(each) == 2 else _message(each, quirks) for each in messages]
+    if request.files:
+        wire = [_with_files(each, message, request.files) for each, message in zip(wire, messages, strict=True)]
+    body: JsonObject = {"model": spec.model, "messages": wire}
     if request.tools:
         body["tools"] = [_tool(tool, quirks) for tool in request.tools]
     if request.output_schema is not None:
@@ -201,23 +206,23 @@ def build_body(spec: ModelSpec, request: Request) -> JsonObject:
     return body
 
 
-def _message(message: Message, files: Mapping[str, File], quirks: Collection[Quirk]) -> JsonObject:
-    if len(message) == 2:  # Most messages have only a role and content, and need no conversion.
-        return message
+@once_if_frozen
+def _message(message: Message, quirks: frozenset[Quirk]) -> JsonObject:
     wire = {"role": message["role"], "content": message["content"]}
     if message["role"] == "tool":
         wire["tool_call_id"] = message["tool_call_id"]
-    if attached := message.get("files"):
-        file_parts = [_file(files[each["file"]]) for each in attached]
-        wire["content"] = [*file_parts, {"type": "text", "text": wire["content"]}]
     private = message.get("private", {})
     if calls := message.get("tool_calls"):
         extras = private.get("calls") or [_NO_SIGNATURE if "signature_on_calls" in quirks else {}] * len(calls)
         wire |= {"reasoning_content": ""} if "reasoning_on_calls" in quirks else {}
         wire["content"] = wire["content"] or None
         wire["tool_calls"] = [_call(call) | extra for call, extra in zip(calls, extras, strict=True)]
-    fields: JsonObject = private.get("fields", {})
-    return wire | fields
+    return Frozen(wire | private.get("fields", {}))
+
+
+def _with_files(wire: JsonObject, message: Message, files: Mapping[str, File]) -> JsonObject:
+    parts = [_file(files[each["file"]]) for each in message.get("files", ())]
+    return wire | {"content": [*parts, {"type": "text", "text": wire["content"]}]} if parts else wire
 
 
 def _call(call: JsonObject) -> JsonObject:
@@ -232,10 +237,11 @@ def _file(file: File) -> JsonObject:
     return {"type": "file", "file": {"filename": file.name, "file_data": url}}
 
 
-def _tool(tool: ToolDefinition, quirks: Collection[Quirk]) -> JsonObject:
+@once_if_frozen
+def _tool(tool: ToolDefinition, quirks: frozenset[Quirk]) -> JsonObject:
     parameters = wire_schema(tool["input_schema"], quirks)
     function = {"name": wire_name(tool["name"]), "description": tool["description"], "parameters": parameters}
-    return {"type": "function", "function": function}
+    return Frozen({"type": "function", "function": function})
 
 
 def _response_format(schema: JsonObject, mode: str) -> JsonObject:
@@ -260,6 +266,7 @@ def _is_closed(node: Json) -> bool:
 
 
 def _encode(body: JsonObject) -> bytes:
-    data = encode(body)
+    # Only the messages that are new since the last request are encoded.
+    data = encode(body | {"messages": 0}).replace(b'"messages":0', b'"messages":' + encode_items(body["messages"]), 1)
     # Lone surrogates start with this byte and are not valid UTF-8, so they are sent as JSON escapes.
     return data.decode("utf-8", "surrogatepass").encode("utf-8", "backslashreplace") if b"\xed" in data else data

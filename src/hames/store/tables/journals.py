@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
 from hames.journal.blobs import Blob
+from hames.journal.compression import SMALLEST_COMPRESSED_BYTES, compress_event, decode_event
 from hames.journal.events import ENDED, PARKED, Event, Kind
 from hames.journal.payloads import ChildEnded
 from hames.journal.state import RunState
@@ -25,8 +26,6 @@ from hames.store.tables.effect_keys import KeyChange, change_key
 from hames.store.tables.inbox import Letter, Mail, post_from_run
 from hames.store.tables.notices import Subscribers, queue_notices
 from hames.store.tables.tags import index_tags
-
-INSERT_EVENT = "INSERT INTO events VALUES ($1, $2, $3, $4, $5, $6)"
 
 
 @dataclass(slots=True)
@@ -100,7 +99,7 @@ class Journals(Table):
             "SELECT seq, kind, path, at, data FROM events WHERE run = $1 AND seq >= $2 ORDER BY seq LIMIT $3",
             *(uid, start_seq, limit),
         )
-        events = [Event(seq, kind, path, at, decode(data)) for seq, kind, path, at, data in rows]
+        events = [Event(seq, kind, path, at, decode_event(data)) for seq, kind, path, at, data in rows]
         if events and events[0].seq == start_seq:
             return events
         archived = await self._archive.events(uid, start_seq, events[0].seq if events else start_seq + limit)
@@ -118,7 +117,7 @@ class Journals(Table):
         )
         if len(rows) < len(unread):  # They are in the archive.
             return await self.read(run.uid, limit=run.next_seq)
-        return [*(Event(seq, kind, path, at, decode(data)) for seq, kind, path, at, data in rows), *events]
+        return [*(Event(seq, kind, path, at, decode_event(data)) for seq, kind, path, at, data in rows), *events]
 
     async def summary(self, run: RunRecord) -> JsonObject:
         """The run's last stored summary, or the summary of its first event. A large output stays a blob reference."""
@@ -136,7 +135,7 @@ class Journals(Table):
             "ORDER BY seq DESC LIMIT 1",
             *(uid, outcome.seq, outcome.path, str(Kind.INTENT)),
         )
-        return next((Event(seq, Kind.INTENT, outcome.path, at, decode(data)) for seq, at, data in rows), None)
+        return next((Event(seq, Kind.INTENT, outcome.path, at, decode_event(data)) for seq, at, data in rows), None)
 
 
 async def _create_all(transaction: Transaction, appends: list[Append]) -> list[RunRecord]:
@@ -269,8 +268,15 @@ def _scheduling_columns(append: Append, result: Appended) -> tuple[str, str | No
     return "queued" if status in PARKED else status, None, due_at, ended_at
 
 
+async def insert_events(transaction: Transaction, rows: Iterable[Row]) -> None:
+    await transaction.execute_many(
+        "INSERT INTO events VALUES ($1, $2, $3, $4, $5, $6)",
+        [row if len(row[5]) < SMALLEST_COMPRESSED_BYTES else (*row[:5], compress_event(row[5])) for row in rows],
+    )
+
+
 async def _insert_contents(transaction: Transaction, appends: Sequence[Append]) -> None:
-    await transaction.execute_many(INSERT_EVENT, [row for append in appends for row in append.rows])
+    await insert_events(transaction, [row for append in appends for row in append.rows])
     for append in appends:
         run = append.run
         if append.blobs:
@@ -314,9 +320,9 @@ async def count_failed_steps(database: Database, uids: list[str], code: str) -> 
     Those that a fork inherited, the failures of children and archived events are not counted.
     """
     sql = "SELECT run, seq, data FROM events WHERE run = ANY($1) AND kind = $2"
-    steps = ((uid, seq, decode(data)) for uid, seq, data in await database.scan(sql, uids, str(Kind.STEP_FAILED)))
+    steps = ((uid, seq, decode_event(data)) for uid, seq, data in await database.scan(sql, uids, str(Kind.STEP_FAILED)))
     failed = [(uid, seq) for uid, seq, step in steps if step["error"]["code"] == code and step.get("type") != "child"]
     sql = "SELECT run, data FROM events WHERE run = ANY($1) AND seq = 0"
     starts = await database.scan(sql, list({uid for uid, _ in failed})) if failed else []
-    inherited = {uid: decode(data).get("fork", {}).get("inherited", 0) for uid, data in starts}
+    inherited = {uid: decode_event(data).get("fork", {}).get("inherited", 0) for uid, data in starts}
     return Counter(uid for uid, seq in failed if seq >= inherited.get(uid, 0))

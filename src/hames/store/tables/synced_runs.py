@@ -13,7 +13,7 @@ from hames.store.commits import GroupCommit
 from hames.store.drivers.database import Transaction
 from hames.store.records import SCHEDULED_ID_PREFIX, RunRecord
 from hames.store.tables.blobs import insert_blobs
-from hames.store.tables.journals import INSERT_EVENT
+from hames.store.tables.journals import insert_events
 from hames.store.tables.runs import RunTable
 from hames.store.tables.tags import index_tags
 
@@ -72,8 +72,8 @@ async def _find_or_create(transaction: Transaction, run: RunRecord) -> tuple[str
 
 
 async def _extend(transaction: Transaction, run: RunRecord, events: Sequence[Event], known_events: int) -> None:
-    await transaction.execute_many(
-        INSERT_EVENT,
+    await insert_events(
+        transaction,
         [(run.uid, each.seq, each.kind, each.path, each.at, encode(each.data)) for each in events[known_events:]],
     )
     # The new epoch tells the archive that the run has changed.
