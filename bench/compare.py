@@ -9,16 +9,33 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 HERE = Path(__file__).resolve().parent
 PEERS_PYTHON = HERE / ".venv/bin/python"
 NO_TELEMETRY = {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false", "DO_NOT_TRACK": "1"}
+
+
+class Work(NamedTuple):
+    title: str
+    shown: Callable[[float], str] = "{:,.0f}".format
+    is_rate: bool = True
+
+
+def as_ms(rate):
+    return f"{1000 / rate:.1f}"
+
+
 WORK = {
-    "chain": "One run of 200 steps (steps/s)",
-    "fan": "1,000 concurrent runs of 3 steps (runs/s)",
-    "triage": "Model, 200 ms tool, decision; 512 in flight (runs/s)",
+    "chain": Work("One run of 200 steps (steps/s)"),
+    "fan": Work("1,000 concurrent runs of 3 steps (runs/s)"),
+    "triage": Work("Model, 200 ms tool, decision; 512 in flight (runs/s)"),
+    "crowd": Work("CPU of a turn: 100 agents of 10 tool calls (ms)", as_ms),
+    "long": Work("CPU of a turn: one agent of 200 calls (ms)", as_ms),
+    "disk": Work("Disk for those 1,301 turns (MB)", lambda size: f"{size / 1e6:.1f}", is_rate=False),
 }
 CONTENDERS = [("langgraph", "read"), ("dbos", "read"), ("hames", "read"), ("hames", "once")]
 
@@ -62,6 +79,7 @@ def measure(contender, effect, work, mocks_url, postgres):
     # Beside the checkout, since /tmp may be in memory, where fsync is free.
     with tempfile.TemporaryDirectory(dir=HERE, prefix=".run-") as folder, database as url:
         env = os.environ | NO_TELEMETRY | {"BENCH_EFFECT": effect, "BENCH_MOCKS": mocks_url, "BENCH_POSTGRES": url}
+        env["BENCH_KEY"] = f"sk-{uuid.uuid4().hex}"
         command = [python, HERE / f"contenders/with_{contender}.py", work]
         printed = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
     return float(printed.split()[-1])
@@ -69,11 +87,18 @@ def measure(contender, effect, work, mocks_url, postgres):
 
 def compare(work, repeats, mocks_url, postgres):
     """Contenders take turns, so that a slow minute hits them all."""
-    rounds = [[measure(*each, work, mocks_url, postgres) for each in CONTENDERS] for _ in range(repeats)]
-    langgraph, dbos, read, once = map(statistics.median, zip(*rounds, strict=True))
-    best = max(langgraph, dbos)
-    cells = [f"{langgraph:,.0f}", f"{dbos:,.0f}", *(f"{rate:,.0f} ({rate / best:.1f}x)" for rate in (read, once))]
-    print(f"| {WORK[work]} | {' | '.join(cells)} |", flush=True)
+    title, shown, is_rate = WORK[work]
+    rounds = [
+        [measure(*each, work, mocks_url, postgres) for each in CONTENDERS] for _ in range(repeats if is_rate else 1)
+    ]
+    figures = list(map(statistics.median, zip(*rounds, strict=True)))
+    peers, ours = figures[:2], figures[2:]
+    ratios = [figure / max(peers) if is_rate else min(peers) / figure for figure in ours]
+    cells = [
+        *map(shown, peers),
+        *(f"{shown(figure)} ({ratio:.1f}x)" for figure, ratio in zip(ours, ratios, strict=True)),
+    ]
+    print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 
 def main():

@@ -3,17 +3,14 @@
 import asyncio
 import json
 import re
+import secrets
+import time
 
 import uvloop
 
 TOOL_DELAY_S = 0.2
-MODEL_REPLY = {
-    "id": "reply",
-    "object": "chat.completion",
-    "model": "mock",
-    "choices": [{"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": '{"order": "A17"}'}}],
-    "usage": {"prompt_tokens": 20, "completion_tokens": 6, "total_tokens": 26},
-}
+PAGES_ASKED = re.compile(rb"Read (\d+) pages")
+TOOL_RESULT = b'"tool_call_id"'
 
 
 def response(value):
@@ -21,7 +18,26 @@ def response(value):
     return b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
 
 
-MODEL, TOOL = response(MODEL_REPLY), response({"order": "A17", "late": True})
+def completion(message, finish_reason="stop", prompt_tokens=20):
+    choice = {"index": 0, "finish_reason": finish_reason, "message": {"role": "assistant", **message}}
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 6, "total_tokens": prompt_tokens + 6}
+    named = {"id": f"chatcmpl-{secrets.token_urlsafe(21)}", "object": "chat.completion", "created": int(time.time())}
+    return response(named | {"model": "mock", "choices": [choice], "usage": usage})
+
+
+ORDER, TOOL = completion({"content": '{"order": "A17"}'}), response({"order": "A17", "late": True})
+
+
+def model_reply(request):
+    """An agent's model calls its tool as often as the task says, and then answers."""
+    if not (asked := PAGES_ASKED.search(request)):
+        return ORDER
+    read, tokens = request.count(TOOL_RESULT), len(request) // 4
+    if read == int(asked[1]):
+        return completion({"content": f"I have read {read} pages."}, prompt_tokens=tokens)
+    function = {"name": "read_page", "arguments": json.dumps({"number": read + 1})}
+    call = {"id": f"call_{secrets.token_urlsafe(18)}", "type": "function", "function": function}
+    return completion({"content": None, "tool_calls": [call]}, "tool_calls", tokens)
 
 
 class Mocks(asyncio.Protocol):
@@ -35,7 +51,7 @@ class Mocks(asyncio.Protocol):
         if complete and len(body) >= (int(length[1]) if length else 0):
             self.received = b""
             if head.startswith(b"POST /v1/chat/completions"):
-                self.transport.write(MODEL)
+                self.transport.write(model_reply(body))
             else:
                 asyncio.get_running_loop().call_later(TOOL_DELAY_S, self.answer_tool)
 

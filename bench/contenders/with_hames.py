@@ -2,7 +2,7 @@ import contextlib
 from pathlib import Path
 from types import SimpleNamespace
 
-from harness import EFFECT, POSTGRES, add_one, main
+from harness import EFFECT, INSTRUCTIONS, LONG_CALLS, POSTGRES, add_one, main, read_page
 
 import hames
 
@@ -15,6 +15,11 @@ async def count(ctx: hames.Context, steps: int) -> int:
     return number
 
 
+reader = hames.Agent(
+    "reader", instructions=INSTRUCTIONS, tools=[hames.tool(read_page, effect=EFFECT)], max_steps=LONG_CALLS + 1
+)
+
+
 @contextlib.asynccontextmanager
 async def contender():
     store = POSTGRES or f"sqlite:///{Path.cwd() / 'hames.db'}"
@@ -22,6 +27,7 @@ async def contender():
         yield SimpleNamespace(
             count=lambda steps: runtime.run(count, {"steps": steps}),
             triage=lambda text: runtime.run("triage", {"text": text}),
+            ask=lambda task: runtime.run(reader, message=task),
         )
 
 

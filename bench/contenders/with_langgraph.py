@@ -3,7 +3,9 @@ import uuid
 from types import SimpleNamespace
 from typing import TypedDict
 
-from harness import POSTGRES, Client, add_one, main
+from harness import INSTRUCTIONS, KEY, MOCKS, POSTGRES, Client, add_one, main, read_page
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import END, START, StateGraph
@@ -71,12 +73,18 @@ async def contender():
         config = {"configurable": {"thread_id": uuid.uuid4().hex}, "recursion_limit": 1000}
         return (await graph.ainvoke(state, config, durability="sync"))[field]
 
+    async def ask(task):
+        return (await invoke(reader, {"messages": [{"role": "user", "content": task}]}, "messages"))[-1].content
+
     async with checkpointer() as saver, Client() as client:
         await saver.setup()
         counting, triage = counting_graph().compile(saver), triage_graph(client).compile(saver)
+        model = ChatOpenAI(model="mock", base_url=f"{MOCKS}/v1", api_key=KEY)
+        reader = create_agent(model, [read_page], system_prompt=INSTRUCTIONS, checkpointer=saver)
         yield SimpleNamespace(
             count=lambda steps: invoke(counting, {"number": 0, "steps": steps}, "number"),
             triage=lambda text: invoke(triage, {"text": text}, "route"),
+            ask=ask,
         )
 
 
