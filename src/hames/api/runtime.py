@@ -34,6 +34,8 @@ from hames.tools.python import PythonTool
 from hames.typed_call import TypedCall
 
 if TYPE_CHECKING:
+    from hames.evals.results import EvalReport
+    from hames.evals.scoring import Scorer
     from hames.server.mount import Mounted
 
 T = TypeVar("T")
@@ -227,6 +229,36 @@ class Runtime(Session):
     def thread(self, id: str, *, user: str | None = None) -> Thread:
         """A conversation. If it is new, `append` makes it `user`'s."""
         return self._trusted(user).thread(id)
+
+    async def evaluate(
+        self,
+        name: str,
+        dataset: str | Path | Sequence[Mapping[str, object]],
+        *,
+        versions: Sequence[str] = (),
+        models: Sequence[str] = (),
+        expect: Sequence[str] = (),
+        scorers: "Sequence[str | Scorer]" = (),
+        judge: str | None = None,
+        judge_model: str | None = None,
+        repeats: int = 1,
+        concurrency: int = 4,
+        effects: bool = False,
+        resume: bool = False,
+        junit: str | Path | None = None,
+    ) -> "EvalReport":
+        """Score a workflow or an agent on a file of cases, or a list of them, as `hames eval` does.
+
+        It resumes an interrupted eval only if told to, since it cannot see whether included objects have changed.
+        """
+        from hames.runs.evaluation import EvalPlan, evaluate  # Few programs run evals.
+
+        file, items = (str(dataset), None) if isinstance(dataset, str | Path) else ("a list", list(dataset))
+        versions, models, expect = ([each] if isinstance(each, str) else each for each in (versions, models, expect))
+        scorers = [scorers] if isinstance(scorers, str) or callable(scorers) else scorers
+        plan = EvalPlan(name, file, versions, models, repeats, effects, expect, scorers, judge, judge_model)
+        engine, report = self._current_engine(), Path(junit) if junit else None
+        return await evaluate(engine, plan, LOCAL, items=items, concurrency=concurrency, fresh=not resume, junit=report)
 
     def _trusted(self, user: str | None, roles: Sequence[str] | None = None) -> Session:
         """`roles` limit the runs that the session starts. Code that holds a handle needs no role to steer its run."""
