@@ -23,7 +23,18 @@ from hames.journal.values import JsonObject, decode
 from hames.kernel.halts import Lost
 from hames.kernel.intents import finish_effect, intend, release_key, shared_key_of, withdraw
 from hames.kernel.run import SHORT_WAIT_S
-from hames.kernel.steps import AskApproval, Attempt, Place, Step, accept, admitted, back_off, execute, working
+from hames.kernel.steps import (
+    AskApproval,
+    Attempt,
+    Place,
+    Step,
+    Unfinished,
+    accept,
+    admitted,
+    back_off,
+    execute,
+    working,
+)
 from hames.retries import is_retryable, retry
 from hames.store.tables.effect_keys import KeyHolder
 
@@ -184,6 +195,10 @@ class EffectInProgress:
                 self._nothing_happened(error)
         except Exception as error:
             self._error = error
+        except Unfinished:
+            if not was_in_doubt:
+                withdraw(self._recorder, self._path, Withdrawn(reason="its target needs an answer first"))
+            raise
         except asyncio.CancelledError:
             if self._path in self._run.unstopped and not isinstance(self._run.halted, Lost):
                 self._drop_deadline()

@@ -1,6 +1,7 @@
 """A scope is a place in a program. It names steps, and each step looks its path up in the journal."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -141,14 +142,24 @@ class Scope:
         answer: JsonObject = await self._wait(name, "question", {"question": question}, {"message": question}, None)
         return answer
 
-    async def wait_until(self, name: str, is_ready: Callable[[], Awaitable[bool]], message: str) -> None:
+    async def wait_until(
+        self,
+        name: str,
+        is_ready: Callable[[], Awaitable[bool]],
+        message: str | Callable[[], str],
+        *,
+        longest_pause_s: float = math.inf,
+    ) -> None:
         """Park until `is_ready` returns True, polling less and less often. This is not a step: a resume polls again."""
         path, run = paths.join(self.path, name), self._active
         try:
             while not await is_ready():
                 self._branch.expose()
-                wait = run.waits.open(path, "timer", {"message": message})
-                pause_s = pause_in_outage_s(run.clock.now() - wait.at)
+                shown = {"message": message if isinstance(message, str) else message()}
+                if path in run.state.waits and run.state.waits[path].data["shown"] != shown:
+                    run.waits.close(path)
+                wait = run.waits.open(path, "timer", shown)
+                pause_s = pause_in_outage_s(run.clock.now() - wait.at, longest_pause_s)
                 await run.waits.rest(self._branch, path, run.clock.now() + pause_s)
         finally:
             self._branch.exposed = False

@@ -38,6 +38,14 @@ AskApproval: TypeAlias = Callable[..., Awaitable[JsonObject]]
 current_attempt: contextvars.ContextVar["Attempt | None"] = contextvars.ContextVar("attempt", default=None)
 
 
+class Unfinished(BaseException):
+    """A step's slot or `execute` raises this if other steps must come first, such as a question from its target.
+
+    The step gets no outcome, and the attempt counts as one that changed nothing. The caller of `Scope.step` catches
+    this, and takes the step again later. It is no `Exception`, so that nothing on the way takes it for a failure.
+    """
+
+
 @dataclass(slots=True)
 class Step:
     """`execute` returns the output, or raises a `StepError` if it is sure that it changed nothing.
