@@ -9,6 +9,7 @@ from hames.definitions.base import label_of
 from hames.journal.values import require_label
 from hames.runs.connection import Connection, Pool, require_usable
 from hames.runs.interface import Started
+from hames.runs.minted import DEFAULT_LIFE_S
 from hames.runs.remote import RemoteRuns
 from hames.runtime.python_workflow import PythonWorkflow
 from hames.tools.python import PythonTool
@@ -44,6 +45,12 @@ class Client(Session):
         acting = copy.copy(self)
         acting._acting = require_label(user, "a user's name"), checked_roles(roles)
         return acting
+
+    async def mint_key(self, user: str, roles: Sequence[str], *, expires_in: float = DEFAULT_LIFE_S) -> str:
+        """A key with which one end user's page may call the server, for so many seconds. It needs `users:act`."""
+        asked = {"user": user, "roles": list(checked_roles(roles)), "expires_in": expires_in}
+        http = Connection(self._pool, self._url, self._key, *self._acting)
+        return str((await http.json("POST", ["keys"], asked))["key"])
 
     def _runs(self) -> RemoteRuns:
         return RemoteRuns(Connection(self._pool, self._url, self._key, *self._acting))

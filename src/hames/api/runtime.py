@@ -19,6 +19,7 @@ from hames.definitions.flow import StartTime
 from hames.errors import UsageError
 from hames.extras import needs_extra
 from hames.journal.values import Json, require_label
+from hames.runs import minted
 from hames.runs.caller import LOCAL, Caller, end_user, local_caller
 from hames.runs.following import follow_until
 from hames.runs.interface import Resolution
@@ -118,6 +119,13 @@ class Runtime(Session):
             checked_roles(roles),
         )
         return _Embedded(self, lambda engine: end_user(engine.settings, user, given, tenant))
+
+    async def mint_key(
+        self, user: str, roles: Sequence[str], tenant: str = "default", *, expires_in: float = minted.DEFAULT_LIFE_S
+    ) -> str:
+        """A key with which one end user's page may call `asgi()` or a server of this store, for so many seconds."""
+        user, by = require_label(user, "a user's name"), Caller(tenant=require_label(tenant, "a tenant"))
+        return str((await minted.mint_key(self._current_engine(), by, user, checked_roles(roles), expires_in))["key"])
 
     def asgi(self) -> AsgiApp:
         """The HTTP API and the console, to mount under any prefix. The runtime then advances every run in the store."""
