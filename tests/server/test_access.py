@@ -9,6 +9,10 @@ from hames.server.app import create_app
 
 SECRET = "alices-secret"
 OPEN_PATHS = {"/v1/webhooks/find_order", "/healthz", "/openapi.json", "/metrics", "/"}
+FOR_PAGES = """
+    ag-ui ai-sdk ai-sdk/messages ai-sdk/stream chat/completions definitions files me models waits webhooks
+    runs runs/cancel runs/files runs/retry runs/signals runs/waits threads threads/files threads/messages threads/search
+"""
 
 
 async def dump(server, where=None):
@@ -34,36 +38,91 @@ async def requests(server):
     run = await alice.start("helper", message=f"refund {SECRET}", thread="talk", id="hers")
     assert run["status"] == "waiting", run["error"]
     names = {"id": run["id"], "wait_id": run["waits"][0]["id"], "file": file["file"], "model": "helper"}
-    names |= {"eval_id": "0" * 32, "thread": "talk", "path": "notes"}
+    names |= {"eval_id": "0" * 32, "thread": "talk", "path": "notes", "agent": "helper"}
     assert (await alice.request("PUT", "/v1/threads/talk/files/notes", content=SECRET)).status_code == 200
     arguments = {"name": "helper", "arguments": {"message": "What did I say?", "thread": "talk"}}
+    asked, approval = "What did I say?", {"id": f"hers:{names['wait_id']}", "approved": True}
+    approving = {"type": "tool-refund", "state": "approval-responded", "approval": approval}
+    resuming = {"interruptId": approval["id"], "status": "resolved", "payload": approval}
+    ag_ui = {"threadId": "talk", "runId": "r", "messages": []}
+    message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": asked}]}
+    a2a = [
+        ("SendMessage", {"message": message | {"contextId": "talk"}}),
+        ("SendStreamingMessage", {"message": message | {"taskId": "hers", "parts": [{"data": {"approved": True}}]}}),
+        *((method, {"id": "hers"}) for method in ("GetTask", "SubscribeToTask", "CancelTask")),
+        ("ListTasks", {"contextId": "talk"}),
+    ]
     bodies = {
-        "start_run": {"name": "helper", "message": "What did I say?", "thread": "talk"},
-        "answer_wait": {"approved": True},
-        "call_tool": {"order": file},
-        "complete_chat": {"model": "helper", "messages": [{"role": "user", "content": "What did I say?"}]},
-        "speak_mcp": {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": arguments},
+        "start_run": [{"name": "helper", "message": asked, "thread": "talk"}],
+        "answer_wait": [{"approved": True}],
+        "call_tool": [{"order": file}],
+        "complete_chat": [{"model": "helper", "messages": [{"role": "user", "content": asked}]}],
+        "speak_mcp": [{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": arguments}],
+        "speak_a2a": [{"jsonrpc": "2.0", "id": 1, "method": method, "params": params} for method, params in a2a],
+        "speak_ag_ui": [
+            ag_ui,
+            ag_ui | {"messages": [{"id": "m", "role": "user", "content": asked}]},
+            ag_ui | {"resume": [resuming]},
+        ],
+        "speak_ai_sdk": [
+            {"id": "talk", "messages": [{"role": role, "parts": [part]}]}
+            for role, part in [
+                ("user", {"type": "text", "text": asked}),
+                ("user", {"type": "file", "url": file["file"]}),
+                ("assistant", approving),
+            ]
+        ],
+        "mint_key": [{"user": "someone", "roles": ["member"]}],
     }
+
+    def aimed(path):
+        path = path.replace("/a2a/{name}", "/a2a/helper")
+        return re.sub(r"{(\w+)}", lambda match: names.get(match[1], "find_order"), path)
+
     found = [
-        (method, re.sub(r"{(\w+)}", lambda match: names.get(match[1], "find_order"), route.path_format), route.name)
+        (method, aimed(route.path_format), route.name)
         for route in iter_route_contexts(create_app(server.node).routes)
         for method in (route.methods or {"GET"}) - {"HEAD"}
     ]
     assert len(found) > 20
-    headers = {"Hames-Thread": "talk", "Accept": "application/json, text/event-stream"}
+    headers = {"Hames-Thread": "talk", "Accept": "application/json, text/event-stream", "A2A-Version": "1.0"}
     return [
-        {"method": method, "url": path, "headers": headers, "json": None if method == "GET" else bodies.get(name, {})}
+        {"method": method, "url": path, "headers": headers, "json": None if method == "GET" else body}
         for method, path, name in found
+        for body in bodies.get(name, [{}])
     ]
 
 
-@pytest.mark.parametrize("who", ["no key", "a wrong key", "a revoked key", "no role", "a role that is gone"])
+async def minted(server, user, role, tenant="default", **more):
+    """A minted key, and the id of the key that minted it."""
+    app = await server.client("app", "admin", tenant=tenant)
+    return (await app.ok("POST", "/v1/keys", {"user": user, "roles": [role], **more}))["key"], app.key.split("_")[1]
+
+
+@pytest.mark.parametrize(
+    "who",
+    [
+        "no key",
+        "a wrong key",
+        "a revoked key",
+        "no role",
+        "a role that is gone",
+        "an expired minted key",
+        "a revoked key's minted key",
+    ],
+)
 async def test_every_route_refuses_a_caller_with_no_rights_and_nothing_changes(server, requests, who):
     keys = server.engine.store.keys
     roles = {"a revoked key": ["admin"], "a role that is gone": ["gone"]}.get(who, [])
     key = await keys.create("default", "alice", roles)
     if who == "a revoked key":
         await keys.revoke((await keys.find(key)).id)
+    if who == "an expired minted key":
+        key, _ = await minted(server, "alice", "admin", expires_in=1)
+        server.project.clock.advance(2)
+    if who == "a revoked key's minted key":
+        key, minter = await minted(server, "alice", "admin")
+        await keys.revoke(minter)
     client = await server.client_with({"no key": None, "a wrong key": key[:-1]}.get(who, key))
     before = await dump(server)
     for request in requests:
@@ -93,6 +152,19 @@ async def test_every_route_hides_what_is_someone_elses_and_leaves_it_alone(serve
             assert '"hers"' not in response.text and response.status_code < 500, request
     assert await dump(server, hers) == before
     assert SECRET not in str([request.messages for request in server.project.models["default"].requests[2:]])
+
+
+async def test_a_minted_key_reaches_only_a_pages_routes_and_only_its_users_own(server, requests):
+    before = await dump(server, hers := "username = 'alice' AND tenant = 'default'")
+    for user, tenant in (("bob", "default"), ("alice", "other")):
+        page, reached = await server.client_with((await minted(server, user, "admin", tenant))[0]), set()
+        for request in requests:
+            response = await page.request(**request)
+            assert SECRET not in response.text and '"hers"' not in response.text and response.status_code < 500, request
+            if "a minted key reaches only" not in response.text and request["url"].startswith(("/v1", "/mcp", "/a2a")):
+                reached.add(re.sub(r"/(hers|talk|helper|notes|find_order|[0-9a-f]{12,})\b", "", request["url"]))
+        assert reached == {f"/v1/{path}" for path in FOR_PAGES.split()}
+    assert await dump(server, hers) == before
 
 
 async def test_reading_managing_and_approving_are_separate_rights(server):
