@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# The real clients and checkers that tests run.
+NODE_PACKAGES := @ag-ui/client@1.0.5 ai@6.0.347 axe-core@4.10.3 \
+	@modelcontextprotocol/conformance@0.1.16 @modelcontextprotocol/server-everything@2026.8.31
 
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,7 +24,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not heavy"
 
-test-heavy: install .venv/schemathesis .venv/node
+test-heavy: install .venv/harness .venv/schemathesis .venv/node
 	$(BIN)/pytest -q -n 2 --dist worksteal --timeout 400 -m heavy
 
 # In an environment of its own, since it needs an older jsonschema-rs than Hames does.
@@ -29,8 +32,12 @@ test-heavy: install .venv/schemathesis .venv/node
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $@/bin/python schemathesis==4.32.5
 
+# Without its dependencies, since it pins a Pydantic AI that is older than the conformance suite.
+.venv/harness: | install
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --no-deps --target $@ pydantic-ai-harness==0.81.0
+
 .venv/node: | install
-	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $@ @modelcontextprotocol/server-everything@2026.8.31 axe-core@4.10.3
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $@ $(NODE_PACKAGES)
 
 # The tests, with the oldest version that pyproject.toml allows of each dependency.
 test-floors: install
