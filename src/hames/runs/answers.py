@@ -30,6 +30,12 @@ def require_text(text: object) -> None:
         raise UsageError("an answer must be text, and not empty")
 
 
+def describe(mail: JsonObject) -> str:
+    """An answer in a few words, such as "approved by ana"."""
+    approved = None if "name" in mail else mail.get("data", {}).get("approved")
+    return f"{'answered' if approved is None else 'approved' if approved else 'rejected'} by {mail['by']}"
+
+
 async def open_questions(engine: Engine, runs: Sequence[RunRecord]) -> list[tuple[RunRecord, JsonObject]]:
     return [(run, wait) for run in runs for wait in await views.open_waits(engine, run) if wait["kind"] == "question"]
 

@@ -15,7 +15,7 @@ from hames.evals.fork import UNEDITED, ForkRequest
 from hames.evals.results import newest_outside_evals
 from hames.journal.events import BLOCKING_WAITS, ENDED, JournalEvent, Kind
 from hames.journal.payloads import Answer, CancelRequest, MailPayload, RetryRequest, Sent, Signal
-from hames.journal.values import Json, JsonObject, checked_json, checked_tags, require_label
+from hames.journal.values import Json, JsonObject, checked_json, checked_tags, is_label, require_label
 from hames.kernel.halts import Finish
 from hames.runs import answers, starting, views
 from hames.runs.caller import LOCAL, Caller
@@ -32,9 +32,10 @@ from hames.runs.interface import (
     awaits_a_stuck_child,
     pick_wait,
 )
-from hames.runs.recordings import check_fork
+from hames.runs.recordings import check_fork, snapshot_of
 from hames.runs.retrieval import RetrievalService
 from hames.runs.threads import ThreadService
+from hames.runs.waits import WaitService
 from hames.runs.workspaces import WorkspaceService
 from hames.runtime.catalog import PLAN, Runnable
 from hames.runtime.engine import Engine
@@ -73,6 +74,10 @@ class RunService:
     @property
     def workspaces(self) -> WorkspaceService:
         return WorkspaceService(self.engine, self.caller, self.find)
+
+    @property
+    def waits(self) -> WaitService:
+        return WaitService(self.engine, self.caller, self.find, self.records)
 
     @property
     def retrieval(self) -> RetrievalService:
@@ -310,20 +315,22 @@ class RunService:
 
     async def signal(self, id: str, name: str, data: Json = None) -> None:
         run = await self._steerable(id)
-        data = await self._handed_in(data, "the signal's data")
         waits = await views.open_waits(self.engine, run)
         wait = next((each for each in waits if each["kind"] == "signal" and each["signal"] == name), {})
-        if found := violations(wait.get("schema", True), data):
-            raise UsageError(f"signal {name!r} does not fit its schema: {explain(found)}", code="bad_signal")
-        await self._post(
-            run, Kind.SIGNAL, Signal(name=require_label(name, "a signal's name"), data=data, **self._sent())
-        )
+        await self._post(run, Kind.SIGNAL, await self._signal(name, data, wait))
+
+    async def signal_wait(self, id: str, wait: str, data: Json = None) -> None:
+        """Give a signal to one wait, which takes only one. It is never queued for another wait of the same name."""
+        run = await self._steerable(id)
+        found = await self._open_wait(run, ("signal",), wait)
+        signal = await self._signal(found["signal"], data, found)
+        await self._post_once(run, Kind.SIGNAL, signal | {"wait": found["id"]}, found["id"])
 
     async def approve(
         self, id: str, wait: str | None, approved: bool, comment: str | None = None, args: Json = None
     ) -> None:
         run = await self.find(id)
-        found = pick_wait(id, await views.open_waits(self.engine, run), ("approval",), wait)
+        found = await self._open_wait(run, ("approval",), wait)
         self.caller.require_approver(found)
         data = {"approved": approved, "comment": comment}
         if args is not None:
@@ -334,14 +341,14 @@ class RunService:
     async def answer(self, id: str, wait: str | None, text: str) -> None:
         run = await self._steerable(id)
         answers.require_text(text)
-        found = pick_wait(id, await views.open_waits(self.engine, run), ("question",), wait)
+        found = await self._open_wait(run, ("question",), wait)
         await self._answer(run, found, {"text": checked_json(text, "the answer")})
 
     async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json = None) -> list[str]:
         run = await self.find(id)
         self.caller.require("runs:resolve")
         output = await self._handed_in(output, "output")
-        found = pick_wait(id, await views.open_waits(self.engine, run), BLOCKING_WAITS, wait)
+        found = await self._open_wait(run, BLOCKING_WAITS, wait)
         if resolution == "done":
             await self._require_fitting(run, found, output)
         await self._answer(run, found, {"resolution": resolution, "output": output})
@@ -350,13 +357,22 @@ class RunService:
         ended = "was cancelled" if run.status == "cancelled" else "has failed"
         return [f"recorded that it did not happen. Run {id} {ended}, so nothing is sent unless the run is retried"]
 
-    async def cancel(self, id: str, *, force: bool = False) -> None:
-        await self._post(await self._steerable(id), Kind.CANCEL, CancelRequest(force=force, **self._sent()))
+    async def cancel(self, id: str, *, force: bool = False, key: str | None = None) -> None:
+        """A request that is repeated with the same `key` does nothing more. The same goes for `retry`."""
+        await self._steer(await self._steerable(id), Kind.CANCEL, CancelRequest(force=force, **self._sent()), key)
 
-    async def retry(self, id: str) -> None:
+    async def retry(self, id: str, *, key: str | None = None) -> None:
         """The run goes on with no more permissions than the caller has."""
         request = RetryRequest(permissions=list(self.caller.permissions), **self._sent())
-        await self._post(await self._steerable(id), Kind.RETRY, request)
+        await self._steer(await self._steerable(id), Kind.RETRY, request, key)
+
+    async def changed_files(self, id: str) -> list[str]:
+        """The definition files that are not as they were when the run started. A retry still uses the old ones."""
+        run, today = await self._steerable(id), await self.engine.catalog()
+        if run.snapshot == today.snapshot.digest:
+            return []
+        then, now = (await snapshot_of(self.engine, run))["sources"], today.project.sources
+        return sorted(path for path in then if then[path] != now.get(path))
 
     # What they share
 
@@ -445,9 +461,37 @@ class RunService:
             return await self.find(run.id)
         return None
 
+    async def _open_wait(self, run: RunRecord, kinds: tuple[str, ...], wait: str | None) -> JsonObject:
+        try:
+            return pick_wait(run.id, await views.open_waits(self.engine, run), kinds, wait)
+        except Conflict as error:
+            if is_label(wait) and (earlier := await self._store.inbox.find(run.uid, str(wait))):
+                raise Conflict(f"{error.message}. It was already {answers.describe(earlier)}") from None
+            raise
+
+    async def _signal(self, name: str, data: Json, wait: JsonObject) -> Signal:
+        data = await self._handed_in(data, "the signal's data")
+        if found := violations(wait.get("schema", True), data):
+            message = f"signal {name!r} does not fit its schema: {explain(found)}"
+            raise UsageError(message, code="bad_signal", details=violation_details(found))
+        return Signal(name=require_label(name, "a signal's name"), data=data, **self._sent())
+
     async def _answer(self, run: RunRecord, wait: JsonObject, data: JsonObject) -> None:
-        if not await self._post(run, Kind.ANSWER, Answer(wait=wait["id"], data=data, **self._sent()), id=wait["id"]):
-            raise Conflict(f"wait {wait['id']} of run {run.id} has already been answered")
+        await self._post_once(run, Kind.ANSWER, Answer(wait=wait["id"], data=data, **self._sent()), wait["id"])
+
+    async def _post_once(self, run: RunRecord, kind: Kind, payload: MailPayload, wait_id: str) -> None:
+        if not await self._post(run, kind, payload, id=wait_id):
+            earlier = await self._store.inbox.find(run.uid, wait_id)
+            how = f": it was {answers.describe(earlier)}" if earlier else ""
+            raise Conflict(f"wait {wait_id} of run {run.id} has already been answered{how}")
+
+    async def _steer(self, run: RunRecord, kind: Kind, payload: MailPayload, key: str | None) -> None:
+        mail_id = key and f"{kind}:{key}"
+        if not await self._post(run, kind, payload, id=mail_id):
+            earlier = await self._store.inbox.find(run.uid, str(mail_id))
+            if earlier and earlier["by"] != self.caller.user:
+                done = "retried" if kind == Kind.RETRY else "cancelled"
+                raise Conflict(f"run {run.id} was already {done} by {earlier['by']}")
 
     async def _post(self, run: RunRecord, kind: Kind, payload: MailPayload, id: str | None = None) -> bool:
         posted = await self._store.inbox.post(run, Mail(kind, payload), nonce=self.engine.host.token(), id=id)

@@ -52,11 +52,12 @@ class ThreadService:
         self._store = engine.store
         self._caller = caller
 
-    async def page(self, user: str | None, after: str, limit: int) -> list[ThreadInfo]:
+    async def page(self, user: str | None, after: str, limit: int, search: str = "") -> list[ThreadInfo]:
         caller = self._caller
         if not (user is None or caller.sees(user)):
             return []
-        rows = await self._store.threads.page(caller.tenant, user if caller.sees_all else caller.user, after, limit)
+        owner = user if caller.sees_all else caller.user
+        rows = await self._store.threads.page(caller.tenant, owner, after, limit, search.strip())
         return [{"id": id, "user": owner} for id, owner in rows]
 
     async def find_all(self, user: str | None = None) -> AsyncIterator[ThreadInfo]:

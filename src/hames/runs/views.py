@@ -9,6 +9,7 @@ from hames.journal.events import ENDED, Event, JournalEvent
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
 from hames.journal.values import NO_USAGE, JsonObject, encode
+from hames.kernel.effects import stored_key
 from hames.runs.interface import NO_CODE, NO_WORKER_AFTER_S, THREAD_IN_DOUBT
 from hames.runtime.engine import Engine
 from hames.store.records import RunRecord
@@ -30,7 +31,8 @@ async def view(engine: Engine, run: RunRecord, *, exact: bool = True) -> JsonObj
     waits = await _with_control_fields(engine, run, summary["waits"]) + await outside_waits(engine, run)
     may_have_children = "has_children" in summary or "generation" in summary
     children = await engine.store.runs.children(run, MAX_CHILDREN_SHOWN) if may_have_children else []
-    return describe(run, summary | {"waits": await _with_blockers(engine, run, waits)}, children)
+    waits = await with_key_uses(engine, run, await _with_blockers(engine, run, waits))
+    return describe(run, summary | {"waits": waits}, children)
 
 
 async def list_view(engine: Engine, run: RunRecord) -> JsonObject:
@@ -108,6 +110,19 @@ async def _with_blockers(engine: Engine, run: RunRecord, waits: list[JsonObject]
             if each.status != "waiting":
                 blockers[child.id] = {"blocked_by": each.id, "message": _describe_need(each), "is_stuck": True}
     return [wait | blockers.get(wait.get("child", ""), {}) for wait in waits]
+
+
+async def with_key_uses(engine: Engine, run: RunRecord, waits: list[JsonObject]) -> list[JsonObject]:
+    """An approval says so if a call was already sent under its key, since approving it then sends nothing."""
+    keyed = [wait for wait in waits if wait["kind"] == "approval" and "key" in wait]
+    if not keyed:
+        return waits
+    keys = {wait["id"]: stored_key(run.tenant, wait["key"]) for wait in keyed}
+    used = await engine.store.effect_keys.used(run.tenant, list(keys.values()))
+    uses = {
+        id: {"key_use": {"run": used[key][0], "has_ended": used[key][1]}} for id, key in keys.items() if key in used
+    }
+    return [wait | uses.get(wait["id"], {}) for wait in waits]
 
 
 def _describe_need(run: RunRecord) -> str:

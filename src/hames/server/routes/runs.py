@@ -3,17 +3,21 @@
 from datetime import datetime
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Header, Query
 from fastapi import Body as FromBody
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from hames.runs.views import list_view
 from hames.server.dependencies import Reply, Segment, TagsInQuery, ThisRequest, VisibleRun
-from hames.server.responses import JsonResponse, page_of
+from hames.server.responses import JsonResponse, page_of, warn
 from hames.server.shapes import Body, Cursor, Label, Page, PageSize, Priority, Run, Status, timestamp
 from hames.store.tables.runs import RunFilter
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
+
+RequestKey = Annotated[
+    Label | None, Header(alias="Idempotency-Key", description="A repeat with the same key does nothing more")
+]
 
 
 class Start(Body):
@@ -54,6 +58,8 @@ async def list_runs(
     name: Label | None = None,
     user: Label | None = None,
     thread: Label | None = None,
+    q: Annotated[Label | None, Query(description="A part of the name, id, user or thread, in any letter case")] = None,
+    last_turn: Annotated[bool, Query(description="Only the latest run of each thread")] = False,
     since: datetime | None = None,
     until: datetime | None = None,
     cursor: Cursor = None,
@@ -69,6 +75,8 @@ async def list_runs(
         since=timestamp(since),
         until=timestamp(until),
         tags=tags,
+        text=q and q.strip(),
+        is_last_turn=last_turn,
         before_uid=cursor,
     )
     runs = await ctx.runs.records(limit + 1, wanted)
@@ -90,14 +98,32 @@ async def send_signal(
 
 
 @router.post("/{id}/cancel", response_model=Run)
-async def cancel_run(ctx: ThisRequest, run: VisibleRun, reply: Reply, force: bool = False) -> JsonResponse:
+async def cancel_run(
+    ctx: ThisRequest, run: VisibleRun, reply: Reply, force: bool = False, key: RequestKey = None
+) -> JsonResponse:
     """Effects in flight get 10 s to end, so that they are not left in doubt. `force` does not wait."""
-    await ctx.runs.cancel(run.id, force=force)
+    await ctx.runs.cancel(run.id, force=force, key=key)
     return await reply(run.id)
 
 
 @router.post("/{id}/retry", response_model=Run)
-async def retry_run(ctx: ThisRequest, run: VisibleRun, reply: Reply) -> JsonResponse:
+async def retry_run(ctx: ThisRequest, run: VisibleRun, reply: Reply, key: RequestKey = None) -> JsonResponse:
     """Continue the run from its failed steps, with no more permissions than the caller has."""
-    await ctx.runs.retry(run.id)
+    await ctx.runs.retry(run.id, key=key)
+    if await ctx.runs.changed_files(run.id):
+        warn("definition files have changed since the run started. It goes on with the old ones; a fork uses today's")
     return await reply(run.id)
+
+
+class Changes(BaseModel):
+    has_changed: bool
+    files: list[str] = Field(description="Their paths, for a caller who sees all runs")
+    revision: str = Field(description="It names today's files, and changes when they do")
+
+
+@router.get("/{id}/changes", response_model=Changes)
+async def get_changes(ctx: ThisRequest, run: VisibleRun) -> JsonResponse:
+    """Whether definition files have changed since the run started. A retry keeps the old ones, and a fork does not."""
+    files, today = await ctx.runs.changed_files(run.id), await ctx.engine.catalog()
+    shown = files if ctx.caller.sees_all else []
+    return JsonResponse({"has_changed": bool(files), "files": shown, "revision": today.snapshot.digest[:12]})

@@ -48,10 +48,14 @@ class MessagePage(Page[Message]):
 
 @router.get("", response_model=ThreadPage)
 async def list_threads(
-    ctx: ThisRequest, user: Label | None = None, cursor: Label | None = None, limit: PageSize = 100
+    ctx: ThisRequest,
+    user: Label | None = None,
+    q: Annotated[Label | None, Query(description="A part of the id or the owner, in any letter case")] = None,
+    cursor: Label | None = None,
+    limit: PageSize = 100,
 ) -> JsonResponse:
     """List threads in the order of their ids."""
-    found = await ctx.runs.threads.page(user, cursor or "", limit + 1)
+    found = await ctx.runs.threads.page(user, cursor or "", limit + 1, q or "")
     return JsonResponse({"items": found[:limit], "next": found[limit - 1]["id"] if len(found) > limit else None})
 
 
