@@ -4,30 +4,46 @@ import { parseJson } from "./json.js";
 import { queryString } from "./routes.js";
 
 const STORED_KEY = "hames.key";
-const READ_WITHIN_MS = 30_000;
+const LONGEST_PAGE = 500;
+const READ_WITHIN_MS = 20_000;
 const CHANGE_WITHIN_MS = 15_000;
 
-/** `isUnsure` says that the server may have done what was asked. `code` and `details` are those of its refusal. */
+/** `isUnsure` says that the server may have done what was asked. `code` and `violations` are those of its refusal. */
 export class ApiError extends Error {
-  constructor(message, { status, code, details } = {}) {
+  constructor(message, { status, code, violations } = {}) {
     super(message);
-    Object.assign(this, { status, code, details, isUnsure: !status || status >= 500 });
+    Object.assign(this, { status, code, violations, isUnsure: !status || status >= 500 });
   }
 }
 
+const tabs = new BroadcastChannel(STORED_KEY);
+
+/** A tab keeps the key that it began with, whatever other tabs do. A new tab begins with the latest. */
 export const session = {
   me: null,
-  get key() {
-    return localStorage.getItem(STORED_KEY);
+  key: sessionStorage.getItem(STORED_KEY) ?? localStorage.getItem(STORED_KEY),
+
+  /** The key is kept only once the server has accepted it. */
+  async begin(key) {
+    const me = await request("me", {}, { key }, READ_WITHIN_MS).then(json);
+    if (key !== session.key) localStorage.setItem(STORED_KEY, key);
+    sessionStorage.setItem(STORED_KEY, key);
+    Object.assign(session, { me, key });
   },
-  set key(text) {
-    localStorage.setItem(STORED_KEY, text);
-  },
+
+  /** Signs out every tab that has this key. */
   end() {
-    localStorage.removeItem(STORED_KEY);
-    location.reload();
+    tabs.postMessage(session.key);
+    forgetKey();
   },
 };
+tabs.onmessage = ({ data }) => data === session.key && forgetKey();
+
+function forgetKey() {
+  if (localStorage.getItem(STORED_KEY) === session.key) localStorage.removeItem(STORED_KEY);
+  sessionStorage.setItem(STORED_KEY, ""); // Otherwise the tab would go on as whoever signed in last.
+  location.reload();
+}
 
 export const runPath = (id, ...rest) => ["runs", id, ...rest].map(encodeURIComponent).join("/");
 
@@ -45,16 +61,16 @@ export const api = {
   /** A file that no run holds yet has a `route` of its own. */
   download: (file) => request(file.route ?? `files/${encodeURIComponent(file.file)}`).then((reply) => reply.blob()),
 
-  /** The items of every page, or of as many as it takes to have `atLeast`. */
-  async list(path, query, signal, atLeast = Infinity) {
+  /** The items of every page, or of as many as it takes to have `wanted`, with the last page's other fields. */
+  async list(path, query, signal, wanted = Infinity) {
+    let page = { next: query?.cursor };
     let items = [];
-    let cursor = query?.cursor;
     do {
-      const page = await api.get(path, { ...query, cursor }, signal);
+      const limit = query?.limit ?? (wanted === Infinity ? null : Math.min(wanted - items.length, LONGEST_PAGE));
+      page = await api.get(path, { ...query, limit, cursor: page.next }, signal);
       items = items.concat(page.items);
-      cursor = page.next;
-    } while (cursor && items.length < atLeast);
-    return { items, hasMore: Boolean(cursor) };
+    } while (page.next && items.length < wanted);
+    return { ...page, items, hasMore: Boolean(page.next) };
   },
 
   async event(id, seq, signal) {
@@ -81,14 +97,14 @@ function change(method, path, body, query, intent) {
   return request(path, query, { method, body: JSON.stringify(body), headers }, CHANGE_WITHIN_MS).then(json);
 }
 
-async function request(path, query, options = {}, withinMs = null) {
-  const headers = { ...options.headers, Authorization: `Bearer ${encodeURIComponent(session.key)}` };
+async function request(path, query, { key = session.key, ...options } = {}, withinMs = null) {
+  const headers = { ...options.headers, Authorization: `Bearer ${encodeURIComponent(key)}` };
   const signal = AbortSignal.any([options.signal, withinMs && AbortSignal.timeout(withinMs)].filter(Boolean));
   const response = await fetch(`v1/${path}${queryString(query)}`, { ...options, headers, signal }).catch(unanswered);
   if (response.ok) return response;
   const { status } = response;
   if (status === 401) {
-    if (session.me) location.reload();
+    if (session.me && key === session.key) location.reload();
     throw new ApiError("This key is unknown, or has been revoked.", { status });
   }
   const problem = await response.json().catch(() => ({}));

@@ -18,13 +18,17 @@ export function fill(element, ...children) {
   return element;
 }
 
-/** Gives a function that shows items in `parent`. An unchanged item keeps its element, with its focus and input. */
-export function keyed(parent, render, identify = JSON.stringify) {
+/**
+ * Gives a function that shows items in `parent`. A known item keeps its element, with its focus and input, and
+ * `update(element, item)` may bring that up to date.
+ */
+export function keyed(parent, render, identify = JSON.stringify, update = () => {}) {
   let shown = new Map();
   return (items) => {
     const next = new Map();
     for (const item of items) {
       const key = identify(item);
+      if (shown.has(key)) update(shown.get(key), item);
       next.set(key, shown.get(key) ?? render(item));
     }
     for (const [key, element] of shown) if (!next.has(key)) element.remove();
@@ -45,6 +49,18 @@ export function redrawn(parent, render) {
     if (key !== shown) fill(parent, render(value));
     shown = key;
   };
+}
+
+let pointer;
+for (const type of ["pointermove", "pointerdown"]) addEventListener(type, ({ x, y }) => (pointer = [x, y]), true);
+addEventListener("keydown", () => (pointer = null), true);
+
+/** Makes a change, and scrolls so that what is under the pointer, or else has the focus, stays where it is. */
+export function steadily(change) {
+  const anchor = pointer ? document.elementFromPoint(...pointer) : document.activeElement;
+  const before = anchor?.getBoundingClientRect();
+  change();
+  if (anchor?.checkVisibility()) scrollBy(0, anchor.getBoundingClientRect().top - before.top);
 }
 
 function build(create, selector, rest) {

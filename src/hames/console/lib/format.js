@@ -10,11 +10,17 @@ const rounded = (value) => Number(value.toPrecision(3));
 
 export const count = orNone((value) => Math.round(value).toLocaleString("en"));
 export const short = orNone((value) => compact.format(value));
-export const percent = orNone((share) => `${Number((share * 100).toFixed(1))}%`);
 export const usd = orNone((value) => `$${value >= 0.1 || !value ? value.toFixed(2) : Number(value.toPrecision(2))}`);
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const words = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
 export const tokensOf = (usage) => usage.input_tokens + usage.output_tokens || null;
+
+/** It reads 0% or 100% only if that is exact. */
+export const percent = orNone((share) => {
+  const shown = [1, 2, 3, 4].map((digits) => Number((share * 100).toFixed(digits)));
+  if (share === 0 || share === 1) return `${share * 100}%`;
+  return `${shown.find((each) => each !== 0 && each !== 100) ?? (share < 0.5 ? "<0.0001" : ">99.9999")}%`;
+});
 
 export const duration = orNone((seconds) => {
   if (seconds > 0 && seconds < 0.001) return "<1 ms";

@@ -5,6 +5,9 @@ import { api } from "./api.js";
 const LEAST_PAUSE_MS = 200;
 const LONGEST_PAUSE_MS = 5000;
 const RECONNECT_MS = 2000;
+const SLOW_MS = 5000;
+
+const problems = new Map(); // Why each refresh that is behind is so.
 
 /** Calls `refresh` now and every so often, one call at a time. Gives a function that asks for one sooner. */
 export async function keepFresh(signal, everyMs, refresh) {
@@ -19,26 +22,28 @@ export async function keepFresh(signal, everyMs, refresh) {
       await untilVisible();
       wanted = new AbortController();
       const startedAt = performance.now();
-      if (!signal.aborted)
-        await refresh().then(
-          () => report(),
-          (error) => signal.aborted || report(error),
-        );
+      if (!signal.aborted) await watched(refresh, signal);
       tookMs = performance.now() - startedAt;
     }
+    report(refresh);
   })();
   return () => wanted.abort();
 }
 
 /** Hands a run's new events and live output to `handle`, for as long as `isActive()`. */
 export async function follow(id, cursor, signal, isActive, handle) {
+  const drafts = new Set();
   while (!signal.aborted) {
     await untilVisible();
+    // A new stream begins each text again, and after a crash with another draft.
+    const abandoned = [...drafts];
     const hidden = new AbortController();
     document.addEventListener("visibilitychange", () => hidden.abort(), { signal: hidden.signal });
     try {
       for await (const event of isActive() ? api.stream(id, cursor, AbortSignal.any([signal, hidden.signal])) : []) {
         cursor = event.seq ?? cursor;
+        for (const path of abandoned.splice(0)) handle({ kind: "restart", path });
+        if (event.kind === "token") drafts.add(event.path);
         handle(event);
       }
     } catch {
@@ -51,8 +56,32 @@ export async function follow(id, cursor, signal, isActive, handle) {
 
 export const isEnded = (run) => ["succeeded", "failed", "cancelled"].includes(run.status);
 
-function report(error) {
-  dispatchEvent(new CustomEvent("freshness", { detail: error?.message }));
+/** Calls `ask` until the server answers it, if only with a refusal. `onAway` gets each failure before that. */
+export async function untilAnswered(ask, signal, onAway) {
+  for (;;) {
+    try {
+      return await ask();
+    } catch (error) {
+      if (!error.isUnsure || signal.aborted) throw error;
+      onAway(error);
+      await pause(RECONNECT_MS, signal);
+    }
+  }
+}
+
+async function watched(refresh, signal) {
+  const slow = setTimeout(() => report(refresh, "The server is slow to answer."), SLOW_MS);
+  await refresh().then(
+    () => report(refresh),
+    (error) => report(refresh, !signal.aborted && error.message),
+  );
+  clearTimeout(slow);
+}
+
+function report(refresh, problem) {
+  if (problem) problems.set(refresh, problem);
+  else problems.delete(refresh);
+  dispatchEvent(new CustomEvent("freshness", { detail: [...problems.values()][0] }));
 }
 
 function pause(ms, ...signals) {

@@ -22,7 +22,8 @@ export function remember(query) {
 }
 
 export function queryString(query = {}) {
-  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  const pairs = Object.entries(query).flatMap(([name, value]) => [value].flat().map((each) => [name, each]));
+  const given = pairs.filter(([, value]) => value != null && value !== "");
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 

@@ -1,41 +1,62 @@
-// All that runs need from people. What is blocked comes first.
+// All that runs need from people. What this user may answer comes first, and of that what blocks a run.
 
 import { api } from "../lib/api.js";
-import { fill, h, keyed } from "../lib/dom.js";
-import { keepFresh } from "../lib/live.js";
+import { fill, h } from "../lib/dom.js";
+import { count } from "../lib/format.js";
 import { link } from "../lib/routes.js";
+import { button } from "../parts/controls.js";
 import { empty, page } from "../parts/layout.js";
-import { waitCard } from "../parts/waits.js";
+import { createList, searchFilter } from "../parts/list.js";
+import { createWaitList } from "../parts/waits.js";
 
-const SHOWN = 100;
-const TABS = [
-  ["", "All"],
-  ["approval", "Approvals"],
-  ["question", "Questions"],
-  ["signal", "Signals"],
-  ["in_doubt", "In doubt"],
-];
+const BLOCKING = ["in_doubt", "undo_failed", "diverged", "crashing"];
+const TABS = { "": "All", approval: "Approvals", question: "Questions", signal: "Signals", blocked: "Blocked" };
 
-export async function inboxPage({ query: { kind = "" }, signal }) {
-  const [cards, rest] = [h(".stack"), h("div")];
-  const show = keyed(cards, (wait) => waitCard(wait, () => refreshSoon()));
-  // Cards keep their order, and new ones go below: a button must not move away under a click.
-  const order = new Map();
-  const refreshSoon = await keepFresh(signal, 3000, async () => {
-    const { items, hasMore } = await api.list("waits", { kind }, signal, SHOWN);
-    for (const wait of items.sort((one, other) => urgency(other) - urgency(one))) {
-      order.set(wait.id, order.get(wait.id) ?? order.size);
-    }
-    show(items.sort((one, other) => order.get(one.id) - order.get(other.id)).slice(0, SHOWN));
-    if (!items.length)
-      fill(rest, empty("Nothing waits for you", "Approvals, questions, signals and effects in doubt appear here."));
-    else fill(rest, (hasMore || items.length > SHOWN) && h("p.muted", "More appear as these are answered."));
-  });
-  const tab = ([value, text]) =>
-    h("a", { href: link("inbox", null, { kind: value }), "aria-current": value === kind && "true" }, text);
-  const element = page("Inbox", h("nav.tabs", { "aria-label": "Kinds" }, TABS.map(tab)), cards, rest);
+const kindsOf = (tab) => (tab === "blocked" ? BLOCKING : tab ? [tab] : []);
+
+export async function inboxPage(route) {
+  const { kind = "" } = route.query;
+  const tabs = createTabs(kind);
+  const cards = createWaitList(() => list.refreshSoon());
+  const none = empty("Nothing waits for you", "Approvals, questions, signals and effects in doubt appear here.");
+  const noMatch = empty("Nothing matches the search");
+  const partial = h("p.muted", "So many runs wait that only the newest are counted and searched.");
+
+  async function load({ q }, wanted) {
+    const found = await api.list("inbox", { kind: kindsOf(kind), q }, route.signal, wanted);
+    tabs.show(found.counts, q);
+    none.hidden = found.total > 0 || Boolean(q);
+    noMatch.hidden = found.total > 0 || !q;
+    partial.hidden = !found.is_partial;
+    return found;
+  }
+
+  const view = { ...cards, element: h(".stack", cards.element, none, noMatch, partial) };
+  const filters = [searchFilter("Tool, user, run or argument"), button("Clear what is answered", () => list.reload())];
+  const list = await createList(route, { load, view, filters, pageSize: 25 });
+  const element = page("Inbox", tabs.element, list.element);
   element.classList.add("reading");
   return element;
 }
 
-const urgency = ({ kind, may_answer }) => (may_answer ? ({ signal: 1, question: 2, approval: 2 }[kind] ?? 3) : 0);
+function createTabs(chosen) {
+  const tabs = Object.entries(TABS).map(([kind, title]) => {
+    const number = h("small");
+    return { kind, number, element: h("a", { "aria-current": kind === chosen && "true" }, title, " ", number) };
+  });
+  function show(counts, q) {
+    for (const { kind, number, element } of tabs) {
+      const kinds = kind ? kindsOf(kind) : Object.keys(counts);
+      fill(number, count(kinds.reduce((sum, each) => sum + (counts[each] ?? 0), 0)));
+      element.href = link("inbox", null, { kind, q });
+    }
+  }
+  return {
+    element: h(
+      "nav.tabs",
+      { "aria-label": "Kinds" },
+      tabs.map((tab) => tab.element),
+    ),
+    show,
+  };
+}

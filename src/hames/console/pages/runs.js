@@ -1,14 +1,14 @@
 // The runs, newest first, with filters that live in the address.
 
 import { api } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
+import { h } from "../lib/dom.js";
 import { duration, short, time, tokensOf, tookSeconds, usd, words } from "../lib/format.js";
-import { keepFresh } from "../lib/live.js";
-import { link, remember } from "../lib/routes.js";
-import { button, field, select } from "../parts/controls.js";
+import { link } from "../lib/routes.js";
+import { createBulkActions } from "../parts/bulk.js";
+import { field } from "../parts/controls.js";
 import { empty, page, rowLink, status, table } from "../parts/layout.js";
+import { choiceFilter, createList, searchFilter } from "../parts/list.js";
 
-const PAGE = 50;
 const STATUSES = ["running", "queued", "waiting", "blocked", "succeeded", "failed", "cancelled"];
 const PERIODS = {
   "15m": ["Last 15 minutes", 900],
@@ -19,11 +19,7 @@ const PERIODS = {
 
 const COLUMNS = [
   ["Status", (run) => status(run.status), "narrow"],
-  [
-    "Run",
-    (run) => [rowLink(link("runs", run.id), run.name), h("small.clipped", h("code", run.id), remark(run))],
-    "main",
-  ],
+  ["Run", about, "main"],
   ["User", (run) => run.user, "wide"],
   ["Started", (run) => time(run.created_at), "number"],
   ["Took", (run) => duration(tookSeconds(run)), "number wide"],
@@ -31,87 +27,89 @@ const COLUMNS = [
   ["Cost", (run) => usd(run.usage.usd), "number wide"],
 ];
 
-export async function runsPage({ query, signal }) {
-  const filters = { ...query };
-  let wanted = PAGE;
-  const list = table(COLUMNS, empty("No runs here", "Runs that fit the filters appear as they start."));
-  const more = h(".row.center");
-  const showMore = () => {
-    wanted += PAGE;
-    refreshSoon();
-  };
-  const older = button("Show older runs", showMore);
-  const refreshSoon = await keepFresh(signal, 2000, async () => {
-    const { items, hasMore } = await api.list(
-      "runs",
-      { ...asked(filters), limit: Math.min(wanted, 500) },
-      signal,
-      wanted,
-    );
-    list.show(items.map((run) => ({ ...run, output: null, tasks: null })));
-    if (hasMore !== older.isConnected) fill(more, hasMore && older);
+export async function runsPage(route) {
+  const bulk = createBulkActions(() => list.refreshSoon());
+  const rows = table(
+    [bulk.column, ...COLUMNS],
+    empty("No runs here", "Runs that fit the filters appear as they start."),
+  );
+  function show(runs) {
+    bulk.show(runs);
+    rows.show(runs.map((run) => ({ ...run, output: null, tasks: null })));
+  }
+  const list = await createList(route, {
+    filters: filters(route.query),
+    view: { ...rows, show, reset: bulk.clear },
+    load: (chosen, wanted) => api.list("runs", asked(chosen), route.signal, wanted),
+    everyMs: 2000,
   });
-  const bar = filterBar(filters, (await api.get("definitions", {}, signal)).items, () => {
-    wanted = PAGE;
-    remember(filters);
-    refreshSoon();
-  });
-  return page("Runs", h("a.button.primary", { href: link("start") }, "Start a run"), bar, list.element, more);
+  return page("Runs", h("a.button.primary", { href: link("start") }, "Start a run"), list.element, bulk.element);
 }
 
-function asked({ status, name, user, thread, period, since, until }) {
-  const [from, to] = [since, until].map((local) => (period === "custom" && Date.parse(local) ? new Date(local) : null));
+function asked({ q, status, name, user, thread, tag = "", period, since, until }) {
+  const [from, to] = [since, until].map((each) => (period === "custom" && Date.parse(each) ? new Date(each) : null));
   const start = Object.hasOwn(PERIODS, period) ? new Date(Date.now() - PERIODS[period][1] * 1000) : from;
+  // A tag that is still being typed has no value yet, and filters nothing.
+  const pair = tag.match(/^\s*([^:=]+?)\s*[:=]\s*(.+?)\s*$/);
   return {
+    q: q?.trim(),
     status,
     name: name?.trim(),
     user: user?.trim(),
     thread,
+    tag: pair && `${pair[1]}:${pair[2]}`,
     since: start?.toISOString(),
     until: to?.toISOString(),
   };
 }
 
-function filterBar(filters, definitions, onChanged) {
-  const input = (name, attributes) => h("input", { name, value: filters[name], maxlength: 200, ...attributes });
-  const choice = (name, any, options) => select([["", any], ...options], filters[name], { name });
+/** An exact name or thread comes from a link, so its field is there only then. */
+function filters(query) {
+  const exact = (label, name, placeholder = "Any") => field(label, h("input", { name, placeholder, maxlength: 200 }));
   const periods = [...Object.entries(PERIODS).map(([value, [text]]) => [value, text]), ["custom", "Between…"]];
-  const bounds = [
-    ["From", "since"],
-    ["To", "until"],
-  ].map(([label, name]) => field(label, input(name, { type: "datetime-local" })));
-  const showBounds = () => bounds.forEach((bound) => (bound.hidden = filters.period !== "custom"));
-  function oninput({ target }) {
-    filters[target.name] = target.value;
-    showBounds();
-    onChanged();
-  }
-  showBounds();
-  return h(
-    "search.filters",
-    { oninput },
-    field(
+  const period = choiceFilter("Time", "period", periods);
+  const bounds = [moment("From", "since", query.since), moment("To", "until", query.until)];
+  const showBounds = (chosen) => bounds.forEach((bound) => (bound.hidden = chosen !== "custom"));
+  period.addEventListener("input", ({ target }) => showBounds(target.value));
+  showBounds(query.period);
+  return [
+    searchFilter("Name, id, user or thread"),
+    choiceFilter(
       "Status",
-      choice(
-        "status",
-        "Any",
-        STATUSES.map((name) => [name, words(name)]),
-      ),
+      "status",
+      STATUSES.map((name) => [name, words(name)]),
     ),
-    field("Name", input("name", { list: "names", placeholder: "Any", "data-key": "/" })),
-    field("User", input("user", { placeholder: "Any" })),
-    filters.thread && field("Thread", input("thread")),
-    field("Time", choice("period", "Any", periods)),
+    query.name && exact("Name", "name"),
+    exact("User", "user"),
+    query.thread && exact("Thread", "thread"),
+    exact("Tag", "tag", "KEY:VALUE"),
+    period,
     bounds,
-    h(
-      "datalist",
-      { id: "names" },
-      definitions.map(({ name }) => h("option", { value: name })),
-    ),
-  );
+  ];
+}
+
+/** It is typed in the user's time zone and kept in UTC, so that a link means the same everywhere. */
+function moment(label, name, initial) {
+  const utc = h("input", { type: "hidden", name });
+  const local = h("input", { type: "datetime-local", oninput });
+  const at = new Date(initial);
+  if (at.getTime()) local.value = new Date(at - at.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
+  function oninput() {
+    utc.value = Date.parse(local.value) ? new Date(local.value).toISOString() : "";
+    utc.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+  return field(label, [local, utc]);
+}
+
+function about(run) {
+  const tagLink = (pair) => h("a.tag", { href: link("runs", null, { tag: pair.join(":") }) }, pair.join(": "));
+  return [
+    h(".clipped", rowLink(link("runs", run.id), run.name), Object.entries(run.tags).map(tagLink)),
+    h("small.clipped", h("code", run.id), remark(run)),
+  ];
 }
 
 function remark({ error, waits: [wait] }) {
   if (error) return h("span.problem", error.message.slice(0, 300));
-  return wait && h("span", `${words(wait.kind)}${wait.path && ` at ${wait.path}`}`);
+  return wait && h("span", wait.path ? `${words(wait.kind)} at ${wait.path}` : wait.message);
 }

@@ -1,8 +1,9 @@
 // Asks for a key.
 
-import { api, session } from "../lib/api.js";
+import { session } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { field, form, submit } from "../parts/controls.js";
+import { action } from "../parts/action.js";
+import { field, submit } from "../parts/controls.js";
 import { notice } from "../parts/layout.js";
 import { brand } from "../parts/shell.js";
 
@@ -15,13 +16,12 @@ export function signInPage(problem) {
     " makes more.",
   ];
   async function signIn() {
-    session.key = key.value.trim();
-    await api.get("me");
+    await session.begin(key.value.trim()).catch(({ message }) => Promise.reject(new Error(message)));
     location.reload();
   }
   const content = [
     problem && notice("failed", problem),
-    form(signIn, field("API key", key, h("span", hint)), submit("Sign in")),
+    action({ act: signIn, fields: field("API key", key, h("span", hint)), buttons: submit("Sign in") }),
   ];
   return h("main.sign-in", h(".card", brand(), h("h1", "Sign in"), content));
 }

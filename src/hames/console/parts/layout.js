@@ -36,12 +36,23 @@ export function fold(summary, render, open = false) {
 
 /**
  * A column is [heading, cell(item), class]: "number" aligns right, and "wide" is left out on a phone.
- * A click on a row follows the row's link, if it has one.
+ * A click on a row follows the row's link, if it has one. An item with an `id` keeps its row as it changes.
  */
 export function table(columns, whenEmpty) {
   const body = h("tbody", { onclick: followRowLink });
   const cells = (item) => columns.map(([, cell, kind]) => h("td", { class: kind }, cell(item)));
-  const showRows = keyed(body, (item) => h("tr", cells(item)));
+  const drawn = new WeakMap(); // For each row, its item and its cells as they were made, before any user's change.
+  function draw(row, item) {
+    const before = drawn.get(row);
+    if (before?.item === JSON.stringify(item)) return row;
+    const made = cells(item);
+    drawn.set(row, { item: JSON.stringify(item), cells: made.map((cell) => cell.cloneNode(true)) });
+    if (before) made.forEach((cell, at) => cell.isEqualNode(before.cells[at]) || replace(row.cells[at], cell));
+    else fill(row, made);
+    row.classList.toggle("left", Boolean(item.hasLeft));
+    return row;
+  }
+  const showRows = keyed(body, (item) => draw(h("tr"), item), identify, draw);
   const head = h(
     "thead",
     h(
@@ -49,14 +60,23 @@ export function table(columns, whenEmpty) {
       columns.map(([heading, , kind]) => h("th", { class: kind, scope: "col" }, heading)),
     ),
   );
-  const rest = h("div");
+  const rest = h("div", { hidden: true }, whenEmpty);
   const element = h(".table", h("table", head, body), rest);
   const show = (items) => {
     showRows(items);
-    fill(rest, !items.length && whenEmpty);
+    rest.hidden = items.length > 0;
     return element;
   };
-  return { element, show };
+  return { element, show, identify };
+}
+
+const identify = (item) => item.id ?? JSON.stringify(item);
+
+function replace(cell, next) {
+  const controls = (parent) => [...parent.querySelectorAll("a, button, input, summary")];
+  const focused = controls(cell).indexOf(document.activeElement);
+  cell.replaceWith(next);
+  controls(next)[focused]?.focus({ preventScroll: true });
 }
 
 export const rowLink = (href, ...content) => h("a.row-link", { href }, content);
@@ -69,7 +89,7 @@ export function meter(share, interval) {
 }
 
 function followRowLink({ target }) {
-  if (!target.closest("a, button, summary") && getSelection().isCollapsed) {
+  if (!target.closest("a, button, summary, label") && getSelection().isCollapsed) {
     target.closest("tr")?.querySelector(".row-link")?.click();
   }
 }

@@ -1,4 +1,5 @@
 // A live list that pages and searches. Its filters and its length are in the address, so Back and a link bring it back.
+// While someone points at a table's rows, picks some or has scrolled into them, they stay in their places.
 
 import { fill, h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
@@ -19,39 +20,64 @@ const MOST_SHOWN = 5000;
 export async function createList({ query, signal }, { load, view, filters = [], pageSize = 50, everyMs = 3000 }) {
   const { shown, ...chosen } = query;
   let wanted = Math.min(Math.max(Number(shown) || 0, pageSize), MOST_SHOWN);
-  let [edition, drawnEdition] = [0, 0];
-  const summary = h("span.muted", { role: "status" });
+  let [edition, drawnEdition, drawn, heldBack] = [0, -1, [], 0];
+  const summary = h("span.muted");
   const more = button("Show more", () => change({}, wanted + pageSize));
-  const bar = h("search.filters", { oninput: ({ target }) => change({ [target.name]: target.value }) }, filters);
+  const news = button("Show the latest", reload, "news");
+  const oninput = ({ target }) => target.name && change({ [target.name]: target.value });
+  const bar = h("search.filters", { oninput }, filters);
   for (const control of bar.querySelectorAll("[name]")) control.value = chosen[control.name] ?? control.value;
 
   function change(changes, length = pageSize) {
     Object.assign(chosen, changes);
     wanted = length;
     remember({ ...currentRoute().query, ...changes, shown: wanted > pageSize ? wanted : null });
-    if (Object.keys(changes).length) edition += 1;
+    if (Object.keys(changes).length) reload();
+    else refreshSoon();
+  }
+
+  function reload() {
+    [edition, heldBack] = [edition + 1, 0];
     refreshSoon();
   }
 
   const refreshSoon = await keepFresh(signal, everyMs, async () => {
     const asked = edition;
-    const { items, hasMore, total } = await load({ ...chosen }, wanted);
+    const { items, hasMore, total } = await load({ ...chosen }, Math.min(wanted + heldBack, MOST_SHOWN));
     if (asked !== edition) return; // The filters have changed since, and the next refresh is due.
-    if (drawnEdition !== edition) view.reset?.();
+    const isSameList = drawnEdition === edition;
+    if (!isSameList) view.reset?.();
+    const mustHold = isSameList && view.identify && isInUse(view.element);
+    [drawn, heldBack] = mustHold ? heldStill(drawn, items, view.identify) : [items, 0];
     drawnEdition = edition;
-    view.show(items);
+    await view.show(drawn);
+    news.hidden = !heldBack && !drawn.some((item) => item.hasLeft);
     more.hidden = !hasMore;
-    const text = total > 0 ? `${count(items.length)} of ${count(total)}` : "";
-    if (summary.textContent !== text) fill(summary, text);
+    fill(summary, total > 0 && `${count(items.length)} of ${count(total)}`);
   });
 
-  function reload() {
-    edition += 1;
-    refreshSoon();
-  }
-
-  const element = h(".list", filters.length > 0 && bar, view.element, h(".row.center", summary, more));
+  const element = h(
+    ".list",
+    filters.length > 0 && bar,
+    h(".rows", news, view.element),
+    h(".row.center", summary, more),
+  );
   return { element, refreshSoon, reload };
+}
+
+function isInUse(element) {
+  const isScrolled = element.getBoundingClientRect().top < 0;
+  return isScrolled || Boolean(element.querySelector("tbody :is(:hover, :focus-visible, :checked)"));
+}
+
+/** The rows as they stand, up to date, and then any further page. Also gives how many new rows must wait. */
+function heldStill(drawn, items, identify) {
+  const fresh = new Map(items.map((item) => [identify(item), item]));
+  const known = new Set(drawn.map(identify));
+  if (!drawn.every((item) => "id" in item)) return [items, 0]; // Without ids, a changed row looks like a new one.
+  const kept = drawn.map((item) => fresh.get(identify(item)) ?? { ...item, hasLeft: true });
+  const end = items.findLastIndex((item) => known.has(identify(item))) + 1 || items.length;
+  return [[...kept, ...items.slice(end)], items.slice(0, end).filter((item) => !known.has(identify(item))).length];
 }
 
 export function searchFilter(placeholder, name = "q") {

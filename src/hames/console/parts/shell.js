@@ -1,16 +1,18 @@
 // What is around every page: the navigation, the inbox's count, the theme and the keyboard's shortcuts.
 
 import { api, session } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
-import { keepFresh } from "../lib/live.js";
+import { fill, h, redrawn } from "../lib/dom.js";
+import { count } from "../lib/format.js";
+import { keepFresh, untilAnswered } from "../lib/live.js";
 import { go, link } from "../lib/routes.js";
 import { closeButton, dialog } from "./controls.js";
 import { icon } from "./icons.js";
 
 const STORED_THEME = "hames.theme";
 const PAGE_KEYS = [
-  ["/", "Filter"],
-  ["j k", "Next and previous row or step"],
+  ["/", "Search"],
+  ["j k", "Next and previous row, card or step"],
+  ["Esc", "Leave a field"],
   ["[ ]", "Previous and next frame"],
 ];
 
@@ -18,6 +20,7 @@ export function createShell(sections) {
   const main = h("main", { tabindex: -1 });
   const badge = h("span.badge");
   const stale = h(".stale", { role: "status" });
+  const showStale = redrawn(stale, (problem) => problem && `Not up to date. ${problem}`);
   const links = Object.entries(sections).map(([name, { title }]) =>
     h("a", { href: link(name), "data-section": name }, icon(name), title, name === "inbox" && badge),
   );
@@ -28,7 +31,8 @@ export function createShell(sections) {
     iconButton("theme", "Switch between light and dark", switchTheme),
     iconButton("leave", "Sign out", session.end),
   );
-  addEventListener("freshness", ({ detail }) => fill(stale, detail && `Not up to date. ${detail}`));
+  addEventListener("freshness", ({ detail }) => showStale(detail ?? null));
+  keepPlace(main);
   listenForKeys(sections, main);
   countInbox(badge);
   return {
@@ -37,13 +41,26 @@ export function createShell(sections) {
       for (const each of links) each.ariaCurrent = each.dataset.section === section ? "page" : null;
       main.ariaBusy = true;
     },
-    show(page) {
+    /** `place` is where the user was on this page when they left it. */
+    show(page, place) {
       fill(main, page).ariaBusy = false;
       links.find((each) => each.ariaCurrent)?.scrollIntoView({ block: "nearest", inline: "center" });
-      scrollTo(0, 0);
-      (main.querySelector("[data-focus]") ?? main).focus({ preventScroll: true });
+      const left = [...main.querySelectorAll(".row-link")].find((each) => each.hash === place?.href);
+      scrollTo(0, left ? scrollY + left.getBoundingClientRect().top - place.top : (place?.scrollY ?? 0));
+      (left ?? main.querySelector("[data-focus]") ?? main).focus({ preventScroll: true });
     },
   };
+}
+
+/** Notes the user's place in the history's entry. The row that they open marks it best, as new rows may come. */
+function keepPlace(main) {
+  const note = (more) => main.ariaBusy === "true" || history.replaceState({ place: { scrollY, ...more } }, "");
+  history.scrollRestoration = "manual";
+  addEventListener("scrollend", () => note());
+  main.addEventListener("click", ({ target }) => {
+    const row = target.closest(".row-link");
+    if (target.closest("a")) note(row && { href: row.hash, top: row.getBoundingClientRect().top });
+  });
 }
 
 export const brand = () => h("a.brand", { href: "#/runs" }, h("img", { src: "console/logo.svg", alt: "" }), "Hames");
@@ -65,12 +82,19 @@ function iconButton(name, label, onclick) {
 }
 
 async function countInbox(badge) {
-  const recount = await keepFresh(new AbortController().signal, 5000, async () => {
-    const { items, next } = await api.get("waits");
-    const open = items.filter((wait) => wait.may_answer).length;
-    fill(badge, open > 0 && `${open}${next ? "+" : ""}`);
-  });
-  addEventListener("answered", recount);
+  const { signal } = new AbortController();
+  async function recount() {
+    const { answerable, is_partial } = await api.get("inbox", { limit: 0 });
+    fill(badge, answerable > 0 && `${count(answerable)}${is_partial ? "+" : ""}`);
+  }
+  addEventListener(
+    "answered",
+    await untilAnswered(
+      () => keepFresh(signal, 5000, recount),
+      signal,
+      () => {},
+    ),
+  );
 }
 
 /** A page offers a shortcut by putting `data-key` on a control. */
@@ -79,6 +103,10 @@ function listenForKeys(sections, main) {
   addEventListener("keydown", (event) => {
     const { key, target } = event;
     const isTyping = target.closest("input:not([type=range], [type=checkbox]), textarea, select, dialog");
+    if (isTyping && key === "Escape" && !target.closest("dialog")) {
+      event.preventDefault();
+      (target.closest("[data-row]") ?? main).focus({ preventScroll: true });
+    }
     if (isTyping || event.metaKey || event.ctrlKey !== event.altKey) return;
     const section = previous === "g" && Object.keys(sections).find((name) => sections[name].key === key);
     const control = [...main.querySelectorAll("[data-key]")].find((each) => each.dataset.key === key);
@@ -94,8 +122,9 @@ function listenForKeys(sections, main) {
 }
 
 function moveAmongRows(main, by) {
-  const rows = [...main.querySelectorAll(".row-link")];
-  rows[Math.max(rows.indexOf(document.activeElement) + by, 0)]?.focus();
+  const rows = [...main.querySelectorAll(".row-link, [data-row]")];
+  const current = rows.findIndex((row) => (row.closest("tr") ?? row).contains(document.activeElement));
+  rows[Math.max(current + by, 0)]?.focus();
 }
 
 function showShortcuts(sections) {

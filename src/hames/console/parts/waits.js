@@ -1,111 +1,213 @@
-// What a run needs from a person, with the form that answers it.
+// What runs need from people, as a list of cards. Its rules:
+//
+// - A card answers its own wait, by id, and the server takes one answer for each.
+// - A card never leaves or changes its place. Once its wait is over, it says how that ended, as the server tells it.
+// - A new card goes last, and appears only when it is complete.
 
-import { api, runPath } from "../lib/api.js";
-import { h } from "../lib/dom.js";
+import { api, runPath, session } from "../lib/api.js";
+import { h, redrawn, steadily } from "../lib/dom.js";
 import { time } from "../lib/format.js";
-import { parseJson } from "../lib/json.js";
 import { link } from "../lib/routes.js";
-import { field, form, submit } from "./controls.js";
+import { action, outcome } from "./action.js";
+import { answerFor } from "./answers.js";
 import { icon } from "./icons.js";
 import { fold } from "./layout.js";
-import { schemaInput } from "./schema-form.js";
-import { valueBox } from "./values.js";
+import { text, valueBox } from "./values.js";
 
-const SETTLE = { wait: 2 }; // so that the next refresh no longer finds the wait
+const SHOWN_CHARS = 160;
+// A signal that was sent by name may be ahead in the run's mail. Only a worker can tell which of the two counts.
+const UNTIL_READ = { wait: 2 };
 
 const KINDS = {
-  approval: { state: "waiting", title: (wait) => `Approve ${wait.tool ?? wait.path}`, answer: approvalForm },
-  question: { state: "waiting", title: () => "The agent asks", answer: questionForm },
-  signal: { state: "waiting", title: (wait) => `Waiting for the signal ${wait.signal}`, answer: signalForm },
-  timer: { state: "waiting", title: () => "Sleeping" },
-  child: { state: "waiting", title: () => "Waiting for a child run" },
-  undo_failed: { state: "blocked", title: () => "An undo has failed", answer: undoForm },
-  in_doubt: { state: "blocked", title: (wait) => `Did ${wait.tool ?? wait.path} happen?`, answer: doubtForm },
-  diverged: { state: "blocked", title: () => "The code no longer fits this run's record", answer: blockForm },
-  crashing: { state: "blocked", title: () => "This run keeps stopping its worker", answer: blockForm },
+  approval: ["waiting", (wait) => `Approve ${wait.tool ?? wait.path}`],
+  question: ["waiting", () => "The agent asks"],
+  signal: ["waiting", (wait) => `Waiting for the signal ${wait.signal}`],
+  timer: ["waiting", (wait) => (wait.path ? "Sleeping" : "Queued")],
+  child: ["waiting", () => "Waiting for a child run"],
+  undo_failed: ["blocked", () => "An undo has failed"],
+  in_doubt: ["blocked", (wait) => `Did ${wait.tool ?? wait.path} happen?`],
+  diverged: ["blocked", () => "The code no longer fits this run's record"],
+  crashing: ["blocked", () => "This run keeps stopping its worker"],
 };
+const RESOLVED = { done: "marked as done", retry: "tried again", fail: "marked as failed" };
 
-/** `wait.run` is the run's id. `onAnswered` is called once the server has the answer. */
-export function waitCard(wait, onAnswered) {
-  const { state, title, answer } = KINDS[wait.kind];
-  async function post(path, body) {
-    await api.post(runPath(wait.run, ...path), body, SETTLE);
+const needsNobody = ({ kind }) => kind === "timer" || kind === "child";
+const isOver = ({ state = "open" }) => state !== "open";
+const pathOf = (wait) => runPath(wait.run, "waits", wait.id);
+
+/** Gives `{ element, show(waits), reset }`. Each wait's `run` is its run's id. `onAnswered` follows each answer. */
+export function createWaitList(onAnswered, { withContext = true } = {}) {
+  const element = h(".stack");
+  const cards = new Map();
+  const keyOf = (wait) => (needsNobody(wait) ? JSON.stringify(wait) : `${wait.run} ${wait.id}`);
+  let showing = Promise.resolve();
+
+  async function showNow(waits) {
+    const listed = new Map(waits.map((wait) => [keyOf(wait), wait]));
+    const added = await Promise.all(waits.filter((wait) => !cards.has(keyOf(wait))).map(completed));
+    steadily(() => {
+      for (const wait of added) {
+        cards.set(keyOf(wait), createCard(wait, onAnswered, withContext));
+        element.append(cards.get(keyOf(wait)).element);
+      }
+      for (const [key, card] of cards) {
+        if (listed.has(key)) card.update(listed.get(key));
+        else if (!needsNobody(card.wait)) card.findEnding();
+        else if (cards.delete(key)) card.element.remove();
+      }
+    });
+  }
+
+  function reset() {
+    cards.clear();
+    element.replaceChildren();
+  }
+
+  const inTurn = (work) => (showing = showing.then(work, work));
+  return { element, show: (waits) => inTurn(() => showNow(waits)), reset: () => inTurn(reset) };
+}
+
+/** Adds why it is asked, and whether this user may answer. A card can do without these. */
+async function completed(wait) {
+  const lacksNothing = needsNobody(wait) || isOver(wait) || (wait.kind !== "approval" && "may_answer" in wait);
+  return lacksNothing ? wait : { ...wait, ...(await api.get(pathOf(wait)).catch(() => ({}))) };
+}
+
+function createCard(wait, onAnswered, withContext) {
+  const [state, title] = KINDS[wait.kind];
+  const keyNote = h("p.key-note");
+  const showKey = redrawn(keyNote, (use) => describeKey(wait.key, use));
+  const form = !needsNobody(wait) && answerForm();
+  const element = h(
+    "article.card.wait",
+    { "data-status": state, "data-row": true, tabindex: -1, "aria-label": title(wait) },
+    h("header", h("h2", icon(state), title(wait)), h(".row.muted", origin(wait))),
+    details(wait, withContext),
+    wait.kind === "approval" && wait.key && keyNote,
+    form,
+  );
+  let [hasEnded, isAsking] = [false, false];
+
+  function answerForm() {
+    if (isOver(wait)) return action({});
+    if (wait.may_answer === false) return action({ buttons: h("p.muted", "Your key may not answer this.") });
+    const { fields, buttons, read } = answerFor(wait);
+    return action({ fields, buttons, act: async ({ choice }) => send(await read(choice)) });
+  }
+
+  async function send(answer) {
+    const reply = await api.post(pathOf(wait), answer, wait.kind === "signal" ? UNTIL_READ : {}).catch((error) => {
+      if (error.status !== 409) throw error;
+      return { conflict: error };
+    });
+    const ended = await api.get(pathOf(wait));
+    if (!isOver(ended)) throw reply.conflict ?? new Error("The wait is still open.");
     dispatchEvent(new Event("answered"));
     onAnswered();
+    return end(ended, answer, reply.warnings);
   }
-  const about = [
-    wait.name && h("a", { href: link("runs", wait.run, { step: wait.path }) }, `${wait.name} · ${wait.run}`),
-    wait.user && h("span", `for ${wait.user}`),
-    h("span", time(wait.since)),
-    wait.until && h("span", "ends ", time(wait.until)),
+
+  function end(ended, answer, warnings) {
+    hasEnded = true;
+    element.classList.add("over");
+    return describeEnding(ended, answer, warnings);
+  }
+
+  /** A wait that is no longer listed may only have been pushed off the page, so the server is asked. */
+  async function findEnding() {
+    if (hasEnded || isAsking) return;
+    isAsking = true;
+    const ended = await api.get(pathOf(wait)).catch((error) => (error.status === 404 ? { state: "withdrawn" } : wait));
+    isAsking = false;
+    if (isOver(ended) && !hasEnded) form.conclude(end(ended));
+  }
+
+  function update(now) {
+    if (!hasEnded) showKey(now.key_use ?? null);
+  }
+
+  if (isOver(wait)) form.conclude(end(wait));
+  return { wait, element, update, findEnding };
+}
+
+function origin({ run, name, user, thread, path, since, until }) {
+  return [
+    name && h("a", { href: link("runs", run, { step: path }) }, `${name} · ${run}`),
+    path && h("code", path),
+    user && h("span", `for ${user}`),
+    thread && h("a", { href: link("runs", null, { thread }) }, `thread ${thread}`),
+    h("span", time(since)),
+    until && h("span", "ends ", time(until)),
   ];
-  return h(
-    "article.card.wait",
-    { "data-status": state },
-    h("header", h("h2", icon(state), title(wait)), h(".row.muted", about)),
+}
+
+function details(wait, withContext) {
+  return [
     wait.message && h("p.text", wait.message),
+    wait.item && h("p.text", h("span.muted", "For the item "), h("strong", wait.item)),
+    wait.kind === "approval" && !isOver(wait) && reason(wait),
     wait.blocked_by && h("p", h("a", { href: link("runs", wait.blocked_by) }, `See run ${wait.blocked_by}`)),
+    withContext && wait.kind === "approval" && context(wait),
     wait.args != null && valueBox(wait.args),
     wait.kind === "in_doubt" && fold("All that is known, with the idempotency key", () => valueBox(wait)),
     wait.recorded && valueBox({ recorded: wait.recorded, current: wait.current }),
-    wait.may_answer === false ? h("p.muted", "Your key may not answer this.") : answer?.(wait, post),
+  ];
+}
+
+function reason({ when, message, tool, permission }) {
+  const why = when ? ["Asked because ", h("code", when), "."] : !message && `${tool ?? "This step"} needs an approval.`;
+  const who = permission && [" Holders of ", h("code", permission), " may answer."];
+  return (why || who) && h("p.muted", why, who);
+}
+
+/** What was said since the user last spoke is in sight, and what came before is one click away. */
+function context({ conversation = [], request = {} }) {
+  const lines = (messages) =>
+    messages.map(({ role, content }) => h(".said", h("b", role === "user" ? "User" : "Agent"), text(content)));
+  const from = Math.max(
+    conversation.findLastIndex(({ role }) => role === "user"),
+    0,
   );
+  const said = conversation.length || !request.message ? conversation : [{ role: "user", content: request.message }];
+  return [
+    Object.keys(request.params ?? {}).length > 0 &&
+      fold("What the run was started with", () => valueBox(request.params)),
+    from > 0 && fold("Earlier in the conversation", () => lines(said.slice(0, from))),
+    lines(said.slice(from)),
+  ];
 }
 
-function approvalForm(wait, post) {
-  // Enter in a text area sends nothing, so a comment never approves by accident.
-  const comment = h("textarea", { rows: 1 });
-  const asked = JSON.stringify(wait.args ?? {}, null, 2);
-  const args = h("textarea.code", { rows: Math.min(asked.split("\n").length, 12), spellcheck: false });
-  args.value = asked;
-  async function act(choice) {
-    const answer = { approved: choice === "yes", comment: comment.value || null };
-    if (answer.approved && args.value !== asked) answer.args = parseArguments(args.value);
-    return post(["waits", wait.id], answer);
-  }
-  const editor = wait.tool && fold("Change the arguments", () => field("Arguments, as JSON", args));
-  const buttons = h(".row", submit("Approve", "primary", "yes"), submit("Reject", "danger", "no"));
-  return form(act, editor, field("Comment", comment), buttons);
+function describeKey(key, use) {
+  if (!use) return h("span.muted", "Nothing has been sent under its key ", h("code", key), " so far.");
+  const by = use.run ? h("a", { href: link("runs", use.run) }, `run ${use.run}`) : "an earlier run";
+  const did = use.has_ended ? " is already done, by " : " is already being sent, by ";
+  return h("strong", "Its key ", h("code", key), did, by, ". Approving it as it is sends nothing more.");
 }
 
-function parseArguments(text) {
-  try {
-    return parseJson(text);
-  } catch (error) {
-    throw new Error(`The arguments are not JSON: ${error.message}`);
-  }
+/** `sent` is what this user tried to answer, if they did. */
+function describeEnding({ state, answer }, sent, warnings = []) {
+  const isSame = ([name, value]) => JSON.stringify(answer[name] ?? null) === JSON.stringify(value ?? null);
+  const isOwn = answer?.by === session.me.user && Object.entries(sent ?? {}).every(isSame);
+  const unused = sent && !isOwn && ". Your answer was not used";
+  if (state === "expired") return outcome("cancelled", "It timed out", unused);
+  if (!answer) return outcome("cancelled", "The run no longer waits for this", unused);
+  const { approved, resolution, args, comment, by } = answer;
+  const did = RESOLVED[resolution] ?? (approved === undefined ? "answered" : approved ? "approved" : "rejected");
+  const said = answer.text ?? comment ?? (answer.data == null ? null : JSON.stringify(answer.data));
+  const words = [
+    h("strong", isOwn ? `${did[0].toUpperCase()}${did.slice(1)} by ${by}` : `Already ${did} by ${by}`),
+    args && `, with the arguments ${clip(JSON.stringify(args))}`,
+    said && `: ${clip(said)}`,
+    unused,
+    warnings.map((each) => `; ${each}`),
+  ];
+  return outcome(unused ? "blocked" : approved === false || resolution === "fail" ? "failed" : "succeeded", words);
 }
 
-function questionForm(wait, post) {
-  const answer = h("textarea", { rows: 1, required: true });
-  const act = () => post(["waits", wait.id], { text: answer.value });
-  return form(act, field("Answer", answer), h(".row", submit("Send answer")));
-}
+const clip = (whole) => (whole.length > SHOWN_CHARS ? `${whole.slice(0, SHOWN_CHARS)}…` : whole);
 
-function signalForm(wait, post) {
-  const data = schemaInput(wait.schema, "Data", Boolean(wait.schema));
-  const act = async () => post(["signals", wait.signal], (await data.read()) ?? null);
-  return form(act, data.element, h(".row", submit("Send signal")));
-}
-
-function doubtForm(wait, post) {
-  const output = schemaInput(
-    { description: "Later steps get this as the effect's result." },
-    "If it did: what it returned",
-  );
-  const act = async (resolution) =>
-    post(["waits", wait.id], { resolution, output: resolution === "done" ? output.read() : null });
-  const choices = [submit("It happened", "primary", "done"), submit("It did not: send again", "", "retry")];
-  return form(act, output.element, h(".row", choices, submit("Fail the step", "danger", "fail")));
-}
-
-function undoForm(wait, post) {
-  const act = (resolution) => post(["waits", wait.id], { resolution });
-  const choices = [submit("Try again", "primary", "retry"), submit("I have undone it", "", "done")];
-  return form(act, h(".row", choices, submit("Leave it as it is", "danger", "fail")));
-}
-
-function blockForm(wait, post) {
-  const act = (resolution) => post(["waits", wait.id], { resolution });
-  return form(act, h(".row", submit("Try again", "primary", "retry"), submit("Fail the run", "danger", "fail")));
+export function waitCard(wait, onAnswered) {
+  const list = createWaitList(onAnswered);
+  list.show([wait]);
+  return list.element;
 }
