@@ -111,8 +111,8 @@ function attempt(made) {
   return fold(summary, body, made.isOpen);
 }
 
-/** The record keeps the long lists of a request once, in `sent`. */
-function exactRequest({ sent }, { request, spans = {} }) {
-  const lists = Object.entries(spans).map(([name, [start, stop]]) => [name, sent.slice(start, stop)]);
+/** The record keeps the long lists of a request once, in `tools` and `sent`. */
+function exactRequest(detail, { request, spans = {} }) {
+  const lists = Object.entries(spans).map(([name, [start, stop]]) => [name, (detail[name] ?? detail.sent).slice(start, stop)]);
   return JSON.stringify({ ...request, ...Object.fromEntries(lists) }, null, 2);
 }
