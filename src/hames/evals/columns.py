@@ -10,6 +10,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from decimal import Decimal
 from typing import NamedTuple
 
 from hames.definitions.schema.checks import field_schema, violations
@@ -20,7 +21,8 @@ from hames.journal.values import Json, JsonObject
 _HOLD_JSON = ("params", "files", "history", "results", "handoff", "answers", "turns")
 _HAVE_FIELDS = ("params", "files", "expected", "meta")
 _EXPECTATIONS = ("expected", "expect", "tool_calls")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+_NUMBER = re.compile(r"[+-]?(\d{1,100}(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 
 log = logging.getLogger("hames.evals")
 
@@ -111,7 +113,7 @@ def _value_of(key: str, cell: str) -> Json:
         return [value] if key == "tool_calls" and isinstance(value, dict) else value
     if key == "tool_calls":
         return re.findall(r"[^\s,;]+", cell)
-    if key in ("expect", "meta") and isinstance(value := _readings(cell)[-1], list | dict):
+    if key in ("expect", "meta") and isinstance(value := _spelled(cell), list | dict):
         return value
     return cell.lower() if key == "status" else cell
 
@@ -122,26 +124,48 @@ def parse_json(text: str) -> Json:
     return value
 
 
-def as_param(name: str, cell: str, schema: JsonObject | None) -> Json:
-    """If no reading fits the schema, the text stays, so that the error quotes what was written."""
-    wanted = field_schema(schema, name)
-    return next((each for each in _readings(cell) if not violations(wanted, each)), cell)
+class Cells(NamedTuple):
+    """The cells of a row whose types are known only later: from a version's schema, or from a run's output."""
+
+    params: dict[str, str]
+    has_decimal_commas: bool
+
+    def as_params(self, schema: JsonObject | None) -> JsonObject:
+        return {name: self._fitted(cell, field_schema(schema, name)) for name, cell in self.params.items()}
+
+    def as_expected(self, cell: str | dict[str, str], output: Json) -> Json:
+        """A cell is read as the output's type: `7` is text beside text, and a number beside a number."""
+        if isinstance(cell, dict):
+            fields = output if isinstance(output, dict) else {}
+            names = {_folded(name): name for name in fields} | {name: name for name in fields}
+            named = {names.get(name) or names.get(_folded(name), name): text for name, text in cell.items()}
+            return {name: self.as_expected(text, fields.get(name, "")) for name, text in named.items()}
+        return cell if isinstance(output, str) else _spelled(cell, self.has_decimal_commas)
+
+    def hint_for(self, field: str, reason: str, keys: Collection[str]) -> str:
+        """A suffix for a message about a bad param, whose cause may lie in how the table is written."""
+        if field in keys and field not in self.params:
+            return f". A column named {field} belongs to the case; name the param's column params.{field}"
+        if reason.startswith("Additional properties"):
+            return ". A column that is no param can be kept as meta.NAME"
+        if re.fullmatch(r"-?\d+([\s.,']\d+)+", self.params.get(field, "")) and re.search("number|integer", reason):
+            mark = "comma" if self.has_decimal_commas else "point"
+            return f". In this file, write a number with a decimal {mark} and no thousands separator"
+        return ""
+
+    def _fitted(self, cell: str, schema: Json) -> Json:
+        """If nothing fits the schema, the text stays, so that the error quotes what was written."""
+        readings = (cell, _spelled(cell, self.has_decimal_commas))
+        return next((each for each in readings if not violations(schema, each)), cell)
 
 
-def as_expected(cell: str | dict[str, str], output: Json) -> Json:
-    """A cell has no type, so it is read as the output's: `7` is text beside text, and a number beside a number."""
-    if isinstance(cell, dict):
-        fields = output if isinstance(output, dict) else {}
-        names = {_folded(name): name for name in fields} | {name: name for name in fields}
-        named = {names.get(name) or names.get(_folded(name), name): text for name, text in cell.items()}
-        return {name: as_expected(text, fields.get(name, "")) for name, text in named.items()}
-    return cell if isinstance(output, str) else _readings(cell)[-1]
-
-
-def _readings(cell: str) -> list[Json]:
-    """The text itself, and then the value that it spells, if it spells one."""
+def _spelled(cell: str, has_decimal_commas: bool = False) -> Json:
+    """The number, boolean or other JSON value that a cell spells, or else its text."""
+    if has_decimal_commas and _MAYBE_THOUSANDS.fullmatch(cell):
+        return cell
     with suppress(ValueError, RecursionError):
-        if _NUMBER.fullmatch(cell):
-            return [cell, int(cell) if cell.lstrip("+-").isdigit() else float(cell)]
-        return [cell, parse_json(cell.lower() if cell.lower() in ("true", "false") else cell)]
-    return [cell]
+        if _NUMBER.fullmatch(digits := cell.replace(",", ".") if has_decimal_commas else cell):
+            number = Decimal(digits)
+            return int(number) if number == int(number) else float(number)
+        return parse_json(cell.lower() if cell.lower() in ("true", "false") else cell)
+    return cell

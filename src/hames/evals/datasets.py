@@ -19,7 +19,7 @@ from hames.definitions.keywords import explain_invalid
 from hames.definitions.templates.render import is_template, mistake
 from hames.definitions.wording import unknown
 from hames.errors import DefinitionError, Problem, UsageError
-from hames.evals.columns import Columns, as_expected, as_param, fields_of
+from hames.evals.columns import Cells, Columns, fields_of
 from hames.evals.interceptors import CALLS, answers_of, ending_of
 from hames.evals.recording import Recording, read_text
 from hames.evals.spreadsheets import TEXT_SUFFIXES, WORKBOOK_SUFFIXES, Row, read_table
@@ -120,7 +120,7 @@ class Case(Turn):
     turns: list[Annotated[Turn, BeforeValidator(_turn)]] = Field([], max_length=MAX_TURNS)
     meta: Any = Field(None, description="Free for expressions and scorers")
 
-    _cells: dict[str, str] | None = PrivateAttr(None)  # Set if the case is a row: the params that are still text.
+    _cells: Cells | None = PrivateAttr(None)  # Set if the case is a row of a spreadsheet.
 
     @model_validator(mode="after")
     def _with_one_ending(self) -> Self:
@@ -137,8 +137,7 @@ class Case(Turn):
 
     def params_of(self, turn: Turn, schema: JsonObject | None) -> JsonObject:
         """The params of a turn, without its files."""
-        cells = {name: as_param(name, cell, schema) for name, cell in (self._cells or {}).items()}
-        return self.params | cells | turn.params
+        return self.params | (self._cells.as_params(schema) if self._cells else {}) | turn.params
 
     def files_of(self, turn: Turn) -> dict[str, File]:
         return {name: _read_file(path) for name, path in (self.files | turn.files).items()}
@@ -153,20 +152,17 @@ class Case(Turn):
         return answers + self.answers
 
     def expected_beside(self, output: Json) -> Json:
-        is_cell = self._cells is not None and self.expected is not None
-        return as_expected(self.expected, output) if is_cell else self.expected
+        cells = self._cells
+        return cells.as_expected(self.expected, output) if cells and self.expected is not None else self.expected
 
     def hint_for(self, violations: Iterable[JsonObject]) -> str:
-        """A suffix for a message about a row's params, since the cause may be the name of a column."""
-        for violation in violations if self._cells is not None else ():
-            if (name := violation["field"]) in Case.model_fields and name not in (self._cells or ()):
-                return f". A column named {name} belongs to the case; name the param's column params.{name}"
-            if violation["reason"].startswith("Additional properties"):
-                return ". A column that is no param can be kept as meta.NAME"
-        return ""
+        """A suffix for a message about bad params, if the case is a row."""
+        cells, keys = self._cells, Case.model_fields
+        hints = (cells.hint_for(each["field"], each["reason"], keys) for each in violations if cells)
+        return next(filter(None, hints), "")
 
     def identity(self) -> JsonObject:
-        return self.model_dump(exclude_unset=True) | ({"cells": self._cells} if self._cells is not None else {})
+        return self.model_dump(exclude_unset=True) | ({"cells": self._cells} if self._cells else {})
 
     def memory(self) -> list[JsonObject]:
         """What an agent remembers when the case begins, as changes to an empty memory."""
@@ -223,16 +219,16 @@ def _from_lines(path: Path, text: str) -> list[Case]:
 
 
 def _from_table(path: Path, known: Columns) -> list[Case]:
-    header, rows = read_table(path, known.knows)
+    header, rows, has_decimal_commas = read_table(path, known.knows)
     try:
         columns = known.of(header)
     except ValueError as error:
         raise DefinitionError([Problem(str(path), f"row {header.number}", str(error))]) from None
 
     def make(position: int, row: Row) -> Case:
-        fields, cells = fields_of(row, columns)
+        fields, params = fields_of(row, columns)
         case = _case(fields, position, path.parent)
-        case._cells = cells
+        case._cells = Cells(params, has_decimal_commas)
         return case
 
     # A case is named by its position and not by its row, so that a title or an empty row changes no name.

@@ -42,6 +42,7 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     header: Row
     rows: list[Row]  # None of them is empty.
+    has_decimal_commas: bool  # Spreadsheets separate cells with semicolons where a comma is the decimal mark.
 
 
 class _Header(NamedTuple):
@@ -50,10 +51,10 @@ class _Header(NamedTuple):
 
 
 def read_table(path: Path, is_known: Callable[[str], bool]) -> Table:
-    read = _read_workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else _read_separated
-    rows = read(path, is_known)
+    is_workbook = path.suffix.lower() in WORKBOOK_SUFFIXES
+    rows, separator = (_read_workbook(path, is_known), None) if is_workbook else _read_separated(path, is_known)
     header = _find_header(rows, is_known).row
-    return Table(header, [row for row in rows if row.number > header.number])
+    return Table(header, [row for row in rows if row.number > header.number], separator == ";")
 
 
 def column_letter(index: int) -> str:
@@ -70,19 +71,20 @@ def _find_header(rows: list[Row], is_known: Callable[[str], bool]) -> _Header:
     return max(candidates, key=lambda header: header.known, default=_Header(Row(0, []), 0))
 
 
-def _filled(rows: Iterable[Iterable[str]], first_number: int) -> Iterator[Row]:
-    numbered = (Row(number, [cell.strip() for cell in cells]) for number, cells in enumerate(rows, first_number))
-    return (row for row in numbered if row.width)
+def _filled(numbered: Iterable[tuple[int, list[str]]]) -> Iterator[Row]:
+    rows = (Row(number, [cell.strip() for cell in cells]) for number, cells in numbered)
+    return (row for row in rows if row.width)
 
 
-def _read_separated(path: Path, is_known: Callable[[str], bool]) -> list[Row]:
+def _read_separated(path: Path, is_known: Callable[[str], bool]) -> tuple[list[Row], str]:
+    """The rows, and the separator that gives the best header."""
     text = read_text(path)
 
     def split(separator: str, *, strict: bool) -> Iterator[Row]:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
         last = 0
         try:
-            for row in _filled(reader, 1):
+            for row in _filled(enumerate(reader, 1)):
                 last = row.number
                 yield row
         except csv.Error as error:
@@ -96,10 +98,10 @@ def _read_separated(path: Path, is_known: Callable[[str], bool]) -> list[Row]:
         return known, header.width, all(row.width <= header.width for row in rows)
 
     if declared := _SEPARATOR_LINE.match(text):
-        text = text[declared.end() :]
-        return list(split(declared[1], strict=True))
-    usual = "," if path.suffix.lower() == ".csv" else "\t"
-    return list(split(max(usual + SEPARATORS, key=fit), strict=True))
+        text, separator = text[declared.end() :], declared[1]
+    else:
+        separator = max(("," if path.suffix.lower() == ".csv" else "\t") + SEPARATORS, key=fit)
+    return list(split(separator, strict=True)), separator
 
 
 def _read_workbook(path: Path, is_known: Callable[[str], bool]) -> list[Row]:
@@ -124,15 +126,19 @@ def _visible_sheets(path: Path) -> Iterator[tuple[str, list[Row]]]:
                     continue
                 has_merges = path.suffix.lower() != ".ods"  # The library cannot read them there.
                 sheet = workbook.get_sheet_by_name(about.name, load_merged_cells=has_merges)
-                grid = [
-                    [cell.value if isinstance(cell, calamine.CellError) else _text(cell) for cell in row]
-                    for row in sheet.to_python(skip_empty_area=False, preserve_errors=True)
-                ]
+                grid = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+                # One stray cell can give a sheet a million empty rows, so those are dropped first.
+                rows = {
+                    at: [cell.value if isinstance(cell, calamine.CellError) else _text(cell) for cell in row]
+                    for at, row in enumerate(grid)
+                    if row.count("") < len(row)
+                }
                 # A cell that is merged downwards is meant for each of its rows.
                 for (top, left), (bottom, _) in sheet.merged_cell_ranges if has_merges else ():
-                    for row in grid[top + 1 : bottom + 1]:
-                        row[left : left + 1] = grid[top][left : left + 1]
-                yield about.name, list(_filled(grid, 1))
+                    for at in range(top + 1, bottom + 1):
+                        if at in rows and top in rows:
+                            rows[at][left : left + 1] = rows[top][left : left + 1]
+                yield about.name, list(_filled((at + 1, cells) for at, cells in rows.items()))
     except calamine.PasswordError:
         raise _bad(f"{path} is protected by a password; save a copy without one") from None
     except (calamine.CalamineError, OSError) as error:
