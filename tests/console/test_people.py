@@ -36,12 +36,12 @@ async def test_a_childs_question_is_answered_and_its_call_approved_with_other_ar
     await page.get_by_label("Answer").fill("五百")
     await page.get_by_role("button", name="Send answer").click()
     await page.get_by_text("Change the arguments").click()
-    for text, problem in (("{", "not JSON"), ('{"amount": "x"}', "bad arguments for wire"), ('{"amount": 50}', None)):
-        await page.get_by_label("Arguments, as JSON").fill(text)
-        await page.get_by_role("button", name="Approve", exact=True).click()
+    for text, problem in (("", "required"), ("x", "whole number"), ("50", None)):
+        await page.get_by_label("Amount").fill(text)
+        await page.get_by_role("button", name="Approve with changes").click()
         if problem:
             await expect(page.get_by_role("alert")).to_contain_text(problem)
-    await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    await expect(page.get_by_text('Approved by admin, with the arguments {"amount":50}')).to_be_visible()
     output = (await admin.settle(run))["output"]
     assert output.startswith("五百") and output.endswith("]\n50")
     await page.goto(f"/#/runs/{run['id']}")

@@ -54,7 +54,7 @@ def fails(status, message="it failed", *, code=None, headers=None):
 
 
 def raw(*chunks, status=200, headers=None):
-    """Each chunk is bytes, text, a value to send as JSON, DROP or HANG."""
+    """Each chunk is bytes, text, a value to send as JSON, an `asyncio.Event` to wait for, DROP or HANG."""
     return Raw(chunks, status, {"Content-Type": "application/json"} | (headers or {}))
 
 
@@ -167,6 +167,8 @@ async def _send(request, reply):
     for chunk in reply.chunks:
         if chunk is HANG:
             await asyncio.Event().wait()
+        elif isinstance(chunk, asyncio.Event):
+            await chunk.wait()
         elif chunk is DROP:
             request.transport.close()
             break

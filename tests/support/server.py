@@ -68,8 +68,9 @@ async def _parse_events(response):
 class Served:
     """`async with Served(project) as server`. It advances runs; background tasks are the test's to start."""
 
-    def __init__(self, project):
+    def __init__(self, project, port=0):
         self.project = project
+        self._port = port
         self._opened = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
@@ -78,7 +79,7 @@ class Served:
         await self.engine.catalog()
         self.engine.store.notifications.always_watched = True
         self.engine.worker.take_all_runs()
-        listener = listen("127.0.0.1", 0)
+        listener = listen("127.0.0.1", self._port)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         await self._opened.enter_async_context(serving(self.node, listener))
         return self

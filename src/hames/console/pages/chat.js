@@ -29,7 +29,7 @@ async function overview(route) {
   const isAgent = (run) => agents.some(({ name }) => name === run.name);
   const about = (run) => [
     rowLink(
-      isAgent(run) ? link("chat", run.name, { thread: run.thread }) : link("runs", null, { thread: run.thread }),
+      isAgent(run) ? link("chat", run.name, { thread: run.thread }) : link("threads", run.thread),
       run.name,
     ),
     h("small.clipped", h("code", run.thread), asText(run.output ?? run.waits[0]?.message ?? "").slice(0, 300)),
@@ -98,7 +98,7 @@ async function conversation({ name, query, signal }) {
     return createOnce("runs", { ...body, name, thread }).finally(refreshSoon);
   });
   const links = [
-    query.thread && h("a.button", { href: link("runs", null, { thread }) }, "Its runs"),
+    query.thread && h("a.button", { href: link("threads", thread) }, "The whole thread"),
     h("a.button", { href: link("chat", name) }, "New chat"),
   ];
   const intro = definition.description && h("p.muted", definition.description);

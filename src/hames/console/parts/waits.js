@@ -135,7 +135,7 @@ function origin({ run, name, user, thread, path, since, until }) {
     name && h("a", { href: link("runs", run, { step: path }) }, `${name} · ${run}`),
     path && h("code", path),
     user && h("span", `for ${user}`),
-    thread && h("a", { href: link("runs", null, { thread }) }, `thread ${thread}`),
+    thread && h("a", { href: link("threads", thread) }, `thread ${thread}`),
     h("span", time(since)),
     until && h("span", "ends ", time(until)),
   ];
@@ -205,9 +205,3 @@ function describeEnding({ state, answer }, sent, warnings = []) {
 }
 
 const clip = (whole) => (whole.length > SHOWN_CHARS ? `${whole.slice(0, SHOWN_CHARS)}…` : whole);
-
-export function waitCard(wait, onAnswered) {
-  const list = createWaitList(onAnswered);
-  list.show([wait]);
-  return list.element;
-}

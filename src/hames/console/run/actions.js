@@ -147,9 +147,3 @@ function askToFork(run, at, recorded) {
   }
   confirm(`Fork at ${at}`, { fields, buttons: submit("Fork"), act });
 }
-
-export function runActions(run, onChanged) {
-  const actions = createRunActions(onChanged);
-  actions.show(run);
-  return actions.element;
-}

@@ -1,12 +1,12 @@
 // One run. The page holds what is selected and at which frame; its parts draw that.
 
 import { api, runPath } from "../lib/api.js";
-import { h, keyed, redrawn } from "../lib/dom.js";
+import { h, steadily } from "../lib/dom.js";
 import { follow, isEnded, keepFresh } from "../lib/live.js";
 import { remember } from "../lib/routes.js";
 import { checkbox } from "../parts/controls.js";
-import { waitCard } from "../parts/waits.js";
-import { runActions } from "./actions.js";
+import { createWaitList } from "../parts/waits.js";
+import { createRunActions } from "./actions.js";
 import { createSlider } from "./frames.js";
 import { createGraph } from "./graph.js";
 import { createHeader, isQueueWait } from "./header.js";
@@ -43,10 +43,9 @@ class RunPage {
   }
 
   async open() {
-    const [actions, waits] = [h("div"), h(".stack")];
-    this.header = createHeader(actions);
-    this.showActions = redrawn(actions, (run) => runActions(run, () => this.refreshSoon()));
-    this.showWaits = keyed(waits, (wait) => waitCard({ ...wait, run: this.id }, () => this.refreshSoon()));
+    this.actions = createRunActions(() => this.refreshSoon());
+    this.waits = createWaitList(() => this.refreshSoon());
+    this.header = createHeader(this.actions.element);
     this.refreshSoon = await keepFresh(this.signal, 2000, () => this.refresh());
     this.step ??= this.firstStep();
     if (this.run.kind === "workflow") {
@@ -56,7 +55,7 @@ class RunPage {
     }
     const steps = h("section.steps", this.toolbar(), this.timeline.element, this.live.element);
     const workbench = h(".workbench", steps, this.inspector.element);
-    this.element = h(".page.run", this.header.element, waits, this.graph?.element, workbench);
+    this.element = h(".page.run", this.header.element, this.waits.element, this.graph?.element, workbench);
     this.draw();
     requestAnimationFrame(() => this.reveal());
     follow(
@@ -145,9 +144,12 @@ class RunPage {
     const select = (step) => this.select(step);
     const view = { run, trace, records, rows, seq, totalS, nowS, selected, hasEnded, select };
     const statusOf = (task) => (isPresent ? run.tasks[task] : trace.spans.get(task)?.statusAt(seq)) ?? "pending";
-    this.header.show(run, this.turn, trace.usesMemory);
-    this.showActions({ id: run.id, name: run.name, status: run.status });
-    this.showWaits(run.waits.filter((wait) => !isQueueWait(wait)).slice(0, MOST_WAITS));
+    const waits = run.waits.filter((wait) => !isQueueWait(wait)).slice(0, MOST_WAITS);
+    steadily(() => {
+      this.header.show(run, this.turn, trace.usesMemory);
+      this.actions.show(run);
+    });
+    this.waits.show(waits.map((wait) => ({ ...wait, run: this.id })));
     this.graph?.show(statusOf, this.selectedTask);
     this.slider.show(this.frames, seq, selected);
     this.timeline.show(view);
