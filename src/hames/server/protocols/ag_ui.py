@@ -46,7 +46,8 @@ async def respond(ctx: RequestContext, name: str, agent: Runnable, body: JsonObj
     turns = await chat.history()
     for turn in turns:
         writer.remember(turn, with_parts=turn is not turns[-1])
-    return EventStream(writer.stream(chat.rejoin(turns[-1].run)) if turns else writer.empty_run())
+    held = {part.reply: part.text for turn in turns[:-1] for part in turn.parts if isinstance(part, Text)}
+    return EventStream(writer.stream(chat.rejoin(turns[-1].run, held)) if turns else writer.empty_run())
 
 
 def _read(sent: ui.RunAgentInput, agent: Runnable) -> chats.PageRequest:

@@ -12,6 +12,7 @@ from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 from pydantic.alias_generators import to_camel
 
+from hames.clock import iso_time
 from hames.definitions.templates.engine import as_text
 from hames.journal.events import ENDED
 from hames.journal.values import JsonObject
@@ -77,17 +78,17 @@ async def respond(ctx: RequestContext, name: str, agent: Runnable, sent: UIChatR
     answers = list(_answers(continued)) if is_continued else []
     request = chats.PageRequest(message, continued is last, answers, sent.params, _held(sent.messages))
     run, parts = await chat.take(request)
-    if is_continued or message is None:
-        return _stream(ctx, run, parts, _Writer(ctx.caller, continued.id, sent.messages))
-    return _stream(ctx, run, parts, _Writer(ctx.caller, chat.turn_id(message), sent.messages))
+    id = continued.id if is_continued else run.id
+    if not is_continued and any(each.id == id for each in sent.messages):
+        id = f"{run.id}-{continued.id}"  # The user's message has answered a question, so the turn goes on below it.
+    return _stream(ctx, run, parts, _Writer(ctx.caller, run.id, id, sent.messages))
 
 
 async def rejoin(ctx: RequestContext, chat: chats.Chat) -> Response:
     """The last turn from its start, unless its end has reached a page."""
     for run in await chat.latest_turns(1):
-        is_old = run.ended_at is not None and ctx.engine.host.clock.now() - run.ended_at > UNDELIVERED_KEPT_S
-        if not (is_old or (run.ended_at and await ctx.engine.store.shared.get(_delivery(run)))):
-            return _stream(ctx, run, chat.rejoin(run), _Writer(ctx.caller, run.id))
+        if not await _was_delivered(ctx, run):
+            return _stream(ctx, run, chat.rejoin(run, {}), _Writer(ctx.caller, run.id, run.id))
     return Response(status_code=204)
 
 
@@ -97,7 +98,7 @@ async def history(ctx: RequestContext, chat: chats.Chat) -> list[JsonObject]:
     for turn in await chat.history():
         said = [{"type": "text", "text": turn.message}]
         messages.append({"id": turn.run.id + chats.USER_MESSAGE, "role": "user", "parts": said})
-        writer = _Writer(ctx.caller, turn.run.id)
+        writer = _Writer(ctx.caller, turn.run.id, turn.run.id)
         chunks = [chunk for part in turn.parts if not isinstance(part, Quiet) for chunk in writer.chunks(part)]
         if parts := _assemble(chunks):
             messages.append({"id": turn.run.id, "role": "assistant", "parts": parts, "metadata": {"run": turn.run.id}})
@@ -135,6 +136,14 @@ def _delivery(run: RunRecord) -> str:
     return f"ai-sdk:delivered:{run.uid}"
 
 
+async def _was_delivered(ctx: RequestContext, run: RunRecord) -> bool:
+    """The time of the end is compared, since a turn that is retried ends again."""
+    if run.ended_at is None:
+        return False
+    is_old = ctx.engine.host.clock.now() - run.ended_at > UNDELIVERED_KEPT_S
+    return is_old or await ctx.engine.store.shared.get(_delivery(run)) == iso_time(run.ended_at)
+
+
 def _stream(ctx: RequestContext, run: RunRecord, parts: AsyncIterator[Part], writer: "_Writer") -> EventStream:
     async def chunks() -> AsyncIterator[bytes]:
         yield sse({"type": "start", "messageId": writer.message_id, "messageMetadata": {"run": run.id}})
@@ -145,7 +154,7 @@ def _stream(ctx: RequestContext, run: RunRecord, parts: AsyncIterator[Part], wri
         if not isinstance(last, Rest):
             yield sse({"type": "error", "errorText": chats.CUT_SHORT})
         elif last.run["id"] == run.id and last.run["status"] in ENDED and not await ctx.request.is_disconnected():
-            await ctx.engine.store.shared.put(_delivery(run), True, UNDELIVERED_KEPT_S)
+            await ctx.engine.store.shared.put(_delivery(run), last.run["ended_at"], UNDELIVERED_KEPT_S)
         yield b"data: [DONE]\n\n"
 
     return EventStream(chunks(), headers={STREAM_HEADER: "v1"})
@@ -154,9 +163,10 @@ def _stream(ctx: RequestContext, run: RunRecord, parts: AsyncIterator[Part], wri
 class _Writer:
     """The client fails on a chunk about a call that is not in the message which it is building."""
 
-    def __init__(self, caller: Caller, message_id: str, messages: Sequence[UIMessage] = ()) -> None:
+    def __init__(self, caller: Caller, run_id: str, message_id: str, messages: Sequence[UIMessage] = ()) -> None:
         self.message_id = message_id
         self._caller = caller
+        self._run_id = run_id
         own = [part for message in messages if message.id == message_id for part in message.parts]
         self._in_history = {part.tool_call_id for message in messages for part in message.parts}
         self._in_message = {part.tool_call_id for part in own}
@@ -245,9 +255,10 @@ class _Writer:
     def _rest(self, rest: Rest) -> Iterator[JsonObject]:
         run = rest.run
         for ask in rest.asks:
-            id = chats.ask_id(rest, ask)
-            if ask["call"] not in self._in_message:
+            id, is_elsewhere = chats.ask_id(rest, ask), ask["call"] not in self._in_message
+            if is_elsewhere:
                 yield from self._call(self._calls[ask["call"]], "asks")
+            if is_elsewhere or run["id"] != self._run_id:  # The client answers the first approval that has the id.
                 id += _AGAIN + self.message_id.replace(_AGAIN, "")
             if ask["kind"] == "approval":
                 request = {"type": "tool-approval-request", "toolCallId": ask["call"], "approvalId": id}

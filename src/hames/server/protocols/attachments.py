@@ -54,10 +54,14 @@ async def with_attachments(
     """Return the message and the params with which to start the turn."""
     if len(sent) > MAX_FILES:
         raise UsageError(f"a message may have {MAX_FILES} files, and this one has {len(sent):,}")
-    limit = ctx.engine.settings.server.max_body_bytes
+    limit, max_bytes = ctx.engine.settings.server.max_body_bytes, ctx.engine.settings.server.max_upload_bytes
     if len(text) > limit:  # The body's own limit is larger on these routes, for the sake of files.
         raise HTTPException(413, f"the message's text is over the limit of {limit:,} characters")
-    loaded = [await _load(ctx, each, number) for number, each in enumerate(sent, 1)]
+    loaded: list[Loaded] = []
+    for number, each in enumerate(sent, 1):
+        loaded.append(await _load(ctx, each, number))
+        if sum(len(file.data) for file in loaded if isinstance(file, File)) > max_bytes:
+            raise HTTPException(413, f"the message's files are over the limit of {max_bytes:,} bytes")
     notes = [await asyncio.to_thread(_describe, each, _sees_pictures(agent), limit) for each in loaded]
     files = [each for each in loaded if isinstance(each, File)]
     return "\n\n".join(filter(None, [text, *notes])), {**(params or {}), PARAM: files} if files else params

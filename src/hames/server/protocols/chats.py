@@ -104,13 +104,6 @@ class Chat:
         self._thread = require_label(thread, "a thread's name")
         self._is_structured = has_structured_output(agent)
 
-    def turn_id(self, message: UserMessage) -> str:
-        if message.id.endswith(USER_MESSAGE):
-            return message.id.removesuffix(USER_MESSAGE)
-        sources = [each.source for each in message.attachments]
-        sent = [self._ctx.caller.user, self._thread, self._name, message.id, message.text, sources]
-        return hashlib.sha256(encode(sent)).hexdigest()[:20]
-
     async def take(self, request: PageRequest) -> tuple[RunRecord, AsyncIterator[Part]]:
         """Act on a request. Return the last turn that it concerns, and the parts of all that it concerns."""
         ctx, message = self._ctx, request.message
@@ -133,8 +126,8 @@ class Chat:
         in_order = sorted(runs.values(), key=lambda run: run.turn or 0)
         return in_order[-1], self._in_turn([streams[run.id] for run in in_order], request.held)
 
-    def rejoin(self, run: RunRecord) -> AsyncIterator[Part]:
-        return self._in_turn([self._parts(self._ctx.watch(), run, {})], {})
+    def rejoin(self, run: RunRecord, held: Mapping[str, str]) -> AsyncIterator[Part]:
+        return self._in_turn([self._parts(self._ctx.watch(), run, held)], held)
 
     async def latest_turns(self, limit: int) -> list[RunRecord]:
         """The oldest comes first. A thread that the caller does not see has none."""
@@ -193,10 +186,16 @@ class Chat:
             raise NotFound("the request answers something that no turn of this thread has asked")
         return run
 
+    def _turn_id(self, message: UserMessage) -> str:
+        sources = [each.source for each in message.attachments]
+        sent = [self._ctx.caller.user, self._thread, self._name, message.id, message.text, sources]
+        return hashlib.sha256(encode(sent)).hexdigest()[:20]
+
     async def _turn_of(self, message: UserMessage) -> RunRecord | None:
         """The turn that the message began, or whose question it answered."""
-        caller, id = self._ctx.caller, self.turn_id(message)
-        if run := await self._find_turn(id):
+        caller, id = self._ctx.caller, self._turn_id(message)
+        from_history = message.id.removesuffix(USER_MESSAGE) if message.id.endswith(USER_MESSAGE) else None
+        if run := (from_history and await self._find_turn(from_history)) or await self._find_turn(id):
             return run
         answered = await AnsweredBy(self._ctx.engine, caller.tenant, caller.user, self._thread, id).recall()
         if not (answered and (run := await self._find_turn(answered["run"]))):
@@ -209,7 +208,7 @@ class Chat:
             raise UsageError("the user's message is empty")
         text, params = await with_attachments(self._ctx, self._agent, message.text, params, message.attachments)
         return await self._ctx.runs.start(
-            self._name, params, message=text, id=self.turn_id(message), thread=self._thread
+            self._name, params, message=text, id=self._turn_id(message), thread=self._thread
         )
 
     async def _answer(self, run: RunRecord, answer: Answer, *, has_new_message: bool) -> None:
