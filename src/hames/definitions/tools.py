@@ -26,7 +26,7 @@ from hames.definitions.templates.render import Guard, Template, references
 from hames.definitions.wording import unknown
 
 PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
-KINDS = ("endpoint", "command", "mcp", "openapi")
+KINDS = ("endpoint", "command", "mcp", "openapi", "a2a")
 SAFE_METHODS = ("GET", "HEAD")
 UNDECLARED_EFFECT = (
     'no effect is declared, so it is "once": a call whose outcome is unknown blocks its run. '
@@ -36,8 +36,8 @@ UNDECLARED_EFFECT = (
 _KINDS_BY_KEY = {
     "method": ("endpoint",),
     "encoding": ("endpoint",),
-    "headers": ("endpoint", "openapi", "mcp"),
-    "auth": ("endpoint", "openapi", "mcp"),
+    "headers": ("endpoint", "openapi", "mcp", "a2a"),
+    "auth": ("endpoint", "openapi", "mcp", "a2a"),
     "credentials": ("openapi",),
     "env": ("command", "mcp"),
     "sandbox": ("command",),
@@ -232,6 +232,7 @@ class ToolSpec(NamedTool):
     mcp: Command | None = Field(None, description="A server's URL, or the command that starts it")
     trusted: bool = Field(False, description="Trust the effects that the server declares for its tools")
     optional: bool = Field(False, description="Go on without the server when it is down")
+    a2a: Url | None = Field(None, description="The URL of an A2A agent, or of its card")
     openapi: FileDocument | None = None
     base_url: Url | None = None
     only: list[str] = Field(["*"], description="Names or globs of the tools to import")
@@ -245,7 +246,7 @@ class ToolSpec(NamedTool):
 
     @property
     def has_host(self) -> bool:
-        return bool(self.endpoint or self.openapi or self.mcp_url)
+        return bool(self.endpoint or self.openapi or self.a2a or self.mcp_url)
 
     @property
     def mcp_url(self) -> str | None:

@@ -12,6 +12,7 @@ from hames.kernel.scope import Scope
 from hames.tools import untrusted
 
 STEP = ":approval"
+_FIRST_STEPS = ("", ":asked#1", ":card#1")  # MCP and A2A calls may take other steps before their own.
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,4 +87,4 @@ async def require_approval_if_exposed(scope: Scope, args: Json, **shown: Json) -
 
 def was_made(scope: Scope) -> bool:
     """Whether the call at this place has begun. It then keeps its recorded steps, whatever a deploy has changed."""
-    return scope.was_reached("") or scope.path in scope.run.state.scopes
+    return any(map(scope.was_reached, _FIRST_STEPS)) or scope.path in scope.run.state.scopes

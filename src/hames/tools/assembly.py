@@ -4,17 +4,20 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import NoReturn
 
 from hames.definitions.base import Effect, label_of
+from hames.definitions.templates.render import off_loop, render
 from hames.definitions.tools import SAFE_METHODS, OAuth, Policy, Schemas, ToolSpec
 from hames.errors import DefinitionError, Problem
 from hames.journal.values import Json, JsonObject
-from hames.kernel.steps import Attempt
+from hames.kernel.steps import Attempt, Unfinished
 from hames.kernel.view import RunView
 from hames.tools.contract import Tool
 from hames.tools.hub import ToolHub
 from hames.tools.python import PythonTool, in_process
 from hames.tools.transports.endpoints import HttpEndpoint, fixed_headers, http_transport, rendered_headers
+from hames.tools.transports.mcp_questions import Answers, call_with_questions
 from hames.tools.transports.openapi import import_operations
 
 
@@ -50,6 +53,8 @@ def file_tools(hub: ToolHub, spec: ToolSpec, offered: list[JsonObject]) -> list[
         send = hub.processes.command(spec, spec.command, hub.folder / spec.folder)
         effect, variant = spec.effect or "once", _constant([spec.command, spec.env])
         return [Tool(spec.name, spec.version, "command", effect, spec, send, blocking=True, variant=variant)]
+    if spec.a2a:
+        return [_a2a_tool(hub, spec)]
     if spec.mcp:
         members = [_mcp_tool(hub, spec, listed) for listed in offered if _is_wanted(spec, listed["name"])]
     else:
@@ -105,14 +110,27 @@ def _mcp_tool(hub: ToolHub, spec: ToolSpec, listed: JsonObject) -> Tool:
     policy = _member_policy(spec, name, listed, read_only=spec.trusted and listed["read_only"])
     effect: Effect = policy.effect or "once"
 
-    async def send(attempt: Attempt, args: JsonObject) -> object:
-        return await hub.mcp_server(spec).call(attempt, name, args, effect, hub.settings.max_reply_bytes)
+    async def send(answers: Answers, attempt: Attempt, args: JsonObject) -> object:
+        return await hub.mcp_server(spec).call(attempt, name, args, answers, effect, hub.settings.max_reply_bytes)
 
     full_name, headers = f"{spec.name}.{name}", fixed_headers(spec)
     variant = _constant([spec.mcp, headers, spec.env, *_identity(spec.auth)])
-    return Tool(
-        full_name, spec.version, "mcp", effect, policy, send, spec.mcp_url, headers, variant=variant, auth=spec.auth
-    )
+    tool = Tool(full_name, spec.version, "mcp", effect, policy, partial(send, Answers()), spec.mcp_url, headers)
+    return replace(tool, variant=variant, auth=spec.auth, converse=partial(call_with_questions, full_name, send))
+
+
+def _a2a_tool(hub: ToolHub, spec: ToolSpec) -> Tool:
+    from hames.tools.transports.a2a_tasks import call_agent
+
+    async def send(*_: object) -> NoReturn:
+        raise Unfinished
+
+    async def variant(run: RunView, args: JsonObject) -> Json:
+        headers = await off_loop(render, spec.headers, {"args": args, "run": run.facts()})
+        return [spec.a2a, headers, *_identity(spec.auth)]
+
+    tool = Tool(spec.name, spec.version, "a2a", spec.effect or "once", spec, send, spec.a2a, fixed_headers(spec))
+    return replace(tool, variant=variant, auth=spec.auth, converse=partial(call_agent, hub.http, spec))
 
 
 def _is_wanted(spec: ToolSpec, name: str) -> bool:

@@ -19,7 +19,7 @@ from hames.errors import StepError, ToolError, UsageError
 from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, is_file, to_json
 from hames.kernel.scope import Scope
-from hames.kernel.steps import Attempt, current_attempt
+from hames.kernel.steps import Attempt, Step, current_attempt
 from hames.kernel.view import RunView
 
 Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
@@ -41,6 +41,8 @@ FILE_SCHEMA: JsonObject = {
 # A transport makes one attempt. It raises UnusableReply if the target did its work, and any other ToolError only if it
 # is sure that nothing changed.
 Transport: TypeAlias = Callable[[Attempt, JsonObject], Awaitable[object]]
+# It builds a call's step around a transport, with the tool's effect, key, limits and checks.
+StepFor: TypeAlias = Callable[[Transport], Step]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,8 @@ class Tool:
     # A built-in tool that takes its own steps, or waits, has this in place of `send`. It gets the call's scope.
     perform: Callable[[Scope, JsonObject], Awaitable[Json]] | None = None
     auth: OAuth | None = None  # Health checks use it too.
+    # A tool whose calls may wait, or ask questions, takes those steps here. It ends with `take_call`.
+    converse: Callable[[Scope, JsonObject, StepFor], Awaitable[Json]] | None = None
 
     @property
     def label(self) -> str:
@@ -132,6 +136,11 @@ class ToolCall(Generic[Deps_co]):
 def describe_call(run: RunView, tool: str, args: JsonObject) -> ToolCall[object]:
     """`args` is copied, because a user's function may change it, and neither the journal nor a retry may see that."""
     return ToolCall(tool, to_json(args), run.record.id, run.record.username, run.record.tenant, run.deps)
+
+
+async def take_call(place: Scope, step: Step) -> Json:
+    """Take a call's own step. After `Unfinished`, this takes it again at the same path."""
+    return await place.on_branch_of(place).step("", step)
 
 
 class UnusableReply(ToolError):

@@ -8,6 +8,8 @@ NAME:edited     checks the arguments again, if the approver changed them
 NAME            the call itself, or its refusal
 NAME:fallback   a cached result, or a call to another tool
 NAME:after      runs the "after" hooks
+
+`transports/mcp_questions.py` and `transports/a2a_tasks.py` name the steps that come before the call's own.
 """
 
 import asyncio
@@ -19,6 +21,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NoReturn, Self
 
 from hames.definitions.agents import BUILTIN_TOOLS
@@ -32,12 +35,12 @@ from hames.errors import Problem, StepError, ToolError
 from hames.journal.secrets import Secrets
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
-from hames.kernel.steps import Attempt, Step
+from hames.kernel.steps import Attempt, Step, Unfinished
 from hames.tools import untrusted
 from hames.tools.approvals import Consent, require_approval, require_approval_if_exposed, was_made
 from hames.tools.assembly import file_tools, python_tool
 from hames.tools.attachments import attachments_of, without_attachments
-from hames.tools.contract import BadArguments, Tool, ToolInfo, ToolResult, describe_call, violation_details
+from hames.tools.contract import BadArguments, Tool, ToolInfo, ToolResult, Transport, describe_call, violation_details
 from hames.tools.delivery import Delivery, judge_output
 from hames.tools.hooks import Hook
 from hames.tools.hub import ToolHub
@@ -275,6 +278,8 @@ def _offered_schema(tool: Tool) -> JsonObject:
         placeholders = list(dict.fromkeys(PLACEHOLDER.findall(tool.url or "")))
         properties = {name: {"type": ["string", "number"]} for name in placeholders}
         schema = {"properties": properties, "required": placeholders} if placeholders else {}
+        if tool.kind == "a2a":
+            schema = {"properties": {"message": {"type": "string", "description": "What to ask of the agent"}}}
     offered = {"type": "object", **schema}
     if bound and "properties" in schema:
         offered["properties"] = {name: value for name, value in schema["properties"].items() if name not in bound}
@@ -337,6 +342,8 @@ class GatedCall:
             untrusted.add_mark(self._place, {"tool": self._tool.name, "was_read": False})
         if self._tool.perform:
             return await self._tool.perform(self._place, self._args)
+        if self._tool.converse:
+            return await self._tool.converse(self._place, self._args, partial(self._call_step, timeout_s, retries))
         return await self._place.step("", self._call_step(timeout_s, retries))
 
     async def _check_and_approve(self) -> Consent:
@@ -394,8 +401,8 @@ class GatedCall:
                 self._require_allowed(args)
         return args
 
-    def _call_step(self, timeout_s: float | None, retries: int | None) -> Step:
-        tool, policy = self._tool, self._policy
+    def _call_step(self, timeout_s: float | None, retries: int | None, send: Transport | None = None) -> Step:
+        tool, policy = replace(self._tool, send=send) if send else self._tool, self._policy
         timeout_s = timeout_s or self._hub.timeout_s(tool)
         monitor, capacity = self._hub.health.monitor(tool), self._hub.capacity(tool)
         delivery = Delivery(
@@ -446,7 +453,10 @@ class GatedCall:
         keyless = attempt.beside()
         thread = keyless.reserving_thread() if finder.needs_thread else nullcontext()
         async with thread, self._run.clock.timeout(self._hub.timeout_s(finder)):
-            verdict: JsonObject = self._run.to_json(await finder.send(keyless, args), "reconcile")
+            try:
+                verdict: JsonObject = self._run.to_json(await finder.send(keyless, args), "reconcile")
+            except Unfinished:
+                raise ToolError(f"{finder.name} must answer at once, with no question or task") from None
         await off_loop(judge_output, self._run, finder, args, verdict)
         if not (isinstance(verdict, dict) and isinstance(verdict.get("happened"), bool)):
             raise ToolError(f"{finder.name} must return {{happened: true or false, output}}")

@@ -8,8 +8,9 @@ import asyncio
 import base64
 import logging
 import mimetypes
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from hames.kernel.steps import Attempt
 from hames.tools.attachments import ATTACHMENTS
 from hames.tools.contract import DISPLAY_CHARS, UnusableReply, reply_too_large
 from hames.tools.transports.http import json_or_text, traceparent_of
+from hames.tools.transports.mcp_questions import Answers, Asked, ServerAsks, question_key
 from hames.tools.transports.oauth import TokenSource
 
 with needs_extra("mcp", "A tool with `mcp`"):
@@ -35,14 +37,27 @@ with needs_extra("mcp", "A tool with `mcp`"):
     from mcp.client.sse import sse_client
     from mcp.client.streamable_http import streamable_http_client
     from mcp.shared.exceptions import SessionNotFoundError
-    from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
+    from mcp_types import (
+        HEADER_MISMATCH,
+        INVALID_PARAMS,
+        METHOD_NOT_FOUND,
+        URL_ELICITATION_REQUIRED,
+        CallToolResult,
+        ElicitRequest,
+        ElicitResult,
+        InputRequiredResult,
+        TextContent,
+    )
     from mcp_types.methods import validate_server_result
+    from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
     from hames.tools.transports.mcp_http import KEY_FIELD, REFUSED, McpHttp
+    from hames.tools.transports.mcp_open_calls import OpenCall, OpenCalls
 
 MAX_TOOL_PAGES = 100
 CONNECT_TIMEOUT_S = 60
 CLOSE_GRACE_S = 5
+COME_BACK_AFTER_S = 0.25  # For a server that has no result yet, and no question either.
 UNLIMITED_S = 10 * 365 * 86400
 _SIGNS_OF_SSE = (400, 404, 405)  # The specification has a client try the older transport after these.
 _TOOL_SHAPE_VERSION = "2025-11-25"
@@ -58,6 +73,7 @@ class _Link:
     def __init__(self) -> None:
         self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.Event()
+        self.calls = OpenCalls()
 
 
 class McpServer:
@@ -79,10 +95,11 @@ class McpServer:
         self._tokens = tokens
         self._warned: set[str] = set()
         self._link: _Link | None = None
+        self._held: dict[str, OpenCall] = {}  # The calls that wait for an answer, in an older protocol.
         self._holders: set[asyncio.Task[None]] = set()
 
     async def list_tools(self) -> list[JsonObject]:
-        client, tools, cursor = await self._live_client(probe=True), [], None
+        client, tools, cursor = (await self._live_link(probe=True)).client.result(), [], None
         for _ in range(MAX_TOOL_PAGES):
             try:
                 page = await client.list_tools(cursor=cursor)
@@ -102,17 +119,20 @@ class McpServer:
             for tool in tools
         ]
 
-    async def call(self, attempt: Attempt, name: str, args: JsonObject, effect: Effect, max_reply_bytes: int) -> object:
+    async def call(
+        self, attempt: Attempt, name: str, args: JsonObject, answers: Answers, effect: Effect, max_reply_bytes: int
+    ) -> object:
+        """It raises `ServerAsks` if the server needs an answer that is not among `answers`."""
         is_effect = effect != "read"
         meta = {"traceparent": traceparent_of(attempt)}
         if attempt.key:
             meta[KEY_FIELD] = attempt.key
         try:
-            result = await self._send(name, args, meta, probe=is_effect)
+            result = await self._send(attempt, name, args, meta, answers, effect, probe=is_effect)
         except (OutcomeUnknown, ToolError):
             if is_effect:
                 raise
-            result = await self._send(name, args, meta, probe=True)
+            result = await self._send(attempt, name, args, meta, answers, effect, probe=True)
         if len(encode(result.model_dump(mode="json"))) > max_reply_bytes:
             raise reply_too_large(max_reply_bytes)
         text = "\n".join(block.text for block in result.content if isinstance(block, TextContent))
@@ -130,6 +150,8 @@ class McpServer:
         return parts[0] if len(parts) == 1 else parts or None
 
     async def close(self) -> None:
+        while self._held:
+            self._held.popitem()[1].give_up()
         self._drop(self._link)
         if self._holders:
             await asyncio.wait(self._holders, timeout=CLOSE_GRACE_S)
@@ -172,32 +194,70 @@ class McpServer:
             self._warned.add(message)
             log.warning("%s", message)
 
-    async def _send(self, name: str, args: JsonObject, meta: Any, probe: bool) -> CallToolResult:
-        client = await self._live_client(probe)
+    async def _send(
+        self, attempt: Attempt, name: str, args: JsonObject, meta: Any, answers: Answers, effect: Effect, *, probe: bool
+    ) -> CallToolResult:
+        asked, latest = answers.asked, list(answers.latest.values())
+        if asked.get("was_refused") and any(answer["action"] != "accept" for answer in latest):
+            raise ToolError(f"{self._name}.{name} needs a visit to a page, which was declined", code="rejected")
+        held = self._held.pop(asked.get("held", ""), None)
+        if held and not held.has_failed:
+            with self._classifying(name):
+                return await self._follow(attempt, held, latest[0], {})
+        if "held" in asked and effect == "once":
+            raise ServerAsks(Asked(was_lost=True))
+        link = await self._live_link(probe)
+        client = link.client.result()
+        with self._classifying(name):
+            if client.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                return await _call_in_rounds(client, name, args, meta, answers)
+            call = OpenCall(link.calls, name, partial(client.call_tool, name, args, meta=meta))
+            return await self._follow(attempt, call, None, {} if asked.get("was_refused") else dict(answers.earlier))
+
+    async def _follow(
+        self, attempt: Attempt, call: "OpenCall", answer: JsonObject | None, known: dict[str, JsonObject]
+    ) -> CallToolResult:
+        """Each `known` answer is given once. A server that asks again did not like it."""
+        while isinstance(question := await call.next(answer), dict):
+            if (answer := known.pop(question_key(question), None)) is None:
+                self._held[id := attempt.run.host.token()] = call
+                call.hold(partial(self._held.pop, id, None))
+                raise ServerAsks(Asked(requests={"": question}, held=id))
+        return question
+
+    @contextmanager
+    def _classifying(self, name: str) -> Iterator[None]:
         try:
-            return await client.call_tool(name, args, meta=meta)
+            yield
+        except ToolError:
+            raise
         except Exception as error:
             message = f"{self._name}.{name} failed: {_reason(error)}"
-            if isinstance(error, MCPError) and error.code == REFUSED:
-                raise self._unreachable(error) from None
+            match error:
+                case MCPError(code=code) if code == REFUSED:
+                    raise self._unreachable(error) from None
+                case MCPError(code=code, data={"elicitations": [*pages]}) if code == URL_ELICITATION_REQUIRED and pages:
+                    requests = {page["url"]: {"message": page["message"], "url": page["url"]} for page in pages}
+                    raise ServerAsks(Asked(requests=requests, was_refused=True)) from None
             lost_session = isinstance(error, SessionNotFoundError)
             if lost_session or (isinstance(error, MCPError) and error.code in (INVALID_PARAMS, METHOD_NOT_FOUND)):
                 raise ToolError(message, code="mcp_error", retryable=lost_session) from None
             raise OutcomeUnknown(message, code="mcp_error") from None
 
-    async def _live_client(self, probe: bool) -> Client:
+    async def _live_link(self, probe: bool) -> _Link:
         if (link := self._link) and link.client.done() and (probe or link.ended.is_set()):
             with suppress(Exception):
                 if not link.ended.is_set():
                     await link.client.result().list_tools()
-                    return link.client.result()
+                    return link
             self._drop(link)
         link = self._link = self._link or self._open()
         try:
-            return await asyncio.shield(link.client)
+            await asyncio.shield(link.client)
         except Exception as error:
             self._drop(link)
             raise self._unreachable(error) from None
+        return link
 
     def _open(self) -> _Link:
         link = _Link()
@@ -217,7 +277,7 @@ class McpServer:
         """Keep a connection open in its own task, because the SDK requires the same task to open and close it."""
         try:
             async with AsyncExitStack() as stack, asyncio.timeout(CONNECT_TIMEOUT_S) as limit:
-                client = await self._connect(stack)
+                client = await self._connect(stack, link.calls)
                 limit.reschedule(None)
                 link.client.set_result(client)
                 await link.ended.wait()
@@ -230,10 +290,15 @@ class McpServer:
                 link.client.set_exception(ConnectionError("the connection was closed"))
             link.client.exception()  # This marks any error as seen, in case no call is waiting any more.
 
-    async def _connect(self, stack: AsyncExitStack) -> Client:
+    async def _connect(self, stack: AsyncExitStack, calls: "OpenCalls") -> Client:
         async def enter(transport: Any, mode: str = "auto") -> Client:
             client = Client(
-                transport, mode=mode, cache=None, validate_tool_results=False, middleware=[self._mend_listing]
+                transport,
+                mode=mode,
+                cache=None,
+                validate_tool_results=False,
+                middleware=[self._mend_listing],
+                elicitation_callback=calls.on_question,
             )
             return await stack.enter_async_context(client)
 
@@ -272,6 +337,43 @@ class McpServer:
             return ToolError(message, code="mcp_error", retryable=may_pass)
         message = f"the MCP server {self._name} cannot be reached: {_reason(error)}"
         return ToolError(message, code="unreachable", retryable=True)
+
+
+async def _call_in_rounds(client: Client, name: str, args: JsonObject, meta: Any, answers: Answers) -> CallToolResult:
+    """In the current protocol, a server that needs input ends the call, and is called again with it."""
+
+    async def send(responses: dict[str, JsonObject], state: str | None) -> CallToolResult | InputRequiredResult:
+        given: Any = {key: ElicitResult.model_validate(response) for key, response in responses.items()} or None
+        call = partial(client.session.call_tool, name, args, input_responses=given, request_state=state, meta=meta)
+        try:
+            return await call(allow_input_required=True)
+        except MCPError as error:
+            if error.code != HEADER_MISMATCH:
+                raise
+        await client.list_tools()  # The listing says which arguments must also go in headers.
+        return await call(allow_input_required=True)
+
+    is_resumed = "state" in answers.asked
+    known = {} if is_resumed else dict(answers.earlier)
+    try:
+        result = await send(answers.latest if is_resumed else {}, answers.asked.get("state"))
+    except MCPError as error:
+        if error.code != INVALID_PARAMS or answers.asked.get("state") is None:
+            raise
+        # The state has expired, or its server was restarted. The protocol lets a client drop a call and begin again.
+        result, known = await send({}, None), dict(answers.earlier)
+    while isinstance(result, InputRequiredResult):
+        requests = {}
+        for key, request in (result.input_requests or {}).items():
+            if not isinstance(request, ElicitRequest):
+                raise ToolError(f"{name} needs {request.method}, which Hames does not offer", code="mcp_error")
+            requests[key] = request.params.model_dump(mode="json", by_alias=True, exclude_none=True)
+        responses = {key: known.pop(question_key(request), {}) for key, request in requests.items()}
+        if not all(responses.values()):
+            raise ServerAsks(Asked(requests=requests, state=result.request_state))
+        await asyncio.sleep(0 if requests else COME_BACK_AFTER_S)
+        result = await send(responses, result.request_state)
+    return result
 
 
 def _repeats(part: object, structured: Json) -> bool:
