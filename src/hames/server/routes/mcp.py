@@ -6,16 +6,18 @@ import importlib
 from fastapi import APIRouter, Response
 
 from hames.errors import UsageError
+from hames.journal.values import JsonObject
 from hames.server.dependencies import ThisRequest
 from hames.server.problems import MEDIA_TYPE
 
 router = APIRouter(tags=["MCP"])
 
-_JSON_RPC = {"content": {"application/json": {"schema": {"type": "object"}}}}
-_REFUSED = {"description": "A JSON-RPC error, or a problem", "content": _JSON_RPC["content"] | {MEDIA_TYPE: {}}}
+JSON_RPC = {"content": {"application/json": {"schema": {"type": "object"}}}}
+OR_A_STREAM: JsonObject = {"content": JSON_RPC["content"] | {"text/event-stream": {}}}
+_REFUSED = {"description": "A JSON-RPC error, or a problem", "content": JSON_RPC["content"] | {MEDIA_TYPE: {}}}
 
 
-@router.post("/mcp", openapi_extra={"requestBody": _JSON_RPC}, responses={"4XX": _REFUSED})
+@router.post("/mcp", openapi_extra={"requestBody": JSON_RPC}, responses={200: OR_A_STREAM, "4XX": _REFUSED})
 async def speak_mcp(ctx: ThisRequest) -> Response:
     """Streamable HTTP, with no sessions. Each workflow and agent that the caller may start is a tool."""
     body = await ctx.request.body()  # Read it here, so that a body that is too large gets the usual error.
