@@ -113,6 +113,9 @@ function attempt(made) {
 
 /** The record keeps the long lists of a request once, in `tools` and `sent`. */
 function exactRequest(detail, { request, spans = {} }) {
-  const lists = Object.entries(spans).map(([name, [start, stop]]) => [name, (detail[name] ?? detail.sent).slice(start, stop)]);
+  const lists = Object.entries(spans).map(([name, [start, stop]]) => [
+    name,
+    (detail[name] ?? detail.sent).slice(start, stop),
+  ]);
   return JSON.stringify({ ...request, ...Object.fromEntries(lists) }, null, 2);
 }

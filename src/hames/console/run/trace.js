@@ -59,9 +59,9 @@ export class Trace {
     return this.runEvents.findLast((event) => event.kind === "run.ended")?.origin;
   }
 
-  /** The run's own status, as it stood after the event `seq`. */
+  /** The run's own status at a frame. Something happens at each, so a run that had not ended was running. */
   statusAt(seq) {
-    const isChange = ({ kind }) => kind.startsWith("run.") || kind === "scope.retried";
+    const isChange = ({ kind }) => ["run.started", "run.ended", "scope.retried"].includes(kind);
     return this.runEvents.findLast((event) => event.seq <= seq && isChange(event))?.status ?? "running";
   }
 

@@ -53,7 +53,6 @@ function createBench(run, step, models) {
     if (!sent.includes(key)) sent.push(key);
     await api.post(runPath(run.id, "trials"), { ...trial, id: `${id}-${sent.indexOf(key)}` });
     refreshSoon();
-    await untilPressIsOver();
     return "Sent. The reply is under Trials.";
   }
 
@@ -90,9 +89,6 @@ function createBench(run, step, models) {
     },
   };
 }
-
-/** The server may answer between the two clicks of a double click, and the second would then be a new trial. */
-const untilPressIsOver = () => new Promise((resolve) => setTimeout(resolve, 500));
 
 function createPromptEditor(messages) {
   const inputs = new Map();
