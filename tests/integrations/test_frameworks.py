@@ -3,6 +3,7 @@
 import json
 import operator
 import sys
+import threading
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
@@ -426,3 +427,15 @@ async def test_a_capability_s_operation_is_a_step_whose_tokens_count(project, wo
     await project.restart()
     run = await project.approve(run)
     assert (world.entries(), run["usage"]["input_tokens"]) == (["judged", "effect refund A1"], 30)
+
+
+async def test_a_graph_s_state_need_not_be_serializable(project):
+    class State(MessagesState):
+        lock: object
+
+    def ask(state):
+        return {"messages": [("ai", f"{interrupt('Which colour?')} {state['lock'].locked()}")]}
+
+    graph = StateGraph(State).add_sequence([("take", lambda _: {"lock": threading.Lock()}), ask])
+    project.objects = [adapted(graph.add_edge(START, "take").compile())]
+    assert (await answer(project, await project.run("solo", message="Go"), "red"))["output"] == "red False"

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
@@ -14,7 +15,6 @@ from langchain_core.messages import (
     BaseMessage,
     HumanMessage,
     ToolMessage,
-    message_to_dict,
     messages_from_dict,
 )
 from langchain_core.outputs import LLMResult
@@ -70,7 +70,7 @@ class _LangGraph(Adapter):
         self.knows_all_tools = len(graphs) == 1 and graph.nodes.keys() == {"__start__", "model", "tools"}
 
     async def run(self, turn: Turn, history: list[Message], text: str, params: JsonObject) -> object:
-        graph = self._graph.copy({"checkpointer": InMemorySaver()})
+        graph = self._graph.copy({"checkpointer": InMemorySaver(serde=_ByReference())})
         config: RunnableConfig = {"configurable": {"thread_id": "hames"}, "callbacks": [_Watcher(turn)]}
         has_messages, turn.locate = "messages" in graph.channels, _namespace
         given: Any = params | {"messages": [*map(_to_native, history), HumanMessage(text)]} if has_messages else params
@@ -89,6 +89,23 @@ class _LangGraph(Adapter):
             return state["structured_response"]
         last = state["messages"][-1]
         return str(last.text) if isinstance(last, BaseMessage) else last
+
+
+class _ByReference:
+    """Checkpoints only carry a graph over its pauses, within one execution. So its state need not be serializable."""
+
+    def dumps_typed(self, obj: Any) -> tuple[str, Any]:
+        return "object", _copied(obj)
+
+    def loads_typed(self, data: tuple[str, Any]) -> Any:
+        return _copied(data[1])
+
+
+def _copied(value: Any) -> Any:
+    """LangGraph goes on changing the containers that it has saved or loaded."""
+    if type(value) in (dict, defaultdict):
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, set, tuple) else value
 
 
 async def _answer(turn: Turn, pause: Interrupt) -> Json:
@@ -146,6 +163,7 @@ class HamesMiddleware(AgentMiddleware[Any, Any]):
     ) -> ModelResponse[Any]:
         if (turn := current_turn.get()) is None:
             return await handler(request)
+        fresh: list[ModelResponse[Any]] = []
 
         async def send(live: LiveOutput | None) -> Completion:
             _live.set(live)
@@ -153,6 +171,7 @@ class HamesMiddleware(AgentMiddleware[Any, Any]):
             streaming = request.override(model_settings=request.model_settings | {"stream": True}) if live else request
             response = await handler(streaming)
             reply = next(each for each in response.result if isinstance(each, AIMessage))
+            fresh.append(response)
             stored = {"result": _store(response.result), "structured": _store(response.structured_response)}
             return Completion(_from_native(reply), stored, _usage_of(reply))
 
@@ -167,11 +186,10 @@ class HamesMiddleware(AgentMiddleware[Any, Any]):
             send,
             lane=".".join(node for node in nodes if not node.isdigit()),
         )
-        stored = output.get("native") or {"result": [_store(_to_native(output["message"]))], "structured": None}
-        result = _restore(stored["result"])
-        for message in result:
+        response = fresh.pop() if fresh else _recorded_response(output, request)
+        for message in response.result:
             message.response_metadata[STEP_KEY] = key
-        return ModelResponse(result, _typed(stored["structured"], request))
+        return response
 
     async def _call_tool(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
         if (turn := current_turn.get()) is None or request.tool is None:
@@ -269,6 +287,12 @@ def _offered(turn: Turn, request: ModelRequest[Any]) -> Iterator[JsonObject]:
             turn.require_read_only(str(tool.get("name") or tool.get("type") or next(iter(tool))))
 
 
+def _recorded_response(output: JsonObject, request: ModelRequest[Any]) -> ModelResponse[Any]:
+    if "native" not in output:
+        return ModelResponse([_to_native(output["message"])])
+    return ModelResponse(_restore(output["native"]["result"]), _typed(output["native"]["structured"], request))
+
+
 def _typed(structured: Json, request: ModelRequest[Any]) -> object:
     schema: Any = getattr(request.response_format, "schema", None)
     return (
@@ -288,7 +312,8 @@ def _usage_of(reply: AIMessage) -> Usage:
 
 def _store(value: object) -> Json:
     if isinstance(value, BaseMessage):
-        return {TAG: "message", "value": to_jsonable_python(message_to_dict(value))}
+        fields = to_jsonable_python(value.model_dump(exclude_defaults=True))
+        return {TAG: "message", "value": {"type": value.type, "data": fields}}
     if isinstance(value, Command):
         return {TAG: "command", "value": _store({"graph": value.graph, "update": value.update, "goto": value.goto})}
     if isinstance(value, Send):

@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, TypeVar, get_args
 
 from hames.agents.context.conversation import Conversation
@@ -337,14 +337,8 @@ class Turn:
 
         declared = "delegate" if runs_again else rules.effects.get(name, "once")
         effect: Effect = "read" if declared == "delegate" else declared
-        policy = _PLAIN_POLICY.model_copy(
-            update={
-                "effect": effect,
-                "approval": Approval() if needs_approval or name in rules.approval else None,
-                "permission": rules.permissions.get(name),
-                "untrusted": name in rules.untrusted,
-            }
-        )
+        needs_approval = needs_approval or name in rules.approval
+        policy = _policy(effect, needs_approval, rules.permissions.get(name), name in rules.untrusted)
         return Tool(name, None, "python", effect, policy, send, perform=perform if declared == DELEGATE else None)
 
     # Waits and plain steps
@@ -403,7 +397,11 @@ class Turn:
                 await self._conversation.change(scope, ":results", amend={"results": results})
 
 
-_PLAIN_POLICY = Policy()
+@cache
+def _policy(effect: Effect, needs_approval: bool, permission: str | None, untrusted: bool) -> Policy:
+    approval = Approval() if needs_approval else None
+    fields = {"effect": effect, "approval": approval, "permission": permission, "untrusted": untrusted}
+    return Policy().model_copy(update=fields)
 
 
 async def step(name: str, function: Callable[..., Any], /, *args: Any, effect: Effect, **kwargs: Any) -> Json:
