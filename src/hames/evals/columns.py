@@ -56,8 +56,8 @@ class Columns:
         return columns
 
     def _column(self, name: str) -> Column:
-        if key := self._keys.get(_folded(name)):
-            return Column(key)
+        if _folded(name) in self._keys:
+            return Column(self._keys[_folded(name)])
         before, dot, field = (part.strip() for part in name.partition("."))
         if not (dot and field and (key := _folded(before)) in _HAVE_FIELDS):
             key, field = "params", name

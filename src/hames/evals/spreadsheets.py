@@ -10,7 +10,7 @@ import io
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -126,7 +126,7 @@ def _visible_sheets(path: Path) -> Iterator[tuple[str, list[Row]]]:
                     continue
                 has_merges = path.suffix.lower() != ".ods"  # The library cannot read them there.
                 sheet = workbook.get_sheet_by_name(about.name, load_merged_cells=has_merges)
-                grid = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+                grid: Sequence[Sequence[object]] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
                 # One stray cell can give a sheet a million empty rows, so those are dropped first.
                 rows = {
                     at: [cell.value if isinstance(cell, calamine.CellError) else _text(cell) for cell in row]
