@@ -13,7 +13,7 @@ from hames.runs.following import Follower
 from hames.runs.interface import AT_REST
 from hames.runs.views import describe_event
 from hames.server.dependencies import ThisRequest, VisibleRun
-from hames.server.event_schemas import STREAM_EVENT
+from hames.server.event_schemas import STREAM
 from hames.server.responses import KEEP_ALIVE, PAGE_BYTES, EventStream, JsonResponse, sse, to_bytes
 from hames.server.shapes import Page
 from hames.server.watch import Watch
@@ -24,7 +24,6 @@ MAX_EVENTS = 20_000
 
 router = APIRouter(prefix="/v1/runs/{id}", tags=["events"])
 
-_EVENTS = {EventStream.media_type: {"schema": STREAM_EVENT}}  # It is the schema of each event's `data` line.
 After = Annotated[int, Query(ge=-1, le=MAX_SEQ, description="Only events with a higher `seq`")]
 
 
@@ -36,7 +35,7 @@ class JournalEvent(BaseModel):
     data: dict[str, Any]
 
 
-@router.get("/events", response_class=Response, responses={200: {"content": _EVENTS}})
+@router.get("/events", response_class=Response, responses={200: {"content": {EventStream.media_type: STREAM}}})
 async def stream_events(
     ctx: ThisRequest,
     run: VisibleRun,
