@@ -47,4 +47,4 @@ def _without_prefix(scope: Scope) -> Scope:
     depth = prefix.count("/") if f"{path}/".startswith(f"{prefix}/") else 0
     raw_path = b"/" + b"/".join((scope.get("raw_path") or quote(path).encode()).split(b"/")[depth + 1 :])
     inner = {key: scope[key] for key in _OF_THE_REQUEST if key in scope}
-    return inner | {"raw_path": raw_path, "path": raw_path.decode("latin-1"), "root_path": ""}
+    return inner | {"raw_path": raw_path, "path": raw_path.decode("latin-1"), "root_path": "", "prefix": prefix}
