@@ -18,6 +18,7 @@ from pathlib import Path
 
 import apsw
 
+from hames.journal.compression import decompress_event
 from hames.journal.events import Kind
 from release.cases import start_runs
 from release.frozen import DEPOT, EXPORT, STORE_FILE, STORES, figures, finish, look_at, open_project, thaw
@@ -99,6 +100,7 @@ def refuse_traces(frozen, store, traces):
     """Nothing of this machine, and no secret, may be in a file, a blob or an archived run."""
     with closing(apsw.Connection(str(store))) as database:
         parts = [zlib.decompress(data) for (data,) in database.execute("SELECT data FROM blobs WHERE length(data)")]
+        parts += [decompress_event(data) for (data,) in database.execute("SELECT data FROM events")]
     parts += [path.read_bytes() for path in frozen.rglob("*") if path.is_file() and path.suffix != ".zip"]
     for path in frozen.rglob("*.zip"):
         with zipfile.ZipFile(path) as bundle:

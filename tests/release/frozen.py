@@ -10,11 +10,17 @@ import json
 import runpy
 import shutil
 from contextlib import closing
+from importlib.resources import files
 from pathlib import Path
 
 import apsw
 
 from hames.evals.results import newest_evals, report_eval
+from hames.store.commits import GroupCommit
+from hames.store.drivers.postgres import PostgresDatabase
+from hames.store.drivers.schema import describe_tables, migrate
+from hames.store.drivers.sqlite import SqliteDatabase
+from hames.store.maintenance.backup import _copy_table
 from hames.testing import MovableClock, ScriptedModel
 from support.project import TestProject
 
@@ -40,6 +46,29 @@ def thaw(frozen, folder, frozen_at):
     with closing(apsw.Connection(str(folder / STORE_FILE))) as database:
         database.execute((frozen / "store.sql").read_text("utf-8"))
     return open_project(folder, frozen_at + LATER_S)
+
+
+async def move_to_postgres(project, url):
+    """Give `url` the tables that the thawed store's release made on PostgreSQL, and the store's rows."""
+    source, target = SqliteDatabase(project.folder / STORE_FILE), PostgresDatabase(url)
+    await target.connect()
+    released = {version for (version,) in await source.read("SELECT version FROM schema_versions")}
+    shutil.copytree(
+        files("hames.store") / "migrations",
+        scripts := project.folder / ".hames/migrations",
+        ignore=lambda _, names: [name for name in names if int(name[:4]) not in released],
+    )
+    await migrate(target, GroupCommit(target), scripts)
+    theirs = await describe_tables(target)
+
+    async def copy(reading, writing):
+        for table, columns in (await describe_tables(source)).items():
+            if common := {name: kind for name, kind in theirs.get(table, {}).items() if name in columns}:
+                await _copy_table(reading, writing, table, common)
+
+    await source.transact(lambda reading: target.transact(lambda writing: copy(reading, writing)))
+    await source.close()
+    await target.close()
 
 
 async def look_at(project, id):

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import subprocess
+import sys
 from collections import Counter
 from contextlib import closing
 from importlib.metadata import version
+from pathlib import Path
 
 import apsw
 import pytest
@@ -13,7 +16,7 @@ from hames.journal.events import Kind
 from hames.journal.state import RunState
 from hames.store.store import open_store
 from hames.testing import replay
-from release.frozen import EXPORT, STORE_FILE, STORES, figures, finish, ledger, look_at, thaw
+from release.frozen import EXPORT, STORE_FILE, STORES, figures, finish, ledger, look_at, move_to_postgres, thaw
 from support.server import Served
 
 # Spelled out, so that a fault of the release that froze a store cannot pass as expected.
@@ -48,12 +51,10 @@ async def project(frozen, expected, tmp_path):
 
 
 @pytest.fixture
-def on_each_store(project, expected, store_url, monkeypatch):
+async def on_each_store(project, store_url, monkeypatch):
     if store_url.startswith("postgres"):
-        project.cli("copy", store_url, check=True)
+        await move_to_postgres(project, store_url)
         monkeypatch.setenv("HAMES_STORE", store_url)
-        for run in expected["runs"].values():  # the copy takes runs from their dead worker
-            run["status"] = "queued" if run["status"] == "running" else run["status"]
     return project
 
 
@@ -97,6 +98,15 @@ async def test_its_runs_are_whole_and_end_with_nothing_repeated(on_each_store, e
     due.update([("refuse", "file-failed"), ("refuse", "file-failed-twice"), ("lose", "python-lost-cancelled")] * 2)
     assert Counter(call[:2] for call in calls) == due
     assert len(set(calls)) == len(due)
+
+
+@pytest.mark.parametrize("frozen", sorted(STORES.iterdir())[:1], ids=lambda folder: folder.name)
+async def test_a_migration_that_is_killed_after_any_script_loses_nothing(on_each_store, store_url, expected):
+    project, url = on_each_store, store_url if store_url.startswith("postgres") else f"sqlite:///{STORE_FILE}"
+    command = [sys.executable, Path(__file__).with_name("dying_migration.py"), url]
+    kills = int(subprocess.run(command, cwd=project.folder, capture_output=True, check=True).stdout)
+    assert kills > 6
+    assert {id: await finish(project, id) for id in expected["runs"]} == expected["endings"]
 
 
 async def test_its_mail_is_used_once_and_nothing_is_asked_again(on_each_store):
