@@ -65,6 +65,7 @@ class ChildRun(Generic[Result_co]):
         return await self._call.result_from(output, self._root.run.read_file) if self._call else cast(Result_co, output)
 
     async def signal(self, name: str, data: object = None) -> None:
+        """Send the child a signal, exactly once."""
         signal, value = require_label(name, "a signal's name"), self._root.run.to_json(data, "the signal's data")
         await signal_child(self._scope, f"{paths.escape(signal)} to {self._name}", self._started, signal, value)
 

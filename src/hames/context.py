@@ -233,6 +233,7 @@ class Context(Generic[Deps_co]):
         return await self._scope.wait_for_signal(name, signal, schema=schema, timeout_s=timeout_s)
 
     async def sleep(self, duration: Duration) -> None:
+        """Wait on a durable timer. The run parks, so it may sleep for days and through restarts."""
         await self._scope.sleep("sleep", _seconds(duration))
 
     def now(self) -> datetime:

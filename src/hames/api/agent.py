@@ -32,6 +32,8 @@ Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
 @dataclass(frozen=True)
 class AgentResult(Generic[Output_co]):
+    """What one turn of an agent gave, why it stopped, and what it cost."""
+
     output: Output_co  # If the agent stopped at a limit, this is its work so far instead: {text, results}.
     stop_reason: str
     usage: Usage

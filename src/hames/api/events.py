@@ -12,6 +12,8 @@ from hames.runs.interface import RunEvent
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """One event of a run's journal, or a piece of its live output."""
+
     kind: str  # A kind of the journal's, or `token`, `reasoning`, `tool_call`, `progress` or `restart`.
     path: str  # The step that it belongs to.
     data: JsonObject

@@ -53,6 +53,7 @@ class RunHandle(Generic[Result_co]):
         return await self._runs().show(self.id)
 
     async def signal(self, name: str, data: Any = None) -> None:
+        """Send a signal. It is queued until the run waits for it."""
         await self._runs().signal(self.id, name, data)
 
     async def approve(
@@ -66,6 +67,7 @@ class RunHandle(Generic[Result_co]):
         await self._runs().answer(self.id, wait, text)
 
     async def reject(self, wait: str | None = None, *, comment: str | None = None) -> None:
+        """Refuse an approval. `wait` may be left out if the run waits for only one."""
         await self._runs().approve(self.id, wait, False, comment)
 
     async def resolve(self, resolution: Resolution, output: Any = None, *, wait: str | None = None) -> None:
@@ -121,6 +123,7 @@ class Thread:
         return await self._runs().workspaces.of_thread(self.id)
 
     async def read_file(self, path: str) -> bytes:
+        """The content of a file in the thread's workspace."""
         return await self._runs().workspaces.read(self.id, path)
 
     async def write_file(self, path: str, content: bytes | str) -> None:

@@ -12,9 +12,10 @@ from hames.models.provider import Completion, RawCall, Request
 
 @dataclass(frozen=True, slots=True)
 class ModelRequest:
-    messages: Sequence[
-        JsonObject
-    ]  # Each has `role` and `content`, and may have `tool_calls`, `tool_call_id` or `files`.
+    """What a `Provider` is asked. It is a copy, so the provider may change it."""
+
+    # Each has `role` and `content`, and may have `tool_calls`, `tool_call_id` or `files`.
+    messages: Sequence[JsonObject]
     tools: Sequence[JsonObject] = ()  # Each has `name`, `description` and `input_schema`.
     output_schema: JsonObject | None = None  # The JSON Schema that the reply's text must fit.
     temperature: float | None = None
@@ -31,6 +32,8 @@ class RequestedToolCall(TypedDict):
 
 @dataclass(frozen=True, slots=True)
 class ModelReply:
+    """What a `Provider` answers: text, calls of tools, or both."""
+
     text: str = ""
     tool_calls: Sequence[RequestedToolCall] = ()
     input_tokens: int | None = None  # Counts that are left out are estimated.
@@ -41,6 +44,8 @@ class ModelReply:
 
 @runtime_checkable
 class Provider(Protocol):
+    """A model that Hames has no client for. Retries, fallbacks, budgets and the record are added around it."""
+
     async def complete(self, request: ModelRequest) -> ModelReply:
         """Make one attempt. To have it tried again, raise `hames.ModelError(message, retryable=True)`."""
         ...

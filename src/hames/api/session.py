@@ -167,6 +167,7 @@ class Session:
             yield RunHandle(self._runs, run)
 
     def thread(self, id: str) -> Thread:
+        """A conversation, which need not have begun."""
         return Thread(self._runs, id)
 
     async def threads(self, *, user: str | None = None) -> AsyncIterator[Thread]:
@@ -175,9 +176,11 @@ class Session:
             yield Thread(self._runs, found["id"])
 
     def knowledge(self, name: str) -> KnowledgeBase:
+        """One of the project's `[knowledge]` folders, to index or search."""
         return KnowledgeBase(lambda: self._runs().retrieval, name)
 
     def memory(self, user: str) -> UserMemory:
+        """What is remembered about a user."""
         return UserMemory(lambda: self._runs().retrieval, user)
 
     def _runs(self) -> Runs:

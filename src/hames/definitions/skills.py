@@ -12,7 +12,6 @@ from pydantic import PlainValidator, ValidationInfo
 
 from hames.definitions.loading.locations import Malformed
 from hames.definitions.loading.sources import Origin, Sources
-from hames.definitions.loading.yaml import parse_yaml
 from hames.errors import DefinitionError
 
 MAIN_FILE = "SKILL.md"
@@ -53,6 +52,8 @@ def _read_skills(folder: Any, info: ValidationInfo) -> dict[str, Skill]:
 
 
 def _read_skill(sources: Sources, home: str, paths: list[str]) -> Skill:
+    from hames.definitions.loading.yaml import parse_yaml  # It is slow to import, and few projects have skills.
+
     path = f"{home}/{MAIN_FILE}"
     try:
         parts = _FRONT_MATTER.match(sources.read(path))

@@ -96,7 +96,11 @@ async def load_files(store: Store, tenant: str, value: Json) -> list[Blob]:
     return found
 
 
-class _StoredRun(BaseModel):
+class _Checked(BaseModel, defer_build=True):
+    """Most processes read no recording, so they need not build these validators."""
+
+
+class _StoredRun(_Checked):
     uid: str
     tenant: str
     id: str
@@ -107,12 +111,12 @@ class _StoredRun(BaseModel):
     created_at: float
 
 
-class _StoredFile(BaseModel):
+class _StoredFile(_Checked):
     content_type: str
     base64: str
 
 
-class _Stored(BaseModel):
+class _Stored(_Checked):
     hames_recording: Literal[1, 2]
     run: _StoredRun
     events: list[Event] = Field(min_length=1)

@@ -65,6 +65,8 @@ class File:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """The tokens and the money that model calls have used. Two of them can be added."""
+
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float | None = None  # None means that some call had no known price, which differs from a price of 0.

@@ -28,7 +28,8 @@ _SYLLABIC = "\u3005\u3041-\u30fa\u30fc-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\u
 _UNSPACED = "\u0e01-\u0e3a\u0e40-\u0e4e\u0e81-\u0ece\u0f40-\u0fbc\u1000-\u103f\u1050-\u108f\u1780-\u17d3"
 # `\w` leaves out combining marks, which are the vowels of Indian scripts.
 _MARKS = "".join(char for char in map(chr, range(0x300, 0x2000)) if unicodedata.category(char)[0] == "M")
-_RUNS = re.compile(rf"([{_SYLLABIC}]+)|([{_UNSPACED}]+)|((?:[^\W_{_SYLLABIC}{_UNSPACED}][{_MARKS}]*)+)")
+# These ranges are slow to compile, so that is left to the first use.
+_RUNS = rf"([{_SYLLABIC}]+)|([{_UNSPACED}]+)|((?:[^\W_{_SYLLABIC}{_UNSPACED}][{_MARKS}]*)+)"
 _LETTER_WITH_MARKS = re.compile(f".[{_MARKS}]*")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 # Writers use these or not as they please: joiners, soft hyphens, and the vowel signs of Hebrew and Arabic.
@@ -59,7 +60,7 @@ _STOP_WORDS = frozenset(_STOP_TEXT.split())
 def terms(text: str) -> list[str]:
     plain = _OPTIONAL.sub("", _CAMEL_CASE.sub(" ", unicodedata.normalize("NFKC", text))).casefold()
     found: list[str] = []
-    for syllables, letters, word in _RUNS.findall(plain):
+    for syllables, letters, word in re.findall(_RUNS, plain):
         if word:
             found += _of_word(word[:MAX_TERM_CHARS])
         elif syllables:
