@@ -8,7 +8,7 @@ NODE_PACKAGES := @ag-ui/client@1.0.5 ai@6.0.347 axe-core@4.10.3 \
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-heavy test-floors lint bench lock
+.PHONY: install demo test test-heavy test-floors lint docs bench lock
 
 install: $(INSTALLED)
 
@@ -51,6 +51,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/zensical build --strict
 
 bench: install
 	$(BIN)/python bench/compare.py

@@ -14,14 +14,12 @@ from types import SimpleNamespace
 
 import pytest
 
-import hames
 from hames.cli.command import _load
 from hames.definitions.base import Known
 from hames.definitions.loading.documents import parse_document
 from hames.definitions.loading.project import Project, check_project
 from hames.definitions.settings import Settings, load_settings
 from hames.runtime.objects import PythonObjects
-from hames.testing import ScriptedModel
 from support.chat_server import ChatServer, call
 
 ROOT = Path(__file__).parents[2]
@@ -33,11 +31,6 @@ REST_OF_FILE = {
     "tools": {"name": "example", "endpoint": "http://127.0.0.1/"},
 }
 PETSTORE = "{openapi: 3.1.0, paths: {/pets: {get: {operationId: findPets}}}}"
-
-
-@hames.tool(effect="read")
-def find_order(order_id: str) -> dict:
-    return {"id": order_id, "customer": "Kim"}
 
 
 def blocks(page, language):
@@ -110,17 +103,14 @@ def test_the_programs_of_the_guide_to_runs_that_work_together(tmp_path):
     assert printed == ["charged\nrefunded ch_1\nfailed\n", ""]
 
 
-async def test_the_readme_s_refund(project, monkeypatch):
-    paid, names = [], {}
-    monkeypatch.setitem(sys.modules, "shop", SimpleNamespace(pay_out=lambda order: paid.append(order["id"])))
-    [source] = blocks(ROOT / "README.md", "python")
-    exec(source, names)
-    project.objects, project.models = [names["refund"], find_order], {"default": (model := ScriptedModel("Sorry."))}
-    run = await project.run("refund", {"order_id": "A17"})
-    assert (run["status"], paid) == ("waiting", [])
-    await project.restart()
-    assert ((await project.signal(run, "parcel_returned"))["output"], paid) == ("Sorry.", ["A17"])
-    assert "apology to Kim" in model.requests[0].prompt
+def test_the_readme_s_crash(project):
+    project.write({"workflows/checkout.py": blocks(ROOT / "README.md", "python")[0]})
+    lines, printed = blocks(ROOT / "README.md", "console")[0].splitlines(), ""
+    for command, expected in zip(lines[::2], lines[1::2], strict=True):
+        done = project.cli(*shlex.split(command)[2:])
+        assert expected in done.stdout + done.stderr
+        printed += done.stdout + done.stderr
+    assert printed.count("charged A17") == 1
 
 
 @pytest.mark.parametrize(
