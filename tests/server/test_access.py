@@ -48,9 +48,10 @@ async def requests(server):
     message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": asked}]}
     a2a = [
         ("SendMessage", {"message": message | {"contextId": "talk"}}),
-        ("SendStreamingMessage", {"message": message | {"taskId": "hers", "parts": [{"data": {"approved": True}}]}}),
+        ("SendStreamingMessage", {"message": message | {"taskId": "hers", "parts": [{"text": "approve"}]}}),
         *((method, {"id": "hers"}) for method in ("GetTask", "SubscribeToTask", "CancelTask")),
         ("ListTasks", {"contextId": "talk"}),
+        ("ListTasks", {}),
     ]
     bodies = {
         "start_run": [{"name": "helper", "message": asked, "thread": "talk"}],

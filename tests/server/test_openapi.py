@@ -59,7 +59,8 @@ async def test_schemathesis_finds_no_server_error_and_no_answer_that_breaks_the_
 async def test_the_document_types_every_event_of_a_stream(admin):
     document = await admin.ok("GET", "/openapi.json")
     stream = document["paths"]["/v1/runs/{id}/events"]["get"]["responses"]["200"]["content"]["text/event-stream"]
-    validator = jsonschema_rs.validator_for(stream["schema"] | {"components": document["components"]})
+    data = stream["schema"]["properties"]["data"]["contentSchema"]
+    validator = jsonschema_rs.validator_for(data | {"components": document["components"]})
     assert {*Kind} < document["components"]["schemas"]["StreamEvent"]["discriminator"]["mapping"].keys()
 
     run = await admin.start("helper", message="refund A", thread="t")

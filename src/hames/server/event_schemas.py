@@ -12,8 +12,8 @@ REFERENCE = "#/components/schemas/{model}"
 _STREAM_EVENT = {"$ref": REFERENCE.format(model="StreamEvent")}
 _DATA_LINE = {"type": "string", "contentMediaType": "application/json", "contentSchema": _STREAM_EVENT}
 _FIELDS = {"id": {"type": "string"}, "event": {"type": "string"}, "data": _DATA_LINE}
-# Most client generators read `schema` as the type of each `data` line. OpenAPI 3.2 describes whole events instead.
-STREAM = {"schema": _STREAM_EVENT, "itemSchema": {"type": "object", "properties": _FIELDS, "required": ["data"]}}
+# This is how OpenAPI 3.2 describes one server-sent event. Version 3.1 has no `itemSchema` to put it under.
+STREAM = {"schema": {"type": "object", "properties": _FIELDS, "required": ["data"]}}
 
 
 class TokenEvent(BaseModel):
