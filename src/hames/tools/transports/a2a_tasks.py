@@ -258,10 +258,10 @@ class _Call:
             return latest["state"] in _ENDED or (self._asks_us(latest) and latest["mark"] != answered)
 
         def why() -> str:
-            needs = latest["text"] if latest["state"].endswith("-required") and not is_asking else ""
-            return f"waits for task {task['id']} of {self._spec.name}: {shorten(trouble or needs, 500)}".removesuffix(
-                ": "
-            )
+            # What other agents say while they work may change at every poll, and each change would be journaled.
+            is_steady = self._card["is_hames"] or latest["state"].endswith("-required")
+            reason = trouble or (latest["text"] if is_steady and not is_asking else "")
+            return f"task {task['id']} of {self._spec.name} has not ended: {shorten(reason, 500)}".removesuffix(": ")
 
         async def ends_soon() -> bool:
             for pause_s in QUICK_POLLS_S:
@@ -305,7 +305,7 @@ class _Call:
                 return bool(await self._in_time(RemoteAgent.card))
             return False
 
-        message = f"waits until {self._spec.name} can be reached"
+        message = f"its message is sent once {self._spec.name} can be reached"
         await self._place.wait_until(f"{name}:offline", answers, message, longest_pause_s=LONGEST_POLL_S)
         yield
 
