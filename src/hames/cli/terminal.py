@@ -72,6 +72,10 @@ def dollars(usd: float | None) -> str:
     return "" if usd is None else f"${usd:.4f}"
 
 
+def mean_cost(usd: float | None, unpriced: int) -> str:
+    return dollars(usd) + (f" (without {counted(unpriced, 'unpriced run')})" if unpriced and usd is not None else "")
+
+
 def seconds(duration_s: float | None) -> str:
     return "" if duration_s is None else f"{duration_s:.2f} s"
 
