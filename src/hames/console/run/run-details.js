@@ -77,7 +77,10 @@ async function latestTodos({ trace, records, seq }) {
   return span && (await records.step(span, seq)).request.args.todos;
 }
 
-const forkView = ({ run, at, by }) => h("p", `${by} forked it at ${at} from `, runLink(run, { step: at }));
+function forkView({ run, at, by }) {
+  const counted = "Its tokens and cost include the steps that it copied, which were paid for only once.";
+  return [h("p", `${by} forked it at ${at} from `, runLink(run, { step: at })), h("p.muted", counted)];
+}
 
 function child({ id, name, status: state, detached }) {
   return h(
