@@ -88,7 +88,9 @@ async def test_two_models_compare_case_by_case_and_the_server_shows_it(shop, pro
         assert (await stranger.get(f"/v1/evals/{report['id']}")).status_code == 404
 
 
-async def test_an_interrupted_eval_goes_on_where_it_was(shop, project):
+async def test_an_interrupted_eval_goes_on_where_it_was(shop, project, store_url, monkeypatch):
+    monkeypatch.setenv("HAMES_STORE", store_url)
+
     def interrupt(result, done, total):
         if done == 2:
             raise InterruptedError
