@@ -17,6 +17,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import chain, repeat
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, TypeVar, get_args
 
 from hames.agents.context.conversation import Conversation
@@ -27,6 +28,7 @@ from hames.definitions.templates.engine import as_text
 from hames.definitions.tools import Approval, Policy
 from hames.errors import ModelError, StepError, ToolError, UsageError
 from hames.journal import paths
+from hames.journal.frozen import Frozen
 from hames.journal.values import Json, JsonObject, Usage, copy, encode, to_json
 from hames.kernel.keyed import KeyedSteps
 from hames.kernel.scope import Scope
@@ -123,6 +125,7 @@ class Turn:
         self._steps = KeyedSteps(scope)
         self._model_calls: Counter[str] = Counter()
         self._replies: dict[str, Message] = {}
+        self._last_sent: dict[tuple[str, str], list[JsonObject]] = {}
         self._latest = ""  # The key of the latest reply in the agent's own conversation.
         self._results: JsonObject = {}
         self._taken: dict[Hashable, Json] = {}
@@ -206,7 +209,9 @@ class Turn:
             raise StepError(f"the agent stopped: it has made {self.max_steps} model calls", code="max_steps")
         else:
             key = f"turn#{self._model_calls[lane]}"
-        request = {"model": model, "messages": messages} | ({"tools": tools} if tools else {})
+        request: JsonObject = {"model": model, "messages": self._frozen(messages, (lane, "messages"))}
+        if tools:
+            request["tools"] = self._frozen(tools, (lane, "tools"))
         execute = partial(self._call_model, request, send)
 
         async def body(scope: Scope) -> tuple[str, JsonObject]:
@@ -223,6 +228,12 @@ class Turn:
             return taken, output
 
         return await self._steps.take(key, body)
+
+    def _frozen(self, items: Sequence[JsonObject], place: tuple[str, str]) -> list[JsonObject]:
+        """Reuse the items of the last request that have not changed, so that only new ones are encoded and hashed."""
+        pairs = zip(items, chain(self._last_sent.get(place, ()), repeat(None)), strict=False)
+        kept = self._last_sent[place] = [old if old and old == new else Frozen(to_json(new)) for new, old in pairs]
+        return kept
 
     async def charge(self, attempt: Attempt, model: str, usage: Usage) -> None:
         if pricer := await self._rules.pricer(model):
