@@ -57,6 +57,8 @@ docs: install
 
 bench: install
 	$(BIN)/python bench/compare.py
+	$(BIN)/python bench/serve.py
+	$(BIN)/python bench/imports.py
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header \

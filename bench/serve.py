@@ -1,4 +1,4 @@
-"""The triage workflow of compare.py through a real `hames serve`: from the request to the finished run."""
+"""The triage workflow of compare.py through a real `hames serve`, beside the same work in an embedded `Runtime`."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 from compare import HERE, mocks
+from compare import measure as measure_contender
 
 sys.path.insert(0, str(HERE.parent / "tests"))
 from support.project import TestProject
@@ -58,7 +59,11 @@ async def main():
         await measure(http, 4)
         print("| In flight | Runs/s | p50 (ms) | p95 (ms) | p99 (ms) |\n|---|---|---|---|---|")
         for in_flight in (32, 512):
-            print(f"| {in_flight} |", *(f"{figure:,.0f} |" for figure in await measure(http, in_flight)))
+            rate, *latencies = await measure(http, in_flight)
+            print(f"| {in_flight} |", *(f"{figure:,.0f} |" for figure in (rate, *latencies)))
+    with mocks() as url:
+        embedded = measure_contender("hames", "read", "triage", url, None)
+    print(f"\nOver HTTP, {rate:,.0f} of the {embedded:,.0f} runs/s that are done embedded ({rate / embedded:.0%})")
 
 
 if __name__ == "__main__":
