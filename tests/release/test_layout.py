@@ -2,6 +2,8 @@
 
 import graphlib
 import re
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -29,3 +31,9 @@ def test_no_imports_go_in_a_circle():
 def test_all_sql_is_in_the_store():
     sql = re.compile(r"\b(SELECT .* FROM|INSERT INTO|DELETE FROM|UPDATE \w+ SET)\b")
     assert {path.parts[0] for path in MODULES if sql.search((SOURCE / path).read_text())} == {"store"}
+
+
+def test_the_usual_import_leaves_out_the_slow_libraries():
+    program = "import sys; from hames import Runtime, Agent, Model; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert {"aiohttp", "ruamel.yaml", "fastapi", "numpy", "rich", "markdown_it"}.isdisjoint(loaded)

@@ -6,9 +6,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from aiohttp.abc import ResolveResult
-from aiohttp.resolver import ThreadedResolver
-
 from hames.errors import ToolError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -40,39 +37,24 @@ class EgressPolicy:
         """Check a host that is an IP address in any notation, because such a host never reaches the resolver."""
         address = _as_address(host)
         if address is not None and not self.permits(host, address):
-            raise _denied(host)
+            raise denied(host)
 
     async def check_for_proxy(self, host: str) -> None:
         """A proxy resolves the name itself and may pick any of its addresses, so all of them must be permitted."""
         if _as_address(host) or any(fnmatchcase(host.lower().rstrip("."), pattern) for pattern in self._hosts):
             return
+        from aiohttp.resolver import ThreadedResolver  # See the note on aiohttp in http.py.
+
         try:
             found = await ThreadedResolver().resolve(host, family=socket.AF_UNSPEC)
         except OSError:
             message = f"{host} cannot be resolved here, so it may be private. To permit it, add it to [egress] allow"
             raise ToolError(message, code="egress_denied") from None
         if not all(self.permits(host, result["host"]) for result in found):
-            raise _denied(host)
+            raise denied(host)
 
 
-class GuardedResolver(ThreadedResolver):
-    """Checks the addresses that are really connected to, so a name cannot pass a check and then resolve elsewhere."""
-
-    def __init__(self, policy: EgressPolicy) -> None:
-        super().__init__()
-        self._policy = policy
-
-    async def resolve(
-        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
-    ) -> list[ResolveResult]:
-        found = await super().resolve(host, port, family)
-        permitted = [result for result in found if self._policy.permits(host, result["host"])]
-        if not permitted:
-            raise _denied(host)
-        return permitted
-
-
-def _denied(host: str) -> ToolError:
+def denied(host: str) -> ToolError:
     return ToolError(
         f"{host} is a private address, which a URL taken from data may not reach. "
         "To permit it, add it to [egress] allow in hames.toml",

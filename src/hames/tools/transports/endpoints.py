@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import quote, quote_plus, urlsplit
 
-import aiohttp
 from yarl import URL
 
 from hames.definitions.base import Effect
@@ -165,7 +164,9 @@ async def _encode_body(run: RunView, content: Json, endpoint: HttpEndpoint) -> t
 
 
 async def _multipart(run: RunView, fields: JsonObject, endpoint: HttpEndpoint) -> tuple[bytes, str]:
-    form = aiohttp.FormData(default_to_multipart=True, quote_fields=False)
+    from aiohttp import FormData  # See the note on aiohttp in http.py.
+
+    form = FormData(default_to_multipart=True, quote_fields=False)
     for name, value in fields.items():
         declared = endpoint.part_types.get(name)
         is_one_part = not isinstance(value, list) or (declared or "").endswith("json")

@@ -3,6 +3,8 @@
 Only a connection that was never made, or a 4xx, proves that nothing happened. Other failures have an unknown outcome.
 """
 
+from __future__ import annotations
+
 import asyncio
 import json
 import re
@@ -10,9 +12,8 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-import aiohttp
 from yarl import URL
 
 from hames.clock import retry_after_s
@@ -25,8 +26,12 @@ from hames.journal.secrets import shorten
 from hames.journal.values import File, Json
 from hames.kernel.steps import Attempt
 from hames.tools.contract import BadArguments, UnusableReply, reply_too_large, span_id, traceparent
-from hames.tools.transports.egress import EgressPolicy, GuardedResolver
+from hames.tools.transports.egress import EgressPolicy
 from hames.tools.transports.oauth import TokenSource
+
+# aiohttp would be a quarter of the time that importing Hames takes, so it waits for the first request.
+if TYPE_CHECKING:
+    import aiohttp
 
 MAX_REDIRECTS = 10
 MIN_HIDDEN_TOKEN_CHARS = 12  # Hiding a shorter one could garble a reply that happens to hold it.
@@ -83,6 +88,8 @@ class HttpClient:
 
     async def fetch(self, request: HttpRequest) -> tuple[aiohttp.ClientResponse, bytes]:
         """Follow redirects and return a 2xx reply. Any other reply raises an error."""
+        import aiohttp
+
         for _ in range(MAX_REDIRECTS + 1):
             try:
                 response, body = await self._authorized_exchange(request)
@@ -125,6 +132,8 @@ class HttpClient:
         return response, without_token(body, token or "", is_cut=response.status >= 300)
 
     async def _exchange(self, request: HttpRequest) -> tuple[aiohttp.ClientResponse, bytes]:
+        import aiohttp
+
         proxy = self.proxy_for(request.url)
         if not request.trusted:
             self._egress.check_literal(request.url.raw_host or "")
@@ -157,6 +166,10 @@ class HttpClient:
 
     def _session(self, trusted: bool, once: bool) -> aiohttp.ClientSession:
         """Sessions are kept separate, so that an untrusted URL cannot reuse a connection that a trusted URL opened."""
+        import aiohttp
+
+        from hames.tools.transports.resolver import GuardedResolver
+
         if session := self._sessions.get((trusted, once)):
             return session
         connector = aiohttp.TCPConnector(
