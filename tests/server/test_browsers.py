@@ -9,8 +9,10 @@ from starlette.routing import Mount
 
 import hames
 from hames.definitions.settings import load_settings
-from hames.errors import DefinitionError
+from hames.errors import DefinitionError, ModelError
 from hames.server import watch
+from hames.testing import ScriptedModel
+from support.server import Served
 
 SITE = "https://app.example.com"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,content-type"}
@@ -55,6 +57,34 @@ async def test_a_minted_key_is_its_user_with_the_roles_lent_and_no_more(server):
         (app, {"expires_in": 86401}, 400),
     ):
         assert (await client.post("/v1/keys", json=asked | more)).status_code == status
+
+
+@pytest.mark.parametrize("cause", ["read", "once", "model"])
+async def test_a_minted_key_sees_nothing_of_what_went_wrong_inside(shop, cause):
+    @hames.tool(effect="once" if cause == "once" else "read", retries=0)
+    def broken() -> str:
+        raise RuntimeError("hunter2")
+
+    def reply(request):
+        if cause == "model":
+            return ModelError("hunter2")
+        return "Sorry." if request.messages[-1]["role"] == "tool" else ScriptedModel.call("broken")
+
+    shop.objects, shop.reply = [hames.Agent("fragile", tools=[broken])], reply
+    async with Served(shop) as server:
+        admin, asked = await server.client(), '{"user": "ann", "roles": ["member"]}'
+        minted = await admin.post("/v1/keys", content=asked, headers={"Content-Type": "text/plain;charset=UTF-8"})
+        for client in (await server.client_with(minted.json()["key"]), admin):
+            thread = client.key[-8:]
+            chat = {"model": "fragile", "messages": [{"role": "user", "content": "hi"}]}
+            answers = [
+                await client.post("/v1/ai-sdk/fragile", json=HELLO | {"id": thread}),
+                await client.post("/v1/chat/completions", json=chat),
+                await client.post("/v1/runs?wait=60", json={"name": "fragile"}),
+                *[await client.get(f"/v1/{path}") for path in ("runs", "waits", f"ai-sdk/fragile/{thread}/messages")],
+            ]
+            assert {each.status_code for each in answers} <= {200, 424}
+            assert any("hunter2" in each.text for each in answers) == (client is admin)
 
 
 @pytest.mark.parametrize("ending", ["expires", "is revoked"])

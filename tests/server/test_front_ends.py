@@ -194,7 +194,7 @@ async def test_an_approval_that_is_someone_elses_to_give(server, ui, refunds):
     assert (ui.text(await say(alice, ui, "refund A")), refunds()) == ("Done: refunded A", ["A"])
 
 
-async def test_a_dropped_connection_leaves_the_turn_running_and_the_sdk_rejoins_it_once(shop, admin):
+async def test_a_dropped_connection_leaves_the_turn_running_and_the_sdk_rejoins_it_for_a_while(shop, admin):
     ui, let_go = AiSdk(), asyncio.Event()
 
     async def slowly(_):
@@ -208,8 +208,50 @@ async def test_a_dropped_connection_leaves_the_turn_running_and_the_sdk_rejoins_
     async with admin.stream("GET", "/v1/ai-sdk/helper/a%2Fb/stream") as rejoined:
         let_go.set()
         await rejoined.aread()
-    assert ui.text(events_of(rejoined)) == "At last."
+    other_tab = await admin.get("/v1/ai-sdk/helper/a%2Fb/stream")
+    assert [ui.text(events_of(each)) for each in (rejoined, other_tab)] == ["At last."] * 2
+    shop.clock.advance(1000)
     assert (await admin.get("/v1/ai-sdk/helper/a%2Fb/stream")).status_code == 204
+
+
+async def test_a_message_from_the_history_is_its_turn_until_it_is_edited(shop, admin):
+    await say(admin, ui := AiSdk(), "one")
+    id = (await admin.ok("GET", "/v1/ai-sdk/helper/t/messages"))["items"][0]["id"]
+    assert [ui.text(await say(admin, ui, text, id)) for text in ("one", "two")] == ["You said: one", "You said: two"]
+    assert len(shop.models["default"].requests) == 2
+
+
+async def test_an_approval_that_was_never_delivered_goes_with_the_next_message(admin, refunds):
+    [ask] = (ui := AiSdk()).asks(await say(admin, ui, "refund A"))
+    body = ui.answering("t", "refund A", ask)
+    for id, expected in (("m2", "Done: refunded AYou said: hi"), ("m3", "You said: hi")):
+        body["messages"].append(ui.user("hi", id))
+        assert (ui.text(await post(admin, ui, body)), refunds()) == (expected, ["A"])
+
+
+async def test_a_call_that_ends_after_a_cancel_shows_its_result_and_regenerate_goes_on(shop):
+    ui, begun, let_go = AiSdk(), asyncio.Event(), asyncio.Event()
+
+    @hames.tool(effect="once")
+    async def ship() -> str:
+        begun.set()
+        await let_go.wait()
+        return "shipped"
+
+    shop.objects = [hames.Agent("shipper", tools=[ship])]
+    shop.reply = lambda request: "Done." if request.messages[-1]["role"] == "tool" else call("ship")
+    async with Served(shop) as server:
+        admin = await server.client()
+        turn = asyncio.create_task(say(admin, ui, "go", agent="shipper"))
+        await begun.wait()
+        [run] = (await admin.ok("GET", "/v1/runs"))["items"]
+        async with admin.events(run) as events:
+            await admin.ok("POST", f"/v1/runs/{run['id']}/cancel")
+            await anext(event async for event in events if event["event"] == "mail.cancel")
+        let_go.set()
+        assert (ui.results(await turn), ui.text(await turn)) == (["shipped"], "This was cancelled.")
+        again = await post(admin, ui, ui.body("t", [ui.user("go")], trigger="regenerate-message"), "shipper")
+        assert (ui.results(again), ui.text(again)) == (["shipped"], "Done.")
 
 
 async def test_a_sub_agents_approval_and_redacted_results_and_structured_output(shop, ui, refunds):
@@ -298,7 +340,8 @@ async def test_chat_completions_take_images_and_files(shop, server, admin):
 
     image = {"type": "image_url", "image_url": {"url": data_url("image/png", picture())}}
     link = {"type": "image_url", "image_url": {"url": f"{server.url}/healthz"}}
-    upload = {"type": "file", "file": {"file_id": (await admin.post("/v1/files", content="uploaded")).json()["file"]}}
+    uploaded = await admin.post("/v1/files", data={"purpose": "user_data"}, files={"file": b"uploaded"})
+    upload = {"type": "file", "file": {"file_id": uploaded.json()["id"]}}
     page = {"type": "file", "file": {"filename": "a.md", "file_data": encoded(b"# Title\nBody")}}
     assert (await complete([image], [{"type": "text", "text": "And these?"}, link, upload, page])).status_code == 200
     message = shop.models["default"].requests[-1].messages[-1]

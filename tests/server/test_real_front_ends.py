@@ -213,13 +213,14 @@ async def _reload_and_reject(site, key):
     await site.js("""
         await agent.runAgent({ resume: [{ interruptId: agent.pendingInterrupts[0].id, status: "cancelled" }] });
         await chat.sendMessage({ text: "ask B4" });
+        globalThis.queued = JSON.stringify(chat.lastMessage);
         await chat.resumeStream();
         await chat.addToolApprovalResponse({ id: asked().approval.id, approved: false, reason: "no" });
         await until(() => chat.status == "ready" && asked().type == "tool-ask_user");
         await chat.sendMessage({ text: "green" });
     """)
     assert "kim rejected it" in (await site.agent_shows())[-2]
-    *_, (notice, *_, denied, _, question), typed, answer = await site.chat_shows()
-    assert "queued behind" in notice
+    *_, (*_, denied, _, question), typed, answer = await site.chat_shows()
+    assert "queued behind" in await site.js("return queued")
     assert (denied, question[0]) == (("tool-refund", "output-denied", None), "tool-ask_user")
     assert (typed, answer) == (["green"], ["B4: green"])

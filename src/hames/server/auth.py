@@ -17,6 +17,7 @@ from hames.errors import Forbidden, HamesError, StoreUnavailable, Unauthorized, 
 from hames.runs import minted
 from hames.runs.caller import Caller, key_holder
 from hames.server.problems import answer_error
+from hames.server.redaction import sending_redacted
 from hames.server.state import ServerState
 from hames.store.commits import PATIENCE_S
 from hames.telemetry.logs import current_request_id
@@ -28,6 +29,7 @@ _UPLOAD = re.compile(rf"{UPLOADS}|/v1/threads/[^/]+/files/.+")
 WEBHOOKS = "/v1/webhooks"
 _GUARDED = re.compile(r"/(v1|mcp|a2a)(/|$)")
 _SIGNED = re.compile(rf"{WEBHOOKS}/[^/]+")
+_GIVES_RUNS = re.compile(r"/v1/(waits|runs(/.*)?)")
 _WITH_FILES = re.compile(r"/v1/(chat/completions|(ag-ui|ai-sdk)/[^/]+)")  # Their JSON may hold files.
 # A minted key is in its user's own hands, so it reaches only what a page needs. A journal would show them the prompts
 # and what hooks have redacted, and an import or a fork would let them write the agent's side of a conversation.
@@ -66,8 +68,13 @@ class AuthMiddleware:
         except (HamesError, HTTPException) as error:
             await (await answer_error(request, error))(scope, receive, send)
             return
-        if request.headers.get("content-type", "").startswith("application/x-www-form") and not is_upload:
-            MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` labels JSON as a form.
+        # `curl -d` labels JSON as a form, and `fetch` labels it as text.
+        is_api = scope["path"].startswith("/v1/") and is_guarded(scope["path"], scope["method"])
+        mislabels = ("application/x-www-form", "text/plain") if is_api else ("application/x-www-form",)
+        if request.headers.get("content-type", "").startswith(mislabels) and not is_upload:
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
+        if has_minted_key(request) and _GIVES_RUNS.fullmatch(scope["path"]):
+            send = sending_redacted(send)
         await self._app(scope, receive, send)
 
     async def _authenticate(self, request: Request) -> Caller:
@@ -76,7 +83,7 @@ class AuthMiddleware:
         token = bearer_token(request)
         try:
             async with asyncio.timeout(PATIENCE_S):  # Reads from PostgreSQL wait until an outage is over.
-                if token.startswith(minted.PREFIX):
+                if has_minted_key(request):
                     caller = await minted.minted_caller(engine, token, current_request_id.get())
                     _require_fit_for_pages(request)
                     return caller
@@ -98,6 +105,10 @@ def _require_fit_for_pages(request: Request) -> None:
         raise Forbidden("a minted key has its own user and roles, so it takes neither Hames-User nor Hames-Roles")
     if not _FOR_PAGES.fullmatch(f"{request.method} {request.scope['path']}"):
         raise Forbidden("a minted key reaches only the routes that a page needs; call this one from the back end")
+
+
+def has_minted_key(request: Request) -> bool:
+    return bearer_token(request).startswith(minted.PREFIX)
 
 
 def bearer_token(request: Request) -> str:

@@ -15,6 +15,7 @@ from hames.runs.caller import Caller
 from hames.runs.service import RunService
 from hames.runs.views import view
 from hames.runtime.engine import Engine
+from hames.server.auth import has_minted_key
 from hames.server.responses import JsonResponse, current_warnings, warn
 from hames.server.state import ServerState
 from hames.server.watch import MAX_WAIT_S, Watch
@@ -44,6 +45,10 @@ class RequestContext:
         self.caller: Caller = request.state.caller
         self.runs = RunService(self.engine, self.caller, self.server.pressure.admit, streams=self.server.is_mounted)
         self._cleanup = cleanup
+
+    @property
+    def has_minted_key(self) -> bool:
+        return has_minted_key(self.request)
 
     def watch(self) -> Watch:
         """This raises if the tenant has too many streams open, so call it before changing anything."""

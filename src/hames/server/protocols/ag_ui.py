@@ -47,7 +47,7 @@ async def respond(ctx: RequestContext, name: str, agent: Runnable, body: JsonObj
     for turn in turns:
         writer.remember(turn, with_parts=turn is not turns[-1])
     held = {part.reply: part.text for turn in turns[:-1] for part in turn.parts if isinstance(part, Text)}
-    return EventStream(writer.stream(chat.rejoin(turns[-1].run, held)) if turns else writer.empty_run())
+    return EventStream(writer.stream(chat.rejoin([turn.run for turn in turns], held)) if turns else writer.empty_run())
 
 
 def _read(sent: ui.RunAgentInput, agent: Runnable) -> chats.PageRequest:

@@ -4,17 +4,17 @@ A turn is one assistant message, which the request that answers an approval or a
 library in Python, so the chunks are written here.
 """
 
+import math
 import secrets
 from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, assert_never
 
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 from pydantic.alias_generators import to_camel
 
-from hames.clock import iso_time
 from hames.definitions.templates.engine import as_text
-from hames.journal.events import ENDED
 from hames.journal.values import JsonObject
 from hames.runs.caller import Caller
 from hames.runtime.catalog import Runnable
@@ -24,11 +24,11 @@ from hames.server.protocols.attachments import Attachment
 from hames.server.protocols.parts import Asked, Call, Part, Progress, Quiet, Reasoning, Rest, Result, Retract, Text
 from hames.server.responses import KEEP_ALIVE, EventStream, sse
 from hames.server.shapes import Label
-from hames.store.records import RunRecord
 
 STREAM_HEADER = "x-vercel-ai-ui-message-stream"
 QUESTION = "ask_user"
-UNDELIVERED_KEPT_S = 86400
+REJOIN_WITHIN_S = 900
+MAX_OLD_ANSWERS = 20
 _AGAIN = "~"  # What follows it in an approval's id tells a second showing of the approval from the first.
 
 
@@ -66,6 +66,7 @@ class UIMessage(_Camel):
 class UIChatRequest(_Camel):
     id: Annotated[Label, Field(description="The thread")]
     messages: list[UIMessage] = Field(min_length=1)
+    trigger: str | None = None
     message_id: str | None = Field(None, description="The assistant message to continue, if it is not the last")
     params: dict[str, Any] | None = Field(None, description="The agent's params")
 
@@ -76,20 +77,27 @@ async def respond(ctx: RequestContext, name: str, agent: Runnable, sent: UIChatR
     last = next((each for each in reversed(sent.messages) if each.role == "user"), None)
     message, is_continued = _user_message(last) if last else None, continued.role == "assistant"
     answers = list(_answers(continued)) if is_continued else []
-    request = chats.PageRequest(message, continued is last, answers, sent.params, _held(sent.messages))
+    # The SDK sends no request for an approval in an earlier message, and does not repeat one whose request failed.
+    older = [each for other in sent.messages if other is not continued for each in _answers(other)]
+    answers += [replace(each, is_old=True) for each in older if each.approved is not None][-MAX_OLD_ANSWERS:]
+    regenerates = sent.trigger == "regenerate-message"
+    request = chats.PageRequest(message, continued is last, answers, sent.params, _held(sent.messages), regenerates)
     run, parts = await chat.take(request)
     id = continued.id if is_continued else run.id
     if not is_continued and any(each.id == id for each in sent.messages):
         id = f"{run.id}-{continued.id}"  # The user's message has answered a question, so the turn goes on below it.
-    return _stream(ctx, run, parts, _Writer(ctx.caller, run.id, id, sent.messages))
+    return _stream(parts, _Writer(ctx.caller, run.id, id, sent.messages))
 
 
 async def rejoin(ctx: RequestContext, chat: chats.Chat) -> Response:
-    """The last turn from its start, unless its end has reached a page."""
-    for run in await chat.latest_turns(1):
-        if not await _was_delivered(ctx, run):
-            return _stream(ctx, run, chat.rejoin(run, {}), _Writer(ctx.caller, run.id, run.id))
-    return Response(status_code=204)
+    """The last turn from its start. It may have ended while the page was away, so a recent one is sent too.
+
+    The client then replaces its message of the same id.
+    """
+    turns = await chat.latest_turns(chats.MAX_TURNS_SHOWN)
+    if not turns or (turns[-1].ended_at or math.inf) < ctx.engine.host.clock.now() - REJOIN_WITHIN_S:
+        return Response(status_code=204)
+    return _stream(chat.rejoin(turns, {}), _Writer(ctx.caller, turns[-1].id, turns[-1].id))
 
 
 async def history(ctx: RequestContext, chat: chats.Chat) -> list[JsonObject]:
@@ -132,29 +140,15 @@ def _held(messages: Sequence[UIMessage]) -> dict[str, str]:
     return held
 
 
-def _delivery(run: RunRecord) -> str:
-    return f"ai-sdk:delivered:{run.uid}"
-
-
-async def _was_delivered(ctx: RequestContext, run: RunRecord) -> bool:
-    """The time of the end is compared, since a turn that is retried ends again."""
-    if run.ended_at is None:
-        return False
-    is_old = ctx.engine.host.clock.now() - run.ended_at > UNDELIVERED_KEPT_S
-    return is_old or await ctx.engine.store.shared.get(_delivery(run)) == iso_time(run.ended_at)
-
-
-def _stream(ctx: RequestContext, run: RunRecord, parts: AsyncIterator[Part], writer: "_Writer") -> EventStream:
+def _stream(parts: AsyncIterator[Part], writer: "_Writer") -> EventStream:
     async def chunks() -> AsyncIterator[bytes]:
-        yield sse({"type": "start", "messageId": writer.message_id, "messageMetadata": {"run": run.id}})
+        yield sse({"type": "start", "messageId": writer.message_id, "messageMetadata": {"run": writer.run_id}})
         last: Part = Quiet()
         async for last in parts:
             if written := KEEP_ALIVE if isinstance(last, Quiet) else b"".join(map(sse, writer.chunks(last))):
                 yield written
         if not isinstance(last, Rest):
             yield sse({"type": "error", "errorText": chats.CUT_SHORT})
-        elif last.run["id"] == run.id and last.run["status"] in ENDED and not await ctx.request.is_disconnected():
-            await ctx.engine.store.shared.put(_delivery(run), last.run["ended_at"], UNDELIVERED_KEPT_S)
         yield b"data: [DONE]\n\n"
 
     return EventStream(chunks(), headers={STREAM_HEADER: "v1"})
@@ -166,7 +160,7 @@ class _Writer:
     def __init__(self, caller: Caller, run_id: str, message_id: str, messages: Sequence[UIMessage] = ()) -> None:
         self.message_id = message_id
         self._caller = caller
-        self._run_id = run_id
+        self.run_id = run_id
         own = [part for message in messages if message.id == message_id for part in message.parts]
         self._in_history = {part.tool_call_id for message in messages for part in message.parts}
         self._in_message = {part.tool_call_id for part in own}
@@ -258,7 +252,7 @@ class _Writer:
             id, is_elsewhere = chats.ask_id(rest, ask), ask["call"] not in self._in_message
             if is_elsewhere:
                 yield from self._call(self._calls[ask["call"]], "asks")
-            if is_elsewhere or run["id"] != self._run_id:  # The client answers the first approval that has the id.
+            if is_elsewhere or run["id"] != self.run_id:  # The client answers the first approval that has the id.
                 id += _AGAIN + self.message_id.replace(_AGAIN, "")
             if ask["kind"] == "approval":
                 request = {"type": "tool-approval-request", "toolCallId": ask["call"], "approvalId": id}

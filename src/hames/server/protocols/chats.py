@@ -20,9 +20,10 @@ from hames.runs.answers import AnsweredBy
 from hames.runs.caller import Caller
 from hames.runs.views import open_waits
 from hames.runtime.catalog import Runnable
+from hames.server import redaction
 from hames.server.dependencies import RequestContext
 from hames.server.protocols.attachments import Attachment, as_typed, with_attachments
-from hames.server.protocols.parts import ASKING_WAITS, Part, Rest, Text, parts_of, recorded_parts
+from hames.server.protocols.parts import ASKING_WAITS, Part, Rest, Result, Text, parts_of, recorded_parts
 from hames.server.watch import Watch
 from hames.store.records import RunRecord
 from hames.store.tables.runs import RunFilter
@@ -30,6 +31,14 @@ from hames.store.tables.runs import RunFilter
 MAX_TURNS_SHOWN = 100
 USER_MESSAGE = ":user"  # With a run's id before it, it is the id of that turn's message in a history.
 NOT_ANSWERED = "[The user chose not to answer.]"
+NOTICES = {
+    "queued": "This message is queued behind an earlier one, which is waiting for someone.",
+    "waiting": "This is waiting for something else to happen, and will go on by itself after that.",
+    "blocked": "This is on hold until someone has checked it.",
+    "limit": "The agent reached a limit before it had finished.",
+    "cancelled": "This was cancelled.",
+    "failed": "Something went wrong, so this has no answer.",
+}
 CUT_SHORT = "the connection ended before the turn did. The turn goes on, and the same request rejoins it"
 
 
@@ -49,6 +58,7 @@ class Answer:
     comment: str | None = None
     args: Json = None
     text: str | None = None
+    is_old: bool = False  # It is from further back in the history, so it is passed over unless it can still be given.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +68,7 @@ class PageRequest:
     answers: Sequence[Answer] = ()
     params: Mapping[str, object] | None = None
     held: Mapping[str, str] = field(default_factory=dict)  # The text that the page has of each reply.
+    regenerates: bool = False  # The user has asked for the turn again, so one that was cancelled is retried too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,26 +119,28 @@ class Chat:
         """Act on a request. Return the last turn that it concerns, and the parts of all that it concerns."""
         ctx, message = self._ctx, request.message
         watch = ctx.watch()
-        runs = {id: await self._require_turn(id) for id in dict.fromkeys(map(_run_of, request.answers))}
+        answers = [each for each in request.answers if not each.is_old or await self._is_awaited(each)]
+        runs = {id: await self._require_turn(id) for id in dict.fromkeys(map(_run_of, answers))}
         own = await self._turn_of(message) if message else None
         is_new = own is None and message is not None and request.may_start
         if not (runs or own or is_new):
             raise UsageError("the last message must be the user's, unless the request answers or rejoins a turn")
         streams = {id: self._parts(watch, run, request.held) for id, run in runs.items()}
-        for answer in request.answers:
+        for answer in answers:
             await self._answer(runs[_run_of(answer)], answer, has_new_message=is_new)
         if message and is_new:
             own = await self._start(message, request.params)
-        elif own and own.status == "failed" and not request.answers:
-            with suppress(Conflict):  # The thread has gone on, or a second request was first.
-                await ctx.runs.retry(own.id)
+        elif own and not answers:
+            await self._retry_if_stopped(own, request.regenerates)
         if own and own.id not in runs and all((own.turn or 0) > (run.turn or 0) for run in runs.values()):
             runs[own.id], streams[own.id] = own, self._parts(watch, own, request.held)
         in_order = sorted(runs.values(), key=lambda run: run.turn or 0)
         return in_order[-1], self._in_turn([streams[run.id] for run in in_order], request.held)
 
-    def rejoin(self, run: RunRecord, held: Mapping[str, str]) -> AsyncIterator[Part]:
-        return self._in_turn([self._parts(self._ctx.watch(), run, held)], held)
+    def rejoin(self, turns: Sequence[RunRecord], held: Mapping[str, str]) -> AsyncIterator[Part]:
+        """Follow the last of these turns, after any that it is queued behind."""
+        watch, runs = self._ctx.watch(), [*(run for run in turns[:-1] if run.status not in ENDED), turns[-1]]
+        return self._in_turn([self._parts(watch, run, held) for run in runs], held)
 
     async def latest_turns(self, limit: int) -> list[RunRecord]:
         """The oldest comes first. A thread that the caller does not see has none."""
@@ -136,25 +149,39 @@ class Chat:
 
     async def history(self) -> list[PastTurn]:
         """A turn that is under way has no `Rest`."""
-        engine, turns = self._ctx.engine, []
+        turns = []
         for run in await self.latest_turns(MAX_TURNS_SHOWN):
-            [started] = await engine.store.journals.read(run.uid, 0, 1)
-            request = (await engine.store.blobs.restore(run.tenant, blobs.only(started.data, "request")))["request"]
-            parts = await recorded_parts(engine, run, is_structured=self._is_structured)
+            parts = await self._recorded(run, {})
             if parts and isinstance(rest := parts[-1], Rest):
                 parts[-1:] = [*_notice(rest, {}, also_of_failure=True), rest]
-            turns.append(PastTurn(run, as_typed(request), parts))
+            turns.append(PastTurn(run, await self._message_of(run), parts))
         return turns
 
     def _parts(self, watch: Watch, run: RunRecord, held: Mapping[str, str]) -> AsyncIterator[Part]:
         return parts_of(self._ctx.engine, watch, run, is_structured=self._is_structured, held=held)
 
+    async def _recorded(self, run: RunRecord, held: Mapping[str, str]) -> list[Part]:
+        parts = await recorded_parts(self._ctx.engine, run, is_structured=self._is_structured, held=held)
+        return list(map(self._shown, parts))
+
+    def _shown(self, part: Part) -> Part:
+        if isinstance(part, Rest) and self._ctx.has_minted_key:
+            return part.redacted()
+        if isinstance(part, Result) and part.error and self._ctx.has_minted_key:
+            return replace(part, error=redaction.of_call_error(part.error))
+        return part
+
+    async def _message_of(self, run: RunRecord) -> str:
+        store = self._ctx.engine.store
+        [started] = await store.journals.read(run.uid, 0, 1)
+        return as_typed((await store.blobs.restore(run.tenant, blobs.only(started.data, "request")))["request"])
+
     async def _in_turn(self, streams: list[AsyncIterator[Part]], held: Mapping[str, str]) -> AsyncIterator[Part]:
         """The turns one after another, up to the first that needs someone. Only the last has its `Rest`."""
         for stream in streams:
             rest = None
-            async for part in stream:
-                if isinstance(part, Rest):
+            async for whole in stream:
+                if isinstance(part := self._shown(whole), Rest):
                     rest = part
                 else:
                     yield part
@@ -172,7 +199,7 @@ class Chat:
         """What an earlier turn asks is asked again, or a page that has lost it could never get the thread moving."""
         if not (rest.behind and (earlier := await self._find_turn(rest.behind))):
             return []
-        parts = await recorded_parts(self._ctx.engine, earlier, is_structured=self._is_structured, held=held)
+        parts = await self._recorded(earlier, held)
         return parts if parts and isinstance(parts[-1], Rest) and parts[-1].asks else []
 
     async def _find_turn(self, id: str) -> RunRecord | None:
@@ -195,7 +222,10 @@ class Chat:
         """The turn that the message began, or whose question it answered."""
         caller, id = self._ctx.caller, self._turn_id(message)
         from_history = message.id.removesuffix(USER_MESSAGE) if message.id.endswith(USER_MESSAGE) else None
-        if run := (from_history and await self._find_turn(from_history)) or await self._find_turn(id):
+        run = await self._find_turn(from_history) if from_history else None
+        if run and not message.attachments and await self._message_of(run) == message.text:  # An edit keeps its id.
+            return run
+        if run := await self._find_turn(id):
             return run
         answered = await AnsweredBy(self._ctx.engine, caller.tenant, caller.user, self._thread, id).recall()
         if not (answered and (run := await self._find_turn(answered["run"]))):
@@ -211,13 +241,24 @@ class Chat:
             self._name, params, message=text, id=self._turn_id(message), thread=self._thread
         )
 
+    async def _retry_if_stopped(self, run: RunRecord, regenerates: bool) -> None:
+        if run.status != "failed" and not (regenerates and run.status == "cancelled"):
+            return
+        try:
+            await self._ctx.runs.retry(run.id)
+        except Conflict:  # The thread has gone on, or a second request was first.
+            if regenerates and (await self._ctx.runs.find(run.id)).status == run.status:
+                raise Conflict("only the thread's last turn can be tried again; send a new message") from None
+
+    async def _is_awaited(self, answer: Answer) -> bool:
+        run = await self._find_turn(_run_of(answer)) if _run_of(answer) else None
+        wait = _named_wait(answer, await open_waits(self._ctx.engine, run)) if run else None
+        return bool(run and wait and self._ctx.caller.may_answer(run.username, wait))
+
     async def _answer(self, run: RunRecord, answer: Answer, *, has_new_message: bool) -> None:
         """An answer that comes too late is dropped, and the stream tells what became of the call."""
-        ctx, asked = self._ctx, answer.to.rpartition(":")[2]
-        waits = [wait for wait in await open_waits(ctx.engine, run) if wait["kind"] in ASKING_WAITS]
-        # A path names only a question, since a later approval at the same path may be of other arguments.
-        named = (wait for wait in waits if asked == wait["id"] or (wait["kind"], wait["path"]) == ("question", asked))
-        if (wait := next(named, None)) is None:
+        ctx = self._ctx
+        if (wait := _named_wait(answer, await open_waits(ctx.engine, run))) is None:
             return
         if answer.approved is None and answer.text is None:
             if not ctx.caller.may_answer(run.username, wait) or (has_new_message and wait["kind"] == "question"):
@@ -237,9 +278,17 @@ def _run_of(answer: Answer) -> str:
     return answer.to.rpartition(":")[0]
 
 
+def _named_wait(answer: Answer, waits: list[JsonObject]) -> JsonObject | None:
+    """A path names only a question, since a later approval at the same path may be of other arguments."""
+    asked = answer.to.rpartition(":")[2]
+    named = (wait for wait in waits if asked == wait["id"] or (wait["kind"], wait["path"]) == ("question", asked))
+    return next((wait for wait in named if wait["kind"] in ASKING_WAITS), None)
+
+
 def _notice(rest: Rest, held: Mapping[str, str], *, also_of_failure: bool) -> list[Part]:
     """Say in words why there is no answer, unless the protocol has a way of its own to say it."""
     if rest.run["status"] == "succeeded" or rest.asks or (is_failure(rest) and not also_of_failure):
         return []
-    id = f"{rest.run['id']}:notice-{hashlib.sha256(encode(rest.words)).hexdigest()[:8]}"
-    return [] if id in held else [Text(id, rest.words)]
+    why = "limit" if rest.is_at_limit else rest.run["status"]
+    id = f"{rest.run['id']}:notice-{why}"
+    return [] if id in held else [Text(id, NOTICES.get(why, NOTICES["waiting"]))]

@@ -21,6 +21,7 @@ from hames.runs.following import Follower, Update
 from hames.runs.interface import LiveEvent
 from hames.runs.views import view
 from hames.runtime.engine import Engine
+from hames.server import redaction
 from hames.server.responses import in_words
 from hames.server.watch import Watch
 from hames.store.records import RunRecord
@@ -103,6 +104,10 @@ class Rest:
     def is_at_limit(self) -> bool:
         return self.run["stop_reason"] in LIMIT_STOP_REASONS
 
+    def redacted(self) -> "Rest":
+        run = redaction.of_run(self.run)
+        return replace(self, run=run, words=in_words(run) if run["error"] else self.words)
+
 
 Part: TypeAlias = Text | Reasoning | Retract | Call | Asked | Result | Progress | Quiet | Rest
 
@@ -154,6 +159,7 @@ class _Fold:
         self._latest_with_calls = ""
         self._open: dict[str, Call] = {}  # By path, the calls that have no result yet.
         self._endings: dict[str, JournalEvent] = {}  # By a call's path, the last of its steps to end.
+        self._with_effects: set[str] = set()  # The calls in which an effect has begun.
         self._call_of_wait: dict[str, str] = {}
         self._shown_as_calls: dict[str, Call] = {}  # By the path of the wait.
 
@@ -167,6 +173,8 @@ class _Fold:
                 for part in await self._add(cast(JournalEvent, event)) if "seq" in event else self._add_live(event):
                     yield part
         if await follower.is_at_rest():
+            for part in await self._last_results() if follower.run.status in ENDED else ():
+                yield part
             for part in self._finish(await view(self._engine, follower.run), await follower.holding_up()):
                 yield part
 
@@ -198,14 +206,14 @@ class _Fold:
             return [Progress(self._call_around(path), await self._load(event, "progress"))]
         if kind in (*_ENDINGS, Kind.WAIT_CLOSED) and path in self._shown_as_calls:
             return [await self._answer(self._shown_as_calls.pop(path), event)]
+        if kind == Kind.INTENT and (call := self._call_around(path)):
+            self._with_effects.add(call)
         if kind in _ENDINGS and paths.shown(path) in self._open:
             self._endings[paths.shown(path)] = event
         return []
 
     def _finish(self, run: JsonObject, earlier_turn: JsonObject | None) -> Iterator[Part]:
         words = in_words(run, earlier_turn)
-        if run["status"] in ENDED:
-            yield from self._abandon_calls()
         if run["status"] == "succeeded" and words.strip() not in ("", self._sent.strip()):
             self._enter("output")
             yield from self._show(words)
@@ -283,9 +291,23 @@ class _Fold:
                 return Result(call.id, error={"code": code, "message": message})
         return result
 
-    def _abandon_calls(self) -> Iterator[Part]:
-        for call in (*self._open.values(), *self._shown_as_calls.values()):
-            yield Result(call.id, error={"code": "interrupted", "message": "the turn ended before this call did"})
+    async def _last_results(self) -> list[Part]:
+        """A call may still have ended after its turn was stopped, and a user who is told otherwise would repeat it."""
+        results: list[Part] = []
+        for place, call in (*self._open.items(), *self._shown_as_calls.items()):
+            ending = self._endings.get(place)
+            if ending and ending["kind"] == Kind.STEP_DONE and ending["data"]["type"] == "tool":
+                # An output is withheld if the hooks that may redact it have not run.
+                hooks = (await self._engine.catalog()).services.tools.hooks("after", call.tool)
+                results.append(
+                    Result(call.id, {"took_effect": True}) if hooks else await self._result(call, ending, "")
+                )
+            else:
+                doubt = ", and the call may have taken effect" if call.id in self._with_effects else ""
+                results.append(
+                    Result(call.id, error={"code": "interrupted", "message": f"the turn ended first{doubt}"})
+                )
+        return results
 
     def _call_around(self, path: str) -> str | None:
         found = _IN_CALL.match(path)

@@ -38,10 +38,13 @@ class FileValue(BaseModel):
 )
 async def upload_file(ctx: ThisRequest, name: Label | None = None) -> JsonResponse:
     """The body is the file, or a form with one file. Put the response in a run's params to use the file."""
-    data, sent_name, content_type = await _read_upload(ctx.request)
+    data, sent_name, content_type, is_for_openai = await _read_upload(ctx.request)
     file = File(data, name or sent_name or "file", safe_type(content_type))
     value, blob = await asyncio.to_thread(file_to_blob, file)
     await ctx.engine.store.blobs.put(ctx.caller.tenant, uploader(ctx.caller.user), blob)
+    if is_for_openai:
+        now = int(ctx.engine.host.clock.now())
+        value |= {"id": value["file"], "object": "file", "filename": file.name, "bytes": len(data), "created_at": now}
     return JsonResponse(value)
 
 
@@ -55,12 +58,13 @@ async def download_file(ctx: ThisRequest, file: Segment, name: Label | None = No
     return Response(data, headers=headers)
 
 
-async def _read_upload(request: Request) -> tuple[bytes, str | None, str | None]:
+async def _read_upload(request: Request) -> tuple[bytes, str | None, str | None, bool]:
+    """The last value says whether the form has a `purpose`, as from OpenAI's clients, which expect an `id`."""
     content_type = request.headers.get("content-type", "")
     if not content_type.startswith("multipart/form-data"):
-        return await request.body(), None, None if "x-www-form" in content_type else content_type
+        return await request.body(), None, None if "x-www-form" in content_type else content_type, False
     async with request.form(max_files=1) as form:
         for part in form.values():
             if isinstance(part, UploadFile):
-                return await part.read(), part.filename, part.content_type
+                return await part.read(), part.filename, part.content_type, "purpose" in form
     raise UsageError("the form holds no file")
