@@ -12,6 +12,7 @@ from hames.store.records import RunRecord
 
 QUIET_S = 15.0
 MAX_WAIT_S = 300
+UNFOLLOWED_S = 3.0  # For this long, nothing notices that a waiting client has left.
 
 
 class Watch:
@@ -53,9 +54,13 @@ class Watch:
 
     async def until_rest(self, run: RunRecord, limit_s: float) -> Follower:
         """Return when the run has ended or needs someone, or after `limit_s`."""
+        deadline = asyncio.get_running_loop().time() + limit_s
+        if task := self._server.engine.worker.advancing(run.uid):
+            # Most runs end soon in this process. Following one would read its row after each of its commits.
+            await asyncio.wait([task], timeout=min(limit_s, UNFOLLOWED_S))
         follower = self.follow(run, live=False)
         with suppress(TimeoutError):
-            async with asyncio.timeout(limit_s):
+            async with asyncio.timeout_at(deadline):
                 async for _ in self.updates(follower):
                     if await follower.is_at_rest():
                         return follower
