@@ -116,6 +116,9 @@ async def test_rejected_replies_an_edited_output_and_a_failed_script_are_marked(
     await shop.alice.start("triage", {"complaint": "It is somehow wrong"}, id="vague")
     await visit(page, "runs/vague")
     await expect(section(page, "Last reply, which was not usable")).to_contain_text('{"refund": "most of it"}')
+    await button(page, "Edit and try again").click()
+    await button(page, "Try it").click()
+    await expect(section(page, "Trials").locator(".message")).to_contain_text('{"refund": "most of it"}')
 
     await shop.alice.start("front", message="Run a bad script", id="script")
     await visit(page, "runs/script")

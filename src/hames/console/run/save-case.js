@@ -27,7 +27,11 @@ function caseForm(run, { case: recorded, datasets }) {
   const id = h("input", { required: true, value: recorded.id, maxlength: 200 });
   const expected = createExpectedInput(recorded.expected);
   const expect = h("input.code", { placeholder: "'refund' in output", autocomplete: "off" });
-  const changes = () => ({ id: id.value || recorded.id, ...expected.read(), ...(expect.value.trim() && { expect: expect.value }) });
+  const changes = () => ({
+    id: id.value || recorded.id,
+    ...expected.read(),
+    ...(expect.value.trim() && { expect: expect.value }),
+  });
 
   async function save() {
     const { file, added } = await api.post(runPath(run.id, "case"), { dataset: dataset.value.trim(), ...changes() });

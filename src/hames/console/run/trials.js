@@ -124,9 +124,23 @@ function trialView(trial) {
     h(".row.muted", status(trial.status), trial.user, time(trial.created_at), runLink(id)),
     output && message({ role: "assistant", ...output }),
     output?.tool_calls.length > 0 && h("p.muted", "These calls were not made."),
-    error && failure(error),
+    error && [failure(error), rejectedReplyOf(id)],
     isEnded(trial) && [facts({ Model: output?.model, ...usageFigures(trial.usage) }), editsOf(id)],
   );
+}
+
+/** A run's JSON has only its error, and the reply that caused it is in the journal. */
+function rejectedReplyOf(id) {
+  const place = h("div");
+  async function load() {
+    const call = (await api.get(runPath(id, "timeline"))).items.findLast((event) => event.type === "model");
+    const content = call && rejectedText((await api.event(id, call.seq)).data.detail);
+    return content !== undefined && rejectedView(content);
+  }
+  load()
+    .catch(failure)
+    .then((content) => fill(place, content));
+  return place;
 }
 
 function editsOf(id) {
