@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from typing import Generic, TypeVar
 
 from hames.journal.values import Json
@@ -78,7 +78,7 @@ class Breaker(Generic[C]):
                 for each in noted:
                     each(after)
                 result = change(after)
-                return asdict(after), (before, after, result)
+                return {each.name: getattr(after, each.name) for each in fields(after)}, (before, after, result)
 
             before, after, result = await self._host.store.shared.update(self._key, merge, KEPT_S)
             self._announce(before, after)

@@ -1,16 +1,13 @@
 """An adapted agent behind the front doors that are not chats, and in a dataset."""
 
-import asyncio
 
 import pytest
 
-import hames
 from hames.evals.datasets import Case, as_case
 from hames.runs.caller import LOCAL
 from hames.runs.evaluation import EvalPlan, Evaluation
 from hames.runs.recordings import recording_of
 from support.adapted import FRAMEWORKS, World, shop
-from support.server import Served
 
 pytestmark = pytest.mark.parametrize("framework", FRAMEWORKS)
 DONE = ["effect reserve A2", "effect refund A1"]

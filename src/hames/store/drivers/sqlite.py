@@ -6,7 +6,6 @@ never held across a turn of the loop, so a stuck loop cannot lock other processe
 """
 
 import asyncio
-import concurrent.futures
 import functools
 import json
 import re
@@ -19,6 +18,7 @@ import apsw
 
 from hames.errors import StoreUnavailable, UsageError
 from hames.store.drivers.database import Row, T, Transaction
+from hames.store.drivers.disk_thread import DiskThread
 
 BUSY_TIMEOUT_MS = 10_000
 LOCK_RETRY_S = 0.001
@@ -37,7 +37,7 @@ class SqliteDatabase:
         self._writer.set_busy_timeout(0)
         self._reader = _connect(path) if path else self._writer
         self._scanner = _connect(path) if path else self._writer
-        self._commit_thread = ThreadPoolExecutor(1, "hames-commit")
+        self._disk = DiskThread() if path else None
         self._scan_thread = ThreadPoolExecutor(1, "hames-scan")
 
     async def read(self, sql: str, *args: Any) -> Sequence[Row]:
@@ -58,12 +58,12 @@ class SqliteDatabase:
         try:
             await self._begin()
             try:
-                result = await work(_Transaction(self._writer, self._commit_thread if self.path else None))
+                result = await work(_Transaction(self._writer, self._disk))
             except BaseException:
                 self._roll_back()
                 raise
-            if self.path:
-                await asyncio.get_running_loop().run_in_executor(self._commit_thread, self._commit)
+            if self._disk:
+                await self._disk.run(self._commit)
             else:
                 self._commit()
         except _UNAVAILABLE as error:
@@ -71,7 +71,8 @@ class SqliteDatabase:
         return result
 
     async def close(self) -> None:
-        self._commit_thread.shutdown()
+        if self._disk:
+            self._disk.close()
         self._scan_thread.shutdown()
         for connection in (self._scanner, self._reader, self._writer):
             connection.close()
@@ -97,7 +98,7 @@ class SqliteDatabase:
 
 
 class _Transaction:
-    def __init__(self, connection: apsw.Connection, thread: ThreadPoolExecutor | None) -> None:
+    def __init__(self, connection: apsw.Connection, thread: DiskThread | None) -> None:
         self._connection = connection
         self._thread = thread
 
@@ -111,11 +112,11 @@ class _Transaction:
         if self._thread is None:
             _query(self._connection, sql, args)
             return
-        job = self._thread.submit(_query, self._connection, sql, args)
         try:
-            await asyncio.wrap_future(job)
-        finally:
-            concurrent.futures.wait([job])  # The connection must be free before a rollback.
+            await self._thread.run(functools.partial(_query, self._connection, sql, args))
+        except asyncio.CancelledError:
+            self._thread.block_until_idle()  # The connection must be free before a rollback.
+            raise
 
     async def execute_script(self, sql: str) -> None:
         self._connection.execute(sql).fetchall()
