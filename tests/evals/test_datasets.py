@@ -92,11 +92,14 @@ async def test_what_cannot_be_read_gets_a_message_with_the_cause(runtime, tmp_pa
     causes = {
         ("a.csv", "code,count\nx,1\n\nx, y,1"): "row 4: column C holds '1', and has no name",
         ("a.csv", 'code,count\n"x,1\ny,2'): "row 2 cannot be read.*quote",
-        ("a.csv", 'code,count\nx,"1,200"'): 'case 1: .*count: "1,200" is not .*with a decimal point',
-        ("a.csv", "code;count\nx;1.000"): 'case 1: .*count: "1.000" is not .*with a decimal comma',
+        ("a.csv", 'code,count\nx,"1,200"'): 'row 2: .*count: "1,200" is not .*with a decimal point',
+        ("a.csv", "code;count\nx;1.000"): 'row 2: .*count: "1.000" is not .*with a decimal comma',
         ("a.csv", "code,count,Code\nx,1,y"): "row 1: the columns 'code' and 'Code'",
         ("a.csv", "code,count,expected\nx,1,#N/A"): "row 2: the formula in column C",
         ("a.csv", "code,count,answers\nx,1,[{“tool”: 1}]"): "row 2: answers must be JSON.*quotation mark",
+        ("a.csv", "Cases Q1,\nQuestion,Answer\nx,y"): "row 2: column B holds 'Answer'.*title",
+        ("a.csv", "code,count,Status\nx,1,Open"): r"row 2: status is how a run must end.*meta\.status",
+        ("a.json", '{"cases": [\n{"id": 1}]}'): "give an array",
         ("a.csv", "code,count\n"): "has 0 cases",
         ("a.csv", "code,count\né,1".encode("cp1252")): "not UTF-8",
         ("a.xlsx", CLEAN): "cannot be read as a workbook",
@@ -110,7 +113,7 @@ async def test_what_cannot_be_read_gets_a_message_with_the_cause(runtime, tmp_pa
             await runtime.evaluate("quote", tmp_path / name)
 
 
-async def test_a_param_that_is_named_like_a_key_takes_a_prefix(project, tmp_path, caplog):
+async def test_a_param_that_is_named_like_a_key_takes_a_prefix(project, tmp_path):
     @hames.workflow
     async def find(ctx, id: str):
         return id
@@ -124,7 +127,36 @@ async def test_a_param_that_is_named_like_a_key_takes_a_prefix(project, tmp_path
         file.write_text("params.id,Expected answer\n007,008")
         with pytest.raises(UsageError, match=r"meta\.NAME"):
             await runtime.evaluate("find", file)
-        assert "'Expected answer' is read as a param" in caplog.text
+
+
+async def test_cases_that_would_pass_unchecked_get_a_warning(runtime, tmp_path):
+    (file := tmp_path / "cases.csv").write_text("message,Expected answer,expected\na,b,\nc,d,c")
+    assert (await runtime.evaluate("echo", file))["warnings"] == [
+        "the column 'Expected answer' is no key of a case, and echo reads no such param; did you mean 'expected'?",
+        "1 of 2 cases have no expected, expect or tool_calls, so any output passes",
+    ]
+
+
+async def test_quotes_and_commas_that_are_only_text_stay(runtime, tmp_path):
+    saved = {
+        ("a.tsv", 'id\tmessage\n1\t"Urgent" he said'): ['"Urgent" he said'],
+        ("a.tsv", 'id\tmessage\n1\t"It is\n2\tabout 5"'): ['"It is', 'about 5"'],
+        ("a.tsv", 'id\tmessage\n1\t"Two\nlines"'): ["Two\nlines"],
+        ("a.csv", "message\nYes, please"): ["Yes, please"],
+    }
+    for (name, text), messages in saved.items():
+        (tmp_path / name).write_text(text)
+        assert [output for _, output, _ in outcomes(await runtime.evaluate("echo", tmp_path / name))] == messages
+
+
+async def test_a_scorer_that_exits_fails_only_its_case(runtime):
+    def leaves(case, run):
+        raise SystemExit(0)
+
+    [result] = (await runtime.evaluate("echo", [{"params": {"message": 1}}], scorers=[leaves]))["results"]
+    assert result["reasons"] == [
+        f"leaves raised SystemExit at test_datasets.py:{leaves.__code__.co_firstlineno + 1}: 0"
+    ]
 
 
 def test_the_command_runs_a_csv_and_writes_junit(project):

@@ -5,26 +5,23 @@
 """
 
 import json
-import logging
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from decimal import Decimal
 from typing import NamedTuple
 
 from hames.definitions.schema.checks import field_schema, violations
-from hames.definitions.wording import lookalike, nearest
+from hames.definitions.wording import lookalike
 from hames.evals.spreadsheets import FORMULA_ERRORS, Row, column_letter
 from hames.journal.values import Json, JsonObject
 
 _HOLD_JSON = ("params", "files", "history", "results", "handoff", "answers", "turns")
 _HAVE_FIELDS = ("params", "files", "expected", "meta")
-_EXPECTATIONS = ("expected", "expect", "tool_calls")
+_STATUSES = ("succeeded", "failed", "waiting")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 _NUMBER = re.compile(r"[+-]?(\d{1,100}(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
-
-log = logging.getLogger("hames.evals")
 
 
 class Column(NamedTuple):
@@ -51,8 +48,6 @@ class Columns:
             for earlier, other in named[:index]:
                 if other.key == column.key and (other == column or _is_split(other, column)):
                     raise ValueError(f"the columns {earlier!r} and {name!r} give the same thing; keep one")
-        if not any(column.key in _EXPECTATIONS for _, column in named):
-            self._warn_of_misspelling(name for name, _ in named if not self.knows(name))
         return columns
 
     def _column(self, name: str) -> Column:
@@ -63,12 +58,6 @@ class Columns:
             key, field = "params", name
         is_param = key in ("params", "files")
         return Column(key, self._params.get(field) or self._params.get(_folded(field), field) if is_param else field)
-
-    def _warn_of_misspelling(self, names: Iterable[str]) -> None:
-        """With its only expectation taken for a param, every case would pass."""
-        for name in names:
-            if meant := nearest(name.lower(), _EXPECTATIONS):
-                log.warning("the column %r is read as a param, so nothing checks it; did you mean %r?", name, meant)
 
 
 def _is_split(one: Column, other: Column) -> bool:
@@ -115,6 +104,9 @@ def _value_of(key: str, cell: str) -> Json:
         return re.findall(r"[^\s,;]+", cell)
     if key in ("expect", "meta") and isinstance(value := _spelled(cell), list | dict):
         return value
+    if key == "status" and cell.lower() not in _STATUSES:
+        hint = "A column that means something else can be named params.status or meta.status"
+        raise ValueError(f"status is how a run must end ({', '.join(_STATUSES)}), not {cell[:50]!r}. {hint}")
     return cell.lower() if key == "status" else cell
 
 
@@ -148,10 +140,14 @@ class Cells(NamedTuple):
             return f". A column named {field} belongs to the case; name the param's column params.{field}"
         if reason.startswith("Additional properties"):
             return ". A column that is no param can be kept as meta.NAME"
-        if re.fullmatch(r"-?\d+([\s.,']\d+)+", self.params.get(field, "")) and re.search("number|integer", reason):
-            mark = "comma" if self.has_decimal_commas else "point"
-            return f". In this file, write a number with a decimal {mark} and no thousands separator"
-        return ""
+        return self.number_hint(self.params.get(field, "")) if re.search("number|integer", reason) else ""
+
+    def number_hint(self, cell: str) -> str:
+        """A suffix for a message about a cell that was not read as a number, if it looks like one."""
+        if not (re.fullmatch(r"-?\d+([\s.,']\d+)+", cell) and _spelled(cell, self.has_decimal_commas) == cell):
+            return ""
+        mark = "comma" if self.has_decimal_commas else "point"
+        return f". In this file, write a number with a decimal {mark} and no thousands separator"
 
     def _fitted(self, cell: str, schema: Json) -> Json:
         """If nothing fits the schema, the text stays, so that the error quotes what was written."""

@@ -17,7 +17,7 @@ from hames.agents.context.memory import Block
 from hames.definitions.base import as_list
 from hames.definitions.keywords import explain_invalid
 from hames.definitions.templates.render import is_template, mistake
-from hames.definitions.wording import unknown
+from hames.definitions.wording import nearest, unknown
 from hames.errors import DefinitionError, Problem, UsageError
 from hames.evals.columns import Cells, Columns, fields_of
 from hames.evals.interceptors import CALLS, answers_of, ending_of
@@ -99,7 +99,9 @@ class Turn(BaseModel):
         if not isinstance(given, dict):
             return given
         if unknown_keys := given.keys() - cls.model_fields.keys():
-            raise ValueError(unknown("key", min(unknown_keys), cls.model_fields))
+            hint = "" if nearest(key := min(unknown_keys), cls.model_fields) else ". A param goes under params"
+            hint = ". A dataset is the array itself, with no object around it" if key == "cases" else hint
+            raise ValueError(unknown("key", key, cls.model_fields) + hint)
         # Data frames write null for a column that a row lacks.
         return {key: value for key, value in given.items() if value is not None or key == "expected"}
 
@@ -120,6 +122,7 @@ class Case(Turn):
     turns: list[Annotated[Turn, BeforeValidator(_turn)]] = Field([], max_length=MAX_TURNS)
     meta: Any = Field(None, description="Free for expressions and scorers")
 
+    _place: str | None = PrivateAttr(None)
     _cells: Cells | None = PrivateAttr(None)  # Set if the case is a row of a spreadsheet.
 
     @model_validator(mode="after")
@@ -131,6 +134,27 @@ class Case(Turn):
         elif self.turns:
             self.turns[-1].status = self.status
         return self
+
+    @property
+    def place(self) -> str:
+        """Where to find the case in its dataset."""
+        return self._place or f"case {self.id}"
+
+    @property
+    def columns(self) -> list[str]:
+        """The params that have cells of their own, if the case is a row."""
+        return list(self._cells.params) if self._cells else []
+
+    @property
+    def expects_something(self) -> bool:
+        """Whether it could fail for another reason than a run that does not succeed."""
+        return any(
+            "expected" in each.model_fields_set
+            or each.expect
+            or each.tool_calls is not None
+            or each.status != "succeeded"
+            for each in (self, *self.turns)
+        )
 
     def requests(self) -> list[Turn]:
         return self.turns or [Turn(message=self.message, status=self.status)]
@@ -160,6 +184,10 @@ class Case(Turn):
         cells, keys = self._cells, Case.model_fields
         hints = (cells.hint_for(each["field"], each["reason"], keys) for each in violations if cells)
         return next(filter(None, hints), "")
+
+    def hint_for_expected(self, output: Json) -> str:
+        is_number = isinstance(output, int | float) and isinstance(self.expected, str)
+        return self._cells.number_hint(self.expected) if self._cells and is_number else ""
 
     def identity(self) -> JsonObject:
         return self.model_dump(exclude_unset=True) | ({"cells": self._cells} if self._cells else {})
@@ -212,6 +240,13 @@ def _from_lines(path: Path, text: str) -> list[Case]:
             code="bad_dataset",
         )
 
+    if len(lines) > 1 and not lines[0][1].rstrip().endswith("}"):
+        with suppress(ValueError, RecursionError):
+            json.loads(text)
+            raise UsageError(
+                f"{path} is one JSON object; give an array of cases, with nothing around it", code="bad_dataset"
+            )
+
     def make(number: int, line: str) -> Case:
         return _case(json.loads(line), number, path.parent)
 
@@ -228,7 +263,7 @@ def _from_table(path: Path, known: Columns) -> list[Case]:
     def make(position: int, row: Row) -> Case:
         fields, params = fields_of(row, columns)
         case = _case(fields, position, path.parent)
-        case._cells = Cells(params, has_decimal_commas)
+        case._place, case._cells = f"row {row.number}", Cells(params, has_decimal_commas)
         return case
 
     # A case is named by its position and not by its row, so that a title or an empty row changes no name.

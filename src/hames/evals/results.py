@@ -75,6 +75,7 @@ class EvalSummary(TypedDict):
     cases: int
     repeats: int
     model_labelled: bool
+    warnings: list[str]  # Reasons to doubt that the dataset checks what its author meant.
     state: Literal["running", "interrupted", "ended"]
     done: int  # How many of the `total` results there are.
     total: int
@@ -176,6 +177,7 @@ async def _summarize(store: Store, record: EvalRecord, results: list[Result]) ->
         "cases": plan["cases"],
         "repeats": plan["repeats"],
         "model_labelled": plan["model_labelled"],
+        "warnings": plan.get("warnings", []),
         "state": "ended" if ended_at else "running" if await _is_attended(store, plan) else "interrupted",
         "done": len(results),
         "total": plan["cases"] * plan["repeats"] * len(groups),

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import runpy
+import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -69,6 +70,8 @@ async def score(
             verdicts[scorer] = verdicts.get(scorer) or (reason and f"turn {number}: {reason}")
     for scorer, reason in _check(case, expected, run, [*case.expect, *expressions], given).items():
         verdicts[scorer] = verdicts.get(scorer) or reason
+    if reason := verdicts.get("expected"):
+        verdicts["expected"] = reason + case.hint_for_expected(run["output"])
     for name, function in functions.items():
         verdicts[name] = await _run_scorer(name, function, copy(given), copy(run))
     return verdicts
@@ -117,8 +120,13 @@ async def _run_scorer(name: str, function: Scorer, case: JsonObject, run: JsonOb
     try:
         verdict = await asyncio.to_thread(function, case, run)
         verdict = await verdict if inspect.isawaitable(verdict) else verdict
-    except Exception as error:
-        return f"{name} raised {type(error).__name__}: {error}".removesuffix(": ")
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # What `sys.exit` and `pytest.fail` raise is no `Exception`.
+        file = getattr(getattr(function, "__code__", None), "co_filename", None)
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        place = f" at {Path(file).name}:{lines[-1]}" if file and lines else ""
+        return f"{name} raised {type(error).__name__}{place}: {error}".removesuffix(": ")
     if not isinstance(verdict, bool):
         return f"{name} must return True or False, not {verdict!r:.100}"
     return None if verdict else f"{name} returned False"

@@ -11,8 +11,9 @@ import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from hames.errors import UsageError
 from hames.evals.recording import read_text, require_readable
@@ -80,28 +81,45 @@ def _read_separated(path: Path, is_known: Callable[[str], bool]) -> tuple[list[R
     """The rows, and the separator that gives the best header."""
     text = read_text(path)
 
-    def split(separator: str, *, strict: bool) -> Iterator[Row]:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
-        last = 0
-        try:
-            for row in _filled(enumerate(reader, 1)):
-                last = row.number
-                yield row
-        except csv.Error as error:
-            if strict:
-                hint = "A cell that starts with a quote must end with one, and a quote inside it is written twice"
-                raise _bad(f"{path}: row {last + 1} cannot be read: {error}. {hint}") from None
-
-    def fit(separator: str) -> tuple[int, int, bool]:
-        rows = list(itertools.islice(split(separator, strict=False), 5 * MAX_ROWS_ABOVE_HEADER))
-        header, known = _find_header(rows, is_known)
-        return known, header.width, all(row.width <= header.width for row in rows)
+    def fit(separator: str) -> tuple[int, int, int]:
+        with suppress(csv.Error):
+            rows = list(itertools.islice(_split(text, separator, strict=False), 5 * MAX_ROWS_ABOVE_HEADER))
+            header, known = _find_header(rows, is_known)
+            widest = max((row.width for row in rows), default=0)
+            # Under a single known name, the commas in a row are a part of its text.
+            return known, len(header.cells), widest <= header.width if known else widest
+        return 0, 0, 0
 
     if declared := _SEPARATOR_LINE.match(text):
         text, separator = text[declared.end() :], declared[1]
     else:
         separator = max(("," if path.suffix.lower() == ".csv" else "\t") + SEPARATORS, key=fit)
-    return list(split(separator, strict=True)), separator
+    rows: list[Row] = []
+    try:
+        rows.extend(_split(text, separator, has_quoting=separator != "\t" or not _has_bare_quotes(text)))
+    except csv.Error as error:
+        reason = str(error).replace("\t", "\\t")
+        hint = "A cell that starts with a quote must end with one, and a quote inside it is written twice"
+        raise _bad(f"{path}: row {rows[-1].number + 1 if rows else 1} cannot be read: {reason}. {hint}") from None
+    return rows, separator
+
+
+def _split(text: str, separator: str, *, strict: bool = True, has_quoting: bool = True) -> Iterator[Row]:
+    lines = io.StringIO(text)
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting)
+    return _filled(enumerate(reader, 1))
+
+
+def _has_bare_quotes(text: str) -> bool:
+    """Some programs write TSV with no quoting. All lines then have as many tabs, and quotes break or join them."""
+    lines = [line for line in text.split("\n") if line.strip()]
+    if len({line.count("\t") for line in lines}) > 1:
+        return False
+    try:
+        return any("\n" in cell and "\t" in cell for row in _split(text, "\t") for cell in row.cells)
+    except csv.Error:
+        return True
 
 
 def _read_workbook(path: Path, is_known: Callable[[str], bool]) -> list[Row]:

@@ -8,7 +8,7 @@ import typer
 
 from hames.cli.command import Invocation, TenantOption, command
 from hames.cli.exit_codes import FAILED
-from hames.cli.terminal import counted, dollars, one_line, percent, seconds, spread, table, tokens
+from hames.cli.terminal import mean_cost, one_line, percent, seconds, spread, table, tokens
 from hames.dispatch.worker import WorkerSettings
 from hames.evals.results import Comparison, EvalReport, Result, Variant
 from hames.runs.caller import Caller
@@ -94,7 +94,3 @@ def _rows(report: EvalReport) -> Iterator[list[str]]:
 
 def _comparison(first: Comparison | None) -> str:
     return f"{first['better']} better, {first['worse']} worse (p = {first['p_value']:.2g})" if first else ""
-
-
-def mean_cost(usd: float | None, unpriced: int) -> str:
-    return dollars(usd) + (f" (without {counted(unpriced, 'unpriced run')})" if unpriced and usd is not None else "")

@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from hames.cli.command import Invocation, command
-from hames.cli.commands.eval import mean_cost
-from hames.cli.terminal import percent, seconds, spread, table, tokens
+from hames.cli.terminal import mean_cost, percent, seconds, spread, table, tokens
 from hames.errors import NotFound
 from hames.journal.values import JsonObject
 from hames.runtime import releases

@@ -141,7 +141,7 @@ export async function chartsPage(route) {
       charts.map((chart) => chart.element),
     ),
     list.element,
-    h("p.muted", "A run counts at the time of its start. A fork counts only its own calls, and evals are left out."),
+    h("p.muted", "A run counts at the time of its creation. A fork counts only its own calls, and evals are left out."),
   );
 }
 

@@ -5,7 +5,7 @@ import { h, redrawn } from "../lib/dom.js";
 import { count, duration, NONE, percent, plural, time } from "../lib/format.js";
 import { keepFresh } from "../lib/live.js";
 import { link } from "../lib/routes.js";
-import { meanCost, rateBar } from "../parts/figures.js";
+import { meanCost, rateBar, warningNotice } from "../parts/figures.js";
 import { icon } from "../parts/icons.js";
 import { card, empty, facts, meter, notice, page, rowLink, table } from "../parts/layout.js";
 import { choiceFilter, createList, searchFilter } from "../parts/list.js";
@@ -83,7 +83,7 @@ async function comparison(route) {
 }
 
 function summaryOf(evaluation) {
-  const { state, dataset, cases, repeats, created_at, variants } = evaluation;
+  const { state, dataset, cases, repeats, created_at, warnings, variants } = evaluation;
   return [
     facts({
       State: progress(evaluation),
@@ -92,6 +92,7 @@ function summaryOf(evaluation) {
       Repeats: repeats,
       Started: time(created_at),
     }),
+    warnings.map(warningNotice),
     state === "interrupted" &&
       notice("blocked", "Nothing is running this eval. The same command goes on from here, if nothing has changed."),
     h(

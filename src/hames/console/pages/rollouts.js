@@ -3,8 +3,8 @@
 import { api } from "../lib/api.js";
 import { fill, h, keyed } from "../lib/dom.js";
 import { count, duration, percent, time, words } from "../lib/format.js";
-import { meanCost, rateBar } from "../parts/figures.js";
-import { empty, facts, notice, page, status, table, tag } from "../parts/layout.js";
+import { meanCost, rateBar, warningNotice } from "../parts/figures.js";
+import { empty, facts, page, status, table, tag } from "../parts/layout.js";
 import { choiceFilter, createList, firstMatches, searchFilter } from "../parts/list.js";
 
 const STATES = ["running", "held", "promoted", "rolled_back"];
@@ -68,7 +68,7 @@ function rolloutCard({ name, kind, state, serving, sticky, reason, warnings, cha
     "section.card.rollout",
     { "aria-label": name },
     h("header.row", h("h2.text", name), tag(kind), status(state)),
-    warnings.map((warning) => notice("blocked", `${warning[0].toUpperCase()}${warning.slice(1)}.`)),
+    warnings.map(warningNotice),
     facts({
       "New runs": shares.join(", "),
       "Split by": state === "running" && sticky,

@@ -2,7 +2,7 @@
 
 import { h } from "../lib/dom.js";
 import { NONE, percent, plural } from "../lib/format.js";
-import { meter } from "./layout.js";
+import { meter, notice } from "./layout.js";
 
 const dollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD", maximumFractionDigits: 6 });
 
@@ -16,3 +16,6 @@ export function meanCost({ usd, unpriced }) {
 }
 
 export const rateBar = (share, interval) => h(".rate", meter(share, interval), h("b", percent(share)));
+
+/** The server's warnings start in lower case, as the command line prints them. */
+export const warningNotice = (text) => notice("blocked", text[0].toUpperCase() + text.slice(1));

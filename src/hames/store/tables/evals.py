@@ -8,7 +8,7 @@ from hames.store.tables.base import Table
 
 class EvalRecord(NamedTuple):
     id: str
-    # The keys are name, dataset, cases, repeats, model_labelled, variants (labels) and the worker that runs it.
+    # The keys are name, dataset, cases, repeats, model_labelled, warnings, variants (labels) and worker.
     plan: JsonObject
     created_at: float
     ended_at: float | None = None
