@@ -139,7 +139,9 @@ class Delivery:
     def _observe(self, *, ok: bool, timed_out: bool = False) -> None:
         if self._sent_at is not None:  # It is None if the output came from `reconcile`, or was already counted.
             latency_ms = round((self._clock.now() - self._sent_at) * 1000, 1)
-            self._monitor.observe(Sample(self._sent_at, latency_ms, ok), self._tool.policy.sla)
+            # An eval's made-up arguments must not send real runs to a fallback.
+            if "eval" not in self._place.run.state.started.data:
+                self._monitor.observe(Sample(self._sent_at, latency_ms, ok), self._tool.policy.sla)
             self._capacity.timeouts_in_a_row = self._capacity.timeouts_in_a_row + 1 if timed_out else 0
             self._sent_at = None
 
