@@ -45,5 +45,5 @@ async def test_a_childs_question_is_answered_and_its_call_approved_with_other_ar
     output = (await admin.settle(run))["output"]
     assert output.startswith("五百") and output.endswith("]\n50")
     await page.goto(f"/#/runs/{run['id']}")
-    await page.get_by_role("link", name="kid", exact=True).click()
+    await page.get_by_role("link", name="teller kid").click()
     await expect(page.get_by_role("link", name=run["id"], exact=True)).to_be_visible()

@@ -106,6 +106,16 @@ async def test_among_150_approvals_an_older_doubt_is_first_and_the_keyboard_is_e
                 return
         raise AssertionError(f"Tab does not reach {control}")
 
+    await cards.nth(1).get_by_label("Comment").fill("half a thou")
+    await button(page, "Show more").click()
+    await expect(page.get_by_text("50 of 151")).to_be_visible()
+    await expect(cards.nth(24)).to_be_in_viewport()
+    await page.get_by_label("Search").fill("billing")
+    await expect(cards).to_have_count(1)
+    await page.get_by_label("Search").clear()
+    await page.keyboard.press("Escape")
+    await expect(cards.nth(1).get_by_label("Comment")).to_have_value("half a thou")
+
     await page.keyboard.press("j")
     await tab_to(cards.first.get_by_label("What it returned"))
     await page.keyboard.insert_text('{"receipt": 9007199254740995}')
@@ -147,7 +157,7 @@ async def test_a_form_from_pydantic_shows_errors_at_their_fields_and_sends_value
     for label, text in typed.items():
         await field(label).fill(text)
     await field("speed").select_option("fast")
-    await field("Kind of Payment").select_option("Cash")
+    await field("payment, as").select_option("Cash")
     await page.get_by_text("Tags", exact=True).click()
     await field("Tags, to find").fill("客户 = A=1")
     await button(page, "Start").click()

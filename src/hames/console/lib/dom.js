@@ -55,12 +55,16 @@ let pointer;
 for (const type of ["pointermove", "pointerdown"]) addEventListener(type, ({ x, y }) => (pointer = [x, y]), true);
 addEventListener("keydown", () => (pointer = null), true);
 
-/** Makes a change, and scrolls so that what is under the pointer, or else has the focus, stays where it is. */
+/**
+ * Makes a change, and scrolls so that what is under the pointer, or else has the focus, stays where it is. What has
+ * `data-gives-way`, such as a button that asks for more above it, is let go.
+ */
 export function steadily(change) {
   const anchor = pointer ? document.elementFromPoint(...pointer) : document.activeElement;
   const before = anchor?.getBoundingClientRect();
   change();
-  if (anchor?.checkVisibility()) scrollBy(0, anchor.getBoundingClientRect().top - before.top);
+  const mustStay = anchor?.checkVisibility() && !anchor.closest("[data-gives-way]");
+  if (mustStay) scrollBy(0, anchor.getBoundingClientRect().top - before.top);
 }
 
 function build(create, selector, rest) {

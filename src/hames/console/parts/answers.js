@@ -12,15 +12,18 @@ export const answerFor = (wait) => FORMS[wait.kind](wait);
 function approval(wait) {
   const comment = h("textarea", { rows: 1 });
   const approve = submit("Approve", "primary", "yes");
-  let args;
+  let changed; // The arguments' form, once the user has typed in it.
   function editor() {
-    args = schemaInput({ type: "object", ...wait.schema }, "Arguments", true, wait.args ?? {});
-    args.element.addEventListener("input", () => fill(approve, "Approve with changes"));
+    const args = schemaInput({ type: "object", ...wait.schema }, "Arguments", true, wait.args ?? {});
+    args.element.addEventListener("input", () => {
+      changed = args;
+      fill(approve, "Approve with changes");
+    });
     return args.element;
   }
   async function read(choice) {
     const answer = { approved: choice === "yes", comment: comment.value || null };
-    const edited = answer.approved && (await args?.read());
+    const edited = answer.approved && (await changed?.read());
     return edited && JSON.stringify(edited) !== JSON.stringify(wait.args) ? { ...answer, args: edited } : answer;
   }
   const fields = [wait.tool && fold("Change the arguments", editor), field("Comment", comment)];

@@ -60,7 +60,7 @@ export async function createList({ query, signal }, { load, view, filters = [], 
     ".list",
     filters.length > 0 && bar,
     h(".rows", news, view.element),
-    h(".row.center", summary, more),
+    h(".row.center", { "data-gives-way": true }, summary, more),
   );
   return { element, refreshSoon, reload };
 }

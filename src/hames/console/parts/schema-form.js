@@ -60,7 +60,8 @@ function kindOf(schema, { initial, depth, isRequired }) {
 }
 
 function valueInput(schema, { label, isRequired, initial }) {
-  const { control, read, extra } = controlFor(schema, initial);
+  const isFixed = isRequired && schema.enum?.length === 1; // Such as the field that names a union's variant.
+  const { control, read, extra } = controlFor(schema, isFixed ? schema.enum[0] : initial);
   const problem = problemAt(control);
   const isText = schema.types.join() === "string" && !schema.enum && !schema.format;
   control.ariaRequired = isRequired;
@@ -68,6 +69,8 @@ function valueInput(schema, { label, isRequired, initial }) {
   const title = [label, isRequired && h("span.required", { "aria-hidden": "true" }, " *")];
   const element = field(title, control, (schema.description || extra) && [schema.description, extra]);
   element.append(problem);
+  element.hidden = isFixed;
+  control.addEventListener("input", () => problem.show(null));
   async function checked() {
     let value = await read();
     if (value === undefined && isText && initial && !schema.isNullable) value = ""; // The user has wiped it.
@@ -168,7 +171,7 @@ function unionInput({ variants, description }, place) {
   }
   show();
   return {
-    element: h(".fields", field(`Kind of ${place.label}`, chooser, description), body),
+    element: h(".fields", field(`${place.label}, as`, chooser, description), body),
     read: () => made[chooser.value].read(),
     blame: (path, reason) => made[chooser.value].blame(path, reason),
   };

@@ -18,7 +18,7 @@ const EXAMPLES = {
 export function controlFor(schema, initial) {
   const { types, format } = schema;
   const isOnly = (...wanted) => types.length > 0 && types.every((type) => wanted.includes(type));
-  if (schema.enum) return choice(schema.enum, initial ?? (schema.enum.length === 1 ? schema.enum[0] : undefined));
+  if (schema.enum) return choice(schema.enum, initial);
   if (isOnly("boolean")) return choice([true, false], initial);
   if (isFileSchema(schema)) return file(initial);
   if (isOnly("integer", "number")) return typed(h("input"), initial, isOnly("integer") ? readInteger : readNumber);

@@ -39,6 +39,7 @@ const pathOf = (wait) => runPath(wait.run, "waits", wait.id);
 export function createWaitList(onAnswered, { withContext = true } = {}) {
   const element = h(".stack");
   const cards = new Map();
+  const putAside = new Map(); // Open cards that a reset took off the page, with what was typed in them.
   const keyOf = (wait) => (needsNobody(wait) ? JSON.stringify(wait) : `${wait.run} ${wait.id}`);
   let showing = Promise.resolve();
 
@@ -47,7 +48,8 @@ export function createWaitList(onAnswered, { withContext = true } = {}) {
     const added = await Promise.all(waits.filter((wait) => !cards.has(keyOf(wait))).map(completed));
     steadily(() => {
       for (const wait of added) {
-        cards.set(keyOf(wait), createCard(wait, onAnswered, withContext));
+        cards.set(keyOf(wait), putAside.get(keyOf(wait)) ?? createCard(wait, onAnswered, withContext));
+        putAside.delete(keyOf(wait));
         element.append(cards.get(keyOf(wait)).element);
       }
       for (const [key, card] of cards) {
@@ -59,6 +61,7 @@ export function createWaitList(onAnswered, { withContext = true } = {}) {
   }
 
   function reset() {
+    for (const [key, card] of cards) if (!card.element.matches(".over")) putAside.set(key, card);
     cards.clear();
     element.replaceChildren();
   }
