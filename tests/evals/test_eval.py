@@ -248,3 +248,20 @@ async def test_a_childs_tokens_count_for_its_case_and_not_for_the_charts(shop, p
     assert result["passed"] and result["tokens"] > 0
     async with Served(project) as server:
         assert (await (await server.client()).ok("GET", "/v1/stats"))["total"]["runs"] == 0
+
+
+async def test_an_interrupted_eval_starts_over_if_an_imported_module_changed(project):
+    workflow = "import hames\nfrom . import _rules\n@hames.workflow\nasync def rule(ctx): return _rules.ANSWER"
+    project.write({"workflows/rule.py": workflow, "workflows/_rules.py": "ANSWER = 1"})
+    with pytest.raises(ExceptionGroup):
+        await evaluate(project, "rule", [{"expected": 1}] * 2, lambda *_: 1 / 0)
+    project.write({"workflows/_rules.py": "ANSWER = 22"})
+    await project.restart()
+    await evaluate(project, "rule", [{"expected": 1}] * 2)
+    assert [each["done"] for each in await newest_evals((await project.engine()).store, "default", 5, None)] == [2, 1]
+
+
+async def test_an_evals_calls_stay_out_of_a_tools_health(shop, project):
+    shop.script("20")
+    await evaluate(project, "triage", [{"params": {"id": "A"}}])
+    assert shop.found == ["A"] and {tool["calls"] for tool in await (await project.runs()).tools()} == {0}
