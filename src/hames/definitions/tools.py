@@ -44,6 +44,7 @@ _KINDS_BY_KEY = {
     "base_url": ("openapi",),
     "trusted": ("mcp",),
     "optional": ("mcp",),
+    "legacy": ("mcp",),
     "only": ("mcp", "openapi"),
     "overrides": ("mcp", "openapi"),
 }
@@ -232,6 +233,7 @@ class ToolSpec(NamedTool):
     mcp: Command | None = Field(None, description="A server's URL, or the command that starts it")
     trusted: bool = Field(False, description="Trust the effects that the server declares for its tools")
     optional: bool = Field(False, description="Go on without the server when it is down")
+    legacy: bool = Field(False, description="Speak the older protocol, even if the server knows the current one")
     a2a: Url | None = Field(None, description="The URL of an A2A agent, or of its card")
     openapi: FileDocument | None = None
     base_url: Url | None = None

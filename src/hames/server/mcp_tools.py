@@ -15,6 +15,7 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from pydantic import ValidationError
 from starlette.types import Message, Receive, Scope, Send
 
+from hames.definitions.agents import AgentSpec
 from hames.definitions.keywords import explain_invalid
 from hames.definitions.templates.engine import as_text
 from hames.errors import HamesError, NotFound, UsageError
@@ -79,13 +80,18 @@ class McpResponse(Response):
             files = await self._files_of(run["output"])
         except HamesError as error:
             return _result(f"{error.code}: {error.message}", None, is_error=True)
+        if run["thread"] and any(wait["kind"] == "question" for wait in run["waits"]):
+            text += f" To answer, call this tool again with the answer as `message`, and the thread {run['thread']!r}."
         return _result(text, run, files, is_error=run["status"] in ("failed", "cancelled"))
 
     async def _start(self, name: str, entry: Runnable, arguments: JsonObject) -> RunRecord:
         if entry.kind != "agent":
             return await self._ctx.runs.start(name, arguments)
         turn = _as_turn(arguments)
-        return await self._ctx.runs.start(name, turn.params, message=turn.message, thread=turn.thread)
+        # A client can answer a question only with its next message on the thread.
+        may_ask = isinstance(entry.spec, AgentSpec) and "ask_user" in entry.spec.agent.builtins
+        thread = turn.thread or (f"mcp-{self._ctx.engine.host.token()}" if may_ask else None)
+        return await self._ctx.runs.start(name, turn.params, message=turn.message, thread=thread)
 
     async def _report(self, context: ServerRequestContext[Any], watch: Watch, run: RunRecord) -> tuple[JsonObject, str]:
         """Clients restart their timeout at each notification, so one is sent even while nothing happens."""

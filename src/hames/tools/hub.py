@@ -74,11 +74,21 @@ class ToolHub:
         from hames.tools.transports.mcp import McpServer
 
         identity = encode(
-            [spec.name, spec.mcp, spec.headers, spec.env, spec.folder, spec.auth and spec.auth.model_dump()]
+            [
+                spec.name,
+                spec.mcp,
+                spec.headers,
+                spec.env,
+                spec.folder,
+                spec.legacy,
+                spec.auth and spec.auth.model_dump(),
+            ]
         )
         if identity not in self._mcp_servers:
             folder, tokens = self.folder / spec.folder, self.http.tokens(spec.auth) if spec.auth else None
-            server = McpServer(spec.name, spec.mcp or (), fixed_headers(spec), spec.env, folder, tokens)
+            server = McpServer(
+                spec.name, spec.mcp or (), fixed_headers(spec), spec.env, folder, tokens, is_legacy=spec.legacy
+            )
             self._mcp_servers[identity] = server
         return self._mcp_servers[identity]
 

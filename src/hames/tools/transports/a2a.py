@@ -13,6 +13,7 @@ from typing import TypedDict
 from yarl import URL
 
 from hames.definitions.base import Effect
+from hames.definitions.templates.engine import as_text
 from hames.definitions.tools import ToolSpec
 from hames.errors import OutcomeUnknown, ToolError
 from hames.extras import needs_extra
@@ -34,7 +35,9 @@ with needs_extra("a2a", "A tool with `a2a`"):
 # An agent with this extension on its card takes a repeated message for the same one, and lists its waits as data.
 EXTENSION = "urn:hames:a2a:1"
 PARAM = "param"  # The key, in a file part's metadata, of the argument that holds the file.
-TASK_NOT_FOUND, NOT_CANCELABLE = -32001, -32002
+NEW_TASK = "new_task"  # In a message's metadata, it says that the message answers no question of its context.
+TASK_NOT_FOUND = -32001
+MAX_DRAFT_CHARS = 2000
 # These errors say that a request was turned away. Any other may have come halfway through the work.
 _REFUSALS = (-32700, -32600, -32601, -32602, -32001, -32002, -32003, -32004, -32005, -32008, -32009)
 _MAX_EXACT_INTEGER = 2**53
@@ -66,6 +69,7 @@ class TaskStatus(TypedDict):
     text: str  # What the agent says about that state.
     mark: str  # It differs from one request for input to the next.
     wait: JsonObject | None  # What another Hames waits for.
+    draft: str  # The start of its artifacts, as text.
     output: Json
 
 
@@ -102,6 +106,8 @@ class RemoteAgent:
         with preparing_to_send():
             parts, id = await _parts(attempt, args), attempt.key or attempt.run.host.token()
             message = a2a.Message(message_id=id, role=a2a.ROLE_USER, parts=parts, context_id=context, task_id=task)
+            if card["is_hames"] and not task:
+                message.metadata[NEW_TASK] = True
             configuration = a2a.SendMessageConfiguration(return_immediately=True)
             request = a2a.SendMessageRequest(tenant=card["tenant"], message=message, configuration=configuration)
             method, params = "SendMessage", MessageToDict(request)
@@ -173,6 +179,7 @@ class RemoteAgent:
             text="\n".join(part.text for part in said.parts if part.text),
             mark=wait["id"] if wait else mark,
             wait=wait,
+            draft=shorten("".join(_in_words(part) for each in reply.artifacts for part in each.parts), MAX_DRAFT_CHARS),
             output=_output(reply) if state == "completed" else None,
         )
 
@@ -219,6 +226,10 @@ def _output(task: "a2a.Task") -> object:
             values.append(text)
         values += [_content(part) for part in parts if part.WhichOneof("content") not in ("text", None)]
     return values[0] if len(values) == 1 else values or None
+
+
+def _in_words(part: "a2a.Part") -> str:
+    return as_text(value_of(part.data)) if part.HasField("data") else part.text or part.filename
 
 
 def _content(part: "a2a.Part") -> object:

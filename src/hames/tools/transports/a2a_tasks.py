@@ -35,8 +35,9 @@ from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Step, Unfinished
 from hames.kernel.together.sagas import Action, Saga, acting
+from hames.retries import is_retryable
 from hames.tools.contract import StepFor, UnusableReply, take_call
-from hames.tools.transports.a2a import NOT_CANCELABLE, TASK_NOT_FOUND, Card, RemoteAgent, TaskStatus
+from hames.tools.transports.a2a import TASK_NOT_FOUND, Card, RemoteAgent, TaskStatus
 from hames.tools.transports.http import HttpClient, header_value
 
 T = TypeVar("T")
@@ -165,7 +166,8 @@ class _Call:
         step.key, step.reconcile = whole.key and whole.key + name, whole.reconcile
         step.output_schema, in_its_turn = whole.output_schema, step.slot
         is_in_doubt = partial(self._run.state.intents.__contains__, paths.join(self._place.path, name))
-        step.slot = lambda: self._once_reachable(name) if is_in_doubt() or not in_its_turn else in_its_turn()
+        once_reachable = partial(self._once_reachable, name, self._shows_its_card)
+        step.slot = lambda: in_its_turn() if in_its_turn and not is_in_doubt() else once_reachable()
         return step
 
     def _effect_of_messages(self) -> Effect:
@@ -179,23 +181,28 @@ class _Call:
 
     async def _cancel(self, task: str, scope: Scope) -> None:
         async def cancel(_: Attempt) -> str:
+            """Returns the task's state. A cancel that comes after the task's end is no failure."""
+            agent = await self._agent()
             try:
-                return (await (await self._agent()).cancel(self._card, task))["state"]
-            except ToolError as error:
-                if error.details.get("rpc_code") not in (NOT_CANCELABLE, TASK_NOT_FOUND):
-                    raise
-                return error.message
+                return (await agent.cancel(self._card, task))["state"]
+            except HamesError as error:
+                latest, _trouble = await self._poll(cast(TaskStatus, {"id": task, "state": "working"}))
+                if latest["state"] in _ENDED:
+                    return latest["state"]
+                message = f"task {task} of {self._spec.name} could not be cancelled, and may go on: {error.message}"
+                raise ToolError(message, code=error.code, retryable=is_retryable(error)) from None
 
         await scope.step("cancel", replace(self._exchange({"name": task}, cancel, "read"), slot=None))
 
     # Following a task
 
     async def _follow(self, task: TaskStatus) -> TaskStatus:
-        answered, refusal = None, ""
+        answered, refusal, draft = None, "", ""
         while task["state"] not in _ENDED:
             if not self._asks_us(task) or task["mark"] == answered:
                 task = await self._watch(self._next(":status"), task, self._place, answered=answered)
                 continue
+            draft = task["draft"]
             # Someone may answer at the agent's end, so the task is watched while its question is open here.
             asking = self._next(":confirm" if self._needs_approval(task) else ":question")
             async with self._place.branches() as branches:
@@ -206,6 +213,9 @@ class _Call:
                 task, refusal = first, ""
             elif not (refusal := await self._send_answer(task, first)):
                 answered = task["mark"]
+        if task["state"] == "completed" and task["text"] and draft and draft == task["draft"]:
+            # The artifact is older than the last answer, so only the closing message says what became of it.
+            return task | {"output": [task["output"], task["text"]]}
         return task
 
     def _asks_us(self, task: TaskStatus) -> bool:
@@ -220,6 +230,7 @@ class _Call:
         wait, agent, again = task["wait"] or {}, self._spec.name, refusal and f" (The last answer failed: {refusal})"
         if not self._needs_approval(task):
             question = wait.get("message") or task["text"] or "It needs more input."
+            question += f"\n\nIts work so far: {task['draft']}" if task["draft"] else ""
             text = (await scope.wait_for_answer(name, f"{agent} asks: {question}{again}"))["text"]
             return {"message": text} | ({"wait": wait["id"]} if wait else {})
         message = f"{agent} needs an approval of {wait.get('tool') or wait['path']}. {wait.get('message') or ''}"
@@ -233,13 +244,23 @@ class _Call:
         """Returns why the agent refused it, if it did."""
         name, effect = self._next(":answer"), self._effect_of_messages()
 
-        async def send(attempt: Attempt) -> None:
-            agent = await self._agent()
-            await agent.send(self._card, attempt, answer, effect, context=task["context"], task=task["id"])
+        latest = task
+
+        async def check() -> bool:
+            nonlocal latest
+            latest, trouble = await self._poll(task)
+            return not trouble
+
+        async def send(attempt: Attempt) -> bool:
+            # If the question was answered at the other end, this answer would be taken for that of the next one.
+            if is_open := (latest["state"], latest["mark"]) == (task["state"], task["mark"]):
+                agent = await self._agent()
+                await agent.send(self._card, attempt, answer, effect, context=task["context"], task=task["id"])
+            return is_open
 
         step = self._exchange({"name": task["id"], "args": answer}, send, effect)
         try:
-            await self._place.step(name, replace(step, slot=partial(self._once_reachable, name)))
+            await self._place.step(name, replace(step, slot=partial(self._once_reachable, name, check)))
         except StepError as error:
             return error.message
         return ""
@@ -297,17 +318,16 @@ class _Call:
     # What they share
 
     @asynccontextmanager
-    async def _once_reachable(self, name: str) -> AsyncIterator[None]:
+    async def _once_reachable(self, name: str, answers: Callable[[], Awaitable[bool]]) -> AsyncIterator[None]:
         """A message to an agent that is away would use up its retries, and then need a person."""
-
-        async def answers() -> bool:
-            with suppress(HamesError):
-                return bool(await self._in_time(RemoteAgent.card))
-            return False
-
         message = f"its message is sent once {self._spec.name} can be reached"
         await self._place.wait_until(f"{name}:offline", answers, message, longest_pause_s=LONGEST_POLL_S)
         yield
+
+    async def _shows_its_card(self) -> bool:
+        with suppress(HamesError):
+            return bool(await self._in_time(RemoteAgent.card))
+        return False
 
     async def _in_time(self, request: Callable[[RemoteAgent], Awaitable[T]]) -> T:
         try:

@@ -45,6 +45,7 @@ with needs_extra("mcp", "A tool with `mcp`"):
         CallToolResult,
         ElicitRequest,
         ElicitResult,
+        InputRequest,
         InputRequiredResult,
         TextContent,
     )
@@ -85,6 +86,8 @@ class McpServer:
         env: Mapping[str, str],
         folder: Path,
         tokens: TokenSource | None = None,
+        *,
+        is_legacy: bool = False,
     ) -> None:
         """`target` is either a single URL or the words of a command."""
         self._name = name
@@ -93,9 +96,10 @@ class McpServer:
         self._env = env
         self._folder = folder
         self._tokens = tokens
+        self._mode = "legacy" if is_legacy else "auto"
         self._warned: set[str] = set()
         self._link: _Link | None = None
-        self._held: dict[str, OpenCall] = {}  # The calls that wait for an answer, in an older protocol.
+        self._held: dict[tuple[str, str], OpenCall] = {}  # The calls that wait for an answer, in an older protocol.
         self._holders: set[asyncio.Task[None]] = set()
 
     async def list_tools(self) -> list[JsonObject]:
@@ -200,7 +204,7 @@ class McpServer:
         asked, latest = answers.asked, list(answers.latest.values())
         if asked.get("was_refused") and any(answer["action"] != "accept" for answer in latest):
             raise ToolError(f"{self._name}.{name} needs a visit to a page, which was declined", code="rejected")
-        held = self._held.pop(asked.get("held", ""), None)
+        held = self._held.pop((attempt.run.record.uid, asked.get("held", "")), None)
         if held and not held.has_failed:
             with self._classifying(name):
                 return await self._follow(attempt, held, latest[0], {})
@@ -210,7 +214,7 @@ class McpServer:
         client = link.client.result()
         with self._classifying(name):
             if client.protocol_version in MODERN_PROTOCOL_VERSIONS:
-                return await _call_in_rounds(client, name, args, meta, answers)
+                return await _call_in_rounds(client, name, args, meta, answers, effect)
             call = OpenCall(link.calls, name, partial(client.call_tool, name, args, meta=meta))
             return await self._follow(attempt, call, None, {} if asked.get("was_refused") else dict(answers.earlier))
 
@@ -220,8 +224,9 @@ class McpServer:
         """Each `known` answer is given once. A server that asks again did not like it."""
         while isinstance(question := await call.next(answer), dict):
             if (answer := known.pop(question_key(question), None)) is None:
-                self._held[id := attempt.run.host.token()] = call
-                call.hold(partial(self._held.pop, id, None))
+                key = attempt.run.record.uid, (id := attempt.run.host.token())  # A fork inherits the id.
+                self._held[key] = call
+                call.hold(partial(self._held.pop, key, None))
                 raise ServerAsks(Asked(requests={"": question}, held=id))
         return question
 
@@ -233,6 +238,8 @@ class McpServer:
             raise
         except Exception as error:
             message = f"{self._name}.{name} failed: {_reason(error)}"
+            if "back-channel" in message:  # This is how the Python SDK refuses `ctx.elicit` in the current protocol.
+                message += " The tool asks in the way of the older protocol, so set `legacy: true` in its file"
             match error:
                 case MCPError(code=code) if code == REFUSED:
                     raise self._unreachable(error) from None
@@ -291,7 +298,7 @@ class McpServer:
             link.client.exception()  # This marks any error as seen, in case no call is waiting any more.
 
     async def _connect(self, stack: AsyncExitStack, calls: "OpenCalls") -> Client:
-        async def enter(transport: Any, mode: str = "auto") -> Client:
+        async def enter(transport: Any, mode: str = self._mode) -> Client:
             client = Client(
                 transport,
                 mode=mode,
@@ -339,7 +346,9 @@ class McpServer:
         return ToolError(message, code="unreachable", retryable=True)
 
 
-async def _call_in_rounds(client: Client, name: str, args: JsonObject, meta: Any, answers: Answers) -> CallToolResult:
+async def _call_in_rounds(
+    client: Client, name: str, args: JsonObject, meta: Any, answers: Answers, effect: Effect
+) -> CallToolResult:
     """In the current protocol, a server that needs input ends the call, and is called again with it."""
 
     async def send(responses: dict[str, JsonObject], state: str | None) -> CallToolResult | InputRequiredResult:
@@ -360,20 +369,24 @@ async def _call_in_rounds(client: Client, name: str, args: JsonObject, meta: Any
     except MCPError as error:
         if error.code != INVALID_PARAMS or answers.asked.get("state") is None:
             raise
-        # The state has expired, or its server was restarted. The protocol lets a client drop a call and begin again.
+        # The state has expired, or its server was restarted.
+        if effect == "once":
+            raise ServerAsks(Asked(was_lost=True)) from None
         result, known = await send({}, None), dict(answers.earlier)
     while isinstance(result, InputRequiredResult):
-        requests = {}
-        for key, request in (result.input_requests or {}).items():
-            if not isinstance(request, ElicitRequest):
-                raise ToolError(f"{name} needs {request.method}, which Hames does not offer", code="mcp_error")
-            requests[key] = request.params.model_dump(mode="json", by_alias=True, exclude_none=True)
+        requests = {key: _question(name, request) for key, request in (result.input_requests or {}).items()}
         responses = {key: known.pop(question_key(request), {}) for key, request in requests.items()}
         if not all(responses.values()):
             raise ServerAsks(Asked(requests=requests, state=result.request_state))
         await asyncio.sleep(0 if requests else COME_BACK_AFTER_S)
         result = await send(responses, result.request_state)
     return result
+
+
+def _question(tool: str, request: "InputRequest") -> JsonObject:
+    if not isinstance(request, ElicitRequest):
+        raise ToolError(f"{tool} needs {request.method}, which Hames does not offer", code="mcp_error")
+    return request.params.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 def _repeats(part: object, structured: Json) -> bool:

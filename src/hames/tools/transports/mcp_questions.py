@@ -2,8 +2,9 @@
 
 - An attempt that ends in a question has no outcome. The call's step is taken again with the answer.
 - In the current protocol, the call is sent again with the server's own state, so any worker can go on.
-- In older ones, the call stays open in the worker that made it. If it is gone by the time of the answer, it has to be
-  made from the start. Nobody knows what it did before it asked, so a `once` tool needs an approval for that.
+- In older ones, the call stays open in the worker that made it.
+- If that state or call is gone by the time of the answer, the call has to be made from the start. Nobody knows what it
+  did before it asked, so a `once` tool needs an approval for that. So does a fork that would make the call.
 
 The names of the steps are part of the stored format:
 
@@ -23,6 +24,7 @@ from typing import TypeAlias, TypedDict
 from hames.definitions.schema.checks import explain, schema_mistake, violations
 from hames.definitions.templates.engine import as_text
 from hames.errors import UNCERTAIN
+from hames.journal.state import RunState
 from hames.journal.values import Json, JsonObject
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Attempt, Unfinished
@@ -37,7 +39,8 @@ class Asked(TypedDict, total=False):
     state: str | None  # The current protocol has the client send this back.
     held: str  # The id of the call that is still open, in an older protocol.
     was_refused: bool  # The server refused the call until the user has visited a page.
-    was_lost: bool  # There is no question. The open call is gone, and making it again needs an approval.
+    was_lost: bool  # There is no question. The call is gone, and making it again needs an approval.
+    effect_of: str  # The tool's name, if it has an effect.
 
 
 class ServerAsks(Unfinished):
@@ -71,10 +74,11 @@ async def call_with_questions(tool: str, send: Send, place: Scope, args: JsonObj
     while True:
         number, asked = next(rounds), Asked()
         if not place.was_reached(f":asked#{number}"):
+            step = step_for(partial(send, answers))
             try:
-                return await take_call(place, step_for(partial(send, answers)))
+                return await take_call(place, step)
             except ServerAsks as server:
-                asked = server.asked
+                asked = server.asked if step.effect == "read" else server.asked | Asked(effect_of=tool)
         answers.asked, answers.latest = place.decide(f":asked#{number}", asked.copy), {}
         for key, request in answers.asked.get("requests", {}).items():
             answers.latest[key] = answers.earlier[question_key(request)] = await _fill_in(request, ask)
@@ -85,6 +89,15 @@ async def call_with_questions(tool: str, send: Send, place: Scope, args: JsonObj
             )
             if not verdict["approved"]:
                 send = partial(_give_up, f"{verdict['by']} rejected making it again: {message}")
+
+
+def unfinished_effects(state: RunState) -> Iterator[tuple[str, str]]:
+    """The path and the tool of each effect that has asked a question, and has not been seen through."""
+    for path, asked in state.outcomes.items():
+        if path.endswith(":asked#1") and (tool := asked.data["output"].get("effect_of")):
+            outcome = state.outcomes.get(place := path.removesuffix(":asked#1"))
+            if outcome is None or not ("output" in outcome.data or outcome.data["error"].get("happened")):
+                yield place, tool
 
 
 async def _give_up(message: str, *_: object) -> None:
