@@ -24,6 +24,7 @@ from hames.journal.state import RunState
 from hames.journal.values import NO_USAGE, Json, JsonObject, encode
 from hames.models.messages import assistant_message
 from hames.models.record import ITEMIZED
+from hames.tools.transports.mcp_questions import unfinished_effects
 
 UNEDITED: Json = object()
 # These are copied from the source's start event.
@@ -62,6 +63,11 @@ def plan_fork(
     started, kept = source.state.started.data, {event.seq for event in ends}
     later = [answer for seq, answer in answers_of(source) if seq >= cut and seq not in kept and answer["effect"]]
     later = [answer for answer in later if not paths.is_at_or_inside_any(answer["path"], undone)]
+    # A call that stopped at a question may have done part of its work. No request is the same, so a person is asked.
+    later += [
+        {"type": "tool", "path": path, "request": {"tool": tool}, "effect": True}
+        for path, tool in unfinished_effects(source.state)
+    ]
     limits = [*started.get("fork", {}).get("limits", ()), list(permissions)]
     fork = {"run": source.run.id, "at": at, **by, "inherited": len(events), "limits": limits}
     edit = [] if asked.output is UNEDITED else [asked.output]
