@@ -135,8 +135,12 @@ class RunService:
         detach: bool = False,
         previous: JsonObject | None = None,
         context: JsonObject | None = None,
+        may_answer: bool = True,
     ) -> RunRecord:
-        """`previous` is the result of a schedule's last run. `context` is recorded with the start."""
+        """`previous` is the result of a schedule's last run. `context` is recorded with the start.
+
+        Without `may_answer`, a message is a new turn even if its thread waits for the answer to a question.
+        """
         self.caller.require_start(target if isinstance(target, str) else target.name)
         if "webhook" not in (context or {}):
             self._require_usable(id)
@@ -148,7 +152,7 @@ class RunService:
         new.thread_owner, new.tags = thread_owner, checked_tags(tags)
         if priority is not None or start_at is not None:
             starting.set_timing(new, priority, start_at, self.engine.host.clock.now())
-        if thread is not None and message and (asking := await self._answer_by_message(new, thread, message)):
+        if may_answer and thread and message and (asking := await self._answer_by_message(new, thread, message)):
             return asking
         return await self._create(new, previous, detach=detach)
 
