@@ -92,7 +92,9 @@ class AdaptedAgent(Agent):
             known = {*adapter.tool_names, *(rules.effects.keys() & adapter.operation_names)}
             for tool in sorted(rules.named_tools() - known):  # A misspelt guard would be off.
                 raise UsageError(f"hames.adapt: {name} has no tool {tool!r}{suggest(tool, adapter.tool_names)}")
+        rules.known_tools.update(adapter.tool_names)
         for tool in adapter.tool_names:
+            rules.warn_of_misspelling(tool)
             if tool not in adapter.tools_that_run_again and rules.is_newly_undeclared(tool):
                 warnings.warn(rules.advice_on(tool), stacklevel=3)
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -20,17 +20,21 @@ from langchain_core.messages import (
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
+from langgraph.channels import BaseChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.pregel import Pregel
+from langgraph.runtime import get_runtime
 from langgraph.types import Command, Interrupt, Send, TracePolicy, interrupt, omit_payload
-from pydantic import TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
+from typing_extensions import TypedDict
 
 from hames.agents.context.memory import describe_failure
+from hames.definitions.schema.checks import explain, violations
 from hames.definitions.templates.engine import as_text
 from hames.errors import StepError, UsageError
 from hames.integrations.turn import (
@@ -44,7 +48,7 @@ from hames.integrations.turn import (
     result_message,
     with_remark,
 )
-from hames.journal.values import Json, JsonObject, Usage
+from hames.journal.values import Json, JsonObject, Usage, to_json
 from hames.models.live import LiveOutput
 from hames.models.messages import Message
 
@@ -52,6 +56,7 @@ STEP_KEY = "hames_step"  # In a reply's metadata, the key of the model call that
 TAG = "langgraph"  # Marks a stored value that is one of the framework's own objects.
 
 _live: ContextVar[LiveOutput | None] = ContextVar("live", default=None)
+_state_types: ContextVar[Mapping[str, Any]] = ContextVar("state_types")
 _in_model_step: ContextVar[bool] = ContextVar("in_model_step", default=False)
 
 
@@ -67,12 +72,20 @@ class _LangGraph(Adapter):
             raise UsageError("hames.adapt: interrupt_before and interrupt_after ask nobody; call interrupt() in a node")
         nodes = [node.bound for each in graphs for node in each.nodes.values()]
         self.tool_names = [name for node in nodes if isinstance(node, ToolNode) for name in node.tools_by_name]
+        self._state_types = {
+            key: each.ValueType
+            for inner in graphs[::-1]
+            for key, each in inner.channels.items()
+            if isinstance(each, BaseChannel)
+        }
         self.knows_all_tools = len(graphs) == 1 and graph.nodes.keys() == {"__start__", "model", "tools"}
 
     async def run(self, turn: Turn, history: list[Message], text: str, params: JsonObject) -> object:
         graph = self._graph.copy({"checkpointer": InMemorySaver(serde=_ByReference())})
-        config: RunnableConfig = {"configurable": {"thread_id": "hames"}, "callbacks": [_Watcher(turn)]}
-        has_messages, turn.locate = "messages" in graph.channels, _namespace
+        thread_id = turn.thread_id or turn.next_id()  # Tools and nodes may keep a user's data under it.
+        _state_types.set(self._state_types)
+        config: RunnableConfig = {"configurable": {"thread_id": thread_id}, "callbacks": [_Watcher(turn)]}
+        has_messages, turn.locate = "messages" in graph.channels, _locate
         given: Any = params | {"messages": [*map(_to_native, history), HumanMessage(text)]} if has_messages else params
         context = turn.deps if graph.context_schema or not isinstance(turn.deps, dict) else None
         while True:
@@ -115,17 +128,25 @@ async def _answer(turn: Turn, pause: Interrupt) -> Json:
         return {"decisions": await asyncio.gather(*(_decide(turn, *each) for each in reviews))}
     if isinstance(pause.response_schema, dict) and pause.response_schema.get("type") == "boolean":
         return (await turn.ask_approval(value, message=as_text(value)))["approved"]
-    text = await turn.ask_person(as_text(value))
-    with suppress(ValueError):
-        if isinstance(parsed := json.loads(text), bool | dict | list):
-            return parsed
-    return text
+    question, schema = as_text(value), pause.response_schema
+    while True:
+        readings: list[Json] = [text := await turn.ask_person(question)]
+        with suppress(ValueError):
+            parsed = json.loads(text)
+            readings.insert(0 if isinstance(parsed, bool | dict | list) else 1, parsed)
+        faults = [violations(schema if isinstance(schema, dict) else True, each) for each in readings]
+        if not all(faults):
+            return next(each for each, found in zip(readings, faults, strict=True) if not found)
+        question = f"{as_text(value)}\n(The last answer did not fit: {explain(faults[-1])})"
 
 
 async def _decide(turn: Turn, action: JsonObject, review: JsonObject) -> JsonObject:
     schema = {"type": "object"} if "edit" in review["allowed_decisions"] else None
     shown = {"tool": action["name"], "message": action.get("description"), "schema": schema}
     answer = await turn.ask_approval(action["args"], **shown)
+    while answer["approved"] and answer.get("args") is not None and schema is None:
+        again = "The arguments of this call cannot be changed. Approve it as it is, or reject it."
+        answer = await turn.ask_approval(action["args"], **shown | {"message": again})
     if not answer["approved"]:
         return {"type": "reject", "message": describe_rejection(answer)}
     if answer.get("args") is None:
@@ -210,7 +231,7 @@ class HamesMiddleware(AgentMiddleware[Any, Any]):
             if isinstance(result, ToolMessage) and result.status == "error":
                 raise Declined("tool_failed", str(result.text))
             is_plain = isinstance(result, ToolMessage) and result.artifact is None
-            return result.content if is_plain else _store(result)
+            return _store(result.content if is_plain else result)
 
         messages = request.state["messages"] if isinstance(request.state, dict) else request.state.messages
         asking = next((each for each in reversed(messages) if isinstance(each, AIMessage)), None)
@@ -222,11 +243,12 @@ class HamesMiddleware(AgentMiddleware[Any, Any]):
                 raise paused[0] from None
             while error.code == "paused":  # The pause is replayed. Each call uses up one earlier answer, or raises.
                 interrupt(_restore(error.details["value"]), response_schema=error.details["schema"])
-            return ToolMessage(describe_failure(error), tool_call_id=call["id"], name=call["name"], status="error")
+            said = error.message if request.tool.return_direct else describe_failure(error)
+            return ToolMessage(said, tool_call_id=call["id"], name=call["name"], status="error")
         output = _restore(result.output)
         if any(isinstance(each, ToolMessage | Command) for each in (output if isinstance(output, list) else [output])):
             return output
-        content = with_remark(result)
+        content = with_remark(result) if result.remark and not request.tool.return_direct else output
         content = content if isinstance(content, list) else as_text(content)
         return ToolMessage(content, tool_call_id=call["id"], name=call["name"])
 
@@ -279,6 +301,12 @@ def _namespace() -> str:
     return str(get_config()["configurable"].get("checkpoint_ns", ""))
 
 
+def _locate() -> tuple[str, int]:
+    """A node that its retry policy runs again gets the first results of its finished steps."""
+    execution = get_runtime().execution_info
+    return _namespace(), execution.node_attempt if execution else 1
+
+
 def _offered(turn: Turn, request: ModelRequest[Any]) -> Iterator[JsonObject]:
     for tool in request.tools:
         if isinstance(tool, BaseTool):
@@ -315,11 +343,15 @@ def _store(value: object) -> Json:
         fields = to_jsonable_python(value.model_dump(exclude_defaults=True))
         return {TAG: "message", "value": {"type": value.type, "data": fields}}
     if isinstance(value, Command):
-        return {TAG: "command", "value": _store({"graph": value.graph, "update": value.update, "goto": value.goto})}
+        update = value.update if isinstance(value.update, dict) else {}
+        typed = [key for key, item in update.items() if _restore(to_json(_store(item))) != item]
+        fields = _store({"graph": value.graph, "update": value.update, "goto": value.goto})
+        return {TAG: "command", "value": fields} | ({"typed": typed} if typed else {})
     if isinstance(value, Send):
         return {TAG: "send", "value": _store({"node": value.node, "arg": value.arg})}
     if isinstance(value, dict):
-        return {key: _store(item) for key, item in value.items()}
+        fields = dict(zip(to_jsonable_python(dict.fromkeys(value)), map(_store, value.values()), strict=True))
+        return {TAG: "plain", "value": fields} if TAG in fields else fields  # Outside data must not pass for a command.
     return list(map(_store, value)) if isinstance(value, list | tuple) else to_jsonable_python(value)
 
 
@@ -328,12 +360,30 @@ def _restore(stored: Json) -> Any:
         case {"langgraph": "message", "value": message}:
             return messages_from_dict([message])[0]
         case {"langgraph": "command", "value": fields}:
-            return Command(**_restore(fields))
+            command: Command[Any] = Command(**_restore(fields))
+            for key in stored.get("typed", ()):
+                command.update[key] = _as_in_the_state(key, command.update[key])  # type: ignore[index]
+            return command
+        case {"langgraph": "plain", "value": fields}:
+            return {key: _restore(item) for key, item in fields.items()}
         case {"langgraph": "send", "value": fields}:
             return Send(**_restore(fields))
         case dict():
             return {key: _restore(item) for key, item in stored.items()}
     return list(map(_restore, stored)) if isinstance(stored, list) else stored
+
+
+def _as_in_the_state(key: str, value: Json) -> object:
+    """JSON has lost the value's type, and the state's schema gives it back."""
+    if key == "messages":
+        return value
+    try:
+        # The type may be marked `NotRequired`, which only a TypedDict can read.
+        holder = TypedDict("holder", {"value": _state_types.get()[key]})  # type: ignore[valid-type]  # noqa: UP013
+        return TypeAdapter(holder).validate_python({"value": value})["value"]
+    except (KeyError, ValidationError, PydanticUserError) as error:
+        message = f"a tool sets {key} to a value that is not JSON, and the state's schema cannot rebuild it: {error}"
+        raise UsageError(message, code="not_durable") from None
 
 
 def _from_native(message: BaseMessage) -> Message:

@@ -71,6 +71,11 @@ class _OpenAiAgents(Adapter):
     async def run(self, turn: Turn, history: list[Message], text: str, params: JsonObject) -> object:
         items: Any = [*(item for each in history for item in _to_native(each)), {"role": "user", "content": text}]
         result = await Runner.run(durable(self._agent), items, context=turn.deps, max_turns=turn.max_steps + 1)
+        if result.interruptions:
+            turn.refuse(
+                f"the tool {result.interruptions[0].name} needs an approval inside an agent that Hames cannot see. "
+                'Use `durable(agent).as_tool(...)`, from hames.integrations.openai_agents, with the effect "delegate"'
+            )
         return result.final_output
 
 
@@ -89,6 +94,8 @@ def _durable(agent: AnyAgent, copies: dict[int, tuple[object, Any]]) -> AnyAgent
         cls: type = type(agent)
         twin.__class__ = _with_gated_tools(cls)
         twin.model = _RecordedModel(agent.model)
+        # A verdict that came after the model's reply could come after a wait, or after an effect.
+        twin.input_guardrails = [replace(each, run_in_parallel=False) for each in agent.input_guardrails]
         twin.handoffs = [
             _durable(each, copies) if isinstance(each, Agent) else _durable_handoff(each, copies)
             for each in agent.handoffs
@@ -114,7 +121,11 @@ class _GatedTools(Agent[Any]):
         for tool in tools:
             if not isinstance(tool, FunctionTool):
                 turn.require_read_only(tool.name)
-        return [_gated(tool, turn) if isinstance(tool, FunctionTool) else tool for tool in tools]
+        return [_gated(each, turn, self._ends_with(each)) if isinstance(each, FunctionTool) else each for each in tools]
+
+    def _ends_with(self, tool: FunctionTool) -> bool:
+        stops = self.tool_use_behavior
+        return tool.name in stops["stop_at_tool_names"] if isinstance(stops, dict) else stops == "stop_on_first_tool"
 
 
 @functools.cache
@@ -122,11 +133,14 @@ def _with_gated_tools(cls: type) -> Any:
     return type(cls.__name__, (_GatedTools, cls), {})
 
 
-def _gated(tool: FunctionTool, turn: Turn) -> FunctionTool:
+def _gated(tool: FunctionTool, turn: Turn, is_final: bool) -> FunctionTool:
+    """The result of a tool that `is_final` goes to the user, and so has no notes for a model."""
+
     async def invoke(context: ToolContext[Any], args: JsonObject) -> Json:
         inner = copy.copy(tool)
-        # By default the SDK turns any exception into a message, though the effect may have happened.
-        if resolve_function_tool_failure_error_function(inner) is default_tool_error_function:
+        # The SDK turns any exception into a message, though the effect may have happened.
+        is_worded = resolve_function_tool_failure_error_function(inner) is not default_tool_error_function
+        if not (is_worded and turn.only_reads(tool.name)):
             set_function_tool_failure_error_function(inner, None)
         try:
             return to_jsonable_python(await inner.on_invoke_tool(context, json.dumps(args)), fallback=str)
@@ -150,8 +164,8 @@ def _gated(tool: FunctionTool, turn: Turn) -> FunctionTool:
                 timeout_s=tool.timeout_seconds,
             )
         except StepError as error:
-            return describe_failure(error)
-        return with_remark(result)
+            return error.message if is_final else describe_failure(error)
+        return result.output if is_final else with_remark(result)
 
     gated = copy.copy(tool)
     gated.on_invoke_tool, gated.needs_approval, gated.timeout_seconds = on_invoke_tool, False, None

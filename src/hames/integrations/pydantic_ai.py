@@ -1,10 +1,12 @@
 """Pydantic AI, entered through a capability that wraps the model and the toolset of a run."""
 
 import asyncio
+import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -20,16 +22,25 @@ from pydantic_ai import (
 from pydantic_ai import messages as native
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
-from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelAPIError, ModelHTTPError, ModelRetry, ToolFailed
+from pydantic_ai.exceptions import (
+    ApprovalRequired,
+    CallDeferred,
+    ModelAPIError,
+    ModelHTTPError,
+    ModelRetry,
+    ToolFailed,
+    ToolRetryError,
+)
 from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.output import NativeOutput, OutputContext, PromptedOutput, TextOutput, ToolOutput
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 from pydantic_core import to_jsonable_python
 
 from hames.agents.context.memory import describe_failure
 from hames.definitions.templates.engine import as_text
-from hames.errors import ModelError, StepError
+from hames.errors import ModelError, OutcomeUnknown, StepError
 from hames.integrations.pydantic_ai_engine import ASIDES, Engine, usage_of
 from hames.integrations.turn import (
     Adapter,
@@ -63,7 +74,7 @@ class _PydanticAi(Adapter):
         self.name, self.output_type = agent.name, agent.output_type
         plain = [toolset for toolset in agent.toolsets if isinstance(toolset, FunctionToolset)]
         tools = {name: tool for toolset in plain for name, tool in toolset.tools.items()}
-        self.tool_names = list(tools)
+        self.tool_names = [*tools, *_output_functions(agent.output_type)]
         self.tools_that_run_again = [name for name, tool in tools.items() if tool.durable is False]
         capabilities: list[AbstractCapability[Any]] = []
         agent.root_capability.apply(capabilities.append)
@@ -112,6 +123,34 @@ class HamesCapability(Engine):
         if (turn := current_turn.get()) and call.tool_name not in turn.gated_tools:
             turn.require_unguarded(call.tool_name)
         return await handler(args)
+
+    async def wrap_output_process(
+        self,
+        ctx: RunContext[Any],
+        *,
+        output_context: OutputContext,
+        output: object,
+        handler: Callable[[object], Awaitable[object]],
+    ) -> object:
+        """An output function is a tool. That of an inner agent keeps its result's type, unless it is declared."""
+        turn, name = current_turn.get(), output_context.function_name or "output_function"
+        if not (turn and output_context.has_function) or ctx.partial_output or (turn.parent and not turn.names(name)):
+            return await handler(output)
+        call = output_context.tool_call
+        asked = call.args_as_dict() if call else {"output": to_jsonable_python(output)}
+
+        async def invoke(args: JsonObject) -> Json:
+            if args != asked:
+                raise Declined("bad_arguments", f"the arguments of an output function cannot be changed to {args}")
+            try:
+                return to_jsonable_python(await handler(output))
+            except (ModelRetry, ToolRetryError) as error:
+                raise Declined("retry", str(error)) from None
+
+        try:
+            return (await turn.call_tool(name, None, asked, invoke)).output
+        except StepError as error:
+            raise ModelRetry(_worded(error)) from error
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
@@ -237,6 +276,7 @@ class _GatedToolset(WrapperToolset[Any]):
                 asked,
                 invoke,
                 needs_approval=ctx.tool_call_approved and ctx.tool_call_metadata == LEFT_TO_GATE,
+                timeout_s=tool.tool_def.timeout,
                 runs_again=tool.tool_def.durable is False,
                 on_resume=on_resume,
             )
@@ -244,7 +284,7 @@ class _GatedToolset(WrapperToolset[Any]):
             if error.code == "deferred":
                 return await _ask_for_result(self.turn, name, asked)
             signals = {"retry": ModelRetry(error.message), "needs_approval": ApprovalRequired()}
-            raise signals.get(error.code, ToolFailed(describe_failure(error))) from error
+            raise signals.get(error.code, ToolFailed(_worded(error))) from error
         output = with_remark(result)
         if isinstance(output, dict) and output.get("kind") == "tool-return":
             return _RETURN.validate_json(as_text(output))
@@ -259,7 +299,7 @@ class _GatedToolset(WrapperToolset[Any]):
             try:
                 outcomes.append(_stored(await self.wrapped.call_tool(name, args, ctx, tool)))
             except Exception as error:  # The base would take some errors for proof that nothing happened.
-                outcomes.append(_as_declined(error) or error)
+                outcomes.append(_judged(error))
 
         if self.turn.attempt and tool.tool_def.durable is not False:
             await self.engine.run_noting_asides(body, ctx, tool)
@@ -276,8 +316,14 @@ def _stored(result: object) -> Json:
     return _RETURN.dump_python(native.ToolReturn(result), mode="json")["return_value"]
 
 
-def _as_declined(error: Exception) -> Declined | None:
+def _judged(error: Exception) -> Exception:
+    """The tool's own signals say that nothing happened. Those that stand for a timeout or a lost server do not."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_translated = frame.f_globals["__name__"] in ("pydantic_ai.toolsets.function", "pydantic_ai.mcp")
+    cause = error.__context__
     match error:
+        case ModelRetry() | ToolFailed() if is_translated and cause and type(cause).__name__ != "ToolError":
+            return OutcomeUnknown(error.message, code="timeout" if isinstance(cause, TimeoutError) else "exception")
         case ModelRetry():
             return Declined("retry", error.message)
         case ToolFailed():
@@ -286,7 +332,24 @@ def _as_declined(error: Exception) -> Declined | None:
             return Declined("needs_approval", "the tool asked for an approval")
         case CallDeferred():
             return Declined("deferred", "the tool left its result to a person")
-    return None
+    return error
+
+
+def _worded(error: StepError) -> str:
+    """Pydantic AI puts a failure's text inside JSON of its own."""
+    return describe_failure(error) if error.happened or "approval" in error.details else error.message
+
+
+def _output_functions(spec: object) -> Iterator[str]:
+    match spec:
+        case ToolOutput(output=inner) | TextOutput(output_function=inner):
+            yield from _output_functions(inner)
+        case NativeOutput(outputs=several) | PromptedOutput(outputs=several):
+            yield from _output_functions(several)
+        case list() | tuple():
+            yield from (name for each in spec for name in _output_functions(each))
+        case FunctionType() | MethodType():
+            yield spec.__name__
 
 
 def _validated(args: JsonObject, ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Any:

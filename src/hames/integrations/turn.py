@@ -12,12 +12,12 @@ import math
 import uuid
 import warnings
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, TypeVar, get_args
 
 from hames.agents.context.conversation import Conversation
@@ -26,6 +26,7 @@ from hames.definitions.base import Effect
 from hames.definitions.models import ModelSpec, Price
 from hames.definitions.templates.engine import as_text
 from hames.definitions.tools import Approval, Policy
+from hames.definitions.wording import nearest
 from hames.errors import ModelError, StepError, ToolError, UsageError
 from hames.journal import paths
 from hames.journal.frozen import Frozen
@@ -38,12 +39,14 @@ from hames.models.messages import Message, ToolDefinition, assistant_message
 from hames.models.prices import Pricer, find_pricer
 from hames.models.tokens import estimate, estimate_request
 from hames.services import Services
+from hames.store.records import DEFAULT_TENANT
 from hames.tools.contract import Tool, ToolResult
 
 T = TypeVar("T")
 ToolEffect: TypeAlias = Literal["read", "idempotent", "once", "delegate"]
 
 DELEGATE = "delegate"
+MOST_ITEMS_WATCHED = 200
 current_turn: ContextVar["Turn | None"] = ContextVar("turn", default=None)
 
 
@@ -83,6 +86,7 @@ class Rules:
     permissions: dict[str, str]
     untrusted: set[str]
     price: Price | None
+    known_tools: set[str] = field(default_factory=set)
     _warned: set[str] = field(default_factory=set)
     _pricers: dict[str, Pricer | None] = field(default_factory=dict)
 
@@ -93,6 +97,16 @@ class Rules:
         is_new = tool not in self.effects and tool not in self._warned
         self._warned.add(tool)
         return is_new
+
+    def warn_of_misspelling(self, tool: str) -> None:
+        """A guard whose name is misspelt is off. That is no certain mistake while more tools may appear."""
+        for option in (self.approval, self.permissions.keys(), self.untrusted):
+            unknown = option - {*self.known_tools, *self.effects}
+            if tool not in option and (misspelt := nearest(tool, unknown)) and misspelt not in self._warned:
+                self._warned.add(misspelt)
+                warnings.warn(
+                    f"hames.adapt guards {misspelt!r} and not the tool {tool!r}. Is it misspelt?", stacklevel=4
+                )
 
     def advice_on(self, tool: str) -> str:
         return (
@@ -114,8 +128,8 @@ class Turn:
         self.max_steps = max_steps
         self.parent: Turn | None = None  # It is set inside a tool that delegates.
         self.delegating_tool: str | None = None
-        # Names the piece of the framework's work that is running, if the framework repeats such pieces after a pause.
-        self.locate: Callable[[], Hashable] = lambda: None
+        # Names the piece of the framework's work that is running and counts its tries, if such pieces are repeated.
+        self.locate: Callable[[], tuple[Hashable, int]] = lambda: (None, 1)
         self.gated_tools: set[str] = set()  # It is for an adapter whose framework may have other tools as well.
         self._ids_given = 0
         self._services = services
@@ -148,7 +162,9 @@ class Turn:
     def thread_id(self) -> str | None:
         """It differs between tenants. An agent that does not take part in a thread has none."""
         record = self._scope.run.record
-        return f"{record.tenant}/{record.thread}" if record.thread and self._conversation.filed else None
+        if not (record.thread and self._conversation.filed):
+            return None
+        return record.thread if record.tenant == DEFAULT_TENANT else f"{record.tenant}/{record.thread}"
 
     def next_id(self) -> str:
         """An id that is the same on resume."""
@@ -176,11 +192,17 @@ class Turn:
             )
 
     def require_unguarded(self, tool: str) -> None:
-        if tool in self._rules.named_tools():
+        if self.names(tool):
             self.refuse(
                 f"hames.adapt names the tool {tool}, but the framework adds it outside Hames's reach, so its calls "
                 "can be neither recorded nor guarded. Name the tools that it calls instead"
             )
+
+    def names(self, tool: str) -> bool:
+        return tool in self._rules.named_tools()
+
+    def only_reads(self, tool: str) -> bool:
+        return self._rules.effects.get(tool) == "read"
 
     def effect_of_operation(self, name: str) -> Effect:
         """A framework's own operations are written for engines that repeat them after a crash."""
@@ -254,7 +276,12 @@ class Turn:
         live, record = LiveOutput(attempt.emit), {"entry": model, "model": model}
         attempt.detail["attempts"] = [record]
         async with budget.reserve(Usage(expected, 0, pricer(expected, 0, 0, 0) if pricer and expected else None)):
-            message, native, usage = await send(live if is_watched else None)
+            try:
+                message, native, usage = await send(live if is_watched else None)
+            except Exception as error:
+                if isinstance(status := getattr(error, "status_code", None), int):  # As the vendors' clients have it.
+                    raise ModelError(str(error), code="provider_failed", details={"status": status}) from error
+                raise
             await self.charge(attempt, model, usage if usage.tokens else Usage(count_input(), estimate(message)))
         if is_watched:
             live.finish(message["content"])
@@ -321,10 +348,14 @@ class Turn:
         rules = self._rules
         if not runs_again and rules.is_newly_undeclared(name):
             warnings.warn(rules.advice_on(name), stacklevel=1)
+        if name not in rules.known_tools:
+            rules.known_tools.add(name)
+            rules.warn_of_misspelling(name)
 
         async def send(attempt: Attempt, args: JsonObject) -> object:
             try:
-                return await attempt.call(invoke, copy(args))
+                with _warning_of_changes(self.deps, name):
+                    return await attempt.call(invoke, copy(args))
             except Declined as declined:
                 raise declined.error from None
 
@@ -371,9 +402,9 @@ class Turn:
     async def take_step(self, name: str, call: Step) -> Json:
         self._require_outside_steps()
         key = _keyed(name, call.request)
-        place = self.locate(), key
-        self._asked[place] += 1
-        if (occasion := (place, self._asked[place])) not in self._taken:
+        piece, tries = self.locate()
+        self._asked[piece, tries, key] += 1
+        if (occasion := (piece, key, self._asked[piece, tries, key])) not in self._taken:
             self._taken[occasion] = await self._steps.take(key, lambda scope: scope.step("", call))
         return copy(self._taken[occasion])
 
@@ -383,10 +414,15 @@ class Turn:
 
     def _require_outside_steps(self) -> None:
         if attempt := self.attempt:
-            self.refuse(
+            message = (
                 f"the step {paths.shown(attempt.path)} takes steps of its own. If it is a tool that only runs another "
                 'agent, give it the effect "delegate" in hames.adapt'
             )
+            if attempt.key is None:
+                self.refuse(message)
+            # An effect may have happened before this line, so it ends in doubt, with this as the reason.
+            attempt.stray = UsageError(message, code="not_durable")
+            raise attempt.stray
 
     # The thread
 
@@ -455,6 +491,32 @@ def with_remark(result: ToolResult) -> Json:
 
 def describe_rejection(answer: JsonObject) -> str:
     return f"{answer['by']} rejected it. {answer.get('comment') or ''}".strip()
+
+
+@contextmanager
+def _warning_of_changes(deps: object, tool: str) -> Iterator[None]:
+    """These frameworks invite tools to keep state in the dependencies, which a resume builds anew."""
+    before = _plain_fields(deps)
+    yield
+    if changed := [name for name, value in _plain_fields(deps).items() if before.get(name) != value]:
+        warnings.warn(
+            f"{changed[0]!r} of the run's dependencies changed during the tool {tool}. A resume does not run that call "
+            "again, so the change is lost at any wait or crash. Keep it in a store of your own, or return it",
+            stacklevel=1,
+        )
+
+
+def _plain_fields(deps: object) -> dict[object, object]:
+    """A shallow picture of the fields that hold plain data. Clients and the like may change as they please."""
+    pictures: dict[object, object] = {}
+    fields = deps if isinstance(deps, dict) else getattr(deps, "__dict__", {})
+    for name, value in list(fields.items())[:MOST_ITEMS_WATCHED]:
+        if isinstance(value, str | int | float | None):
+            pictures[name] = value
+        elif isinstance(value, list | set | dict):
+            items = list(islice(value.values() if isinstance(value, dict) else value, MOST_ITEMS_WATCHED))
+            pictures[name] = len(value), list(map(id, items))
+    return pictures
 
 
 async def _as_it_is(value: T) -> T:
