@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.callbacks import AsyncCallbackHandler
@@ -379,7 +379,7 @@ def _as_in_the_state(key: str, value: Json) -> object:
         return value
     try:
         # The type may be marked `NotRequired`, which only a TypedDict can read.
-        holder = TypedDict("holder", {"value": _state_types.get()[key]})  # type: ignore[valid-type]  # noqa: UP013
+        holder = cast(Any, TypedDict)("Holder", {"value": _state_types.get()[key]})
         return TypeAdapter(holder).validate_python({"value": value})["value"]
     except (KeyError, ValidationError, PydanticUserError) as error:
         message = f"a tool sets {key} to a value that is not JSON, and the state's schema cannot rebuild it: {error}"
