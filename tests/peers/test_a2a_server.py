@@ -142,6 +142,8 @@ async def test_an_approval_must_be_plain_and_may_change_the_arguments(billing, c
     for unclear in ("yes, but only half", {"approved": "false"}, {"approved": True, "wait": "another"}):
         with pytest.raises(errors.InvalidParamsError):
             await peer.say(unclear, task_id=task.id)
+    with pytest.raises(errors.InvalidParamsError, match="send the task's id"):
+        await peer.say("approve", context_id=task.context_id)
     output(await peer.say({"approved": True, "args": {"order": "B2"}}, task_id=task.id))
     assert "rejected" in output(await peer.say("reject", task_id=(await peer.say("refund C3")).id))
     assert billing.refunds == ["B2"]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 
 import aiohttp
 import pytest
@@ -190,6 +191,11 @@ class Travel(AgentExecutor):
         task = TaskUpdater(event_queue, context.task_id, context.context_id)
         if text == "book":
             await task.requires_input(task.new_agent_message([a2a.Part(text="Where to?")]))
+        elif text == "there":
+            await task.add_artifact([a2a.Part(text="A draft")])
+            await task.requires_input(task.new_agent_message([a2a.Part(text="Shall I?")]))
+        elif text == "no":
+            await task.complete(task.new_agent_message([a2a.Part(text="Nothing was booked")]))
         elif text in ("fail", "refuse"):
             await (task.failed if text == "fail" else task.reject)(task.new_agent_message([a2a.Part(text="No seats")]))
         else:
@@ -228,6 +234,47 @@ async def test_an_agent_on_the_sdk(project, version):
             assert (await polled(project, run))["status"] == "failed"
             assert (await replayed(project, run)).difference is None
     assert agent.heard == ["hello", "book", "Oslo", "fail", "refuse", "refuse"]
+
+
+async def test_a_late_answer_is_not_sent_and_a_draft_is_not_passed_off_as_the_result(project):
+    async with (agent := Travel()).served(free_port()) as url:
+        calling(project, url)
+        run = await polled(project, await project.start("call", {"message": "book"}), says("Where to?"))
+        task = re.search(r"task (\S+)", open_wait(run, "timer")["message"])[1]
+        message = {"messageId": "1", "role": "ROLE_USER", "taskId": task, "parts": [{"text": "there"}]}
+        async with Client(url, None, {"A2A-Version": "1.0"}) as client:
+            await client.ok(
+                "POST", "/", {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": message}}
+            )
+        with contextlib.suppress(hames.UsageError):  # On a slow machine, a poll may have closed the question.
+            await (await project.runs()).answer(run["id"], open_wait(run, "question")["id"], "Oslo")
+        await polled(project, run, says("Shall I?\n\nIts work so far: A draft"))
+        await (await project.runs()).answer(run["id"], None, "no")
+        assert (await polled(project, run))["output"] == ["A draft", "Nothing was booked"]
+    assert agent.heard == ["book", "there", "no"]
+
+
+async def test_a_refused_cancel_blocks_until_the_task_has_ended(project, site):
+    task = {"id": "t1", "contextId": "c", "kind": "task", "status": {"state": "working"}}
+
+    async def reply(request):
+        is_cancel = (await request.json())["method"] == "tasks/cancel"
+        return {"error": {"code": -32002, "message": "too far along"}} if is_cancel else {"result": task}
+
+    site.routes |= {CARD: {"url": f"{site.url}/rpc"}, "/rpc": reply}
+    calling(project, site.url)
+    run = await project.cancel(await project.run("call", {"message": "book"}))
+    assert "task t1 of remote could not be cancelled" in open_wait(run, "undo_failed")["message"]
+    task["status"]["state"] = "completed"
+    assert (await project.retry(run))["status"] == "cancelled"
+
+
+async def test_a_second_call_in_a_context_does_not_answer_the_first_one_s_question(project, billing):
+    calling(project, f"{billing.url}/a2a/billing", await billing.key("shop", "member"), bind={"context_id": "ours"})
+    first = await polled(project, await project.start("call", {"message": "ask"}), says("Which order?"))
+    second = await polled(project, await project.start("call", {"message": "hi"}), says("queued behind"))
+    await (await project.runs()).answer(first["id"], None, "B2")
+    assert [(await polled(project, run))["output"] for run in (first, second)] == ["Done: B2", "You said: ask | hi"]
 
 
 async def test_a_task_that_its_agent_has_lost_is_in_doubt(project):

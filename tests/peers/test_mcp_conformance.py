@@ -171,3 +171,12 @@ async def test_a_quiet_run_keeps_sending_progress(project, url, mode, monkeypatc
     async with http, Client(streamable_http_client(url, http_client=http), mode=mode) as client:
         result = await client.call_tool("json_schema_2020_12_tool", {}, progress_callback=hear)
     assert result.structured_content["status"] == "succeeded" and heard[:4] == [0, 1, 2, 3]
+
+
+async def test_a_client_that_names_no_thread_can_answer_a_question(billing):
+    headers = {"Authorization": f"Bearer {await billing.key('ann', 'member')}"}
+    http = httpx2.AsyncClient(trust_env=False, verify=False, timeout=60, headers=headers)
+    async with http, Client(streamable_http_client(f"{billing.url}/mcp", http_client=http)) as client:
+        asked = await client.call_tool("billing", {"message": "ask"})
+        thread = re.search(r"the thread '(.+)'", asked.content[0].text)[1]
+        assert (await client.call_tool("billing", {"message": "B2", "thread": thread})).content[0].text == "Done: B2"

@@ -33,10 +33,12 @@ def choose(item: str) -> Elicit[Choice]:
 class Shop:
     """The transport is `current`, `legacy` (streamable HTTP with the handshake) or `sse`."""
 
-    def __init__(self, project, transport):
+    def __init__(self, project, transport, **keys):
         self.orders, self.transport, self.port, self.is_signed_in = [], transport, free_port(), True
         url = f"http://127.0.0.1:{self.port}/{'sse' if transport == 'sse' else 'mcp'}"
-        project.write({"tools/shop.yaml": json.dumps({"name": "shop", "mcp": url}), "workflows/order.yaml": ORDER})
+        project.write(
+            {"tools/shop.yaml": json.dumps({"name": "shop", "mcp": url} | keys), "workflows/order.yaml": ORDER}
+        )
         self._opened = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
@@ -94,18 +96,33 @@ async def test_each_question_reaches_the_run_that_it_is_for(project, transport):
     assert shop.orders == ["hat", "cap"]
 
 
-@pytest.mark.parametrize(("transport", "approved"), [("current", None), ("legacy", True), ("legacy", False)])
+@pytest.mark.parametrize(
+    ("transport", "approved"), [("current", None), ("current", True), ("legacy", True), ("legacy", False)]
+)
 async def test_an_answer_outlives_both_processes(project, transport, approved):
-    async with (shop := Shop(project, transport)):
+    async with (shop := Shop(project, transport, **({"effect": "idempotent"} if approved is None else {}))):
         run = await project.run("order", {"item": "hat"})
         await project.restart()
     async with shop:
         run = await answer(project, run, '{"size": "S", "count": 1}')
-        if approved is not None:  # The open call is gone, and what it had done is unknown.
+        if approved is not None:  # The call is gone, and what it had done is unknown.
             assert [wait["kind"] for wait in run["waits"]] == ["approval"] and not shop.orders
             run = await project.approve(run, approved=approved)
         await project.restart()
     assert (run["status"], shop.orders) == (("failed", []) if approved is False else ("succeeded", ["hat"]))
+
+
+async def test_a_fork_of_a_call_that_waits_needs_an_approval(project):
+    async with Shop(project, "current", legacy=True) as shop:
+        run = await project.run("order", {"item": "hat"})
+        fork = await project.settle((await (await project.runs()).fork(run["id"], {"at": "call"})).id)
+        assert [wait["kind"] for wait in fork["waits"]] == ["approval"]
+        assert "Which hat?" in asked(await project.approve(fork))
+        assert (await answer(project, fork, '{"size": "S", "count": 1}'))["status"] == "succeeded"
+        assert (await replayed(project, fork)).difference is None
+        assert any("held" in event.data["output"] for event in await project.events(run, "step.done"))
+        await project.restart()
+    assert shop.orders == ["hat"]
 
 
 async def test_a_page_to_visit_is_a_question_too(project):

@@ -20,7 +20,7 @@ from hames.server.routes import (
     events,
     files,
     health,
-    mcp,
+    peers,
     retrieval,
     runs,
     stats,
@@ -50,7 +50,7 @@ ROUTES = (
     sync,
     webhooks,
     chat,
-    mcp,
+    peers,
     health,
     console,
 )

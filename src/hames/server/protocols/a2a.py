@@ -33,7 +33,7 @@ from hames.journal.events import ENDED, PARKED
 from hames.journal.values import File, JsonObject, encode, files_in, is_label, require_label
 from hames.kernel.halts import EFFECT_GRACE_S
 from hames.runs.answers import ANSWERS_KEPT_S
-from hames.runs.views import view
+from hames.runs.views import open_waits, view
 from hames.runtime.catalog import Runnable
 from hames.server.dependencies import RequestContext
 from hames.server.protocols import a2a_shapes as shapes
@@ -45,7 +45,7 @@ from hames.server.responses import in_words
 from hames.server.watch import MAX_WAIT_S, Watch
 from hames.store.records import RunRecord
 from hames.store.tables.runs import RunFilter
-from hames.tools.transports.a2a import well_formed
+from hames.tools.transports.a2a import NEW_TASK, well_formed
 
 MAX_LISTED = 1000
 MAX_FILE_BYTES = 6 * 2**20  # Of all the files in one artifact. In base64 they fit a tool's default `max_reply_bytes`.
@@ -165,7 +165,24 @@ class Endpoint(RequestHandler):
         text, params = await with_attachments(self._ctx, self._entry, "\n\n".join(filter(None, texts)), data, files)
         if not (text.strip() or params):
             raise UsageError("the message is empty")
-        return await self._runs.start(self._ref, params, message=text or None, id=id, thread=context or id)
+        may_answer = NEW_TASK not in message.metadata
+        if context and may_answer and shapes.plain_verdict(contents) is not None:
+            await self._require_no_open_approval(context)
+        try:
+            return await self._runs.start(
+                self._ref, params, message=text or None, id=id, thread=context or id, may_answer=may_answer
+            )
+        except NotFound as error:
+            raise UsageError(f"{error.message} for you. A tenant's users share the ids of contexts") from None
+
+    async def _require_no_open_approval(self, context: str) -> None:
+        """A verdict that names no task would become a turn of its own, queued behind the approval that it is for."""
+        wanted = RunFilter(self._ctx.caller.tenant, thread=require_label(context, "a context's id"), needs_answer=True)
+        for run in await self._runs.records(1, wanted):
+            if {wait["kind"] for wait in await open_waits(self._ctx.engine, run)} & {"approval", "question"} == {
+                "approval"
+            }:
+                raise UsageError(f"to answer the approval that task {run.id} waits for, send the task's id too")
 
     async def _answer(self, run: RunRecord, message: a2a.Message, contents: Contents) -> str:
         shown, shared = await view(self._ctx.engine, run), self._ctx.engine.store.shared
@@ -208,7 +225,9 @@ class Endpoint(RequestHandler):
             raise rpc.ContentTypeNotSupportedError("an answer holds text or data, and no file")
         if wait["kind"] == "approval":
             comment = as_text(data["comment"]) if data.get("comment") else None
-            await self._runs.approve(run.id, wait["id"], shapes.verdict_in(contents), comment, data.get("args"))
+            if (approved := shapes.plain_verdict(contents)) is None:
+                raise UsageError('the task waits for an approval: send "approve", "reject" or {"approved": true}')
+            await self._runs.approve(run.id, wait["id"], approved, comment, data.get("args"))
         elif wait["kind"] == "question":
             await self._runs.answer(run.id, wait["id"], contents.text or (as_text(data) if data else ""))
         else:

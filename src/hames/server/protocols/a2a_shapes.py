@@ -11,7 +11,6 @@ from a2a.utils.errors import ContentTypeNotSupportedError
 
 from hames.definitions.agents import AgentSpec
 from hames.definitions.templates.engine import as_text
-from hames.errors import UsageError
 from hames.journal.events import ENDED
 from hames.journal.values import File, Json, JsonObject, decode, is_file
 from hames.runtime.catalog import Runnable
@@ -114,14 +113,14 @@ def _type_of(schema: Json) -> Json:
     return schema.get("type") if isinstance(schema, dict) else None
 
 
-def verdict_in(contents: Contents) -> bool:
+def plain_verdict(contents: Contents) -> bool | None:
     """An approval must be plain, so that "yes, but only half" approves nothing."""
     if isinstance(approved := contents.data.get("approved"), bool):
         return approved
     word = contents.text.strip().lower().rstrip(".!")
     if "approved" not in contents.data and word in ("approve", "approved", "yes", "reject", "rejected", "no"):
         return word in ("approve", "approved", "yes")
-    raise UsageError('the task waits for an approval: send "approve", "reject" or the data {"approved": true or false}')
+    return None
 
 
 def context_of(run: JsonObject) -> str:

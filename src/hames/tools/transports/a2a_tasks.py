@@ -210,12 +210,12 @@ class _Call:
                 branches.start(partial(self._watch, self._next(":status"), task, is_asking=True))
                 first = await branches.next()
             if "state" in first:
-                task, refusal = first, ""
+                task, refusal = cast(TaskStatus, first), ""
             elif not (refusal := await self._send_answer(task, first)):
                 answered = task["mark"]
         if task["state"] == "completed" and task["text"] and draft and draft == task["draft"]:
             # The artifact is older than the last answer, so only the closing message says what became of it.
-            return task | {"output": [task["output"], task["text"]]}
+            task["output"] = [task["output"], task["text"]]
         return task
 
     def _asks_us(self, task: TaskStatus) -> bool:
