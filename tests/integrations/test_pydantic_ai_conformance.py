@@ -37,7 +37,10 @@ class HamesEngine:
     async def run(self, agent, prompt):
         self._agent = hames.adapt(agent)
         async with Engine(self._folder, objects=[self._agent]) as engine:
-            return await self._outcome(engine, await RunService(engine).start(agent.name, message=prompt))
+            run = await self._outcome(engine, await RunService(engine).start(agent.name, message=prompt))
+        # The suite's model answers even if its calls went nowhere, so the suite would not notice that.
+        assert not run.failed and any("tool#" in unit or unit.startswith("refund") for unit in run.units), run
+        return run
 
     async def recover(self, run, *, after=None):
         async with Engine(self._folder, objects=[self._agent]) as engine:
@@ -55,7 +58,6 @@ class HamesEngine:
         events = await engine.store.journals.read(run.uid)
         units = [event.path for event in events if event.kind == Kind.STEP_DONE]
         failed = [event.path for event in events if event.kind == Kind.STEP_FAILED]
-        assert not failed and any("tool#" in unit or unit.startswith("refund") for unit in units), shown
         output = shown["output"] if shown["status"] == "succeeded" else RuntimeError(shown["error"] or shown["waits"])
         return EngineRun(run.id, output, units, failed=failed)
 
@@ -78,6 +80,7 @@ class TestConformance(DurableEngineSuite):
 
 
 @pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:.*UnknownCapabilityEvent")
 @pytest.mark.filterwarnings("ignore:`BackgroundTools` runs 'refund' in the foreground")
 class TestTheHarness(TestConformance):
     cases = harness_cases.CASES
