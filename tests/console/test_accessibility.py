@@ -29,6 +29,7 @@ async def fill_the_shop(till):
     await showroom.broken_grinder(alice, ana)
     await ana.start("triage", {"complaint": "It is somehow wrong"}, id="failed", tags={"order": "A-1042"})
     await ana.start("triage", {"complaint": "somehow " + "x" * 300}, id="y" * 100)
+    await ana.ok("POST", "/v1/memory/alice", {"text": "She grinds for espresso."})
     await ana.start("billing")
     await ana.start("returns")
     await alice.start("support", message="Where is my order?", thread="help")

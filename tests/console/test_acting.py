@@ -29,6 +29,7 @@ async def till(tmp_path_factory):
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=tills.SCREENS)
 async def pages(till, request):
     opened = [await till.page(client, request.param) for client in (till.ana, till.bo)]
+    await visit(opened[1], "start/buy")  # Until it is needed, it rests on a page that costs nothing.
     yield opened
     for page in opened:
         await page.context.close()

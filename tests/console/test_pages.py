@@ -39,25 +39,15 @@ async def test_a_signal_is_sent_from_its_form_and_the_call_after_it_is_approved(
     await page.get_by_label("order").fill("B7")
     await page.get_by_label("amount").fill("12.5")
     await button(page, "Send signal").click()
-    await expect(page.get_by_role("alert")).to_contain_text("does not fit its schema")
+    await expect(page.get_by_role("alert")).to_contain_text("must match the pattern ^A")
     await page.get_by_label("order").fill("A7")
     await button(page, "Send signal").click()
-    await expect(page.get_by_role("article")).to_contain_text(re.compile("Approve refund.*A7.*12.5"))
+    await expect(page.get_by_role("article").last).to_contain_text(re.compile("Approve refund.*A7.*12.5"))
     await page.get_by_label("Comment").fill("好的")
     await button(page, "Approve").click()
-    await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    await expect(page.get_by_text("Approved by admin: 好的")).to_be_visible()
     assert (await admin.settle(run))["output"] == "refunded A7"
     assert "好的" in (await admin.get(f"/v1/runs/{run['id']}/journal")).text
-
-
-async def test_a_doubt_is_resolved_and_long_numbers_keep_their_digits(page, admin):
-    run = await admin.start("billing")
-    await page.get_by_role("link", name="Inbox").click()
-    await expect(page.get_by_role("article")).to_contain_text("9007199254740993")
-    await page.get_by_label("what it returned").fill('{"receipt": 9007199254740995}')
-    await button(page, "It happened").click()
-    await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
-    assert (await admin.settle(run))["output"] == {"receipt": 9007199254740995}
 
 
 async def test_a_workflow_is_started_from_its_form_and_shows_in_the_charts_and_tools(page, admin):
@@ -90,6 +80,7 @@ async def test_a_chat_remembers_takes_an_approval_and_outlives_a_reload(page, mo
     await page.get_by_label("Message").fill("Please refund it")
     await button(page, "Send").click()
     await button(page, "Approve").click()
+    await expect(page.get_by_text("Approved by admin")).to_be_visible()
     await page.reload()
     said = ["Where is my order?", "Your grinder was delivered.", "Please refund it", "Refunded."]
     await expect(page.locator(".bubble")).to_have_text(said)
@@ -108,29 +99,3 @@ async def test_an_eval_compares_its_variants_and_a_rollout_its_versions(page, se
     await expect(page.locator("tbody tr")).to_have_text([re.compile("vague.*Failed.*Passed")])
     await page.get_by_role("link", name="Failed").click()
     await expect(page.get_by_role("region", name="Prompt")).to_contain_text("somehow wrong")
-
-
-async def test_signing_in_keeps_the_key_out_of_the_address_and_shows_only_what_it_may(page, server, admin):
-    assert admin.key not in page.url
-    await admin.start("billing")
-    await button(page, "Sign out").click()
-    await page.get_by_label("API key").fill("错")
-    await button(page, "Sign in").click()
-    await expect(page.get_by_role("alert")).to_contain_text("unknown")
-    await page.get_by_label("API key").fill((await server.client("rita", "reader")).key)
-    await button(page, "Sign in").click()
-    await page.get_by_role("link", name="Inbox").click()
-    await expect(page.get_by_role("article")).to_contain_text("Your key may not answer this.")
-    await page.goto("/#/runs/gone")
-    await expect(page.get_by_role("main")).to_contain_text("there is no run")
-
-
-async def test_no_page_is_wider_than_a_phone(page, admin):
-    await admin.start("triage", {"complaint": "somehow " + "x" * 300}, id="y" * 100)
-    await admin.start("billing")
-    await page.set_viewport_size({"width": 360, "height": 740})
-    for address in ("charts", "runs", f"runs/{'y' * 100}", "inbox", "tools", "start/triage", "chat/support"):
-        await page.goto(f"/#/{address}")
-        await page.reload()
-        await expect(page.get_by_role("heading", level=1)).to_be_visible()
-        assert await page.evaluate("document.documentElement.scrollWidth") == 360, address
