@@ -186,9 +186,10 @@ async def test_a_start_waits_for_its_upload_and_a_changed_form_after_a_lost_repl
         if "/files" in route.request.url:
             await has_pressed.wait()
         if route.request.method != "POST" or "/files" in route.request.url:
-            return await route.continue_()
-        await route.fetch()
-        await route.abort()
+            await route.continue_()
+        else:
+            await route.fetch()
+            await route.abort()
 
     await visit(page, "start/mirror")
     async with routed([page], upload_late_and_lose_the_start):

@@ -21,6 +21,11 @@ FILES = {
         @hames.tool(effect="once")
         def drop() -> str:
             raise ConnectionResetError
+
+        @hames.workflow
+        async def forever(ctx: hames.Context) -> None:
+            await ctx.wait("go")
+            await ctx.continue_as_new({})
     """,
     "workflows/repay.yaml": """
         dag: {name: Repay_Order}
@@ -66,6 +71,12 @@ async def test_a_signal_for_one_wait_goes_to_no_other_and_each_wait_says_how_it_
     ended = (await admin.ok("GET", f"/v1/runs/{run['id']}/waits"))["items"]
     assert [wait["state"] for wait in ended] == ["answered", "expired", "answered"]
     assert [wait["answer"] and wait["answer"]["data"] for wait in ended] == [1, None, 3]
+
+
+async def test_a_wait_says_how_it_ended_after_its_run_has_gone_on_as_new(admin):
+    run = await admin.start("forever")
+    assert (await admin.ok("POST", address(run, run["waits"][0]), {"data": None}, wait=60))["generation"] == 2
+    assert (await admin.ok("GET", address(run, run["waits"][0])))["answer"]["by"] == "admin"
 
 
 async def test_the_inbox_puts_first_what_may_be_answered_and_what_blocks_and_it_counts_and_searches(server, admin):

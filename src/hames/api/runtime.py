@@ -347,12 +347,12 @@ class _Embedded(Session):
 class _EmbeddedRuns(RunService):
     """There may be no worker that takes all runs, so this process carries out the requests that nobody waits for."""
 
-    async def cancel(self, id: str, *, force: bool = False) -> None:
-        await super().cancel(id, force=force)
+    async def cancel(self, id: str, *, force: bool = False, key: str | None = None) -> None:
+        await super().cancel(id, force=force, key=key)
         self.engine.worker.follow_to_its_end((await self.find(id)).uid)
 
-    async def retry(self, id: str) -> None:
-        await super().retry(id)
+    async def retry(self, id: str, *, key: str | None = None) -> None:
+        await super().retry(id, key=key)
         self.engine.worker.follow_to_its_end((await self.find(id)).uid)
 
     async def resolve(self, id: str, wait: str | None, resolution: Resolution, output: Json = None) -> list[str]:

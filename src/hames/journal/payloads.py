@@ -162,9 +162,12 @@ class Sent(Authored):
     sent_at: float
 
 
-class Signal(Sent):
+class NamedSignal(Sent):
     name: str
     data: Json
+
+
+class Signal(NamedSignal):
     wait: NotRequired[str]  # The id of the only wait that may take it.
 
 
@@ -208,7 +211,7 @@ class Note(TypedDict):
     citations: NotRequired[list[JsonObject]]  # Of the type `citations`: those of an agent's latest answer.
 
 
-MailPayload: TypeAlias = Signal | Answer | CancelRequest | RetryRequest | ChildEnded
+MailPayload: TypeAlias = NamedSignal | Signal | Answer | CancelRequest | RetryRequest | ChildEnded
 _OfRun: TypeAlias = (
     RunStarted | RunContinued | RunResumed | RunParked | RunEnded | ScopeStarted | ScopeDone | ScopeFailed
 )

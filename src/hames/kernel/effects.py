@@ -36,7 +36,7 @@ from hames.kernel.steps import (
     working,
 )
 from hames.retries import is_retryable, retry
-from hames.store.tables.effect_keys import KeyHolder
+from hames.store.tables.effect_keys import KeyHolder, stored_key
 
 # An intent's deadline allows this long for its own commit. After a slower commit, an effect with `reconcile` records
 # its intent again before it is sent.
@@ -315,11 +315,6 @@ class EffectInProgress:
             reason += f", and reconcile failed: {failure}"
         await self._run.await_resolution(self._branch, self._path, reason, self._error)
         self._error, self._attempt.number = None, 0
-
-
-def stored_key(tenant: str, key: str) -> str:
-    """What the store calls a step's `key`, which runs share."""
-    return _digest(f"key:{tenant}:{key}")
 
 
 def _digest(text: str) -> str:

@@ -14,7 +14,7 @@ from hames.errors import Conflict, NotFound, RunError, ToolError, UsageError
 from hames.evals.fork import UNEDITED, ForkRequest
 from hames.evals.results import newest_outside_evals
 from hames.journal.events import BLOCKING_WAITS, ENDED, JournalEvent, Kind
-from hames.journal.payloads import Answer, CancelRequest, MailPayload, RetryRequest, Sent, Signal
+from hames.journal.payloads import Answer, CancelRequest, MailPayload, NamedSignal, RetryRequest, Sent, Signal
 from hames.journal.values import Json, JsonObject, checked_json, checked_tags, is_label, require_label
 from hames.kernel.halts import Finish
 from hames.runs import answers, starting, views
@@ -328,7 +328,7 @@ class RunService:
         run = await self._steerable(id)
         found = await self._open_wait(run, ("signal",), wait)
         signal = await self._signal(found["signal"], data, found)
-        await self._post_once(run, Kind.SIGNAL, signal | {"wait": found["id"]}, found["id"])
+        await self._post_once(run, Kind.SIGNAL, Signal(**signal, wait=found["id"]), found["id"])
 
     async def approve(
         self, id: str, wait: str | None, approved: bool, comment: str | None = None, args: Json = None
@@ -473,12 +473,12 @@ class RunService:
                 raise Conflict(f"{error.message}. It was already {answers.describe(earlier)}") from None
             raise
 
-    async def _signal(self, name: str, data: Json, wait: JsonObject) -> Signal:
+    async def _signal(self, name: str, data: Json, wait: JsonObject) -> NamedSignal:
         data = await self._handed_in(data, "the signal's data")
         if found := violations(wait.get("schema", True), data):
             message = f"signal {name!r} does not fit its schema: {explain(found)}"
             raise UsageError(message, code="bad_signal", details=violation_details(found))
-        return Signal(name=require_label(name, "a signal's name"), data=data, **self._sent())
+        return NamedSignal(name=require_label(name, "a signal's name"), data=data, **self._sent())
 
     async def _answer(self, run: RunRecord, wait: JsonObject, data: JsonObject) -> None:
         await self._post_once(run, Kind.ANSWER, Answer(wait=wait["id"], data=data, **self._sent()), wait["id"])

@@ -9,11 +9,11 @@ from hames.journal.events import ENDED, Event, JournalEvent
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
 from hames.journal.values import NO_USAGE, JsonObject, encode
-from hames.kernel.effects import stored_key
 from hames.runs.interface import NO_CODE, NO_WORKER_AFTER_S, THREAD_IN_DOUBT
 from hames.runtime.engine import Engine
 from hames.store.records import RunRecord
 from hames.store.store import Store
+from hames.store.tables.effect_keys import stored_key
 from hames.store.tables.lanes import DEBOUNCE
 
 # How long another process gets to claim a run that this one cannot advance.

@@ -20,6 +20,7 @@ from hames.store.tables.runs import RunFilter
 ANSWERABLE = ("signal", "approval", "question", *BLOCKING_WAITS)
 MAX_RUNS_IN_INBOX = 5000
 RUNS_PER_READ = 500
+EVENTS_LOOKED_BACK = 5000
 MESSAGES_SHOWN = 6
 MESSAGE_CHARS = 2000
 
@@ -77,10 +78,15 @@ class WaitService:
         """A wait, open or not, with what led to it."""
         run = await self._find(id)
         events = await self._store.journals.current(run)
-        story = next((each for each in _stories(events) if each.opened.data["id"] == wait_id), None)
+        start = next(event for event in events if event.seq == run.first_seq)
+        if not (story := _story_of(events, wait_id)) and run.first_seq:
+            # A run that goes on as new does so just after an answer, and whoever gave that asks how it went.
+            from_seq = max(run.first_seq - EVENTS_LOOKED_BACK, 0)
+            events = await self._store.journals.read(run.uid, from_seq, run.first_seq + 1 - from_seq)
+            story = _story_of(events, wait_id)
         if story is None:
             raise NotFound(f"run {id} has no wait {wait_id!r}")
-        started = await self._store.blobs.restore(run.tenant, events[0].data)
+        started = await self._store.blobs.restore(run.tenant, start.data)
         context = {"request": started["request"], "conversation": await self._conversation(run, events, story.opened)}
         wait = await self._describe(run, story)
         return wait | context | {"may_answer": self._caller.may_answer(run.username, wait)}
@@ -127,6 +133,10 @@ class _Story:
     opened: Event
     state: str = "open"  # It becomes answered, expired or withdrawn.
     answer: Event | None = None
+
+
+def _story_of(events: Iterable[Event], wait_id: str) -> _Story | None:
+    return next((each for each in _stories(events) if each.opened.data["id"] == wait_id), None)
 
 
 def _stories(events: Iterable[Event]) -> list[_Story]:

@@ -69,9 +69,11 @@ export function createRunActions(onChanged) {
   }
 
   async function sendRetry(intent) {
-    unanswered = intent;
-    await steer("retry", intent, {}, "Retried");
     unanswered = null;
+    await steer("retry", intent, {}, "Retried").catch((error) => {
+      if (error.isUnsure) unanswered = intent;
+      throw error;
+    });
   }
 
   async function retryUnlessChanged() {
@@ -86,7 +88,11 @@ export function createRunActions(onChanged) {
     const focused = [cancel, retry].find((each) => each.contains(document.activeElement));
     cancel.hidden = isEnded(run);
     retry.hidden = run.status !== "failed";
-    if (unanswered && retry.hidden && !note.firstChild) fill(note, outcome("succeeded", "Retried"));
+    if (unanswered && retry.hidden) {
+      unanswered = null;
+      retry.conclude();
+      fill(note, outcome("succeeded", "Retried"));
+    }
     if (focused?.hidden) note.focus({ preventScroll: true });
   }
 

@@ -19,7 +19,7 @@ from hames.errors import StepError, UsageError
 from hames.journal import blobs, paths
 from hames.journal.blobs import Blob
 from hames.journal.events import CANCEL_CHILD, SIGNAL_CHILD, START, Event, Kind, error_to_json
-from hames.journal.payloads import CancelRequest, Ending, MailPayload, RetryRequest, Sent, Signal, StepEnded
+from hames.journal.payloads import CancelRequest, Ending, MailPayload, NamedSignal, RetryRequest, Sent, StepEnded
 from hames.journal.values import Json, JsonObject, encode, files_in
 from hames.kernel.branches import Branch
 from hames.kernel.halts import Continue
@@ -94,7 +94,7 @@ async def signal_child(scope: Scope, name: str, child: JsonObject, signal: str, 
     async def execute(attempt: Attempt) -> None:
         if (record := await _find(run, child)).ended_at is not None:
             raise StepError(f"run {record.id} has already ended: it is {record.status}", code="conflict")
-        _send(attempt, child, Kind.SIGNAL, Signal(name=signal, data=data, **_sent(run)))
+        _send(attempt, child, Kind.SIGNAL, NamedSignal(name=signal, data=data, **_sent(run)))
 
     await scope.step(name, Step(SIGNAL_CHILD, {"child": child["id"], "signal": signal, "data": data}, execute))
 

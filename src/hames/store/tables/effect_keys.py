@@ -1,5 +1,6 @@
 """Effect keys that span runs: one step at a time may hold a key, and a finished key keeps its outcome."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -83,6 +84,11 @@ async def change_key(transaction: Transaction, run: RunRecord, change: KeyChange
             "ON CONFLICT DO NOTHING",
             *(keys_of(run), run.tenant, list(change.files)),
         )
+
+
+def stored_key(tenant: str, key: str) -> str:
+    """What the store calls a step's `key`, which runs share."""
+    return hashlib.sha256(f"key:{tenant}:{key}".encode("utf-8", "surrogatepass")).hexdigest()[:32]
 
 
 def keys_of(run: RunRecord) -> str:
