@@ -105,7 +105,7 @@ function ignoreSecondClick(event) {
     lastClick &&
     event.timeStamp - lastClick.timeStamp < DOUBLE_CLICK_MS &&
     Math.hypot(event.x - lastClick.x, event.y - lastClick.y) < DOUBLE_CLICK_PX;
-  if (isSecond && event.target.closest(".choices button")) {
+  if (isSecond && event.target.closest(":is(.choices, .run-actions) button")) {
     event.preventDefault();
     event.stopPropagation();
   } else lastClick = event;
