@@ -1,12 +1,13 @@
 """LangGraph, entered through a middleware. Every resume runs the graph again, with checkpoints in memory."""
 
 import asyncio
+import inspect
 import json
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.callbacks import AsyncCallbackHandler
@@ -51,6 +52,8 @@ from hames.integrations.turn import (
 from hames.journal.values import Json, JsonObject, Usage, to_json
 from hames.models.live import LiveOutput
 from hames.models.messages import Message
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 STEP_KEY = "hames_step"  # In a reply's metadata, the key of the model call that made it.
 TAG = "langgraph"  # Marks a stored value that is one of the framework's own objects.
@@ -154,6 +157,12 @@ async def _decide(turn: Turn, action: JsonObject, review: JsonObject) -> JsonObj
     return {"type": "edit", "edited_action": {"name": action["name"], "args": answer["args"]}}
 
 
+def _with_kept_signature(hook: Hook) -> Hook:
+    """LangSmith asks for a hook's signature twice in every call, which is slow unless it is stored."""
+    hook.__dict__["__signature__"] = inspect.signature(hook)
+    return hook
+
+
 class HamesMiddleware(AgentMiddleware[Any, Any]):
     """Pass this to `create_agent`, last in the list. Outside `hames.adapt` it does nothing."""
 
@@ -169,88 +178,92 @@ class HamesMiddleware(AgentMiddleware[Any, Any]):
         _require_async()
         return handler(request)
 
+    @staticmethod
+    @_with_kept_signature
     def awrap_model_call(
-        self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[Any]]
+        request: ModelRequest[Any], handler: Callable[[Any], Awaitable[Any]]
     ) -> Coroutine[Any, Any, Any]:
-        return self._call_model(request, handler)
+        return _call_model(request, handler)
 
-    def awrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[Any], Awaitable[Any]]
-    ) -> Coroutine[Any, Any, Any]:
-        return self._call_tool(request, handler)
+    @staticmethod
+    @_with_kept_signature
+    def awrap_tool_call(request: ToolCallRequest, handler: Callable[[Any], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
+        return _call_tool(request, handler)
 
-    async def _call_model(
-        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
-    ) -> ModelResponse[Any]:
-        if (turn := current_turn.get()) is None:
-            return await handler(request)
-        fresh: list[ModelResponse[Any]] = []
 
-        async def send(live: LiveOutput | None) -> Completion:
-            _live.set(live)
-            _in_model_step.set(True)
-            streaming = request.override(model_settings=request.model_settings | {"stream": True}) if live else request
-            response = await handler(streaming)
-            reply = next(each for each in response.result if isinstance(each, AIMessage))
-            fresh.append(response)
-            stored = {"result": _store(response.result), "structured": _store(response.structured_response)}
-            return Completion(_from_native(reply), stored, _usage_of(reply))
+async def _call_model(
+    request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
+) -> ModelResponse[Any]:
+    if (turn := current_turn.get()) is None:
+        return await handler(request)
+    fresh: list[ModelResponse[Any]] = []
 
-        sent = [*filter(None, [request.system_message]), *request.messages]
-        model = getattr(request.model, "model_name", None) or getattr(request.model, "model", None)
-        # The namespace is `node:task|node:task`. Task ids differ on resume, and the last node is the agent's own.
-        nodes = [part.partition(":")[0] for part in _namespace().split("|")[:-1]]
-        key, output = await turn.ask_model(
-            model if isinstance(model, str) else type(request.model).__name__,
-            list(map(_from_native, sent)),
-            list(_offered(turn, request)),
-            send,
-            lane=".".join(node for node in nodes if not node.isdigit()),
-        )
-        response = fresh.pop() if fresh else _recorded_response(output, request)
-        for message in response.result:
-            message.response_metadata[STEP_KEY] = key
-        return response
+    async def send(live: LiveOutput | None) -> Completion:
+        _live.set(live)
+        _in_model_step.set(True)
+        streaming = request.override(model_settings=request.model_settings | {"stream": True}) if live else request
+        response = await handler(streaming)
+        reply = next(each for each in response.result if isinstance(each, AIMessage))
+        fresh.append(response)
+        stored = {"result": _store(response.result), "structured": _store(response.structured_response)}
+        return Completion(_from_native(reply), stored, _usage_of(reply))
 
-    async def _call_tool(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
-        if (turn := current_turn.get()) is None or request.tool is None:
-            return await handler(request)
-        call, paused = request.tool_call, list[GraphInterrupt]()
+    sent = [*filter(None, [request.system_message]), *request.messages]
+    model = getattr(request.model, "model_name", None) or getattr(request.model, "model", None)
+    # The namespace is `node:task|node:task`. Task ids differ on resume, and the last node is the agent's own.
+    nodes = [part.partition(":")[0] for part in _namespace().split("|")[:-1]]
+    key, output = await turn.ask_model(
+        model if isinstance(model, str) else type(request.model).__name__,
+        list(map(_from_native, sent)),
+        list(_offered(turn, request)),
+        send,
+        lane=".".join(node for node in nodes if not node.isdigit()),
+    )
+    response = fresh.pop() if fresh else _recorded_response(output, request)
+    for message in response.result:
+        message.response_metadata[STEP_KEY] = key
+    return response
 
-        async def invoke(args: JsonObject) -> Json:
-            try:
-                result = await handler(request.override(tool_call={**call, "args": args}))
-            except GraphInterrupt as pause:
-                if (inner := current_turn.get()) and inner is not turn:
-                    inner.refuse("interrupt() cannot pause a tool that delegates; name its tools in `approval`")
-                paused.append(pause)
-                first = pause.args[0][0]
-                raise Declined(
-                    "paused", "it asked a person", value=_store(first.value), schema=first.response_schema
-                ) from None
-            if isinstance(result, ToolMessage) and result.status == "error":
-                raise Declined("tool_failed", str(result.text))
-            is_plain = isinstance(result, ToolMessage) and result.artifact is None
-            return _store(result.content if is_plain else result)
 
-        messages = request.state["messages"] if isinstance(request.state, dict) else request.state.messages
-        asking = next((each for each in reversed(messages) if isinstance(each, AIMessage)), None)
-        reply = asking.response_metadata.get(STEP_KEY) if asking else None
+async def _call_tool(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
+    if (turn := current_turn.get()) is None or request.tool is None:
+        return await handler(request)
+    call, paused = request.tool_call, list[GraphInterrupt]()
+
+    async def invoke(args: JsonObject) -> Json:
         try:
-            result = await turn.call_tool(call["name"], call["id"], call["args"], invoke, reply=reply)
-        except StepError as error:
-            if paused:
-                raise paused[0] from None
-            while error.code == "paused":  # The pause is replayed. Each call uses up one earlier answer, or raises.
-                interrupt(_restore(error.details["value"]), response_schema=error.details["schema"])
-            said = error.message if request.tool.return_direct else describe_failure(error)
-            return ToolMessage(said, tool_call_id=call["id"], name=call["name"], status="error")
-        output = _restore(result.output)
-        if any(isinstance(each, ToolMessage | Command) for each in (output if isinstance(output, list) else [output])):
-            return output
-        content = with_remark(result) if result.remark and not request.tool.return_direct else output
-        content = content if isinstance(content, list) else as_text(content)
-        return ToolMessage(content, tool_call_id=call["id"], name=call["name"])
+            result = await handler(request.override(tool_call={**call, "args": args}))
+        except GraphInterrupt as pause:
+            if (inner := current_turn.get()) and inner is not turn:
+                inner.refuse("interrupt() cannot pause a tool that delegates; name its tools in `approval`")
+            paused.append(pause)
+            first = pause.args[0][0]
+            raise Declined(
+                "paused", "it asked a person", value=_store(first.value), schema=first.response_schema
+            ) from None
+        if isinstance(result, ToolMessage) and result.status == "error":
+            raise Declined("tool_failed", str(result.text))
+        is_plain = isinstance(result, ToolMessage) and result.artifact is None
+        return _store(result.content if is_plain else result)
+
+    messages = request.state["messages"] if isinstance(request.state, dict) else request.state.messages
+    asking = next((each for each in reversed(messages) if isinstance(each, AIMessage)), None)
+    reply = asking.response_metadata.get(STEP_KEY) if asking else None
+    try:
+        result = await turn.call_tool(call["name"], call["id"], call["args"], invoke, reply=reply)
+    except StepError as error:
+        if paused:
+            raise paused[0] from None
+        while error.code == "paused":  # The pause is replayed. Each call uses up one earlier answer, or raises.
+            interrupt(_restore(error.details["value"]), response_schema=error.details["schema"])
+        said = error.message if request.tool.return_direct else describe_failure(error)
+        return ToolMessage(said, tool_call_id=call["id"], name=call["name"], status="error")
+    output = _restore(result.output)
+    if any(isinstance(each, ToolMessage | Command) for each in (output if isinstance(output, list) else [output])):
+        return output
+    content = with_remark(result) if result.remark and not request.tool.return_direct else output
+    content = content if isinstance(content, list) else as_text(content)
+    return ToolMessage(content, tool_call_id=call["id"], name=call["name"])
 
 
 class _Watcher(AsyncCallbackHandler):
