@@ -273,3 +273,18 @@ async def test_a_secret_that_two_pages_of_a_result_share_is_masked_in_both(proje
     await project.run("a", message="Go")
     assert len(model.requests) == 3
     assert not [text for text in stored_texts(project.folder) if "Zq7Zq7Zq7" in text]
+
+
+@pytest.mark.parametrize("output", ["plain", SITE])
+async def test_a_parent_gets_its_child_s_result_in_a_project_with_secrets(project, output):
+    @hames.workflow
+    async def child(ctx):
+        return output
+
+    @hames.workflow
+    async def parent(ctx):
+        return await (await ctx.start("child")).result() == output
+
+    declare(project.folder, {"SITE": SITE})
+    project.objects = [parent, child]
+    assert (await (await project.runs()).settled(await project.start("parent")))["output"] is True

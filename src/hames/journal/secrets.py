@@ -142,7 +142,7 @@ class Secrets:
         if MARKER in record:
             return record
         restored: JsonObject = {field: self.expand(record[field]) for field in ("name", "by", "via") if field in record}
-        for field in _CONTROL_PARTS.keys() & record.keys():
+        for field in (field for field in _CONTROL_PARTS if record.get(field)):  # A run's summary may have no error.
             parts = {part: self.expand(record[field][part]) for part in _CONTROL_PARTS[field] if part in record[field]}
             restored[field] = record[field] | parts
         return record | restored
