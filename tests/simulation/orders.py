@@ -170,7 +170,8 @@ class OrderPlan:
         dag |= {"timeout": self._timeout_s} if self._timeout_s else {}
         for stale in folder.glob("*/*.toml"):
             stale.unlink()
-        (folder / "hames.toml").write_text(SETTINGS)
+        (folder / ".env").write_text("MAIL_PASSWORD=unknown-to-programs")  # With a secret, every record is unmasked.
+        (folder / "hames.toml").write_text(SETTINGS + '\n[smtp]\nusername = "shop"\npassword = "${MAIL_PASSWORD}"')
         (folder / "workflows").mkdir(exist_ok=True)
         (folder / "workflows/flow.toml").write_text(f"dag = {toml(dag)}\ntasks = {toml(self._tasks)}")
 
