@@ -87,7 +87,8 @@ async def test_a_turn_shows_its_todos_question_script_sub_agent_file_handoff_and
 
     await page.get_by_role("link", name="visit").click()
     await page.get_by_label("Search").fill("refunded")
-    await expect(page.locator(".message").first).to_contain_text("I have refunded it.")
+    await expect(page.locator(".message")).to_contain_text(["I have refunded it."])
+    await expect(page.locator(".message")).to_have_count(1)
     await page.get_by_role("link", name="Files").click()
     await page.get_by_text("notes/report.md").click()
     await expect(page.get_by_role("main")).to_contain_text("The grinder arrived cracked.")
@@ -179,6 +180,48 @@ async def test_children_undos_citations_tokens_and_a_limit_are_shown(shop, page)
     await shop.alice.start("hourly", id="limited", wait=0)
     await visit(page, "runs/limited")
     await expect(page.locator(".run-head")).to_contain_text("Queued: its rate limit is reached")
+
+
+async def test_a_retried_saga_shows_each_effect_and_each_undo_and_a_doubt_its_exception(shop, page):
+    await shop.alice.start("booking", id="booking")
+    await shop.ana.ok("POST", "/v1/runs/booking/retry", wait=60)
+    await visit(page, "runs/booking?step=/")
+    await expect(section(page, "What happened")).to_contain_text(
+        re.compile("Undid reserve.*ana retried.*Undid reserve")
+    )
+    reserved, details = line(page, "reserve, succeeded, undone"), section(page, "Details")
+    await expect(reserved).to_have_count(2)
+    await reserved.last.click()
+    await expect(details).to_contain_text("Idempotency key")
+    later_key = await details.get_by_role("definition").last.inner_text()
+    await reserved.first.click()
+    await page.reload()
+    await expect(reserved.first).to_have_attribute("aria-selected", "true")
+    await expect(details).to_contain_text("Idempotency key")
+    await expect(details).not_to_contain_text(later_key)
+
+    [wait] = (await shop.alice.start("billing", id="doubt"))["waits"]
+    await shop.bo.ok("POST", f"/v1/runs/doubt/waits/{wait['id']}", {"resolution": "fail"}, wait=60)
+    await visit(page, "runs/doubt")
+    await expect(section(page, "In doubt")).to_contain_text(
+        re.compile("connection dropped.*bo failed the step.*Traceback")
+    )
+    await line(page, "billing, failed").click()
+    await expect(section(page, "What happened")).to_contain_text("unknown whether charge had happened. bo failed the")
+
+
+async def test_the_same_prompt_is_not_paid_for_again_while_its_trial_runs(shop, page):
+    await (action := TryAgain()).prepare(shop, name := next(NAMES))
+    press, outcome = await action.open(page, name)
+    shop.is_free.clear()
+    try:
+        await press.press("Enter")
+        await expect(outcome).to_be_visible()
+        await press.press("Enter")
+        await expect(page.get_by_role("dialog")).to_contain_text("still being tried")
+    finally:
+        shop.is_free.set()
+    assert await action.count(shop, name) == 1
 
 
 async def test_an_adapted_agent_shows_its_handoff_and_its_prompt_can_be_tried_on_another_model(shop, page):
@@ -356,14 +399,19 @@ async def test_two_users_at_once_do_no_more_than_each_meant(shop, pages, action)
     assert await action.count(shop, action.name) == action.times_for_two
 
 
-async def test_a_user_who_may_not_save_downloads_the_case_and_is_told_what_a_trial_needs(shop):
+async def test_a_user_who_may_not_save_downloads_the_case_and_is_offered_no_trial(shop):
     page = await shop.page(shop.alice)
     await visit(page, "runs/story")
     await button(page, "Save as an eval case").click()
+    await expect(page.get_by_role("dialog")).to_contain_text("does not hold the workspace's files")
+    await page.get_by_label("Case id").fill("kept")
+    await page.keyboard.press("Escape")
+    await button(page, "Save as an eval case").click()
+    await expect(page.get_by_label("Case id")).to_have_value("kept")
     async with page.expect_download() as download:
         await button(page, "Download").click()
     assert json.loads((await (await download.value).path()).read_text())["message"] == "My grinder is broken"
     await expect(button(page, "Save")).to_have_count(0)
     await visit(page, "runs/story?step=turn%231")
-    await button(page, "Edit and try again").click()
-    await expect(page.get_by_role("dialog")).to_contain_text("this needs the permission prompts:try")
+    await expect(button(page, "Fork from here")).to_be_visible()
+    await expect(button(page, "Edit and try again")).to_have_count(0)

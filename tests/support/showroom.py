@@ -67,6 +67,13 @@ FILES = {
                 await child.result()
                 raise hames.StepError("the courier is on strike", code="no_courier")
 
+        @hames.workflow
+        async def booking(ctx):
+            async with ctx.saga() as saga:
+                order = {"order": "A-1042"}
+                await saga.do(ctx.tool("reserve", order), undo=lambda _: ctx.tool("release", order))
+                raise hames.StepError("the courier is on strike", code="no_courier")
+
         @hames.workflow(rate={"limit": 1, "per": "1h"})
         async def hourly(ctx):
             return "done"

@@ -3,6 +3,7 @@
 import { api, session } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { time } from "../lib/format.js";
+import { may } from "../lib/permissions.js";
 import { go } from "../lib/routes.js";
 import { action, outcome } from "../parts/action.js";
 import { field, submit } from "../parts/controls.js";
@@ -13,7 +14,7 @@ import { text } from "../parts/values.js";
 export async function memoryPage(route) {
   const user = route.name ?? session.me.user;
   const path = `memory/${encodeURIComponent(user)}`;
-  const view = createFactList(path);
+  const view = createFactList(path, user === session.me.user || may("runs:manage"));
   async function load({ q }, wanted) {
     const { items } = await api.get(path, {}, route.signal);
     view.markAllBut(items);
@@ -33,7 +34,7 @@ function userForm() {
   return h("form.row.other-user", { onsubmit }, field("Another user", name), submit("Show", ""));
 }
 
-function createFactList(path) {
+function createFactList(path, mayForget) {
   const [facts, rest] = [h(".stack"), h("div")];
   const shown = new Map();
   const keyOf = ({ id, at }) => `${id} ${at}`; // A fact that is remembered again has the same id.
@@ -41,7 +42,7 @@ function createFactList(path) {
     element: h("div", facts, rest),
     show(items) {
       for (const fact of items.filter((each) => !shown.has(keyOf(each)))) {
-        shown.set(keyOf(fact), factCard(path, fact));
+        shown.set(keyOf(fact), factCard(path, fact, mayForget));
         facts.append(shown.get(keyOf(fact)).element);
       }
       fill(rest, !shown.size && empty("No facts"));
@@ -57,14 +58,14 @@ function createFactList(path) {
   };
 }
 
-function factCard(path, fact) {
+function factCard(path, fact, mayForget) {
   let isGone = false;
   async function act() {
     const { forgotten } = await api.delete(`${path}/${encodeURIComponent(fact.id)}`);
     isGone = true;
     return forgotten ? "Forgotten" : outcome("skipped", "Already forgotten");
   }
-  const form = action({ act, buttons: submit("Forget", "danger") });
+  const form = action({ act, buttons: mayForget && submit("Forget", "danger") });
   return {
     element: h("article.card.fact", h("div", text(fact.text), h("small", time(fact.at))), form),
     markGone() {

@@ -9,7 +9,7 @@ import { createList, firstMatches, searchFilter } from "../parts/list.js";
 import { text } from "../parts/values.js";
 import { workspaceFile } from "../parts/workspace.js";
 
-const MOST_FOUND = 1000;
+const PAGE_SIZE = 1000;
 const LISTS = { messages, turns, files };
 const TITLES = { messages: "Messages", turns: "Turns", files: "Files" };
 
@@ -36,10 +36,14 @@ export async function threadPage(route) {
 function messages(_, path, signal) {
   const said = ({ role, name, at, content }) =>
     h(".message", { "data-role": role }, h(".role", role, tag(name), at && time(at)), text(content));
+  const known = []; // A thread only grows, so each refresh asks only for what is new.
   async function load({ q }, wanted) {
-    if (!q?.trim()) return api.list(path("messages"), { limit: Math.min(wanted, MOST_FOUND) }, signal, wanted);
-    const { items } = await api.get(path("search"), { text: q, limit: Math.min(wanted + 1, MOST_FOUND) }, signal);
-    return { items: items.slice(0, wanted), hasMore: items.length > wanted };
+    const needed = q?.trim() ? Infinity : wanted + 1 - known.length;
+    const query = { cursor: known.length - 1, limit: Math.min(needed, PAGE_SIZE) };
+    if (needed > 0)
+      for (const each of (await api.list(path("messages"), query, signal, needed)).items) known.push(each);
+    const { items, hasMore } = firstMatches(known, q, wanted, (each) => each.content);
+    return { items, hasMore };
   }
   return { load, filters: [searchFilter("What was said")], view: stack(said, "No messages"), everyMs: 5000 };
 }

@@ -1,8 +1,14 @@
-// Approvals and questions, as they were asked and answered.
+// Approvals, questions and doubts, as they were asked and answered.
 
 import { h } from "../lib/dom.js";
 import { asText, isNested } from "../lib/json.js";
 import { text } from "../parts/values.js";
+
+const RESOLUTIONS = {
+  "step.done": "said that it had happened",
+  "step.withdrawn": "said that it had not happened",
+  "step.failed": "failed the step",
+};
 
 /** An approval's step as { asked, tool, message, answer, error }. `answer` is missing while it is open. */
 export const approvalOf = ({ request, shown, output, error }) => ({
@@ -32,6 +38,9 @@ export const questionOf = ({ request, output }) => ({ question: request?.questio
 export function questionView({ question, answer }) {
   return [quote("The agent asked", question), answer && quote(`${answer.by} answered`, answer.text)];
 }
+
+/** `end` is the event that a person's answer to a doubt led to. */
+export const resolutionOf = (trace, end) => `${trace.mail.get(end.mail)?.by} ${RESOLUTIONS[end.kind]}.`;
 
 const quote = (who, said) => [h("strong", who), text(asText(said))];
 

@@ -23,7 +23,7 @@ export function createInspector() {
   }
 
   async function load(asked) {
-    const path = asked.view.selected?.span.path ?? "";
+    const path = asked.view.selected?.span.id ?? "";
     try {
       const details = await (path ? stepDetails : runDetails)(asked.view);
       if (panel?.path !== path) open({ path, ...createPanel() });
@@ -63,6 +63,6 @@ function createPanel() {
 function keyOf({ run, trace, selected, seq }) {
   const newest = selected?.span.lastAt(seq);
   const inside = selected?.span.children.map((span) => span.lastAt(seq)?.offset);
-  const what = selected ? [selected.span.path, Boolean(selected.inner), newest?.offset, inside] : run.children;
+  const what = selected ? [selected.span.id, Boolean(selected.inner), newest?.offset, inside] : run.children;
   return JSON.stringify([what, run.status, Math.min(seq, trace.last.seq), seq]);
 }

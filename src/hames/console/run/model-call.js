@@ -81,8 +81,8 @@ function budget({ budget: limit, used, parts, blocks }) {
 function attempt(made) {
   const problems = made.problems ?? [];
   const isBad = Boolean(made.code) || problems.length > 0;
-  const state = isBad || made.isRejected ? "failed" : "succeeded";
-  const summary = [`Attempt ${made.index + 1}`, status(state), h("span.muted", made.model)];
+  const state = made.isRejected && !isBad ? tag("rejected by the assert") : status(isBad ? "failed" : "succeeded");
+  const summary = [`Attempt ${made.index + 1}`, state, h("span.muted", made.model)];
   const body = () => [
     made.code && notice("failed", h("code", made.code), text(made.message)),
     problems.length > 0 &&

@@ -36,8 +36,8 @@ class RunPage {
     this.seq = Number(query.at) || PRESENT;
     this.withInternal = "internal" in query;
     this.records = createRecords(id, signal);
-    this.timeline = createTimeline((row) => this.select(row?.span.path ?? THE_RUN));
-    this.slider = createSlider((frame) => this.select(frame?.row.span.path ?? this.step, frame?.event.seq ?? PRESENT));
+    this.timeline = createTimeline((row) => this.select(row?.span.id ?? THE_RUN));
+    this.slider = createSlider((frame) => this.select(frame?.row.span.id ?? this.step, frame?.event.seq ?? PRESENT));
     this.inspector = createInspector();
     this.live = createLiveOutput();
   }
@@ -69,7 +69,7 @@ class RunPage {
 
   /** It is chosen once, when the page opens, so that a run that fails later does not take over the details. */
   firstStep() {
-    if (this.seq !== PRESENT) return this.frames.findLast(({ event }) => event.seq <= this.seq)?.row.span.path;
+    if (this.seq !== PRESENT) return this.frames.findLast(({ event }) => event.seq <= this.seq)?.row.span.id;
     return this.run.status === "failed" ? this.trace.failedAt : undefined;
   }
 
@@ -143,10 +143,10 @@ class RunPage {
     const hasEnded = isPresent && isEnded(run);
     const select = (step) => this.select(step);
     const view = { run, trace, records, rows, seq, totalS, nowS, selected, hasEnded, select };
-    const statusOf = (task) => (isPresent ? run.tasks[task] : trace.spans.get(task)?.statusAt(seq)) ?? "pending";
+    const statusOf = (task) => (isPresent ? run.tasks[task] : trace.spanAt(task, seq)?.statusAt(seq)) ?? "pending";
     const waits = run.waits.filter((wait) => !isQueueWait(wait)).slice(0, MOST_WAITS);
     steadily(() => {
-      this.header.show(run, this.turn, trace.usesMemory);
+      this.header.show(run, this.turn, trace.types.has("recall"));
       this.actions.show(run);
     });
     this.waits.show(waits.map((wait) => ({ ...wait, run: this.id })));

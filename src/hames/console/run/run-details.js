@@ -29,7 +29,8 @@ export async function runDetails(view) {
     kind: run.kind,
     state: seq === PRESENT ? run.status : trace.statusAt(seq),
     buttons: [
-      view.hasEnded && ["workflow", "agent", "python"].includes(run.kind) && ["case", () => saveCaseButton(run)],
+      view.hasEnded &&
+        ["workflow", "agent", "python"].includes(run.kind) && ["case", () => saveCaseButton(run, trace.types)],
     ],
     figures: {},
     sections: [
@@ -73,7 +74,7 @@ async function presentSections(view) {
 async function latestTodos({ trace, records, seq }) {
   const isOwn = (span) => span.parent && !span.parent.parent;
   const isWritten = (span) => span.tool === "write_todos" && span.statusAt(seq) === "succeeded";
-  const span = [...trace.spans.values()].findLast((each) => isWritten(each) && isOwn(each));
+  const span = trace.allSpans.findLast((each) => isWritten(each) && isOwn(each));
   return span && (await records.step(span, seq)).request.args.todos;
 }
 

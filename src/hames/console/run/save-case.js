@@ -9,20 +9,30 @@ import { button, checkbox, closeButton, dialog, field, submit } from "../parts/c
 import { fold, notice } from "../parts/layout.js";
 import { valueBox } from "../parts/values.js";
 
-export function saveCaseButton(run) {
+const NOT_IN_A_CASE = {
+  recall: "The case does not hold the user's memory. An eval reads what is remembered of that user at the time.",
+  workspace: "The case does not hold the workspace's files. An eval begins with none.",
+};
+
+/** `types` are those of the run's steps. Until the case is saved, what was typed is still there on opening again. */
+export function saveCaseButton(run, types) {
+  let form;
   async function open() {
     if (document.querySelector("dialog[open]")) return;
     const place = h("div", "Loading…");
-    dialog(`Save this run of ${run.name} as an eval case`, place, h(".row.end", closeButton("Close"))).classList.add(
-      "anchored",
-    );
-    const failed = (error) => notice("failed", error.message);
-    fill(place, await api.get(runPath(run.id, "case")).then((draft) => caseForm(run, draft), failed));
+    const element = dialog(`Save this run of ${run.name} as an eval case`, place, h(".row.end", closeButton("Close")));
+    element.classList.add("anchored");
+    try {
+      if (!form || form.matches(".done")) form = caseForm(run, types, await api.get(runPath(run.id, "case")));
+      fill(place, form);
+    } catch (error) {
+      fill(place, notice("failed", error.message));
+    }
   }
   return button("Save as an eval case", open);
 }
 
-function caseForm(run, { case: recorded, datasets }) {
+function caseForm(run, types, { case: recorded, datasets }) {
   const dataset = h("input", { required: true, value: run.name, list: "datasets", autocomplete: "off" });
   const id = h("input", { required: true, value: recorded.id, maxlength: 200 });
   const expected = createExpectedInput(recorded.expected);
@@ -50,6 +60,7 @@ function caseForm(run, { case: recorded, datasets }) {
   const answers = plural(recorded.answers?.length ?? 0, "recorded answer");
   const fields = [
     h("p", `The case has this run's input, and ${answers} of tools and people. It may hold personal data.`),
+    Object.entries(NOT_IN_A_CASE).map(([type, words]) => types.has(type) && notice("degraded", words)),
     field("Dataset", dataset, datasets ? "A file in the project's evals folder." : "Your key may only download it."),
     h(
       "datalist",

@@ -2,10 +2,11 @@
 
 import { h } from "../lib/dom.js";
 import { duration } from "../lib/format.js";
+import { may } from "../lib/permissions.js";
 import { notice } from "../parts/layout.js";
 import { text, valueBox } from "../parts/values.js";
 import { forkButton } from "./actions.js";
-import { approvalOf, approvalState, approvalView, questionOf, questionView } from "./answers.js";
+import { approvalOf, approvalState, approvalView, questionOf, questionView, resolutionOf } from "./answers.js";
 import { modelSections, replyView } from "./model-call.js";
 import { entry, failure, journalSection, numbered, runLink, stepButton, todoSection, usageFigures } from "./pieces.js";
 import { listSection, section } from "./sections.js";
@@ -25,9 +26,11 @@ export async function stepDetails(view) {
   const error = task?.error ?? step.error;
   const hasOwnOutput = task && !isModel && JSON.stringify(task.output) !== JSON.stringify(step.output);
   const output = task ? task.output : recordedOutput(step, isModel);
-  const [remarks, approval, tries, content] = await Promise.all([
+  const mayTry = isModel && step.endSeq && run.kind !== "trial" && may("prompts:try");
+  const [remarks, approval, doubts, tries, content] = await Promise.all([
     remarksOn(view, span, main, step),
     approvalSection(view, main),
+    doubtSection(view, main),
     earlierTries(view, span),
     isModel
       ? modelSections(step, main.wasRejected(seq))
@@ -38,7 +41,7 @@ export async function stepDetails(view) {
     kind: span.type,
     state: span.statusAt(seq, hasEnded),
     buttons: [
-      isModel && step.endSeq && run.kind !== "trial" && [step.endSeq, () => trialButton(run, span.path, step)],
+      mayTry && [step.endSeq, () => trialButton(run, span.path, step)],
       [["fork", output], () => forkButton(run, span.path, output)],
     ],
     figures: {
@@ -56,6 +59,7 @@ export async function stepDetails(view) {
       section("Error", error, failure),
       section("Error that was handled", error ? undefined : step.error, failure),
       approval,
+      doubts,
       ...content,
       tries,
       section("Task output", hasOwnOutput ? task.output : undefined, valueBox),
@@ -76,7 +80,6 @@ function recordedOutput({ output }, isModel) {
 async function remarksOn({ trace, records, seq }, span, main, { detail = {}, request }) {
   const { fork } = await records.event(0);
   const last = span.lastAt(seq);
-  const by = trace.mail.get(main.lastAt(seq)?.mail)?.by;
   const isInherited = last?.seq < fork?.inherited;
   return [
     !last && ["pending", "It had not begun at this frame."],
@@ -87,8 +90,6 @@ async function remarksOn({ trace, records, seq }, span, main, { detail = {}, req
     detail.done_by_run && ["skipped", "It was not sent, since an effect with its key was done by", detail.done_by_run],
     span.wasRejected(seq) && ["failed", "The call succeeded, and the task's assert rejected its result."],
     (trace.wasUndone(span, seq) || trace.wasUndone(main, seq)) && ["cancelled", "It has been undone."],
-    by &&
-      main.events.some((event) => event.wait === "in_doubt") && ["blocked", `It was in doubt, and ${by} resolved it.`],
     main.lastAt(seq)?.seq === PRESENT && [
       "running",
       `It is under way.${request ? "" : " Its request is shown once it has ended."}`,
@@ -97,12 +98,25 @@ async function remarksOn({ trace, records, seq }, span, main, { detail = {}, req
 }
 
 async function approvalSection({ trace, records, seq, hasEnded }, main) {
-  const places = [main.path, main.parent?.path].map((path) => trace.spans.get(`${path}:approval`));
+  const places = [main.path, main.parent?.path].map((path) => trace.spanAt(`${path}:approval`, main.lastAt(seq)?.seq));
   const span = main.type === "approval" ? main : (places[0] ?? (main.name.startsWith(":") ? places[1] : null));
   if (!span?.lastAt(seq)) return null;
   const approval = approvalOf(await records.step(span, seq));
   const state = approvalState(approval, span.statusAt(seq, hasEnded));
   return section("Approval", { ...approval, state }, (shown) => entry(shown.state, approvalView(shown)));
+}
+
+/** The exception of an effect in doubt is in its wait, since the step itself did not fail. */
+async function doubtSection({ trace, records, seq }, main) {
+  const load = async ({ opened, end }) => {
+    const { message, traceback } = (await records.event(opened.seq)).shown;
+    return { seq: opened.seq, message, traceback, resolution: end && resolutionOf(trace, end) };
+  };
+  const render = ({ message, traceback, resolution }) => [
+    notice("blocked", text(message), resolution && h("strong", resolution)),
+    traceback && valueBox(traceback),
+  ];
+  return listSection("In doubt", await Promise.all(main.doubtsAt(seq).map(load)), render);
 }
 
 async function earlierTries({ records, seq }, span) {
@@ -151,7 +165,7 @@ async function scriptSections({ output: ending }, span, view) {
   const { seq, hasEnded } = view;
   const calls = span.children.filter((each) => !each.isInternal && each.lastAt(seq)).slice(0, MOST_CALLS);
   const describe = (each) => ({
-    path: each.path,
+    path: each.id,
     label: [each.name, each.target].filter(Boolean).join(" · "),
     state: each.statusAt(seq, hasEnded),
   });

@@ -101,7 +101,7 @@ function describeRow({ trace, seq, hasEnded }, { span, inner, depth }) {
   const kind = span.target ?? inner?.target ?? span.type;
   const marks = {
     edited: span.lastAt(seq)?.edited,
-    rejected: span.wasRejected(seq),
+    rejected: (inner ?? span).wasRejected(seq),
     undone: trace.wasUndone(span, seq) || (inner && trace.wasUndone(inner, seq)),
   };
   return {

@@ -1,26 +1,28 @@
 // A run's timeline, folded into a tree of spans. No DOM and no I/O.
 //
 // A span is all that happened at one path. A task that is one step shows as one row, with the step as its `inner`.
+// A step that is taken again after it succeeded, as in the retry of a saga, gets a new span at the same path.
 // A frame is a moment at which a row ended or began to wait.
 // The journal has a read, such as a model call, only once it has ended. Until then its span has a stand-in event,
 // whose `seq` is `PRESENT`, so that no earlier frame shows it.
 
 export const PRESENT = Infinity;
 
-const INTERNAL = new Set(["choice", "memory", "poll", "check", "workspace", "undoable"]);
+const INTERNAL = new Set(["choice", "memory", "poll", "check", "workspace", "undoable", "saga", "recall"]);
 const OUTCOMES = new Set(["step.done", "step.failed", "scope.done", "scope.failed", "scope.retried"]);
 const BOUNDARIES = new Set("/[:");
 const TRY = /^:call(#\d+)?$/; // A task makes its call again only when its assert has rejected the result.
 
 export class Trace {
-  spans = new Map();
+  spans = new Map(); // The latest at each path.
+  allSpans = [];
   roots = [];
   runEvents = [];
   mail = new Map();
   undos = [];
+  types = new Set(); // Of its steps.
   last = { seq: -1, offset: 0 };
   lastFileChange = null;
-  usesMemory = false;
   #reading = [];
 
   /** `reads` are those in flight. They must have been listed before `events` were, since some have ended since. */
@@ -30,7 +32,7 @@ export class Trace {
     for (const read of reads) {
       const newest = this.spans.get(read.path)?.events.at(-1);
       if (newest && newest.offset >= read.offset) continue;
-      const span = this.#spanAt(read.path);
+      const span = this.#spanFor(read);
       span.add({ ...read, kind: "step.begun", seq: PRESENT });
       this.#reading.push(span);
     }
@@ -65,45 +67,55 @@ export class Trace {
     return this.runEvents.findLast((event) => event.seq <= seq && isChange(event))?.status ?? "running";
   }
 
-  /** Whether a saga had undone this span by then. A retry does it again. */
+  /** The span that was the latest at this path by then. */
+  spanAt(path, seq) {
+    let span = this.spans.get(path);
+    while (span && !span.lastAt(seq)) span = span.earlier;
+    return span;
+  }
+
+  /** Whether a saga had undone this span by then. */
   wasUndone(span, seq) {
-    const undo = this.undos.findLast((each) => each.of.includes(span.path));
-    const end = undo?.lastAt(seq);
-    return end?.kind === "scope.done" && end.seq > span.lastAt(seq)?.seq;
+    const isOfSpan = (undo) => undo.of.includes(span.path) && this.spanAt(span.path, undo.events[0].seq) === span;
+    return this.undos.some((undo) => undo.lastAt(seq)?.kind === "scope.done" && isOfSpan(undo));
   }
 
   #add(event) {
     this.last = event;
-    this.usesMemory ||= event.type === "recall";
+    if (event.type) this.types.add(event.type);
     if (event.kind.startsWith("mail.")) this.mail.set(event.seq, event);
     if (event.note === "workspace" || event.path === this.lastFileChange?.path) this.lastFileChange = event;
     if (event.kind === "note") {
       const scope = event.agent && (this.spans.get(event.path) ?? this.#around(event.path));
       if (scope) scope.agentNote = event;
     } else if (event.path) {
-      const span = this.#spanAt(event.path);
+      const span = this.#spanFor(event);
       span.add(event);
       if (event.of) this.undos.push(span);
     } else this.runEvents.push(event);
   }
 
-  #spanAt(path) {
-    let span = this.spans.get(path);
-    if (!span) {
-      const parent = this.#around(path);
-      span = new Span(path, parent);
-      this.spans.set(path, span);
-      (parent?.children ?? this.roots).push(span);
-    }
+  #spanFor({ path, kind, type }) {
+    const earlier = this.spans.get(path);
+    const isTakenAgain = type && (kind === "scope.started" || earlier?.parent?.later || earlier?.hasSucceeded);
+    if (earlier && !isTakenAgain) return earlier;
+    const parent = earlier ? this.spans.get(earlier.parent?.path) : this.#around(path);
+    const span = new Span(path, parent, earlier);
+    if (earlier) earlier.later = span;
+    this.spans.set(path, span);
+    this.allSpans.push(span);
+    (parent?.children ?? this.roots).push(span);
     return span;
   }
 
   #dropStandIn(span) {
     span.events.pop();
     if (span.events.length) return;
-    const siblings = span.parent?.children ?? this.roots;
-    siblings.splice(siblings.lastIndexOf(span), 1);
+    for (const list of [span.parent?.children ?? this.roots, this.allSpans]) list.splice(list.lastIndexOf(span), 1);
     this.spans.delete(span.path);
+    if (!span.earlier) return;
+    span.earlier.later = null;
+    this.spans.set(span.path, span.earlier);
   }
 
   #around(path) {
@@ -118,9 +130,17 @@ class Span {
   events = [];
   children = [];
 
-  constructor(path, parent) {
-    this.path = path;
-    this.parent = parent;
+  constructor(path, parent, earlier) {
+    Object.assign(this, { path, parent, earlier });
+  }
+
+  /** What the address calls it. A path alone means the latest span there. */
+  get id() {
+    return this.later ? `${this.path}]${this.events[0].seq}` : this.path;
+  }
+
+  get hasSucceeded() {
+    return this.events.some((event) => event.kind.endsWith(".done"));
   }
 
   add(event) {
@@ -191,12 +211,25 @@ class Span {
     return event.wait || (inside.has("waiting") && !inside.has("running")) ? "waiting" : "running";
   }
 
-  /** In seconds since the run began. A read has one event, at its end; `to` is null for a span still open. */
+  /**
+   * Of its latest try, in seconds since the run began. A read has one event, at its end. `to` is null for a span that
+   * is still open.
+   */
   extentAt(seq) {
-    const [first] = this.events;
-    const last = this.lastAt(seq);
+    const events = this.eventsUpTo(seq);
+    const [last, failure] = [events.at(-1), events.slice(0, -1).findLast((event) => event.kind.endsWith(".failed"))];
+    const firstSinceFailure = (span) => span.events.filter((event) => event.seq > failure.seq).slice(0, 1);
+    const starts = failure ? [this, ...this.children].flatMap(firstSinceFailure) : this.events.slice(0, 1);
+    const from = starts.reduce((least, event) => Math.min(least, event.offset - (event.took ?? 0)), Infinity);
     const isOver = last && /\.(done|failed|closed)$/.test(last.kind);
-    return { from: Math.max(first.offset - (first.took ?? 0), 0), to: isOver ? last.offset : null };
+    return { from: Math.max(from, 0), to: isOver ? last.offset : null };
+  }
+
+  /** Each time that it was in doubt by then, as the event that opened the wait and the one that resolved it. */
+  doubtsAt(seq) {
+    const events = this.eventsUpTo(seq);
+    const resolving = (opened) => events.find((event) => event.seq > opened.seq && event.mail);
+    return events.filter((event) => event.wait === "in_doubt").map((opened) => ({ opened, end: resolving(opened) }));
   }
 
   tokensAt(seq) {
@@ -217,11 +250,11 @@ export function framesOf(rows) {
   return frames.sort((one, other) => one.event.seq - other.event.seq);
 }
 
-/** The row at this path, or else the first part of it, or else the nearest around it. */
+/** The row with this id, or else the first part of it, or else the nearest around it. */
 export function findRow(rows, path) {
   return (
-    rows.find((row) => row.span.path === path) ??
-    rows.find((row) => row.span.path.startsWith(`${path}:`)) ??
+    rows.find((row) => row.span.id === path) ??
+    rows.findLast((row) => row.span.path.startsWith(`${path}:`)) ??
     rows.findLast(({ span }) => path.startsWith(span.path) && BOUNDARIES.has(path[span.path.length]))
   );
 }

@@ -4,7 +4,7 @@ import { api, runPath } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { plural, time } from "../lib/format.js";
 import { isEnded, keepFresh } from "../lib/live.js";
-import { action } from "../parts/action.js";
+import { action, outcome } from "../parts/action.js";
 import { button, closeButton, dialog, field, select, submit } from "../parts/controls.js";
 import { facts, fold, notice, status } from "../parts/layout.js";
 import { message, rejectedText, rejectedView } from "./model-call.js";
@@ -43,6 +43,7 @@ function createBench(run, step, models) {
   const options = [...(isKnown ? [] : [["", "Choose one"]]), ...models.map((name) => [name, name])];
   const model = select(options, request.model, { required: true });
   const sent = [];
+  const underWay = new Map(); // The id of each trial that has not ended, by its prompt.
   let refreshSoon;
 
   async function act({ id }) {
@@ -50,10 +51,13 @@ function createBench(run, step, models) {
     const trial = { seq: step.endSeq, edits: prompt.edits(), model: model.value };
     // After a lost reply the same prompt keeps its id, and one that has been edited since is a new intent.
     const key = JSON.stringify(trial);
+    if (underWay.has(key))
+      return outcome("running", "This very prompt is still being tried, so it was not sent again.");
     if (!sent.includes(key)) sent.push(key);
-    await api.post(runPath(run.id, "trials"), { ...trial, id: `${id}-${sent.indexOf(key)}` });
+    const started = await api.post(runPath(run.id, "trials"), { ...trial, id: `${id}-${sent.indexOf(key)}` });
+    underWay.set(key, started.id);
     refreshSoon();
-    return "Sent. The reply is under Trials.";
+    return ["Sent. The reply is under Trials.", button("Go there", () => trials.scrollIntoView(), "more stacked-only")];
   }
 
   const hint = !isKnown && `The original used ${request.model}, which is not an entry of hames.toml.`;
@@ -84,6 +88,8 @@ function createBench(run, step, models) {
     async follow(signal) {
       refreshSoon = await keepFresh(signal, 1000, async () => {
         const { items } = await listTrials(run, step, signal);
+        const ended = new Set(items.filter(isEnded).map((trial) => trial.id));
+        for (const [key, id] of underWay) if (ended.has(id)) underWay.delete(key);
         showTrials([listSection("Trials", items.length ? items : [null], trialView)]);
       });
     },
