@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from contextvars import Context
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Protocol
@@ -36,7 +37,8 @@ class Clock:
     async def timeout(self, limit_s: float | None) -> AsyncIterator[None]:
         """Like `asyncio.timeout`, on this clock."""
         async with asyncio.timeout(None) as limit:
-            timer = None if limit_s is None else self.call_later(limit_s, lambda: limit.reschedule(0))
+            # A cancelled timer stays in the loop until it is due. With the step's context, it would keep the whole run.
+            timer = None if limit_s is None else Context().run(self.call_later, limit_s, lambda: limit.reschedule(0))
             try:
                 yield
             finally:
