@@ -161,7 +161,7 @@ async def test_a_form_from_pydantic_shows_errors_at_their_fields_and_sends_value
     await page.get_by_text("Tags", exact=True).click()
     await field("Tags, to find").fill("客户 = A=1")
     await button(page, "Start").click()
-    await expect(page.get_by_role("alert")).to_have_text(['"soon" is not a "date-time"'])  # The server found this.
+    await expect(page.get_by_role("alert")).to_have_text(re.compile("in this form: 2030"))  # The server found this.
     await expect(field("Due")).to_be_focused()
     await field("Due").fill("2030-03-01T09:00:00Z")
     await button(page, "Start").click()
@@ -198,6 +198,9 @@ async def test_a_start_waits_for_its_upload_and_a_changed_form_after_a_lost_repl
         await button(page, "Start").click()
         has_pressed.set()
         await expect(page.get_by_role("alert")).to_contain_text("may or may not")
+    await visit(page, "runs")
+    await page.go_back()
+    await expect(page.get_by_role("alert")).to_contain_text("may or may not")
     await page.get_by_label("value").fill("something else")
     await button(page, "Start").click()
     await expect(page.get_by_text("Your earlier press did start")).to_be_visible()
@@ -259,10 +262,16 @@ async def test_a_chat_takes_questions_and_approvals_and_shows_them_again_after_a
     await expect(page.get_by_role("article")).to_contain_text("Which order?")
     await page.keyboard.type("refund asked\n")
     await expect(button(page, "Approve")).to_be_visible()
+    await page.keyboard.type("never-mind")
+    await button(page, "Send").click()
+    await expect(page.get_by_text("reads this only after the turn above").last).to_be_visible()
+    await expect(page.get_by_label("Message")).to_be_focused()
 
     reader = await till.page(await user("rita", "reader"))
     await visit(reader, "inbox")
-    await expect(reader.get_by_role("article")).to_contain_text(re.compile("Userask.*Your key may not answer this"))
+    await expect(reader.get_by_role("article")).to_contain_text(
+        re.compile("Userask.*written since.*never-mind.*Your key may not answer this")
+    )
     member = await till.page(await user("ana", "member"))
     await visit(member, page.url.partition("#/")[2])
     await expect(member.get_by_text("Your key may not answer this.")).to_be_visible()
@@ -271,7 +280,55 @@ async def test_a_chat_takes_questions_and_approvals_and_shows_them_again_after_a
     await expect(page.get_by_text("Approved by ana")).to_be_visible()
     await page.reload()
     said = ["ask", "Answered by ana: refund asked", "Approved by ana", "Done: pay asked"]
+    said += ["never-mind", "Done: pay never-mind"]
     await expect(page.locator(".bubble, .outcome .notice")).to_have_text(said)
+
+
+async def test_a_message_answers_only_the_question_that_was_shown_and_a_draft_outlives_a_reload(till, page, ana):
+    run = await ana.start("clerk", message="ask", thread="two")
+    await visit(page, "chat/clerk?thread=two")
+    await page.keyboard.type("yes")
+
+    async def answer_elsewhere_first(route):
+        if route.request.method == "POST":
+            await ana.post(route.request.url, json={"text": "ask again"}, params={"wait": 60})
+        await route.continue_()
+
+    async with routed([page], answer_elsewhere_first):
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_text("your message was not sent")).to_be_visible()
+    await expect(page.get_by_role("article")).to_have_text([re.compile("ask again"), re.compile("Send answer")])
+    await page.reload()
+    await expect(page.get_by_label("Message")).to_have_value("yes")
+    assert ((await ana.settle(run))["status"], till.effects["pay", "yes"]) == ("waiting", 0)
+
+
+async def test_changed_arguments_stay_in_sight_and_the_card_says_what_became_of_them(page, ana, user):
+    first, _ = [await ana.start(name, {"order": name}) for name in ("refunds", "declined")]
+    await visit(page, "inbox")
+    above, below = page.get_by_role("article").first, page.get_by_role("article").last
+    await above.get_by_text("Change the arguments").click()
+    await above.get_by_label("amount").fill("999")
+    await above.get_by_text("Change the arguments").click()
+    await visit(page, "inbox?kind=approval")
+    await expect(above.get_by_label("amount")).to_be_visible()
+    await approve(await user("bo"), first)
+    await expect(above).to_contain_text("Already approved by bo. What you typed was not used")
+    await button(below, "Approve").click()
+    await below.get_by_role("link", name="The run then failed").click()
+    await page.get_by_role("link", name="Edit and start again").click()
+    await expect(page.get_by_label("order")).to_have_value("declined")
+
+
+async def test_a_form_gains_a_param_that_a_deploy_has_added(till, page):
+    await visit(page, "start/draft")
+    await page.get_by_label("order").fill("kept")
+    file = till.server.project.folder / "workflows/draft.yaml"
+    file.write_text(file.read_text().replace("required: [order]", "required: [order, currency]"))
+    await till.server.engine.catalogs.reload()
+    await button(page, "Start").click()
+    await expect(page.get_by_label("currency")).to_be_visible()
+    await expect(page.get_by_label("order")).to_have_value("kept")
 
 
 async def test_a_reply_takes_no_text_or_scroll_and_is_whole_after_a_return_or_a_crash(till, page):

@@ -107,6 +107,7 @@ WORKFLOWS = {
     "doubt": '{name: send, type: tool, tool: lose, args: {order: "{{ params.order }}"}}, '
     f"{PAY}, depends_on: [send]}}",
     "flaky": '{name: check, type: tool, tool: decline, args: {order: "{{ params.order }}"}}',
+    "declined": '{name: check, type: tool, tool: decline, args: {order: "{{ params.order }}"}, approval: true}',
     "hold": '{name: book, type: value, value: 1, undo: {tool: pay, args: {order: "{{ params.order }}"}}}, '
     "{name: confirmed, type: wait, depends_on: [book]}",
     "draft": '{name: text, type: value, value: "{{ params.order }}"}, '

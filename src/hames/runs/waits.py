@@ -52,7 +52,7 @@ class WaitService:
 
     async def open_in(self, run: RunRecord) -> list[JsonObject]:
         """A run's open waits, as they are listed among those of other runs."""
-        about = {"run": run.id, "name": run.name, "user": run.username, "thread": run.thread}
+        about = {"run": run.id, "name": run.name, "user": run.username, "thread": run.thread, "run_status": run.status}
         waits = await views.with_key_uses(self._engine, run, await views.open_waits(self._engine, run))
         return [wait | about | {"may_answer": self._caller.may_answer(run.username, wait)} for wait in waits]
 
@@ -89,7 +89,20 @@ class WaitService:
         started = await self._store.blobs.restore(run.tenant, start.data)
         context = {"request": started["request"], "conversation": await self._conversation(run, events, story.opened)}
         wait = await self._describe(run, story)
-        return wait | context | {"may_answer": self._caller.may_answer(run.username, wait)}
+        context |= {"run_status": run.status, "may_answer": self._caller.may_answer(run.username, wait)}
+        return wait | context | await self.said_since(wait, run.thread)
+
+    async def said_since(self, wait: JsonObject, thread: str | None) -> JsonObject:
+        """The last messages that are queued behind an approval. One of them may take the request back."""
+        if thread is None or wait["kind"] != "approval":
+            return {}
+        queued = await self._records(MESSAGES_SHOWN, RunFilter(self._caller.tenant, ("queued",), thread=thread))
+        messages = []
+        for run in (each for each in reversed(queued) if each.held):
+            [started] = await self._store.journals.read(run.uid, limit=1)
+            request = (await self._store.blobs.restore(run.tenant, started.data))["request"]
+            messages += [shorten(request["message"], MESSAGE_CHARS)] if request.get("message") else []
+        return {"later_messages": messages}
 
     async def _needing(self, statuses: tuple[str, ...]) -> list[RunRecord]:
         wanted, found = RunFilter(self._caller.tenant, statuses, needs_answer=True), list[RunRecord]()

@@ -41,6 +41,7 @@ tabs.onmessage = ({ data }) => data === session.key && forgetKey();
 
 function forgetKey() {
   if (localStorage.getItem(STORED_KEY) === session.key) localStorage.removeItem(STORED_KEY);
+  sessionStorage.clear();
   sessionStorage.setItem(STORED_KEY, ""); // Otherwise the tab would go on as whoever signed in last.
   location.reload();
 }

@@ -6,15 +6,14 @@ import { plural, time } from "../lib/format.js";
 import { asText } from "../lib/json.js";
 import { follow, isEnded, keepFresh } from "../lib/live.js";
 import { currentRoute, link, remember } from "../lib/routes.js";
-import { isDescribed } from "../lib/schema.js";
-import { action, newId, outcome } from "../parts/action.js";
-import { button, submit } from "../parts/controls.js";
+import { newId } from "../parts/action.js";
+import { createComposer } from "../parts/composer.js";
+import { button } from "../parts/controls.js";
 import { card, empty, fold, notice, page, rowLink, status, table } from "../parts/layout.js";
 import { createList, searchFilter } from "../parts/list.js";
-import { schemaInput } from "../parts/schema-form.js";
 import { text, valueBox } from "../parts/values.js";
 import { createWaitList } from "../parts/waits.js";
-import { createOnce, createRunActions } from "../run/actions.js";
+import { createRunActions } from "../run/actions.js";
 import { createLiveOutput } from "../run/live-output.js";
 
 const TURNS_PER_PAGE = 20;
@@ -28,10 +27,7 @@ async function overview(route) {
   const agents = (await api.get("definitions", {}, route.signal)).items.filter((each) => each.kind === "agent");
   const isAgent = (run) => agents.some(({ name }) => name === run.name);
   const about = (run) => [
-    rowLink(
-      isAgent(run) ? link("chat", run.name, { thread: run.thread }) : link("threads", run.thread),
-      run.name,
-    ),
+    rowLink(isAgent(run) ? link("chat", run.name, { thread: run.thread }) : link("threads", run.thread), run.name),
     h("small.clipped", h("code", run.thread), asText(run.output ?? run.waits[0]?.message ?? "").slice(0, 300)),
   ];
   const columns = [
@@ -82,21 +78,26 @@ async function conversation({ name, query, signal }) {
   const refreshSoon = await keepFresh(signal, 2000, async () => {
     const { items, hasMore } = await api.list("runs", { thread }, signal, wanted);
     await Promise.all(items.filter((run) => !turns.has(run.id)).map(meet));
+    await Promise.all(items.map((run) => turns.get(run.id).readPast(run)));
     // A new turn must not push the oldest one off the page.
     runs = [...runs.filter((run) => !items.some(({ id }) => id === run.id)), ...items.reverse()];
     await keepingTheEnd(() => {
       earlier.hidden ||= !hasMore;
       steadily(() => arrange(runs));
-      return Promise.all(runs.map((run) => turns.get(run.id).show(run)));
+      return Promise.all(runs.map((run) => turns.get(run.id).show(run, run === runs.at(-1))));
     });
     composer?.noteTurns(runs);
   });
 
-  composer = createComposer(definition, turns.get(runs.at(-1)?.id)?.request.params, async (body) => {
+  function onSend(request) {
     remember({ ...currentRoute().query, thread });
     toEnd();
-    return createOnce("runs", { ...body, name, thread }).finally(refreshSoon);
-  });
+    request.then(refreshSoon, refreshSoon);
+  }
+
+  const earlierParams = turns.get(runs.at(-1)?.id)?.request.params;
+  composer = createComposer({ definition, thread, isNew: !query.thread, earlierParams, onSend });
+  composer.noteTurns(runs);
   const links = [
     query.thread && h("a.button", { href: link("threads", thread) }, "The whole thread"),
     h("a.button", { href: link("chat", name) }, "New chat"),
@@ -119,17 +120,25 @@ async function keepingTheEnd(change) {
 }
 
 async function createTurn({ id }, { signal, isCurrent, onChanged }) {
-  const [started, history] = await Promise.all([api.event(id, 0, signal), api.list(runPath(id, "waits"), {}, signal)]);
-  const { request } = started.data;
-  const past = history.items.filter((wait) => wait.state !== "open");
+  const { request } = (await api.event(id, 0, signal)).data;
   const waits = createWaitList(onChanged, { withContext: false });
   const live = createLiveOutput();
   const actions = createRunActions(onChanged);
   const [reply, state] = [h(".reply"), h("span")];
   const [showReply, showState] = [redrawn(reply, replyOf), redrawn(state, status)];
-  const footer = h("footer.row", state, h("a", { href: link("runs", id) }, "See its steps"), actions.element);
+  const behind = h("span.muted", "The agent reads this only after the turn above, which it does not stop.");
+  const footer = h("footer.row", state, behind, h("a", { href: link("runs", id) }, "See its steps"), actions.element);
   const mine = h(".bubble.mine", text(asText(request.message ?? request.params)));
   let isFollowed = false;
+  let past = { asOf: null, waits: [] };
+
+  /** A wait may have opened and ended between two looks, so they are read again whenever the run has moved on. */
+  async function readPast(run) {
+    const asOf = JSON.stringify([run.status, run.ended_at, run.waits.map((wait) => wait.id)]);
+    if (asOf === past.asOf) return;
+    const { items } = await api.list(runPath(id, "waits"), {}, signal);
+    past = { asOf, waits: items.filter((wait) => wait.state !== "open") };
+  }
 
   function handle(event) {
     // A finished reply stays until the turn shows it, or until the model begins another.
@@ -138,18 +147,19 @@ async function createTurn({ id }, { signal, isCurrent, onChanged }) {
     if (event.kind.startsWith("run.")) onChanged();
   }
 
-  function show(run) {
+  function show(run, isLast) {
     if (!isFollowed && isCurrent()) follow(id, 0, signal, isCurrent, handle);
     isFollowed ||= isCurrent();
     if (isEnded(run)) live.clear();
     showReply({ output: run.output, error: run.error, citations: run.citations });
     showState(run.status);
-    actions.show(run);
-    const open = run.waits.filter((wait) => !past.some((each) => each.id === wait.id));
-    return waits.show([...past, ...open].map((wait) => ({ ...wait, run: id })));
+    behind.hidden = isEnded(run) || isCurrent();
+    actions.show(run, { mayRetry: isLast });
+    const open = run.waits.filter((wait) => !past.waits.some((each) => each.id === wait.id));
+    return waits.show([...past.waits, ...open].map((wait) => ({ ...wait, run: id })));
   }
 
-  return { element: h(".turn", mine, waits.element, live.element, reply, footer), request, show };
+  return { element: h(".turn", mine, waits.element, live.element, reply, footer), request, readPast, show };
 }
 
 function replyOf({ output, error, citations = [] }) {
@@ -164,53 +174,4 @@ function replyOf({ output, error, citations = [] }) {
     citations.length > 0 && fold(plural(citations.length, "source"), () => citations.map(source)),
     error && notice("failed", text(error.message)),
   ];
-}
-
-/** Gives `{ element, noteTurns(runs) }`. What is typed while a message is on its way stays in the field. */
-function createComposer({ params: schema }, earlierParams, send) {
-  const params = isDescribed(schema) ? schemaInput(schema, "Params", true, earlierParams) : null;
-  const message = h("textarea", {
-    rows: 1,
-    "data-focus": true,
-    "aria-label": "Message",
-    placeholder: "Message",
-    onkeydown,
-  });
-  const settings = params && fold("Params", () => params.element, !earlierParams);
-  const form = action({ act, fields: settings, buttons: [message, submit("Send")], repeats: true });
-  let unconfirmed; // The last message, until it is known to have arrived.
-  let isAsked = false;
-
-  function onkeydown(event) {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    form.requestSubmit();
-  }
-
-  async function act({ id }) {
-    if (!message.value.trim()) return null;
-    // An answer to a question makes no run of its own, so other words under its id would be taken for a repeat.
-    const isAfterAnswer = unconfirmed?.isAnswer && unconfirmed.text !== message.value;
-    const sent = { id: isAfterAnswer ? newId() : (unconfirmed?.id ?? id), text: message.value, isAnswer: isAsked };
-    const body = { id: sent.id, message: sent.text, params: (await params?.read()) ?? earlierParams };
-    unconfirmed = sent;
-    const run = await send(body);
-    if (!run.isEarlier) return confirmSent(sent);
-    unconfirmed = null;
-    return outcome("blocked", "Your earlier message did arrive. This one has not been sent.");
-  }
-
-  function confirmSent(sent) {
-    if (sent !== unconfirmed) return;
-    if (message.value.startsWith(sent.text)) message.setRangeText("", 0, sent.text.length);
-    unconfirmed = null;
-  }
-
-  function noteTurns(runs) {
-    isAsked = runs.some((run) => run.waits.some((wait) => wait.kind === "question"));
-    const isOnItsWay = form.querySelector("[aria-busy=true]");
-    if (!isOnItsWay && runs.some(({ id }) => id === unconfirmed?.id)) form.conclude(confirmSent(unconfirmed));
-  }
-
-  return { element: h(".composer", form), noteTurns };
 }

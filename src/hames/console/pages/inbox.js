@@ -19,7 +19,7 @@ export async function inboxPage(route) {
   const tabs = createTabs(kind);
   const cards = createWaitList(() => list.refreshSoon());
   const none = empty("Nothing waits for you", "Approvals, questions, signals and effects in doubt appear here.");
-  const noMatch = empty("Nothing matches the search");
+  const noMatch = empty("No open wait matches the search");
   const partial = h("p.muted", "So many runs wait that only the newest are counted and searched.");
 
   async function load({ q }, wanted) {

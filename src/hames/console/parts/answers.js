@@ -1,7 +1,8 @@
 // The fields and buttons that answer each kind of wait. `read(choice)` gives the body of the answer.
 
 import { fill, h } from "../lib/dom.js";
-import { field, submit } from "./controls.js";
+import { isEnded } from "../lib/live.js";
+import { button, field, submit } from "./controls.js";
 import { fold } from "./layout.js";
 import { schemaInput } from "./schema-form.js";
 
@@ -13,20 +14,33 @@ function approval(wait) {
   const comment = h("textarea", { rows: 1 });
   const approve = submit("Approve", "primary", "yes");
   let changed; // The arguments' form, once the user has typed in it.
-  function editor() {
+  const editor = fold("Change the arguments", argumentsForm);
+  // What would be sent must stay in sight, so the changes cannot be folded away.
+  editor.firstChild.addEventListener("click", (event) => changed && event.preventDefault());
+
+  function argumentsForm() {
     const args = schemaInput({ type: "object", ...wait.schema }, "Arguments", true, wait.args ?? {});
-    args.element.addEventListener("input", () => {
-      changed = args;
-      fill(approve, "Approve with changes");
-    });
-    return args.element;
+    const element = h(".fields", args.element, h(".row", button("Drop the changes", drop)));
+    function drop() {
+      note(null);
+      element.replaceWith(argumentsForm());
+      editor.firstChild.focus();
+    }
+    args.element.addEventListener("input", () => note(args));
+    return element;
   }
+
+  function note(form) {
+    changed = form;
+    fill(approve, changed ? "Approve with changes" : "Approve");
+  }
+
   async function read(choice) {
     const answer = { approved: choice === "yes", comment: comment.value || null };
     const edited = answer.approved && (await changed?.read());
     return edited && JSON.stringify(edited) !== JSON.stringify(wait.args) ? { ...answer, args: edited } : answer;
   }
-  const fields = [wait.tool && fold("Change the arguments", editor), field("Comment", comment)];
+  const fields = [wait.tool && editor, field("Comment", comment)];
   return { fields, buttons: [approve, submit("Reject", "danger", "no")], read };
 }
 
@@ -41,12 +55,12 @@ function signal({ schema }) {
   return { fields: data.element, buttons: submit("Send signal"), read };
 }
 
-function doubt({ schema }) {
+function doubt({ schema, run_status }) {
   const output = schemaInput(schema, "What it returned", Boolean(schema));
   const fields = [h("p.muted", "If it happened, later steps get this as its result."), output.element];
   const buttons = [
     submit("It happened", "primary", "done"),
-    submit("It did not: send again", "", "retry"),
+    submit(isEnded({ status: run_status }) ? "It did not happen" : "It did not: send again", "", "retry"),
     submit("Fail the step", "danger", "fail"),
   ];
   const read = async (resolution) => ({ resolution, output: resolution === "done" ? await output.read() : null });

@@ -8,7 +8,7 @@ import { isNested } from "../lib/json.js";
 import { fieldsOf, fits, flatten, isFileSchema, mistakeIn } from "../lib/schema.js";
 import { newId } from "./action.js";
 import { button, checkbox, field, select } from "./controls.js";
-import { controlFor } from "./value-controls.js";
+import { controlFor, EXAMPLES } from "./value-controls.js";
 
 // Past these, a value is typed as JSON.
 const MOST_DEPTH = 8;
@@ -77,7 +77,13 @@ function valueInput(schema, { label, isRequired, initial }) {
     problem.show(value === undefined && isRequired ? "This is required." : mistakeIn(value, schema));
     return value;
   }
-  return { element, read: () => checked().catch((error) => void problem.show(error.message)), blame: problem.blame };
+  // For an optional field, the server can only say that the value fits none of its schemas.
+  const example = Object.hasOwn(EXAMPLES, schema.format) && `Give it in this form: ${EXAMPLES[schema.format]}`;
+  return {
+    element,
+    read: () => checked().catch((error) => void problem.show(error.message)),
+    blame: (path, reason) => problem.blame(path, example || reason),
+  };
 }
 
 function objectInput(schema, place) {

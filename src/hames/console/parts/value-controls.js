@@ -7,7 +7,7 @@ import { asText, parseJson } from "../lib/json.js";
 import { isFileSchema } from "../lib/schema.js";
 import { button, select } from "./controls.js";
 
-const EXAMPLES = {
+export const EXAMPLES = {
   "date-time": "2030-01-31T14:30:00Z",
   time: "14:30:00",
   duration: "PT1H30M",

@@ -11,9 +11,10 @@ import { link } from "../lib/routes.js";
 import { action, outcome } from "./action.js";
 import { answerFor } from "./answers.js";
 import { icon } from "./icons.js";
-import { fold } from "./layout.js";
+import { fold, notice } from "./layout.js";
 import { text, valueBox } from "./values.js";
 
+const LOOKS_AFTER_ANSWER_MS = [700, 2000, 5000, 15_000, 40_000];
 const SHOWN_CHARS = 160;
 // A signal that was sent by name may be ahead in the run's mail. Only a worker can tell which of the two counts.
 const UNTIL_READ = { wait: 2 };
@@ -33,14 +34,16 @@ const RESOLVED = { done: "marked as done", retry: "tried again", fail: "marked a
 
 const needsNobody = ({ kind }) => kind === "timer" || kind === "child";
 const isOver = ({ state = "open" }) => state !== "open";
+const keyOf = (wait) => (needsNobody(wait) ? JSON.stringify(wait) : `${wait.run} ${wait.id}`);
 const pathOf = (wait) => runPath(wait.run, "waits", wait.id);
+
+// Open cards that someone has typed in. Such a card comes back as it was, on any page that shows its wait.
+const drafts = new Map();
 
 /** Gives `{ element, show(waits), reset }`. Each wait's `run` is its run's id. `onAnswered` follows each answer. */
 export function createWaitList(onAnswered, { withContext = true } = {}) {
-  const element = h(".stack");
+  const element = h(".stack", { onanswered: onAnswered });
   const cards = new Map();
-  const putAside = new Map(); // Open cards that a reset took off the page, with what was typed in them.
-  const keyOf = (wait) => (needsNobody(wait) ? JSON.stringify(wait) : `${wait.run} ${wait.id}`);
   let showing = Promise.resolve();
 
   async function showNow(waits) {
@@ -48,9 +51,9 @@ export function createWaitList(onAnswered, { withContext = true } = {}) {
     const added = await Promise.all(waits.filter((wait) => !cards.has(keyOf(wait))).map(completed));
     steadily(() => {
       for (const wait of added) {
-        cards.set(keyOf(wait), putAside.get(keyOf(wait)) ?? createCard(wait, onAnswered, withContext));
-        putAside.delete(keyOf(wait));
-        element.append(cards.get(keyOf(wait)).element);
+        const card = drafts.get(keyOf(wait)) ?? createCard(wait, withContext);
+        cards.set(keyOf(wait), card);
+        element.append(card.element);
       }
       for (const [key, card] of cards) {
         if (listed.has(key)) card.update(listed.get(key));
@@ -61,7 +64,6 @@ export function createWaitList(onAnswered, { withContext = true } = {}) {
   }
 
   function reset() {
-    for (const [key, card] of cards) if (!card.element.matches(".over")) putAside.set(key, card);
     cards.clear();
     element.replaceChildren();
   }
@@ -76,19 +78,23 @@ async function completed(wait) {
   return lacksNothing ? wait : { ...wait, ...(await api.get(pathOf(wait)).catch(() => ({}))) };
 }
 
-function createCard(wait, onAnswered, withContext) {
+function createCard(wait, withContext) {
   const [state, title] = KINDS[wait.kind];
-  const keyNote = h("p.key-note");
+  const [keyNote, later] = [h("p.key-note"), h(".stack")];
   const showKey = redrawn(keyNote, (use) => describeKey(wait.key, use));
+  const showLater = redrawn(later, describeLater);
   const form = !needsNobody(wait) && answerForm();
+  const oninput = () => drafts.set(keyOf(wait), card);
   const element = h(
     "article.card.wait",
-    { "data-status": state, "data-row": true, tabindex: -1, "aria-label": title(wait) },
+    { "data-status": state, "data-row": true, tabindex: -1, "aria-label": title(wait), oninput },
     h("header", h("h2", icon(state), title(wait)), h(".row.muted", origin(wait))),
     details(wait, withContext),
+    withContext && later,
     wait.kind === "approval" && wait.key && keyNote,
     form,
   );
+  const card = { wait, element, update, findEnding };
   let [hasEnded, isAsking] = [false, false];
 
   function answerForm() {
@@ -105,15 +111,16 @@ function createCard(wait, onAnswered, withContext) {
     });
     const ended = await api.get(pathOf(wait));
     if (!isOver(ended)) throw reply.conflict ?? new Error("The wait is still open.");
-    dispatchEvent(new Event("answered"));
-    onAnswered();
-    return end(ended, answer, reply.warnings);
+    element.dispatchEvent(new Event("answered", { bubbles: true }));
+    const shown = end(ended, { sent: answer, warnings: reply.warnings });
+    if (wait.name) reportTrouble(wait.run, shown.lastChild); // Only a list of many runs has no status in sight.
+    return shown;
   }
 
-  function end(ended, answer, warnings) {
+  function end(ended, attempt) {
     hasEnded = true;
     element.classList.add("over");
-    return describeEnding(ended, answer, warnings);
+    return describeEnding(ended, { ...attempt, hasTyped: drafts.delete(keyOf(wait)) });
   }
 
   /** A wait that is no longer listed may only have been pushed off the page, so the server is asked. */
@@ -126,11 +133,30 @@ function createCard(wait, onAnswered, withContext) {
   }
 
   function update(now) {
-    if (!hasEnded) showKey(now.key_use ?? null);
+    if (hasEnded) return;
+    if (isOver(now)) return form.conclude(end(now));
+    showKey(now.key_use ?? null);
+    showLater(now.later_messages ?? wait.later_messages ?? []);
   }
 
-  if (isOver(wait)) form.conclude(end(wait));
-  return { wait, element, update, findEnding };
+  return card;
+}
+
+/** An approval is not yet a payment. For a while, the outcome is told if the run then fails or is blocked. */
+async function reportTrouble(id, words) {
+  for (const ms of LOOKS_AFTER_ANSWER_MS) {
+    await new Promise((resolve) => setTimeout(resolve, ms));
+    const run = words.isConnected && (await api.get(runPath(id)).catch(() => null));
+    if (!run || ["queued", "running"].includes(run.status)) continue;
+    const trouble = { failed: "The run then failed", blocked: "The run is now blocked" }[run.status];
+    if (trouble) steadily(() => words.append(h("div", h("a.problem", { href: link("runs", id) }, trouble))));
+    return;
+  }
+}
+
+function describeLater(messages) {
+  const title = h("strong", "The user has written since, and the agent has not read it");
+  return messages.length > 0 && notice("blocked", title, messages.map(text));
 }
 
 function origin({ run, name, user, thread, path, since, until }) {
@@ -188,14 +214,17 @@ function describeKey(key, use) {
 }
 
 /** `sent` is what this user tried to answer, if they did. */
-function describeEnding({ state, answer }, sent, warnings = []) {
+function describeEnding({ kind, state, answer }, { sent, hasTyped, warnings = [] }) {
   const isSame = ([name, value]) => JSON.stringify(answer[name] ?? null) === JSON.stringify(value ?? null);
   const isOwn = answer?.by === session.me.user && Object.entries(sent ?? {}).every(isSame);
-  const unused = sent && !isOwn && ". Your answer was not used";
+  const unused = !isOwn && (sent ? ". Your answer was not used" : hasTyped && ". What you typed was not used");
   if (state === "expired") return outcome("cancelled", "It timed out", unused);
   if (!answer) return outcome("cancelled", "The run no longer waits for this", unused);
   const { approved, resolution, args, comment, by } = answer;
-  const did = RESOLVED[resolution] ?? (approved === undefined ? "answered" : approved ? "approved" : "rejected");
+  const isUnsent = kind === "in_doubt" && resolution === "retry";
+  const did =
+    (isUnsent ? "marked as not done" : RESOLVED[resolution]) ??
+    (approved === undefined ? "answered" : approved ? "approved" : "rejected");
   const said = answer.text ?? comment ?? (answer.data == null ? null : JSON.stringify(answer.data));
   const words = [
     h("strong", isOwn ? `${did[0].toUpperCase()}${did.slice(1)} by ${by}` : `Already ${did} by ${by}`),

@@ -8,6 +8,7 @@ import { action, confirm, outcome } from "../parts/action.js";
 import { button, checkbox, field, submit } from "../parts/controls.js";
 import { schemaInput } from "../parts/schema-form.js";
 
+const STARTABLE = ["workflow", "python", "agent"];
 const AS_TEXT = { title: "Text", type: "string" };
 const AS_JSON = { title: "JSON", type: ["object", "array", "number", "boolean"] };
 
@@ -37,6 +38,7 @@ export function createRunActions(onChanged) {
   const note = h(".outcome", { role: "status", tabindex: -1 });
   const cancel = button("Cancel", askToCancel, "danger");
   const retry = action({ act: retryUnlessChanged, buttons: submit("Retry"), repeats: true });
+  const again = h("a.button", "Edit and start again");
   let run;
   let unanswered; // The intent of a retry whose reply was lost. The run may have failed again since.
 
@@ -83,12 +85,14 @@ export function createRunActions(onChanged) {
     else await sendRetry(unanswered ?? retryIntent(failed));
   }
 
-  function show(now) {
+  function show(now, { mayRetry = true } = {}) {
     run = now;
     const focused = [cancel, retry].find((each) => each.contains(document.activeElement));
     cancel.hidden = isEnded(run);
-    retry.hidden = run.status !== "failed";
-    if (unanswered && retry.hidden) {
+    retry.hidden = !mayRetry || run.status !== "failed";
+    again.hidden = retry.hidden || Boolean(run.thread || run.parent) || !STARTABLE.includes(run.kind);
+    again.href = link("start", run.name, { from: run.id });
+    if (unanswered && run.status !== "failed") {
       unanswered = null;
       retry.conclude();
       fill(note, outcome("succeeded", "Retried"));
@@ -96,8 +100,8 @@ export function createRunActions(onChanged) {
     if (focused?.hidden) note.focus({ preventScroll: true });
   }
 
-  cancel.hidden = retry.hidden = true;
-  return { element: h(".run-actions", note, cancel, retry), show };
+  cancel.hidden = retry.hidden = again.hidden = true;
+  return { element: h(".run-actions", note, again, cancel, retry), show };
 }
 
 function askWhichFiles(run, { files, revision }, retry) {
@@ -144,6 +148,7 @@ function askToFork(run, at, recorded) {
     field("Another version", version),
     output.element,
     redo,
+    h("small", "Without this, an effect that this run has done is not sent again: the fork reuses its result."),
   ];
   async function act({ id }) {
     const changes = { model: model.value.trim() || undefined, version: version.value.trim() || undefined };

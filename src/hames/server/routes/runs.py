@@ -29,6 +29,7 @@ class Start(Body):
     tags: dict[str, str] | None = Field(None, description="To find the run by")
     priority: Priority | None = None
     start_at: datetime | None = Field(None, strict=False, description="The run stays queued until then")
+    may_answer: bool = Field(True, description="If false, a message is a new turn even if its thread has a question")
 
 
 @router.post("", response_model=Run)
@@ -42,6 +43,7 @@ async def start_run(ctx: ThisRequest, reply: Reply, start: Start) -> JsonRespons
         tags=start.tags,
         priority=start.priority,
         start_at=timestamp(start.start_at),
+        may_answer=start.may_answer,
     )
     return await reply(run.id)
 

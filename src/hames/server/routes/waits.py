@@ -9,7 +9,7 @@ from hames.journal.values import JsonObject
 from hames.runs.waits import ANSWERABLE
 from hames.server.dependencies import Reply, Segment, ThisRequest, VisibleRun
 from hames.server.responses import PAGE_BYTES, JsonResponse, page_of, to_bytes, warn
-from hames.server.shapes import Body, Cursor, Page, PageSize, Run, Wait
+from hames.server.shapes import Body, Cursor, Page, PageSize, Run, Status, Wait
 from hames.store.records import RunRecord
 from hames.store.tables.runs import RunFilter
 
@@ -24,6 +24,7 @@ class OpenWait(Wait):
     name: str = Field(description="The run's workflow or agent")
     user: str
     thread: str | None
+    run_status: Status
     may_answer: bool
 
 
@@ -37,7 +38,13 @@ class Said(BaseModel):
     content: str
 
 
+class InboxWait(OpenWait):
+    later_messages: list[str] = Field([], description="For an approval: what is queued behind it in its thread")
+
+
 class WaitInContext(PastWait):
+    run_status: Status
+    later_messages: list[str] = Field([], description="For an approval: what is queued behind it in its thread")
     may_answer: bool
     request: dict[str, Any] = Field(description="What the run was started with")
     conversation: list[Said] = Field(description="If a model asked for this: the last messages before it did")
@@ -86,7 +93,7 @@ async def list_waits(
     return await page_of(((run.uid, await waits_of(run)) for run in runs), limit)
 
 
-class InboxPage(Page[OpenWait]):
+class InboxPage(Page[InboxWait]):
     total: int = Field(description="Of the waits that fit the filters")
     answerable: int = Field(description="Of those, how many the caller may answer")
     counts: dict[str, int] = Field(description="By kind, of the waits that fit `q`")
@@ -105,7 +112,9 @@ async def read_inbox(
     inbox = await ctx.runs.waits.inbox(kind or (), q)
     totals = {"total": len(inbox.waits), "answerable": sum(wait["may_answer"] for wait in inbox.waits)}
     totals |= {"counts": inbox.counts, "is_partial": inbox.is_partial}
-    return JsonResponse(_slice(inbox.waits, cursor, limit) | totals)
+    page = _slice(inbox.waits, cursor, limit)
+    items = [wait | await ctx.runs.waits.said_since(wait, wait["thread"]) for wait in page["items"]]
+    return JsonResponse(page | totals | {"items": items})
 
 
 class PastWaitPage(Page[PastWait]):
