@@ -5,6 +5,7 @@ import json
 import pytest
 
 from hames.errors import ModelError
+from hames.models.failures import OUTAGES
 from hames.models.messages import system_message, tool_message, user_message
 from hames.models.record import exact_request
 from support.chat_server import HANG, raw
@@ -149,6 +150,44 @@ async def test_half_a_stream_is_no_reply(models, server, rig, ending, code):
     with pytest.raises(ModelError) as raised:
         await hurried(rig.clock, models.ask(), step_s=0.2)
     assert (raised.value.code, models.shown("token")) == (code, "Half")
+    assert models.last_run["usage"]["input_tokens"] == 7
+
+
+@pytest.mark.parametrize(
+    ("use", "reply"),
+    [
+        (
+            "openai-responses",
+            responses("Half") | {"status": "failed", "error": {"code": "server_error", "message": ""}},
+        ),
+        ("google", json.loads(json.dumps(google("Half")).replace("STOP", "OTHER"))),
+    ],
+    indirect=["use"],
+)
+async def test_a_reply_that_its_provider_gave_up_is_no_answer_and_is_charged(models, server, use, reply):
+    use()
+    server.script(raw(reply))
+    with pytest.raises(ModelError) as raised:
+        await models.ask()
+    assert (raised.value.code in OUTAGES, models.last_run["usage"]["output_tokens"]) == (True, 3)
+
+
+@pytest.mark.parametrize("use", ["anthropic"], indirect=True)
+async def test_a_call_that_claude_cut_off_does_not_run_though_it_parses(models, server, use):
+    use(extra_body={"max_tokens": 900})
+    server.script(raw(anthropic() | {"stop_reason": "max_tokens"}))
+    [made] = (await models.chat(tools=[WEATHER], max_tokens=50)).tool_calls
+    assert ("cut off" in made.error, server.requests[0]["max_tokens"]) == (True, 50)
+
+
+@pytest.mark.parametrize("use", ["anthropic"], indirect=True)
+@pytest.mark.parametrize("price", [None, {"input": 3, "output": 15}])
+async def test_a_cache_write_for_an_hour_costs_twice_the_input(models, server, use, price):
+    use(price=price)
+    written = {"ephemeral_1h_input_tokens": 100, "ephemeral_5m_input_tokens": 200}
+    usage = {"input_tokens": 10, "output_tokens": 1, "cache_creation_input_tokens": 300, "cache_creation": written}
+    server.script(raw(anthropic("ok") | {"usage": usage}))
+    assert (await models.chat()).usage.usd * 1e6 == pytest.approx(30 + 15 + 600 + 750)
 
 
 @pytest.mark.parametrize("use", ["bedrock"], indirect=True)

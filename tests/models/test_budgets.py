@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from hames.errors import ModelError, StepError
-from support.chat_server import raw, says
+from support.chat_server import delta, events, raw, says
+from support.model_rig import hurried
 
 PRICE = {"input": 1000, "output": 4000, "cached_input": 100}
 
@@ -113,3 +114,54 @@ async def test_a_reply_that_a_small_window_cut_short_is_not_blamed_on_the_budget
     models.configure(context_window=2048)
     server.script(lambda body: says("Half a", finish="length", usage=(50, body["max_tokens"])))
     assert await spend(models, {"tokens": 100_000}, 1) == ["cut_off"]
+
+
+@pytest.mark.parametrize(
+    "failed",
+    [
+        says("Half", finish="error", usage=(50, 3000)),
+        events(delta(content="word " * 3000)),
+        events(
+            delta(content="Half"), {"error": {"code": 502}, "usage": {"prompt_tokens": 50, "completion_tokens": 3000}}
+        ),
+    ],
+    ids=["gave up", "broken stream", "error event"],
+)
+async def test_a_failed_attempt_is_charged(models, server, rig, failed):
+    server.script(lambda _: failed)
+    assert await hurried(rig.clock, spend(models, {"tokens": 5000}, 1, max_tokens=3000)) == ["budget_exceeded"]
+    assert (len(server.requests), models.last_run["usage"]["output_tokens"]) == (1, 3000)
+    assert (await models.detail())["attempts"][0]["usage"]["output_tokens"] == 3000
+
+
+@pytest.mark.parametrize("field", ["max_completion_tokens", "max_tokens", "max_output_tokens"])
+async def test_a_limit_in_extra_body_is_the_entrys_max_tokens(models, server, field):
+    models.configure(extra_body={field: 30_000, "seed": 1})
+    server.script("ok")
+    assert await spend(models, {"tokens": 5000}, 1) == ["budget_exceeded"]
+    assert await spend(models, {"tokens": 5000}, 1, max_tokens=70) == ["ok"]
+    [sent] = server.requests
+    assert ([value for name, value in sent.items() if "max" in name], sent["seed"]) == ([70], 1)
+
+
+def billed(model, **usage):
+    choices = [{"message": {"content": "ok"}, "finish_reason": "stop"}]
+    return raw({"model": model, "choices": choices, "usage": {"prompt_tokens": 1000, "completion_tokens": 100} | usage})
+
+
+async def test_a_call_is_priced_as_the_model_that_its_reply_names(models, server):
+    models.configure({"real": {"model": "gpt-5"}}, model="gpt-4o-mini")
+    server.script(lambda _: billed("gpt-5"))
+    assert (await models.chat()).usage.usd == (await models.chat(model="real")).usage.usd > 0
+
+
+async def test_with_ones_own_key_openrouters_fee_and_the_vendors_bill_add_up(models, server):
+    server.script(billed("m", cost=0.025, is_byok=True, cost_details={"upstream_inference_cost": 0.5}))
+    assert (await models.chat()).usage.usd == pytest.approx(0.525)
+
+
+async def test_the_priority_tier_has_no_listed_price(models, server):
+    models.configure(model="gpt-5", extra_body={"service_tier": "priority"})
+    server.script(lambda _: billed("gpt-5-2025-08-07"))
+    assert (await models.chat()).usage.usd is None
+    assert await spend(models, {"usd": 1}, 1) == ["no_price"]

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from decimal import Decimal
 
 import pytest
 
@@ -57,6 +58,7 @@ async def test_a_reply_with_nothing_in_it_is_asked_for_again_and_then_fails(mode
         '<function=weather>{"city": "Oslo"}</function><function=weather>{"city": "Rome"}</function>',
         f"<|python_tag|>{OSLO}; {ROME}".replace("arguments", "parameters"),
         f"```json\n[{OSLO}, {ROME}]\n```",
+        f"[{OSLO}, {ROME}]".replace("arguments", "input"),
         f"I need both.</think>\n<tool_call>{OSLO}</tool_call><tool_call>{ROME}</tool_call>",
         pytest.param(f"[{OSLO}, {ROME}]", id="as granite-3.3-2b-instruct sent it through llama.cpp"),
         pytest.param(
@@ -84,6 +86,10 @@ async def test_calls_that_come_as_text_are_made(models, server, text):
         f"[TOOL_CALLS][{OSLO.replace('weather', 'launch')}]",
         f"[{OSLO.replace('weather', 'launch')}]",
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather",
+        '[weather(city="Oslo")]',
+        'Let me look.\n[weather(city="Oslo"), weather(city="Rome")]',
+        f"I will look now.\n{OSLO}",
+        f"{OSLO}\nIt is 3 degrees.",
     ],
 )
 async def test_markup_with_more_than_one_reading_is_not_run_and_is_no_answer(models, server, text):
@@ -103,6 +109,8 @@ async def test_markup_with_more_than_one_reading_is_not_run_and_is_no_answer(mod
         "The tag `</think>` ends reasoning, so put </think> after it.",
         '{"tag": "a</think>b"}',
         "[1, 2]",
+        '{"name": "Oslo", "input": {"a": 1}}',
+        'I used weather(city="Oslo")',
     ],
 )
 async def test_prose_that_quotes_markup_is_an_answer(models, server, text):
@@ -143,6 +151,20 @@ async def test_an_agent_takes_mistyped_arguments_and_a_local_time(server):
     agent = hames.Agent("desk", model=hames.Model("m", base_url=server.url), tools=[book])
     assert (await agent.run("Book")).output == "Booked"
     assert got == [(3, ["a"], datetime.datetime(2027, 1, 4, 9, 30), datetime.time(8), "7", False)]
+
+
+async def test_a_decimal_keeps_digits_that_a_float_would_lose(server):
+    digits, got = "1.123456789012345678", []
+
+    @hames.tool(effect="read")
+    def pay(amounts: list[Decimal], rate: float):
+        got.append((amounts, rate))
+
+    arguments = f'{{"amounts": [{digits}, {digits}9, 0.5], "rate": {digits}}}'
+    server.script(says(calls=[{"function": {"name": "pay", "arguments": arguments}}]), f'So: {{"sum": {digits},}}')
+    agent = hames.Agent("a", model=hames.Model("m", base_url=server.url), tools=[pay], output=dict[str, Decimal])
+    assert (await agent.run("Pay")).output == {"sum": Decimal(digits)}
+    assert got == [([Decimal(digits), Decimal(digits + "9"), Decimal("0.5")], float(digits))]
 
 
 async def test_the_record_says_what_was_decoded(models, server):

@@ -51,6 +51,25 @@ def test_nothing_is_made_up_from_a_fragment(text):
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[1, 2, ...]", None),
+        ('{"items": [1, 2, …]}', None),
+        ("I cannot do that [1].", None),
+        ("No.\n[1] The rules", None),
+        ("That is so [citation needed]", None),
+        ("They are: [2, 3]. See [1].", [2, 3]),
+        ("Here they are\n[2, 3]\nBye", [2, 3]),
+        ('I chose ["a"] for you', ["a"]),
+        ("['Well...', \"so...\",]", ["Well...", "so..."]),
+    ],
+)
+def test_a_list_is_not_read_from_a_citation_or_with_items_left_out(text, expected):
+    reading = read_output(text, checker({}, None))
+    assert (None if reading.problems else reading.value) == expected
+
+
+@pytest.mark.parametrize(
     ("replies", "defence"),
     [
         ([GOOD], "none"),

@@ -60,7 +60,7 @@ async def test_each_streamed_call_comes_out_once_with_an_id_of_its_own(models, s
         ("null", "tool_calls", {}),
         (json.dumps(OSLO), "tool_calls", BOTH[0]),
         ('{"city": "Oslo",}', "tool_calls", BOTH[0]),
-        (OSLO, "length", BOTH[0]),
+        (OSLO, "length", None),
         ("", "length", None),
         ('{"city": "Os', "length", None),
         ('{"city": "Os', "tool_calls", None),
@@ -74,6 +74,14 @@ async def test_only_whole_arguments_may_run(models, server, arguments, finish, a
     whole, last = (await models.chat(tools=[WEATHER])).tool_calls
     assert (whole.args, whole.error) == (BOTH[1], None)
     assert (None if last.error else last.args) == args
+
+
+async def test_a_stream_that_ends_after_a_calls_name_with_no_reason_makes_no_call(models, server):
+    name_only = events(delta(tool_calls=[start("", index=0, id="a")]), DONE)
+    server.script(name_only, call("weather", city="Oslo"), name_only)
+    assert [each.args for each in (await models.chat(tools=[WEATHER])).tool_calls] == BOTH[:1]
+    [made] = (await models.chat(tools=[WEATHER | {"input_schema": {"type": "object"}}])).tool_calls
+    assert (made.args, made.error) == ({}, None)
 
 
 async def test_reasoning_goes_back_untouched_after_a_restart_and_never_to_another_model(models, server, rig):

@@ -18,6 +18,7 @@ from hames.models.tokens import estimate, estimate_request
 from hames.slots import FairSlots
 
 MAX_DIALECTS = 256
+MAX_PRICED_MODELS = 256
 FIRST_OUTPUT_GUESS = 256
 
 
@@ -35,6 +36,7 @@ class ModelEndpoint:
         self._slots = FairSlots(spec.local.parallel) if spec.provider == "local" else None
         self.pricer: Pricer | None = None
         self._priced = False
+        self._pricers: dict[str | None, Pricer | None] = {}  # For the other models that replies have named.
         self._first_dialect = first_dialect(spec)
         self._dialects: dict[bytes, Dialect] = {}  # Keyed by output schema, since a server may refuse only some.
         self._uncounted_tokens = 0  # How far the last prompt exceeded its estimate, for example by a chat template.
@@ -50,6 +52,15 @@ class ModelEndpoint:
         if not self._priced:
             self.pricer = await find_pricer(self.spec)
             self._priced = True
+
+    async def look_up_price_of(self, named: str | None) -> None:
+        """An entry may name a deployment or an alias, while a reply names the model that is billed."""
+        if self.spec.price or not named or named == self.spec.model or self.spec.provider == "local":
+            return
+        if named not in self._pricers and len(self._pricers) < MAX_PRICED_MODELS:
+            self._pricers[named] = await find_pricer(self.spec.model_copy(update={"model": named}))
+        # Later calls reserve at this price. An entry with none stays so, or a budget would work only in a warm process.
+        self.pricer = self.pricer and (self._pricers.get(named) or self.pricer)
 
     def dialect(self, schema: JsonObject | None) -> Dialect:
         first = self._first_dialect
@@ -74,7 +85,9 @@ class ModelEndpoint:
         if self.pricer is None:
             return None
         may_write = "explicit_cache" in self._first_dialect.quirks and self.spec.cache is not False
-        return max(self.pricer(input_tokens, output_tokens, 0, written) for written in {0, input_tokens * may_write})
+        for_an_hour = b'"ttl":"1h"' in encode(self.spec.extra_body)
+        writes = {0, input_tokens * (may_write or for_an_hour)}
+        return max(self.pricer(input_tokens, output_tokens, 0, each, each * for_an_hour) for each in writes)
 
     def learn(self, estimated: int, usage: Usage) -> None:
         # The correction is capped, so that one unusual prompt cannot make all later prompts look huge.
@@ -91,8 +104,9 @@ class ModelEndpoint:
             tokens_out = min(written, request.max_tokens or written)
         usd, cached = completion.usd, min(completion.cached_tokens, tokens_in)
         written = min(completion.cache_write_tokens, tokens_in - cached)
-        if self.pricer and (usd is None or self.spec.price):
-            usd = self.pricer(tokens_in, tokens_out, cached, written)
+        pricer = self._pricers.get(completion.model) or self.pricer
+        if pricer and (usd is None or self.spec.price):
+            usd = pricer(tokens_in, tokens_out, cached, written, min(completion.hour_write_tokens, written))
         return Usage(tokens_in, tokens_out, usd, cached, written, min(completion.reasoning_tokens, tokens_out))
 
     def masked(self, error: ModelError) -> ModelError:

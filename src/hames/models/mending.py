@@ -3,7 +3,8 @@
 - Reasoning in think tags is no part of the answer, even if the chat template wrote the opening tag.
 - A call that came as text is made only if the reply holds nothing else, and only offered tools.
 - Markup in the middle of prose, or in code, is a quotation. That reply is an answer.
-- Any other reply with such markup, and an empty one, is unusable. The model is told why, and asked again.
+- Any other reply with such markup or with a call at either end, and an empty one, is unusable. The model is told
+  why, and asked again.
 """
 
 import contextlib
@@ -11,9 +12,10 @@ import json
 import re
 from collections.abc import Collection
 
+from hames.definitions.schema.decoding import alternatives
 from hames.journal.values import Json
 from hames.models.live import THINK_CLOSE, THINK_OPEN, without_thinking
-from hames.models.outputs import is_balanced, strict_json
+from hames.models.outputs import bracketed, is_balanced, strict_json
 from hames.models.provider import Completion, RawCall, Request, Unusable
 from hames.models.tool_calls import wire_name
 
@@ -35,12 +37,15 @@ _CODE = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
 _FENCED = re.compile(r"```(?:json|xml|tool_call)?\s*(.*?)```", re.DOTALL)
 _QUOTED_CLOSE = re.compile(rf"""[`"']{THINK_CLOSE}|\w {THINK_CLOSE} \w""")
 _RESPONSE = re.compile(r"<response>(.*)</response>\s*", re.DOTALL)
+_PYTHON_CALL = re.compile(r"(?:^\[?|\n\[)\s?([\w.-]+)\((?:\w+ ?=|\))")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _decode_first = json.JSONDecoder().raw_decode
 
 
 def mend(completion: Completion, request: Request) -> None:
     _remove_reasoning(completion)
+    if completion.may_be_unfinished and completion.calls and _lacks_arguments(completion.calls[-1], request):
+        completion.calls, completion.private, completion.unusable = [], None, MALFORMED_CALL
     if completion.calls or completion.unusable or completion.stop_reason not in ("stop", "tool_calls"):
         return
     if request.dialect.native_tools and (request.tools or any(each["role"] == "tool" for each in request.messages)):
@@ -51,6 +56,13 @@ def mend(completion: Completion, request: Request) -> None:
         elif not completion.text.strip() and request.output_schema is None:  # A schema's check says more.
             completion.unusable = EMPTY
     completion.stop_reason = "stop"
+
+
+def _lacks_arguments(call: RawCall, request: Request) -> bool:
+    """Whether only the name came, of a tool that takes arguments."""
+    schemas = [tool["input_schema"] for tool in request.tools if call.name in (tool["name"], wire_name(tool["name"]))]
+    is_blank = call.arguments is None or not str(call.arguments).strip()
+    return is_blank and any(part.get("properties") for schema in schemas for part in alternatives(schema, schema))
 
 
 def _remove_reasoning(completion: Completion) -> None:
@@ -77,12 +89,22 @@ def _read_text_calls(completion: Completion, offered: Collection[str]) -> None:
     text = completion.text.strip()
     if text.startswith("```") and (fenced := _FENCED.fullmatch(text)):
         text = fenced[1].strip()
-    calls = _parse_calls(text)
+    calls = _parse_calls(text, offered)
     if calls and all(call.name in offered for call in calls):
         completion.text, completion.calls, completion.was_rewritten = "", calls, True
         completion.mended.append("the reply's text is a tool call")
     elif _has_unquoted_markup(text) or any(isinstance(call.arguments, dict) for call in calls):
         completion.unusable = CALL_AS_TEXT if offered else CALL_WITHOUT_TOOLS
+    elif _has_call_at_an_end(text, offered):
+        completion.unusable = CALL_AS_TEXT
+
+
+def _has_call_at_an_end(text: str, offered: Collection[str]) -> bool:
+    """With no markup, only an offered tool's name tells a call from an answer."""
+    if text.endswith((")", ")]")) and any(name in offered for name in _PYTHON_CALL.findall(text)):
+        return True
+    ends = [text[span] for span in bracketed(text) if span.start == 0 or span.stop == len(text)]
+    return any(call.name in offered for piece in ends for call in _parse_calls(piece, offered))
 
 
 def _has_unquoted_markup(text: str) -> bool:
@@ -95,7 +117,7 @@ def _has_unquoted_markup(text: str) -> bool:
     return opener.start() == 0 or prose.endswith((">", "]", "}")) or not is_balanced(prose[opener.end() :])
 
 
-def _parse_calls(text: str) -> list[RawCall]:
+def _parse_calls(text: str, offered: Collection[str]) -> list[RawCall]:
     """The calls of a text that holds nothing else."""
     calls: list[RawCall] = []
     position, is_marked = 0, bool(_OPENER.match(text))
@@ -103,7 +125,7 @@ def _parse_calls(text: str) -> list[RawCall]:
         while (position := _end_of(_WRAPPERS, text, position)) < len(text):
             if text[position] in "{[":
                 value, position = _json_at(text, position)
-                calls += map(_from_json, value if isinstance(value, list) else [value])
+                calls += [_from_json(each, offered) for each in (value if isinstance(value, list) else [value])]
             elif is_marked and (named := _NAME_THEN_JSON.match(text, position)):
                 arguments, position = _json_at(text, named.end())
                 calls.append(RawCall(None, named[1] or named[2], arguments))
@@ -125,12 +147,12 @@ def _json_at(text: str, position: int) -> tuple[Json, int]:
     return strict_json(text[position:end]), end
 
 
-def _from_json(value: Json) -> RawCall:
+def _from_json(value: Json, offered: Collection[str]) -> RawCall:
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
     if isinstance(value, dict) and isinstance(value.get("name"), str):
         match [key for key in value if key not in ("name", "id", "type")]:
-            case [key] if key in _ARGUMENT_KEYS:
+            case [key] if key in _ARGUMENT_KEYS or (key == "input" and value["name"] in offered):
                 return RawCall(None, value["name"], value[key])
     raise ValueError("not a call")
 

@@ -24,6 +24,8 @@ CUT_OFF = "the reply was cut off by the length limit, so it must be shorter"
 
 _FENCE = re.compile(r"```[\w-]*+[ \t\r]*+\n?(.*?)```", re.DOTALL)
 _OPENER = re.compile(r"[{\[]")
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
+_ELLIPSIS = re.compile(r"\.\.|…")
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
 
 
@@ -83,7 +85,8 @@ def candidates(text: str) -> Iterator[Json]:
     text = text.rpartition(THINK_CLOSE)[2].removeprefix("\ufeff")
     fenced = [found[1].strip() for found in _FENCE.finditer(text)]
     # Later pieces come first, because a model that corrects itself or quotes the format ends with its answer.
-    pieces = [text.strip(), *reversed(fenced), *reversed(list(_bracketed(text)))]
+    spans = [text[span] for span in bracketed(text) if not _is_aside(text, span)]
+    pieces = [text.strip(), *reversed(fenced), *reversed(spans)]
     for piece in list(dict.fromkeys(pieces))[:MAX_CANDIDATES]:
         try:
             yield strict_json(piece)
@@ -99,7 +102,17 @@ def _depth_change(token: str) -> int:
     return (token in ("{", "[")) - (token in ("}", "]"))
 
 
-def _bracketed(text: str) -> Iterator[str]:
+def _is_aside(text: str, span: slice) -> bool:
+    """Prose has square brackets of its own, as in "see [1]". A bare list needs a colon before it, or its own line."""
+    if text[span.start] == "{" or any(mark in text[span] for mark in "\"'{"):
+        return False
+    before = text[max(span.start - 80, 0) : span.start].rstrip(" \t*")
+    after = text[span.stop : span.stop + 80].lstrip(" \t*.")
+    is_alone = before[-1:] in ("", "\n") and after[:1] in ("", "\r", "\n")
+    return not (is_alone or before.endswith((":", "：", "`", "=")))
+
+
+def bracketed(text: str) -> Iterator[slice]:
     """Yield the outermost bracketed spans. A value inside a bracket that never closes is only a fragment."""
     position = 0
     while opener := _OPENER.search(text, position):
@@ -108,14 +121,16 @@ def _bracketed(text: str) -> Iterator[str]:
             depth += _depth_change(token[0])
             if depth == 0:
                 position = token.end()
-                yield text[opener.start() : position]
+                yield slice(opener.start(), position)
                 break
         else:
             return
 
 
 def _repaired(piece: str) -> Iterator[Json]:
-    if len(piece) <= MAX_REPAIRED_CHARS and next(_bracketed(piece), None) == piece:
+    if len(piece) <= MAX_REPAIRED_CHARS and next(bracketed(piece), None) == slice(0, len(piece)):
+        if _ELLIPSIS.search(_QUOTED.sub("", piece)):  # It stands for items that the model left out.
+            return
         import json_repair
 
         try:

@@ -30,7 +30,7 @@ from hames.models.media.files import attached_to, is_picture, read_attached
 from hames.models.mending import mend
 from hames.models.messages import Message, Reply, ToolDefinition, assistant_message, system_message, user_message
 from hames.models.outputs import CUT_OFF, Check, Reading
-from hames.models.provider import Completion, Dialect, Request, step_down
+from hames.models.provider import Completion, Dialect, Request, max_tokens_of, step_down
 from hames.models.question import Question, Review
 from hames.models.record import ITEMIZED, MAX_RAW_CHARS, CallRecord
 from hames.models.router import DEFAULT, GivenModel, ModelRouter
@@ -231,7 +231,7 @@ class ModelPipeline:
     def _prompt_room(self, model: str | None, empty: Question) -> int:
         """Return how many tokens of the context window are left for the prompt."""
         spec = self.router.spec(self.route(model, "chat"))
-        for_reply = empty.max_tokens or spec.max_tokens or min(spec.window // 4, 4096)
+        for_reply = empty.max_tokens or max_tokens_of(spec) or min(spec.window // 4, 4096)
         room = spec.window - for_reply - estimate_request(empty.messages) - estimate(empty.output_schema)
         if room < MIN_ROOM_TOKENS:
             message = f"the system prompt, schema and max_tokens leave no room in a window of {spec.window:,} tokens"
@@ -475,15 +475,20 @@ class ChatCall:
         try:
             try:
                 completion = await call.timed(endpoint.provider.complete(request))
+                completion.raw = request.raw_reply or completion.text
+                await endpoint.look_up_price_of(completion.model)
             finally:
                 if self._question.review:  # The raw reply is unreviewed, and so is the one that a correction repeats.
                     request.raw_reply, request.body = None, None if self._is_correcting else request.body
                 self._record.add(endpoint, request, self._clock.now() - started_at, started_at - queued_at)
         except ModelError as error:
             self._record.note_error(endpoint.masked(error))
+            if request.received:
+                self._attempt.charge(usage := endpoint.usage_of(request, request.received))
+                self._record.note_usage(request.received, usage)
             raise
         except asyncio.CancelledError:  # The request was sent, so its input is billed, as for the loser of a race.
-            self._attempt.charge(endpoint.usage_of(request, Completion("")))
+            self._attempt.charge(endpoint.usage_of(request, request.received or Completion("")))
             raise
         usage = endpoint.usage_of(request, completion)
         self._attempt.charge(usage)

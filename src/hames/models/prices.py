@@ -7,8 +7,8 @@ import asyncio
 import functools
 import importlib.util
 import re
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from collections.abc import Iterator
+from typing import Protocol, TypeAlias
 from urllib.parse import urlsplit
 
 from hames.definitions.agents import AgentSpec
@@ -18,13 +18,18 @@ from hames.definitions.workflow import tasks
 from hames.definitions.workflow.spec import WorkflowSpec
 from hames.errors import Problem
 
-Pricer: TypeAlias = Callable[[int, int, int, int], float]  # Takes input, output, cached and cache-write tokens.
 Program: TypeAlias = AgentSpec | WorkflowSpec
 
 CLAUDE_CACHE_WRITE_FACTOR = 1.25
+CLAUDE_HOUR_WRITE_FACTOR = 2.0
 _PROVIDER_IDS = {"anthropic": "anthropic", "google": "google", "bedrock": "aws"}
 _VENDOR_MODEL = re.compile(r"gpt-\d|o\d|chatgpt|claude|gemini|grok|deepseek-(chat|reasoner)", re.IGNORECASE)
 _PRIVATE_HOST = re.compile(r"[\d.]+|.*:.*|[^.]+|.*\.(local|internal)")
+
+
+class Pricer(Protocol):
+    def __call__(self, tokens_in: int, tokens_out: int, cached: int, written: int, for_an_hour: int = 0, /) -> float:
+        """`cached` and `written` are parts of the input, and `for_an_hour` is a part of `written`."""
 
 
 async def find_pricer(spec: ModelSpec) -> Pricer | None:
@@ -35,6 +40,8 @@ async def find_pricer(spec: ModelSpec) -> Pricer | None:
         return functools.partial(_cost_by_entry, price)
     if spec.provider == "local":
         return functools.partial(_cost_by_entry, Price(input=0, output=0))
+    if spec.extra_body.get("service_tier") == "priority":  # It costs more, by a factor that the list does not have.
+        return None
     # Vendor prices do not apply to a self-hosted open model, and the price list takes a second to load.
     is_own = _PRIVATE_HOST.fullmatch(urlsplit(spec.base_url or "").hostname or "") and not _VENDOR_MODEL.match(
         spec.model
@@ -54,9 +61,10 @@ def _has_price_list() -> bool:
 
 
 def _cost_by_entry(
-    price: Price, input_tokens: int, output_tokens: int, cached_tokens: int, written_tokens: int
+    price: Price, input_tokens: int, output_tokens: int, cached_tokens: int, written_tokens: int, hour_tokens: int = 0
 ) -> float:
-    surcharge = 0.0 if price.cache_write is None else (price.cache_write - price.input) * written_tokens
+    surcharge = 0.0 if price.cache_write is None else (price.cache_write - price.input) * (written_tokens - hour_tokens)
+    surcharge += price.input * (CLAUDE_HOUR_WRITE_FACTOR - 1) * hour_tokens
     discount = 0.0 if price.cached_input is None else (price.input - price.cached_input) * cached_tokens
     return (price.input * input_tokens - discount + surcharge + price.output * output_tokens) / 1e6
 
@@ -73,12 +81,15 @@ def _pricer_from_list(spec: ModelSpec) -> Pricer | None:
     else:
         return None
 
-    def price(input_tokens: int, output_tokens: int, cached_tokens: int, written_tokens: int) -> float:
+    def price(
+        input_tokens: int, output_tokens: int, cached_tokens: int, written_tokens: int, hour_tokens: int = 0
+    ) -> float:
         usage = Usage(
             input_tokens=input_tokens,
             output_tokens=output_tokens,
             cache_read_tokens=cached_tokens,
             cache_write_tokens=min(written_tokens, input_tokens - cached_tokens),
+            cache_write_1h_tokens=hour_tokens or None,
         )
         return float(model.calc_price(usage, provider).total_price)
 

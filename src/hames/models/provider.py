@@ -17,6 +17,7 @@ from hames.models.quirks import Quirk, quirks_of, quirks_shown_by
 CONNECT_TIMEOUT_S = 10
 MAX_REPLY_BYTES = 8 * 1024 * 1024
 MAX_STREAM_BYTES = 256 * 1024 * 1024  # Each streamed token arrives in an event of about 300 bytes.
+TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
 _ABOUT_FORMAT = re.compile(r"response_?format|json[_ ]?(schema|object|mode)|schema|structured|grammar|guided", re.I)
 _ABOUT_TOOLS = re.compile(
     r"not support (tool|function)|(tools?|calling|use)\W+(is|are) not supp|--jinja|auto-tool", re.I
@@ -55,6 +56,7 @@ class Request:
     raw_reply: str | None = None
     ignored_stream: bool = False  # Set if the server ignored `stream` and the provider cannot read its reply.
     on_traffic: Callable[[], None] | None = None  # It is called whenever bytes of a stream arrive.
+    received: "Completion | None" = field(default=None, init=False)  # What is billed if the attempt then fails.
 
     @property
     def prompt(self) -> str:
@@ -92,6 +94,10 @@ class Completion:
     was_rewritten: bool = False  # The text is not what a stream of this reply showed.
     unusable: Unusable | None = None
     input_was_cut: bool = False  # The usage shows that the server dropped a part of the prompt.
+    may_be_unfinished: bool = False  # The server did not say why the reply ended.
+    hour_write_tokens: int = 0  # The part of `cache_write_tokens` that is kept for an hour, which costs more.
+    model: str | None = None  # The model that the reply names.
+    raw: str = ""  # The reply as it was written, before any number in it became a float.
 
 
 class ProviderClient(Protocol):
@@ -106,8 +112,20 @@ class ProviderClient(Protocol):
 
 def first_dialect(spec: ModelSpec) -> Dialect:
     native_tools = spec.tool_calls == "native" if spec.tool_calls else spec.provider != "local"
-    field = "max_completion_tokens" if spec.base_url is None and spec.provider == "openai" else "max_tokens"
+    is_openai = spec.base_url is None and spec.provider == "openai"
+    field = "max_completion_tokens" if is_openai or "max_completion_tokens" in spec.extra_body else "max_tokens"
     return Dialect(spec.output_mode, native_tools, max_tokens_field=field, quirks=quirks_of(spec))
+
+
+def max_tokens_of(spec: ModelSpec) -> int | None:
+    """A limit in `extra_body` counts as the entry's `max_tokens`, so that budgets know of it."""
+    limits = (spec.max_tokens, *map(spec.extra_body.get, TOKEN_LIMITS))
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def extra_fields(spec: ModelSpec) -> JsonObject:
+    """The entry's `extra_body`, without the limits that would override the one that a request has reserved."""
+    return {name: value for name, value in spec.extra_body.items() if name not in TOKEN_LIMITS}
 
 
 def step_down(request: Request, error: ModelError) -> Dialect | None:

@@ -11,9 +11,10 @@ from hames.journal.secrets import shorten
 from hames.journal.values import File, Json, JsonObject
 from hames.kernel.steps import Attempt
 from hames.models import outputs
+from hames.models.digits import with_all_digits
 from hames.models.messages import Message, ToolDefinition, assistant_message, user_message, with_instructions
 from hames.models.outputs import Check, Reading, json_text
-from hames.models.provider import Completion, Dialect, RawCall, Request
+from hames.models.provider import Completion, Dialect, RawCall, Request, max_tokens_of
 from hames.models.tool_calls import inline_references, wire_schema
 
 EMBEDDED_MAX_TOKENS = 1024  # Small models may never stop by themselves.
@@ -62,7 +63,7 @@ class Question:
             None if dialect.output_mode == "prompt" else schema,
             dialect,
             spec.temperature if self.temperature is None else self.temperature,
-            self.max_tokens or spec.max_tokens or (EMBEDDED_MAX_TOKENS if spec.provider == "local" else None),
+            self.max_tokens or max_tokens_of(spec) or (EMBEDDED_MAX_TOKENS if spec.provider == "local" else None),
             self.files,
         )
 
@@ -73,28 +74,33 @@ class Question:
             return None
         if completion.stop_reason == "length":
             return Reading(None, [outputs.CUT_OFF])
-        problems_of = outputs.checker({"type": "string"} if schema is None else schema, self.check)
+        text, schema = completion.text, {"type": "string"} if schema is None else schema
         if not is_choice:
-            return outputs.read_output(completion.text, problems_of, may_be_text=outputs.takes_text(schema or {}))
-        reading = outputs.read_output(completion.text, choice_checker(problems_of))
+            return self._read_value(text, schema)
+        reading = outputs.read_output(text, choice_checker(self._checker(text, schema)))
         if reading.problems and not self.tools:  # With no tool to choose, a bare answer is accepted.
-            may_be_text = schema is None or outputs.takes_text(schema)
-            return outputs.read_output(completion.text, problems_of, may_be_text=may_be_text)
+            return self._read_value(text, schema)
         if reading.problems:
             return reading
         choice = reading.value
         if isinstance(choice.get("tool"), str):
             completion.text, completion.calls = "", [RawCall(None, choice["tool"], choice.get("args"))]
             return reading
-        completion.text = choice["answer"] if schema is None else outputs.json_text(choice["answer"])
-        return reading._replace(value=choice["answer"])
+        answer = with_all_digits(schema, choice["answer"], text)
+        completion.text = answer if self.output_schema is None else outputs.json_text(answer)
+        return reading._replace(value=answer)
 
     def read_answer(self, text: str) -> Reading | None:
         """Check the text that a review put in place of the model's."""
-        if self.output_schema is None:
-            return None
-        problems_of = outputs.checker(self.output_schema, self.check)
-        return outputs.read_output(text, problems_of, may_be_text=outputs.takes_text(self.output_schema))
+        return None if self.output_schema is None else self._read_value(text, self.output_schema)
+
+    def _read_value(self, text: str, schema: JsonObject) -> Reading:
+        reading = outputs.read_output(text, self._checker(text, schema), may_be_text=outputs.takes_text(schema))
+        return reading._replace(value=with_all_digits(schema, reading.value, text))
+
+    def _checker(self, text: str, schema: JsonObject) -> Check:
+        problems_of = outputs.checker(schema, self.check)
+        return lambda value: problems_of(with_all_digits(schema, value, text))
 
     def corrections(self, text: str, problems: list[str], dialect: Dialect) -> list[Message]:
         """Return the messages that show the model its mistake and ask it to try again."""

@@ -55,7 +55,11 @@ class CallRecord:
         self.note(code=error.code, message=error.message)
 
     def note_reply(self, completion: Completion, usage: Usage) -> None:
-        self.note(stop_reason=completion.stop_reason, usage=usage.to_json())
+        self.note(stop_reason=completion.stop_reason)
+        self.note_usage(completion, usage)
+
+    def note_usage(self, completion: Completion, usage: Usage) -> None:
+        self.note(usage=usage.to_json())
         if completion.input_tokens != usage.input_tokens or completion.output_tokens != usage.output_tokens:
             self.note(usage_estimated=True)
 

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from hames.definitions.schema.decoding import alternatives, decode_mistyped, map_subschemas, resolve
 from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, decode, encode
+from hames.models.digits import with_all_digits
 from hames.models.messages import Message, ToolDefinition
 from hames.models.outputs import candidates, is_balanced, strict_json
 from hames.models.provider import Completion, RawCall
@@ -159,6 +160,17 @@ def with_keys(value: Json, names: Mapping[str, str]) -> Json:
     return [with_keys(item, names) for item in value] if isinstance(value, list) and names else value
 
 
+def without_descriptions(request: JsonObject) -> JsonObject:
+    """A model step's request, without the words that describe its tools and their arguments."""
+
+    def bare(schema: Json) -> Json:
+        if not isinstance(schema, dict):
+            return schema
+        return map_subschemas({key: value for key, value in schema.items() if key != "description"}, bare)
+
+    return request | {"tools": [[tool["name"], bare(tool["input_schema"])] for tool in request.get("tools", ())]}
+
+
 def inline_references(schema: JsonObject) -> JsonObject:
     """Inline each `$ref`, which many servers ignore. A recursive or very large schema is returned unchanged."""
     inlined = 0
@@ -205,28 +217,29 @@ def settle_calls(
         if "error" not in made and (tool := next((each for each in tools if each["name"] == made["name"]), None)):
             real_names = {sent: real for real, sent in property_aliases([tool]).items()}
             made["args"], notes = decode_mistyped(tool["input_schema"], with_keys(made["args"], real_names))
+            source = call.arguments if isinstance(call.arguments, str) else completion.raw
+            made["args"] = with_all_digits(tool["input_schema"], made["args"], source)
             completion.mended += [f"{made['name']}.{note}" for note in notes]
         settled.append(made)
     return settled
 
 
 def _arguments(call: RawCall, cut_off: bool) -> JsonObject:
+    """Arguments that were cut off may parse all the same, since some servers close the object and drop the rest."""
     args = call.arguments
     if isinstance(args, str):
-        args = _parse(args, lenient=not cut_off) if args.strip() else None
-    if isinstance(args, dict):
-        return {"args": args}
-    if args is None and not cut_off:
-        return {"args": {}}
+        args = _parse(args) if args.strip() else None
+    if isinstance(args, dict | None) and not cut_off:
+        return {"args": args or {}}
     reason = "were cut off by the length limit" if cut_off else "are not one complete JSON object"
     return {"args": {}, "error": f"The call did not run, since its arguments {reason}."}
 
 
-def _parse(text: str, *, lenient: bool) -> Json:
+def _parse(text: str) -> Json:
     """Return the one JSON value in `text`, or `text` itself if there is not exactly one."""
     try:
         value = strict_json(text)
         return strict_json(value) if isinstance(value, str) else value  # Some servers encode twice.
     except ValueError:
-        found = list(candidates(text)) if lenient and is_balanced(text) else []
+        found = list(candidates(text)) if is_balanced(text) else []
         return found[0] if found and all(each == found[0] for each in found) else text

@@ -15,7 +15,7 @@ from hames.journal.values import JsonObject
 from hames.models.failures import MAX_QUOTED_CHARS, failure, refusal
 from hames.models.live import LiveOutput
 from hames.models.outputs import json_text
-from hames.models.provider import Completion, Request
+from hames.models.provider import Completion, Request, extra_fields
 
 if TYPE_CHECKING:
     import httpx2
@@ -44,7 +44,7 @@ class Adapter:
 
     async def complete(self, request: Request) -> Completion:
         from hames.models.providers.adapter_clients import current_request
-        from hames.models.providers.adapter_messages import to_completion
+        from hames.models.providers.adapter_messages import billed_in_raw_reply, to_completion
 
         token = current_request.set(request)
         try:
@@ -56,6 +56,7 @@ class Adapter:
             # This is how a pydantic-ai model says that it cannot stream. The request is then made without a stream.
             if self._is_given and request.live and isinstance(error, NotImplementedError | AssertionError):
                 request.ignored_stream = True
+            request.received = request.received or billed_in_raw_reply(request)
             raise self._failure(error, request) from None
         finally:
             current_request.reset(token)
@@ -75,7 +76,7 @@ class Adapter:
     async def _exchange(self, request: Request) -> "ModelResponse":
         from pydantic_ai import direct
 
-        from hames.models.providers.adapter_messages import dump, to_messages, to_parameters
+        from hames.models.providers.adapter_messages import billed_part, dump, to_messages, to_parameters
 
         assert self._model
         arguments: dict[str, Any] = {
@@ -86,12 +87,15 @@ class Adapter:
             "instrument": False,
         }
         if request.live is None:
-            return await direct.model_request(**arguments)
+            response = await direct.model_request(**arguments)
+            request.received = billed_part(response)
+            return response
         async with direct.model_request_stream(**arguments) as stream:
             try:
                 await self._follow(stream, request, request.live)
             finally:
                 response = stream.get()
+                request.received = billed_part(response)
                 request.raw_reply = request.raw_reply or json_text(dump(response))
         has_ended = (
             response.finish_reason
@@ -181,12 +185,13 @@ class _StallWatch:
 
 def _with_thinking_within(max_tokens: int | None, spec: ModelSpec) -> JsonObject:
     """Claude's thinking budget must be below `max_tokens`. It is cut to fit, or left out if too little is left."""
+    extra = extra_fields(spec)
     if max_tokens is None or spec.thinking_tokens < max_tokens:
-        return spec.extra_body
+        return extra
     if max_tokens <= MIN_THINKING_TOKENS * 1.25:
-        return {name: value for name, value in spec.extra_body.items() if name != "thinking"}
+        return {name: value for name, value in extra.items() if name != "thinking"}
     budget = max(max_tokens // 2, MIN_THINKING_TOKENS)
-    return spec.extra_body | {"thinking": spec.extra_body["thinking"] | {"budget_tokens": budget}}
+    return extra | {"thinking": extra["thinking"] | {"budget_tokens": budget}}
 
 
 @contextlib.contextmanager

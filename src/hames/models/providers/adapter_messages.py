@@ -1,5 +1,6 @@
 """Converts messages, replies and stream events between the formats of Hames and pydantic-ai."""
 
+import json
 from collections.abc import Mapping
 
 from pydantic import TypeAdapter
@@ -9,7 +10,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from hames.journal.values import File, JsonObject
-from hames.models.failures import failure
+from hames.models.failures import MALFORMED, failure
 from hames.models.live import LiveOutput
 from hames.models.mending import MALFORMED_CALL
 from hames.models.messages import Message
@@ -21,6 +22,7 @@ from hames.models.tool_calls import property_aliases, wire_name, wire_schema, wi
 _RESPONSE = TypeAdapter(ai.ModelResponse)
 _PRIVATE_FIELDS = {"parts", "model_name", "provider_name", "provider_url", "provider_response_id", "canonical_system"}
 _BAD_CALLS = ("malformed", "unexpected_tool_call", "too_many_tool_calls")  # In Gemini's and Bedrock's stop reasons.
+_GAVE_UP = ("other", "image_other", "cancelled")  # pydantic-ai has no finish reason for these.
 
 
 def to_messages(request: Request) -> list[ai.ModelMessage]:
@@ -93,21 +95,11 @@ def to_completion(response: ai.ModelResponse, request: Request) -> Completion:
         response.parts = [*_response(request.messages[-1], {}).parts, *response.parts]
     reason = str((response.provider_details or {}).get("finish_reason")).lower()
     is_malformed = reason.startswith(_BAD_CALLS)
-    if response.finish_reason == "error" and not is_malformed:
+    if (response.finish_reason == "error" or reason in _GAVE_UP) and not is_malformed:
         raise failure("overloaded", f"the provider gave up in the middle of its reply: {response.provider_details}")
     if not (response.parts or response.finish_reason or response.usage.input_tokens):
         raise failure("bad_reply", "the reply holds no message")
-    usage, finish = response.usage, response.finish_reason
-    completion = Completion(
-        "".join(part.content for part in response.parts if isinstance(part, ai.TextPart)),
-        [RawCall(call.tool_call_id, call.tool_name, call.args) for call in response.tool_calls],
-        finish if finish in ("length", "content_filter") else "stop",
-        input_tokens=usage.input_tokens,
-        output_tokens=usage.output_tokens,
-        cached_tokens=usage.cache_read_tokens,
-        cache_write_tokens=usage.cache_write_tokens,
-        reasoning_tokens=usage.output_reasoning_tokens,
-    )
+    completion, finish = _read(response), response.finish_reason
     if is_malformed:
         completion.calls, completion.unusable = [], MALFORMED_CALL
     elif response.state == "suspended" and not completion.calls:
@@ -121,6 +113,44 @@ def to_completion(response: ai.ModelResponse, request: Request) -> Completion:
         kept = {key: value for key, value in dump(response).items() if key in _PRIVATE_FIELDS}
         completion.private = {"response": kept}
     return completion
+
+
+def billed_part(response: ai.ModelResponse) -> Completion | None:
+    """What a reply has used, should it fail. It is None if nothing shows that the model began to work."""
+    if not (response.parts or response.usage.input_tokens):
+        return None
+    billed = _read(response)
+    billed.text += "".join(part.content for part in response.parts if isinstance(part, ai.ThinkingPart))
+    if not response.finish_reason and billed.output_tokens in (0, 1):  # Claude counts its output in the last event.
+        billed.output_tokens = None
+    return billed
+
+
+def billed_in_raw_reply(request: Request) -> Completion | None:
+    """pydantic-ai raises for a Responses reply that has `failed`, and drops its usage."""
+    try:
+        usage = json.loads(request.raw_reply or "")["usage"]
+        billed = Completion("", input_tokens=int(usage["input_tokens"]), output_tokens=int(usage["output_tokens"]))
+        billed.cached_tokens = int((usage.get("input_tokens_details") or {}).get("cached_tokens") or 0)
+    except MALFORMED:
+        return None
+    return billed
+
+
+def _read(response: ai.ModelResponse) -> Completion:
+    usage, finish = response.usage, response.finish_reason
+    return Completion(
+        "".join(part.content for part in response.parts if isinstance(part, ai.TextPart)),
+        [RawCall(call.tool_call_id, call.tool_name, call.args) for call in response.tool_calls],
+        finish if finish in ("length", "content_filter") else "stop",
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cached_tokens=usage.cache_read_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        hour_write_tokens=usage.cache_write_1h_tokens,
+        reasoning_tokens=usage.output_reasoning_tokens,
+        model=response.model_name,
+    )
 
 
 def _is_plain(part: ai.ModelResponsePart) -> bool:

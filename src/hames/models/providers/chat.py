@@ -18,8 +18,15 @@ from hames.journal.values import File, Json, JsonObject, encode, encode_items
 from hames.models.failures import MALFORMED, failure, refusal
 from hames.models.messages import Message, ToolDefinition
 from hames.models.outputs import json_text
-from hames.models.provider import CONNECT_TIMEOUT_S, MAX_REPLY_BYTES, MAX_STREAM_BYTES, Completion, Request
-from hames.models.providers.chat_replies import ChatStream, read_reply
+from hames.models.provider import (
+    CONNECT_TIMEOUT_S,
+    MAX_REPLY_BYTES,
+    MAX_STREAM_BYTES,
+    Completion,
+    Request,
+    extra_fields,
+)
+from hames.models.providers.chat_replies import ChatStream, billed_part, read_reply
 from hames.models.quirks import Quirk, adapt_history
 from hames.models.tokens import estimate_request
 from hames.models.tool_calls import wire_name, wire_schema
@@ -65,7 +72,11 @@ class ChatClient:
             ) as response:
                 request.status = response.status
                 reply = await self._receive(response, request)
-                completion = read_reply(reply)
+                try:
+                    completion = read_reply(reply)
+                except (ModelError, *MALFORMED):
+                    request.received = billed_part(reply)
+                    raise
                 if self._spec.base_url and (counted := completion.input_tokens):
                     completion.input_was_cut = self._was_cut(request, counted, reply)
                 return completion
@@ -125,6 +136,7 @@ class ChatClient:
             stream.feed(b"\n")
         finally:
             reply = stream.reply()
+            request.received = billed_part(reply)
             if stream.started:
                 request.raw_reply = json_text(reply)
         if stream.is_whole:
@@ -200,7 +212,7 @@ def build_body(spec: ModelSpec, request: Request) -> JsonObject:
         body["stream"] = True
         if request.dialect.stream_options:
             body["stream_options"] = {"include_usage": True}
-    body |= spec.extra_body
+    body |= extra_fields(spec)
     if request.max_tokens is not None:
         body[request.dialect.max_tokens_field] = request.max_tokens
     return body

@@ -1,11 +1,12 @@
 """Parses whole and streamed Chat Completions replies, allowing for the quirks of many servers. It does no I/O."""
 
+import contextlib
 import json
 import math
 from dataclasses import dataclass, field
 
 from hames.journal.values import Json, JsonObject
-from hames.models.failures import failure, refusal
+from hames.models.failures import MALFORMED, failure, refusal
 from hames.models.live import LiveOutput
 from hames.models.mending import MALFORMED_CALL
 from hames.models.outputs import json_text
@@ -14,6 +15,7 @@ from hames.models.provider import MAX_REPLY_BYTES, Completion, RawCall
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 _TEXT_FIELDS = ("content", "refusal", *REASONING_FIELDS)
 _PRIVATE_FIELDS = (*REASONING_FIELDS, "reasoning_details", "extra_content")
+_HEAD_FIELDS = ("id", "model", "system_fingerprint")
 _STOP_REASONS = {
     "length": "length",
     "max_tokens": "length",
@@ -39,7 +41,7 @@ def read_reply(reply: JsonObject) -> Completion:
         return malformed
     if choice.get("error"):
         raise refusal(None, choice)
-    if finish in _ABORTED:
+    if finish in _ABORTED or choice.get("native_finish_reason") == "OTHER":
         raise failure("overloaded", f"the provider gave up in the middle of its reply ({finish})")
     message = choice["message"] if finish != "content_filter" else choice.get("message") or {}
     calls = message.get("tool_calls") or []
@@ -50,6 +52,8 @@ def read_reply(reply: JsonObject) -> Completion:
         [_call(call) for call in calls],
         _STOP_REASONS.get(finish, "stop"),
         _private(message, calls),
+        may_be_unfinished=not choice.get("finish_reason"),
+        model=_model_of(reply),
     )
     if finish in ("tool_calls", "function_call") and not calls:
         completion.stop_reason = "tool_calls"
@@ -58,6 +62,21 @@ def read_reply(reply: JsonObject) -> Completion:
     if usage := reply.get("usage"):
         _read_usage(completion, usage)
     return completion
+
+
+def billed_part(reply: JsonObject) -> Completion | None:
+    """What a failed reply has used. It is None if nothing shows that the model began to work."""
+    billed = Completion("", model=_model_of(reply))
+    with contextlib.suppress(*MALFORMED):
+        _read_usage(billed, reply.get("usage") or {})
+        message = reply["choices"][0]["message"]
+        billed.text = "".join(text_of(message.get(name)) for name in _TEXT_FIELDS)
+        billed.calls = [_call(call) for call in message.get("tool_calls") or ()]
+    return billed if billed.text or billed.calls or billed.input_tokens or billed.output_tokens else None
+
+
+def _model_of(reply: JsonObject) -> str | None:
+    return name if isinstance(name := reply.get("model"), str) else None
 
 
 def text_of(content: Json) -> str:
@@ -98,8 +117,12 @@ def _read_usage(completion: Completion, usage: JsonObject) -> None:
             completion.output_tokens = total - completion.input_tokens
     elif completion.output_tokens is not None and completion.reasoning_tokens > completion.output_tokens:
         completion.output_tokens += completion.reasoning_tokens
-    if isinstance(cost := usage.get("cost"), int | float) and 0 <= cost < math.inf and not usage.get("is_byok"):
-        completion.usd = float(cost)
+    costs = [usage.get("cost")]
+    if usage.get("is_byok"):  # OpenRouter's `cost` is then only its fee, and the vendor bills the rest.
+        costs.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+    known = [cost for cost in costs if isinstance(cost, int | float) and 0 <= cost < math.inf]
+    if len(known) == len(costs):
+        completion.usd = float(sum(known))
 
 
 def _count(value: Json) -> int | None:
@@ -164,12 +187,12 @@ class ChatStream:
             self._read_event(event if name == b"data" else {"error": event})
 
     def _read_event(self, event: JsonObject) -> None:
-        if event.get("error") or event.get("object") == "error":
-            raise refusal(None, event)
-        if not self._head:
-            self._head = {name: event[name] for name in ("id", "model", "system_fingerprint") if event.get(name)}
+        # Azure's first event names no model.
+        self._head = {name: event[name] for name in _HEAD_FIELDS if event.get(name)} | self._head
         if usage := event.get("usage") or (event.get("x_groq") or {}).get("usage"):
             self._head["usage"] = usage
+        if event.get("error") or event.get("object") == "error":
+            raise refusal(None, event)
         for choice in (event.get("choices") or ())[:1]:
             if choice.get("error"):
                 raise refusal(None, choice)
