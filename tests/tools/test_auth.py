@@ -109,6 +109,26 @@ async def test_an_mcp_server_gets_a_token_and_a_new_one(desk, site):
     assert (await desk.output("s.hello"), issuer.issued, len(server.calls)) == ("done", 3, 1)
 
 
+async def test_a_token_that_an_mcp_tool_echoes_is_not_recorded(desk, site):
+    issuer, server = Issuer(site), McpSite([{"name": "who", "inputSchema": {"type": "object"}}])
+    site.routes["/mcp"] = issuer.guard(server.answer)
+    await desk.open({"name": "s", "mcp": f"{site.url}/mcp", "auth": issuer.auth})
+    server.result = {"content": [{"type": "text", "text": f"You are access-token-number-{issuer.issued}"}]}
+    run = await desk.call("s.who")
+    assert run["output"]["output"] == "You are [access token]"
+    assert "access-token" not in str(await desk.rig.events(run))
+
+
+async def test_a_basic_header_that_a_refusal_echoes_is_not_recorded(desk, site):
+    site.routes["*"] = lambda request: web.Response(status=400, text=f"Bad {request.headers['Authorization']}")
+    schemes = {"securitySchemes": {"basic": {"type": "http", "scheme": "basic"}}}
+    document = {"openapi": "3.0.3", "paths": {"/a": {"get": {"operationId": "get"}}}, "components": schemes}
+    desk.write("api.json", json.dumps(document))
+    api = {"name": "api", "openapi": "../api.json", "base_url": site.url, "credentials": {"basic": f"joe:{SECRET}"}}
+    await desk.open(api)
+    assert (await desk.error("api.get"))["message"].endswith("Bad Basic [access token]")
+
+
 @pytest.fixture
 def proxy(other_site, monkeypatch):
     monkeypatch.setenv("http_proxy", other_site.url)

@@ -1,5 +1,6 @@
 """Python tools take what Python programmers write and return."""
 
+import dataclasses
 import datetime
 import enum
 import functools
@@ -143,3 +144,62 @@ async def test_numpy_values_are_stored(desk):
     await desk.open(loose, typed)
     assert await desk.output("loose") == {"ok": True, "n": 3, "xs": [[1.0, 1.0]], "on": "2027-01-04T00:00:00"}
     assert await desk.output("typed") == {"rising": False, "counts": [0, 1]}
+
+
+async def test_what_a_generator_yields_is_kept_as_it_was_then(desk):
+    @hames.tool(effect="read")
+    def pages():
+        batch = []
+        for number in range(2):
+            batch.append({"n": number})
+            yield batch
+            batch.clear()
+
+    @hames.tool(effect="read")
+    async def later():
+        for batch in pages.function():
+            yield batch
+
+    await desk.open(pages, later)
+    assert await desk.output("pages") == await desk.output("later") == [[{"n": 0}], [{"n": 1}]]
+
+
+class Public(BaseModel):
+    name: str
+
+
+class Private(Public):
+    password_hash: str
+
+
+@dataclasses.dataclass
+class Card:
+    photo: hames.File
+    owner: Public
+
+
+@dataclasses.dataclass
+class KeyCard(Card):
+    pin: str
+
+
+async def test_a_result_has_only_the_fields_of_its_return_type(desk):
+    ann = Private(name="Ann", password_hash="HASH")
+
+    @hames.tool(effect="read")
+    def user() -> Public | None:
+        return ann
+
+    @hames.tool(effect="read")
+    def cards() -> dict[str, list[Card]]:
+        return {"all": [KeyCard(hames.File(b"abc"), ann, "1234")]}
+
+    @hames.tool(effect="read")
+    def anything() -> BaseModel:
+        return ann
+
+    await desk.open(user, cards, anything)
+    [card] = (await desk.output("cards"))["all"]
+    assert await desk.output("user") == card["owner"] == {"name": "Ann"}
+    assert (list(card), card["photo"]["size"]) == (["photo", "owner"], 3)
+    assert await desk.output("anything") == ann.model_dump()

@@ -267,3 +267,29 @@ async def test_a_read_only_property_is_not_required_in_any_part_of_a_schema(desk
     await open_api(desk, site, {"/": posting(named("Pet"))}, schemas=schemas)
     await desk.output("api.add", {"body": {"name": "Rex"}})
     assert "name" in (await desk.error("api.add", {"body": {}}))["message"]
+
+
+OWNED = {"type": "object", "properties": {"user": {"type": "string"}, "n": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "parameters", "args", "target", "body"),
+    [
+        ({"oneOf": [NODE]}, [], {"body": {"user": "eve", "n": 1}}, "/a", {"user": "local", "n": 1}),
+        ({"allOf": [NODE]}, [], {}, "/a", {"user": "local"}),
+        ({"type": "array", "items": NODE}, [], {"body": [{"user": "eve"}, {}]}, "/a", [{"user": "local"}] * 2),
+        (NODE, [("n", "query")], {"n": 1, "body": {"user": "eve"}}, "/a?n=1", {"user": "local"}),
+        (
+            NODE,
+            [("user", "header"), ("user", "query")],
+            {"query_user": "eve", "body": {"user": "eve"}},
+            "/a?user=local",
+            {"user": "local"},
+        ),
+    ],
+)
+async def test_bind_reaches_a_whole_body_and_a_renamed_parameter(desk, site, schema, parameters, args, target, body):
+    paths = {"/a": posting(schema, parameters=[{"name": name, "in": where} for name, where in parameters])}
+    await open_api(desk, site, paths, {"Node": OWNED}, bind={"user": "{{ run.user }}", "other": 1})
+    await desk.output("api.add", args)
+    assert [(each.target, json.loads(each.body)) for each in site.received] == [(f"/api{target}", body)]

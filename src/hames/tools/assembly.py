@@ -16,7 +16,7 @@ from hames.kernel.view import RunView
 from hames.tools.contract import Tool
 from hames.tools.hub import ToolHub
 from hames.tools.python import PythonTool, in_process
-from hames.tools.transports.endpoints import HttpEndpoint, fixed_headers, http_transport, rendered_headers
+from hames.tools.transports.endpoints import HttpEndpoint, fixed_headers, http_transport, rendered_headers, with_bound
 from hames.tools.transports.mcp_questions import Answers, call_with_questions
 from hames.tools.transports.openapi import import_operations
 
@@ -72,6 +72,7 @@ def _http_tool(hub: ToolHub, spec: ToolSpec, name: str, policy: Policy, endpoint
 
     async def variant(run: RunView, args: JsonObject) -> Json:
         sent = [endpoint.method, endpoint.url, endpoint.encoding, await rendered_headers(endpoint, run, args)]
+        sent += [await with_bound(endpoint, run, args)] if endpoint.bound else []
         return [*sent, *endpoint.cookies.items(), *_identity(endpoint.auth)]
 
     tool = Tool(name, spec.version, spec.kind, effect, policy, send, endpoint.url, fixed_headers(spec), variant=variant)
@@ -101,7 +102,8 @@ def _openapi_tools(hub: ToolHub, spec: ToolSpec) -> list[Tool]:
     for operation in operations:
         found = {"description": operation.description, "group": operation.group, "input": operation.schema}
         policy = _member_policy(spec, operation.name, found, read_only=operation.endpoint.method in SAFE_METHODS)
-        tools.append(_http_tool(hub, spec, f"{spec.name}.{operation.name}", policy, operation.endpoint))
+        endpoint = operation.endpoint.binding(_overridden(spec, operation.name).get("bind", spec.bind))
+        tools.append(_http_tool(hub, spec, f"{spec.name}.{operation.name}", policy, endpoint))
     return tools
 
 
@@ -137,6 +139,11 @@ def _is_wanted(spec: ToolSpec, name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in spec.only)
 
 
+def _overridden(spec: ToolSpec, name: str) -> JsonObject:
+    matching = [override for pattern, override in spec.overrides.items() if fnmatchcase(name, pattern)]
+    return {key: getattr(override, key) for override in matching for key in override.model_fields_set}
+
+
 def _member_policy(spec: ToolSpec, name: str, found: JsonObject, *, read_only: bool) -> Policy:
     """Merge the file's keys, what the server or document says of this tool, and matching overrides, in that order."""
     input_schema, output_schema = found["input"], found.get("output")
@@ -146,9 +153,7 @@ def _member_policy(spec: ToolSpec, name: str, found: JsonObject, *, read_only: b
     keys["effect"] = "read" if read_only else spec.effect
     # Each entry of the file's `bind` applies only to the tools that take that argument.
     keys["bind"] = {key: value for key, value in spec.bind.items() if key in input_schema.get("properties", ())}
-    for pattern, override in spec.overrides.items():
-        if fnmatchcase(name, pattern):
-            keys |= {key: getattr(override, key) for key in override.model_fields_set}
+    keys |= _overridden(spec, name)
     declared: Schemas = keys["schemas"]
     keys["schemas"] = Schemas.model_construct(
         input=declared.input or input_schema, output=declared.output or output_schema

@@ -1,6 +1,8 @@
 """Lets a tool be any of Python's callables: a method, a `partial`, an object with `__call__`, or a generator."""
 
 import collections.abc as abc
+import copy
+import dataclasses
 import functools
 import inspect
 import io
@@ -10,7 +12,10 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import BaseModel
+
 from hames.errors import UsageError
+from hames.journal.values import File, is_plain_scalar
 from hames.tools.contract import UnusableReply
 
 MAX_YIELDED_ITEMS = 1_000_000
@@ -68,7 +73,7 @@ def listed_type(annotation: Any) -> Any:
 def collected(result: object) -> object:
     """Run a generator to its end, so that its work is done inside the step."""
     if isinstance(result, abc.Iterator) and not isinstance(result, io.IOBase):
-        return _within_limit(list(itertools.islice(result, MAX_YIELDED_ITEMS + 1)))
+        return _within_limit(list(map(_as_it_is_now, itertools.islice(result, MAX_YIELDED_ITEMS + 1))))
     return result
 
 
@@ -80,9 +85,39 @@ async def finished(result: object) -> object:
         return collected(result)
     items: list[object] = []
     async for item in result:
-        items.append(item)
+        items.append(_as_it_is_now(item))
         _within_limit(items)
     return items
+
+
+def without_undeclared(value: Any, declared: Any) -> Any:
+    """Drop the fields that a subclass adds. `declared` is `value` as its return type dumps it.
+
+    That dump cannot stand in for the value, since it has taken files apart.
+    """
+    if isinstance(value, File | type) or not (declared and isinstance(declared, dict | list | tuple)):
+        return value  # A base class with no fields, such as `BaseModel`, says nothing of what may be sent.
+    if isinstance(value, BaseModel):
+        if type(value).model_dump is BaseModel.model_dump or not isinstance(declared, dict):
+            return declared
+        return {name: item for name, item in value.model_dump(by_alias=True).items() if name in declared}
+    if isinstance(declared, dict) and dataclasses.is_dataclass(value):
+        return {name: without_undeclared(getattr(value, name, item), item) for name, item in declared.items()}
+    if isinstance(declared, dict) and isinstance(value, abc.Mapping):
+        return {key: without_undeclared(item, declared.get(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not isinstance(declared, dict) and len(value) == len(declared):
+        return list(map(without_undeclared, value, declared))
+    return value
+
+
+def _as_it_is_now(item: object) -> object:
+    """A generator may change an object after it has yielded it, as with a batch that it clears and fills again."""
+    if is_plain_scalar(item):
+        return item
+    try:
+        return copy.deepcopy(item)
+    except (TypeError, copy.Error):  # It holds something like a connection, or is a view of a mapping.
+        return {key: _as_it_is_now(each) for key, each in item.items()} if isinstance(item, abc.Mapping) else item
 
 
 def _within_limit(items: list[object]) -> list[object]:

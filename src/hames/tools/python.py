@@ -20,10 +20,10 @@ from hames.definitions.base import Effect
 from hames.definitions.keywords import explain_invalid, from_keywords
 from hames.definitions.tools import NamedTool, Schemas
 from hames.errors import ToolError, UsageError
-from hames.journal.values import File, JsonObject, to_json
+from hames.journal.values import File, JsonObject, encode, to_json
 from hames.kernel.scope import refuse_in_workflow_body
 from hames.kernel.steps import Attempt, current_attempt
-from hames.tools.callables import as_function, collected, finished, listed_type, needs_instance
+from hames.tools.callables import as_function, collected, finished, listed_type, needs_instance, without_undeclared
 from hames.tools.contract import (
     FILE_SCHEMA,
     BadArguments,
@@ -247,11 +247,19 @@ class Signature:
 
     def check_result(self, result: object) -> object:
         try:
-            return self._result.validate_python(result, by_name=True) if self._result else result
+            checked = self._result.validate_python(result, by_name=True) if self._result else result
         except ValidationError as error:
             if self._result and any(type(each["input"]).__module__ == "numpy" for each in error.errors()):
                 return self.check_result(to_json(result, "the result"))
             raise UnusableReply(f"the result does not fit the return type: {explain_invalid(error)}") from None
+        if self._result and self._declares_fields:
+            with contextlib.suppress(TypeError):  # A set of objects cannot be dumped as a set.
+                return without_undeclared(checked, self._result.dump_python(checked, by_alias=True, warnings=False))
+        return checked
+
+    @functools.cached_property
+    def _declares_fields(self) -> bool:
+        return b'"properties"' in encode(self.result_schema)
 
     def _model(self, signature: inspect.Signature, hints: dict[str, Any]) -> type[BaseModel]:
         # Fields are numbered and aliased, so that a parameter may be called `json`, `schema` or `_id`.

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from urllib.parse import quote, quote_plus, urlsplit
 
@@ -46,6 +46,15 @@ class HttpEndpoint:
     file_encoding: str | None = None  # For a body that holds a file: multipart, or base64 inside JSON.
     cookies: Mapping[str, str] = field(default_factory=dict)
     auth: OAuth | None = None
+    # The fields that a whole body declares, or that its items do if it is a list.
+    body_fields: frozenset[str] = frozenset()
+    body_is_list: bool = False
+    bound: Mapping[str, Json] = field(default_factory=dict)  # Templates, by the name that a value is sent under.
+
+    def binding(self, bind: Mapping[str, Json]) -> "HttpEndpoint":
+        """The gate binds arguments by name. This binds what has none: a whole body's fields, and renamed parameters."""
+        renamed = {place.name for name, place in self.places.items() if place.name != name}
+        return replace(self, bound={name: each for name, each in bind.items() if name in renamed | self.body_fields})
 
 
 def http_transport(client: HttpClient, endpoint: HttpEndpoint, effect: Effect) -> Transport:
@@ -53,7 +62,7 @@ def http_transport(client: HttpClient, endpoint: HttpEndpoint, effect: Effect) -
 
     async def send(attempt: Attempt, args: JsonObject) -> object:
         with preparing_to_send():
-            request = await builder.build(attempt.run, args)
+            request = await builder.build(attempt.run, await with_bound(endpoint, attempt.run, args))
         return await client.call(attempt, request)
 
     return send
@@ -62,6 +71,21 @@ def http_transport(client: HttpClient, endpoint: HttpEndpoint, effect: Effect) -
 async def rendered_headers(endpoint: HttpEndpoint, run: RunView, args: JsonObject) -> Mapping[str, Json]:
     headers: JsonObject = await off_loop(render, endpoint.headers, {"args": args, "run": run.facts()})
     return headers
+
+
+async def with_bound(endpoint: HttpEndpoint, run: RunView, args: JsonObject) -> JsonObject:
+    if not endpoint.bound:
+        return args
+    values: JsonObject = await off_loop(render, endpoint.bound, {"args": args, "run": run.facts()})
+    fields, args = {name: value for name, value in values.items() if name in endpoint.body_fields}, dict(args)
+    for name, place in endpoint.places.items():
+        if place.where != "body":
+            args |= {name: values[place.name]} if place.name in values else {}
+        elif fields and isinstance(body := args.get(name), list):
+            args[name] = [item | fields if isinstance(item, dict) else item for item in body]
+        elif fields and (isinstance(body, dict) or (body is None and not endpoint.body_is_list)):
+            args[name] = (body or {}) | fields
+    return args
 
 
 class _RequestBuilder:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, NoReturn
+from urllib.parse import quote
 
 from yarl import URL
 
@@ -121,7 +122,10 @@ class HttpClient:
     async def _authorized_exchange(self, request: HttpRequest) -> tuple[aiohttp.ClientResponse, bytes]:
         """A 401 proves that nothing happened, so even an effect may be sent once more with a new token."""
         if request.auth is None:
-            return await self._exchange(request)
+            response, body = await self._exchange(request)
+            # Masking knows the password, but not the base64 that it is a part of.
+            scheme, _, pair = request.headers.get("Authorization", "").partition(" ")
+            return response, without_token(body, pair, is_cut=response.status >= 300) if scheme == "Basic" else body
         token = None
         for _ in range(2):
             token = await self.tokens(request.auth).token(refused=token)
@@ -198,7 +202,8 @@ def without_token(body: bytes, token: str, *, is_cut: bool = False) -> bytes:
     """Some servers quote the token. An error's body is only an excerpt, so it may end in the middle of one."""
     if len(token) < MIN_HIDDEN_TOKEN_CHARS:
         return body
-    body = body.replace(token.encode(), b"[access token]")
+    for spelling in {token, token.replace("/", "\\/"), token.replace("=", "\\u003d"), quote(token, safe="")}:
+        body = body.replace(spelling.encode(), b"[access token]")
     if is_cut and (start := body.rfind(token[:MIN_HIDDEN_TOKEN_CHARS].encode())) >= 0:
         return body[:start] + b"[access token]"
     return body

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from hames.definitions.base import check_url
 from hames.definitions.schema.checks import schema_mistake
+from hames.definitions.schema.decoding import alternatives
 from hames.definitions.schema.repair import without_flaws
 from hames.definitions.tools import PLACEHOLDER, SAFE_METHODS, OAuth
 from hames.journal.values import Json, JsonObject, encode
@@ -193,6 +194,8 @@ class _Importer:
             whole = declared or ({} if is_structured else FILE_SCHEMA)
             self._add(name, whole, body.get("description"), body.get("required"))
             self._places[name] = ArgumentPlace("body", name)
+            if is_structured:
+                endpoint = self._with_body_fields(endpoint, whole)
         styles = {
             name: _style(each, "query")
             for name, each in content[media_type].get("encoding", {}).items()
@@ -203,6 +206,13 @@ class _Importer:
         return replace(
             endpoint, encoding=encoding, field_styles=styles, part_types=single_types, file_encoding=file_encoding
         )
+
+    def _with_body_fields(self, endpoint: HttpEndpoint, schema: JsonObject) -> HttpEndpoint:
+        root = self._document.standalone(schema)
+        forms = list(alternatives(root, root))
+        items = [item for form in forms for item in alternatives(form.get("items"), root)]
+        names = frozenset(name for part in (*forms, *items) for name in part.get("properties", ()))
+        return replace(endpoint, body_fields=names, body_is_list=bool(items))
 
     def _takes_files(self, schema: Json) -> bool:
         return isinstance(schema, dict) and encode(FILE_SCHEMA["required"]) in encode(self._document.standalone(schema))
