@@ -84,7 +84,9 @@ class EffectInProgress:
         return self._error
 
     def _may_send_again(self) -> bool:
-        return self._step.effect == "idempotent" and self._may_retry() and self._path not in self._state.waits
+        """A deploy may have changed the effect class. What was sent as `once` may have gone without its key."""
+        effects = {self._state.intents[self._path].data["effect"], self._step.effect}
+        return effects == {"idempotent"} and self._may_retry() and self._path not in self._state.waits
 
     def _may_retry(self) -> bool:
         return self._error is None or (is_retryable(self._error) and self._attempt.number <= self._step.retries)
