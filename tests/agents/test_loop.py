@@ -1,8 +1,10 @@
 import asyncio
 import itertools
 import json
+from typing import Annotated
 
 import pytest
+from pydantic import Field
 
 import hames
 from hames.runs.service import RunService
@@ -208,3 +210,21 @@ async def test_images_in_params_and_results_reach_the_model(shop):
     await shop.project.run("support", {"photo": photo}, message="What is this?")
     assert [len(message["files"]) for message in shop.model.requests[-1].messages if "files" in message] == [1, 1]
     assert "20 images" in (await shop.project.run("support", {"photos": [photo] * 20}))["error"]["message"]
+
+
+@pytest.mark.parametrize(("kind", "status"), [(int, "succeeded"), (float, "blocked")])
+async def test_new_descriptions_of_a_tool_block_no_parked_run_and_a_replay_reports_them(shop, kind, status):
+    def tool(words, kind):
+        def pay(amount: Annotated[kind, Field(description=words)]) -> str:
+            return "paid"
+
+        return hames.tool(pay, description=words, effect="once", approval=True)
+
+    shop.project.objects.append(tool("Pay", int))
+    shop.define(call("pay", amount=5), "Done.", tools=["pay"])
+    run = await shop.say()
+    await shop.project.restart()
+    shop.project.objects[-1] = tool("Pay an order", kind)
+    assert (await shop.project.approve(run))["status"] == status
+    with pytest.raises(AssertionError, match=r"tools\[0\]\.description"):
+        await shop.replays(run)

@@ -212,3 +212,30 @@ async def test_a_run_behind_a_key_that_is_in_doubt_says_that_it_needs_someone(ri
     await rig.resolve(first, "done", "charged")
     rig.clock.advance("1h")
     assert ((await rig.settle(second))["output"], len(target.keys)) == ("charged", 1)
+
+
+@pytest.mark.parametrize(("today", "amount"), [("idempotent", 5), ("once", 6)], ids=["now idempotent", "diverged"])
+async def test_a_once_effect_that_a_deploy_interrupts_can_be_resolved_and_is_not_sent_again(rig, today, amount):
+    sent, code, is_sent = [], {"effect": "once", "amount": 5}, asyncio.Event()
+
+    async def charge(attempt):
+        sent.append(attempt.key)
+        is_sent.set()
+        if len(sent) == 1:
+            await asyncio.Event().wait()
+
+    async def program(scope):
+        return await scope.step("charge", Step("tool", {"args": {"amount": code["amount"]}}, charge, code["effect"]))
+
+    started = await rig.start(program)
+    run = started.id
+    with rig.worker.following(started.uid):
+        await is_sent.wait()
+    code |= {"effect": today, "amount": amount}
+    await rig.restart()
+    waits = (await rig.settle(run))["waits"]
+    [doubt] = [wait for wait in waits if wait["kind"] == "in_doubt"]
+    assert (doubt["args"], len(waits), len(sent)) == ({"amount": 5}, 1 + (amount != 5), 1)
+    await rig.runs.resolve(run, doubt["id"], "done", "seen")
+    with rig.worker.following(started.uid):
+        assert (await eventually(lambda: rig.events(run, "step.done")))[0].data["output"] == "seen"

@@ -8,6 +8,7 @@ import pytest
 from hames.errors import StepError
 from hames.journal.secrets import Secrets
 from hames.journal.values import File
+from hames.kernel.steps import Step
 from support.rig import call
 
 
@@ -256,3 +257,11 @@ async def test_working_time_adds_up_across_waits_and_waiting_does_not_count(rig)
     rig.clock.advance("3d")
     run = await rig.signal(run, "go")
     assert (run["error"]["code"], run["tasks"]["quick"]) == ("timeout", "succeeded")
+
+
+async def test_keys_that_are_the_same_in_json_are_refused(rig):
+    async def give(_):
+        return {1: "a", "1": "b"}
+
+    run = await rig.run(lambda scope: scope.step("keys", Step("step", {}, give)))
+    assert (run["error"]["code"], "two keys that are both '1'" in run["error"]["message"]) == ("bad_value", True)

@@ -47,7 +47,11 @@ def plan_fork(
     """Return the events that follow the fork's start event, and the fields to record in it besides the request."""
     if source.state.intents:
         listed = ", ".join(map(paths.shown, source.state.intents))
-        raise Conflict(f"run {source.run.id} has an effect in flight or in doubt ({listed}); resolve that first")
+        kinds = {path: wait.data["kind"] for path, wait in source.state.waits.items()}
+        way_out = "resolve that first"
+        if "diverged" in kinds.values() and any(kinds.get(path) != "in_doubt" for path in source.state.intents):
+            way_out = "restore the code and retry the run, or resolve its diverged wait as failed and then the effect"
+        raise Conflict(f"run {source.run.id} has an effect in flight or in doubt ({listed}); {way_out}")
     if "eval" in source.state.started.data:
         raise Conflict(f"run {source.run.id} is a case of an eval, and a fork of it would have real effects")
     at = paths.shown(asked.at)

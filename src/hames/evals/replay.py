@@ -78,7 +78,7 @@ async def replay(recording: Recording, program: Program) -> Replay:
         host = Host(store, clock, Random(0))
         try:
             interceptor = _ReplayInterceptor(recording.state.started.data)
-            run = await _prepare(host, recording, replace(program, interceptor=interceptor.for_run))
+            run = await _prepare(host, recording, replace(program, interceptor=interceptor.for_run, is_exact=True))
             await run.advance()
             if isinstance(run.halted, Lost) and run.halted.error:
                 raise run.halted.error

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, time, timedelta
@@ -252,7 +253,11 @@ def _convert(value: Any, field: str, otherwise: Callable[[object, str], Json], d
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
-        return {_key(key, field): _convert(item, f"{field}.{key}", otherwise, depth - 1) for key, item in value.items()}
+        made = {_key(key, field): _convert(item, f"{field}.{key}", otherwise, depth - 1) for key, item in value.items()}
+        if len(made) < len(value) and len(keys := {*value}) > len(made):
+            [(twice, _)] = Counter(_key(key, field) for key in keys).most_common(1)
+            raise BadValue(f"{field} has two keys that are both {twice[:80]!r} in JSON, whose keys are text")
+        return made
     if isinstance(value, list | tuple | set | frozenset):
         items = [_convert(item, f"{field}[{index}]", otherwise, depth - 1) for index, item in enumerate(value)]
         # A set's order differs between processes, and a resumed run must make the same request.

@@ -50,6 +50,7 @@ class Program:
     interceptor: Callable[[RunView], Awaitable[StepInterceptor]] | None = None
     # It builds the run's dependencies before the body starts, and adds their cleanup to the stack.
     open_deps: Callable[[RunView, AsyncExitStack], Awaitable[object]] | None = None
+    is_exact: bool = False  # Whole requests are compared, and not only their steps' `essence`.
 
 
 class Execution:
@@ -73,6 +74,7 @@ class Execution:
         self._run = run = ActiveRun(host, record, events, program.secrets)
         run.grants += program.grants
         run.takes_changed_variables = program.interceptor is not None
+        run.is_exact = program.is_exact
         run.recorder.on_progress, run.on_child = on_progress, on_child
         self.view = RunView(run, program.user)
 
@@ -247,6 +249,10 @@ async def _record_halt(run: ActiveRun, program: Program) -> None:
             await _end(run, _describe_cancel(run, halt.mail, program.stop_reason_if_cancelled))
         case Blocked():
             run.waits.open(halt.path + ":blocked", halt.kind, halt.shown)
+            # The program may never reach these again, and no fork can be made until they are resolved.
+            for path in [path for path, intent in run.state.intents.items() if intent.data["effect"] == "once"]:
+                if halt.kind == "diverged" and run.state.waits.get(path) is None:
+                    await run.waits.open_doubt(path, "it was interrupted")
             await _park(run, None)
         case Park():
             await _park(run, halt.wake_at)

@@ -44,6 +44,7 @@ class ActiveRun:
         self.activity = Activity(host.loop, self._on_quiet)
         self.order: JournalOrder
         self.takes_changed_variables = False
+        self.is_exact = False
         self.halted: Halt | None = None
         self.on_halt: asyncio.Future[None] = host.loop.create_future()
         self.awaits_deps = False  # The program has not begun, but mail must already take effect.

@@ -360,7 +360,7 @@ class Scope:
         """Wait for this path's turn in the journal, and return whether the path has an outcome."""
         run = self._active
         if asked := run.state.requests.get(path) or run.state.scopes.get(path):
-            await self._require_same(asked, type, request, tuple(step.itemized) if step else ())
+            await self._require_same(asked, type, request, step)
         # A resume repeats the journal's order, even for a request that mail has since withdrawn.
         if not run.order.is_caught_up:
             await run.order.take_turns(self._branch, path)
@@ -388,14 +388,19 @@ class Scope:
         state, whole = self._active.state, paths.parent(path)
         return path in state.intents or (whole in state.effects and path[len(whole)] == ":" and whole in state.outcomes)
 
-    async def _require_same(self, asked: Event, type: str, request: JsonObject, itemized: tuple[str, ...]) -> None:
+    async def _require_same(self, asked: Event, type: str, request: JsonObject, step: Step | None) -> None:
         recorder, secrets = self._active.recorder, self._active.recorder.secrets
+        itemized = tuple(step.itemized) if step else ()
         current = {"type": type, "request": request}
         inline = blobs.only(asked.data, "type", "request")
         if inline == current or inline == blobs.spill(pages.split(current, itemized).data)[0]:
             return
         recorded = {"type": asked.data["type"], "request": (await recorder.load(asked, "request")).get("request")}
-        if secrets.same(recorded, current, secrets.changed(stored_data(asked), "request")):
+        variables = secrets.changed(stored_data(asked), "request")
+        if secrets.same(recorded, current, variables):
+            return
+        essence = step.essence if step and recorded["type"] == type and not self._active.is_exact else None
+        if essence and secrets.same(essence(recorded["request"] or {}), essence(request), variables):
             return
         if asked.path in self._active.state.revisable:
             recorder.record(Kind.WITHDRAWN, asked.path, Withdrawn(reason="it used a result that has been undone"))

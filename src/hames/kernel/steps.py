@@ -68,6 +68,8 @@ class Step:
     wraps_values: bool = False  # True if the output holds other steps' outputs, and so may nest deeper.
     itemized: Sequence[str] = ()  # The lists in the request or detail that mostly repeat from step to step.
     error_class: ErrorClass = StepError
+    # It gives the part of a request that must stay the same once the step has finished. By default all of it must.
+    essence: Callable[[JsonObject], JsonObject] | None = None
 
 
 @dataclass(slots=True)

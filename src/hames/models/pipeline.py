@@ -35,7 +35,7 @@ from hames.models.question import Question, Review
 from hames.models.record import ITEMIZED, MAX_RAW_CHARS, CallRecord
 from hames.models.router import DEFAULT, GivenModel, ModelRouter
 from hames.models.tokens import SUMMARY_INSTRUCTIONS, estimate, estimate_request, summarize, truncate
-from hames.models.tool_calls import settle_calls
+from hames.models.tool_calls import settle_calls, without_descriptions
 from hames.retries import FOR_THROTTLED_CALLS, pause_after, retry
 
 T = TypeVar("T")
@@ -225,7 +225,7 @@ class ModelPipeline:
         request: JsonObject = {"model": (model or DEFAULT).partition("#")[0], "messages": question.messages}
         request |= {key: value for key, value in optional.items() if value is not None}
         step = Step("model", request, execute, itemized=ITEMIZED if itemized else (), error_class=ModelError)
-        step.slot = self.router.slot(scope, model, "chat")
+        step.slot, step.essence = self.router.slot(scope, model, "chat"), without_descriptions
         return Reply.from_json(await scope.step(name, step))
 
     def _prompt_room(self, model: str | None, empty: Question) -> int:
