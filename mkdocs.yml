@@ -41,6 +41,7 @@ nav:
       - app.md
       - frameworks.md
       - front-ends.md
+      - a2a.md
       - together.md
       - retrieval.md
       - evals.md
@@ -62,6 +63,7 @@ nav:
       - local-models.md
       - media.md
       - tools.md
+      - mcp.md
   - Interfaces:
       - reference.md
       - cli.md

@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import uuid
+from pathlib import Path
 
 os.environ |= {"LANGSMITH_TRACING": "false", "PYDANTIC_AI_NO_BANNER": "1"}
 
@@ -127,7 +128,7 @@ def measure(framework, rounds):
         subjects = {}
         for way in ROWS[framework]:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
-            command = [sys.executable, os.path.abspath(__file__), "--serve", framework, way]
+            command = [sys.executable, Path(__file__).resolve(), "--serve", framework, way]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             subjects[way] = stack.enter_context(subprocess.Popen(command, cwd=folder, **pipes))
         costs = {way: [] for way in subjects}

@@ -35,7 +35,7 @@ class Framework(Adapter):
         for tools in [*script, []]:
             await self._dawdle()
 
-            async def send(_, tools=tools):
+            async def send(_, tools=tools, messages=messages):
                 await target.this_process().suffer()
                 self._world.promises.check_prompt(current_attempt.get().run.record, messages)
                 calls = [("same id", tool, {"n": n, "link": target.LINK}) for n, tool in enumerate(tools)]
