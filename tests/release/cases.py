@@ -11,6 +11,7 @@ CASES = {
     "file": ["finished", "signal", "approval", "timer", "doubt", "killed", "failed"],
     "python": ["finished", "signal", "approval", "timer", "doubt", "killed", "resent"],
     "agent": ["signal", "doubt", "killed"],
+    "together": ["finished", "signal", "child", "doubt"],
 }
 THREAD = ["agent-finished", "agent-approval", "agent-queued"]
 ARCHIVED = "python-archived"
@@ -75,7 +76,9 @@ async def start(project, id, thread=None):
     await project.start(program, {"order": id}, message=message, id=id, thread=thread, caller=caller)
     while case in HANGING and (HANGING[case], id) not in [line[:2] for line in ledger(project)]:
         await asyncio.sleep(0.01)
-    if case not in (*HANGING, "queued"):
+    if program == "together":  # It parks for its child, and goes on.
+        await (await project.runs()).settled(id)
+    elif case not in (*HANGING, "queued"):
         await project.settle(id)
     return id
 

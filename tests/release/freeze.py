@@ -10,11 +10,13 @@ import shutil
 import socket
 import sys
 import tempfile
+import traceback
 import zipfile
 import zlib
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import apsw
 
@@ -110,5 +112,7 @@ def refuse_traces(frozen, store, traces):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
+    # A whole traceback would name this machine's folders.
+    without_frames = mock.patch("traceback.format_exception", lambda error, **_: traceback.format_exception_only(error))
+    with tempfile.TemporaryDirectory() as folder, without_frames:
         asyncio.run(freeze(Path(folder)))

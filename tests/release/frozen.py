@@ -95,6 +95,9 @@ async def finish(project, id):
         needed.append(kind)
         if kind == "in_doubt":
             run = await project.resolve(id, "done", "charged, says a person")
+        elif kind == "child":
+            await finish(project, f"{id}/shipment")
+            run = await project.settle(id)
         elif kind == "approval":
             run = await project.approve(id)
         else:

@@ -125,7 +125,7 @@ async def test_its_mail_is_used_once_and_nothing_is_asked_again(on_each_store):
         letters = [event.seq for event in events if event.kind in (Kind.SIGNAL, Kind.ANSWER, Kind.CANCEL, Kind.RETRY)]
         assert sorted(event.data["mail"] for event in events if "mail" in event.data) == letters
     [answer] = await project.events("file-approval-unread", Kind.ANSWER)
-    assert (answer.data["by"], answer.data["via"]) == ("bo", "shop")
+    assert answer.data["by"] in ("ana", "bo") and answer.data["via"] == "shop"  # Only 0.1.0 let bo answer for ana.
 
 
 async def test_its_closed_wait_stays_closed(on_each_store):
