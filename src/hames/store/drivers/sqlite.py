@@ -8,6 +8,7 @@ never held across a turn of the loop, so a stuck loop cannot lock other processe
 import asyncio
 import functools
 import json
+import math
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from hames.store.drivers.disk_thread import DiskThread
 
 BUSY_TIMEOUT_MS = 10_000
 LOCK_RETRY_S = 0.001
+LOCK_WAIT_S = 1.5
 LOCK_RETRIES = 1000
 
 _UNAVAILABLE = (apsw.BusyError, apsw.LockedError, apsw.FullError, apsw.IOError, apsw.ProtocolError)
@@ -78,13 +80,16 @@ class SqliteDatabase:
             connection.close()
 
     async def _begin(self) -> None:
-        for _ in range(LOCK_RETRIES):
+        deadline = math.inf
+        while True:
             try:
                 self._writer.execute("BEGIN IMMEDIATE")
                 return
             except apsw.BusyError:
+                now = asyncio.get_running_loop().time()
+                if now >= (deadline := min(deadline, now + LOCK_WAIT_S)):
+                    raise StoreUnavailable("another process holds SQLite's write lock") from None
                 await asyncio.sleep(LOCK_RETRY_S)
-        raise StoreUnavailable("another process holds SQLite's write lock")
 
     def _commit(self) -> None:
         try:
