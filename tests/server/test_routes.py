@@ -247,7 +247,7 @@ async def test_a_full_queue_says_when_to_come_back_and_holds_up_no_other_tenant(
 
 
 async def test_no_run_fails_while_another_process_holds_the_stores_lock(shop, server, admin, caplog, monkeypatch):
-    monkeypatch.setattr("hames.store.drivers.sqlite.LOCK_RETRIES", 5)
+    monkeypatch.setattr("hames.store.drivers.sqlite.LOCK_WAIT_S", 0.005)
     parked = await admin.start("returns")
     hold = "import apsw; db = apsw.Connection('.hames/hames.db'); db.set_busy_timeout(60_000); "
     hold += "db.execute('BEGIN IMMEDIATE'); print(flush=True); input()"
