@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Many tests wait for processes and clocks, so three workers keep two cores busy.
+TEST_WORKERS ?= 3
 INSTALLED := .venv/installed
 # The real clients and checkers that tests run.
 NODE_PACKAGES := @ag-ui/client@1.0.5 ai@6.0.347 axe-core@4.10.3 \
@@ -22,10 +24,10 @@ demo: install
 	$(BIN)/hames demo
 
 test: install
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not heavy"
+	$(BIN)/pytest -q -n $(TEST_WORKERS) --dist worksteal -m "not heavy"
 
 test-heavy: install .venv/harness .venv/schemathesis .venv/node
-	$(BIN)/pytest -q -n 2 --dist worksteal --timeout 400 -m heavy
+	$(BIN)/pytest -q -n $(TEST_WORKERS) --dist worksteal --timeout 400 -m heavy
 
 # In an environment of its own, since it needs an older jsonschema-rs than Hames does.
 .venv/schemathesis: | install
@@ -44,7 +46,7 @@ test-floors: install
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/floors
 	$(BIN)/uv pip install --quiet --python .venv/floors/bin/python --resolution lowest-direct --requirement pyproject.toml --extra all
 	$(BIN)/uv pip install --quiet --python .venv/floors/bin/python --group dev --editable .
-	.venv/floors/bin/pytest -q -n 2 --dist worksteal -m "not heavy"
+	.venv/floors/bin/pytest -q -n $(TEST_WORKERS) --dist worksteal -m "not heavy"
 
 lint: install
 	$(BIN)/ruff check .

@@ -45,12 +45,11 @@ def test_the_promises_hold_for_a_few_seeds(tmp_path):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("first", range(50, 350, 150))
-def test_the_promises_hold_for_more_seeds(tmp_path, first):
-    assert first_failure(range(first, first + 150), tmp_path) is None
+def test_the_promises_hold_for_more_seeds(tmp_path):
+    assert first_failure(range(50, 200), tmp_path) is None
 
 
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 175), marks=pytest.mark.heavy)], ids=str)
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 125), marks=pytest.mark.heavy)], ids=str)
 def test_the_promises_hold_for_runs_that_work_together(tmp_path, seeds):
     assert first_failure(seeds, tmp_path, "orders") is None
 

@@ -27,10 +27,15 @@ def pay_out(order: dict) -> str:
 def cancel(order_id: str, reason: str, idempotency_key: str) -> dict:
     return {}
 """
+# mypy would take over a minute to read these, and only the guide to other frameworks uses their types.
+SLOW_TO_READ = """a2a ag_ui agents anthropic google huggingface_hub langchain langchain_core langgraph markitdown
+mcp numpy openai opentelemetry pydantic_ai temporalio"""
 
 
 def mypy(folder):
-    command = [sys.executable, "-m", "mypy", "--config-file=", "--check-untyped-defs", "--output=json", "."]
+    unread = ",".join(f"{package}.*" for package in SLOW_TO_READ.split())
+    (folder / "mypy.ini").write_text(f"[mypy]\n[mypy-{unread}]\nfollow_imports = skip\nfollow_imports_for_stubs = true")
+    command = [sys.executable, "-m", "mypy", "--check-untyped-defs", "--output=json", "."]
     printed = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
     found = [json.loads(line) for line in printed.splitlines() if line]
     return {(Path(each["file"]).name, each["line"]): each["message"] for each in found if each["severity"] == "error"}
@@ -56,7 +61,7 @@ def test_the_planted_mistakes_are_found_and_the_docs_and_the_web_example_pass(ch
     monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # It would ask the package index for a newer version.
     example = (ROOT / "src/hames/examples/web_support/app.py").read_text()
     programs = {**dict(programs_in_the_docs()), "app.py": example, "shop.py": SHOP, MISTAKES.name: MISTAKES.read_text()}
-    if checker is mypy:  # It takes over a minute to read the other frameworks, so pyright alone checks their guide.
+    if checker is mypy:  # pyright alone checks that guide.
         programs = {name: source for name, source in programs.items() if not name.startswith("frameworks_")}
     for name, source in programs.items():
         (tmp_path / name).write_text(source)
