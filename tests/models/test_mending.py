@@ -90,6 +90,10 @@ async def test_calls_that_come_as_text_are_made(models, server, text):
         'Let me look.\n[weather(city="Oslo"), weather(city="Rome")]',
         f"I will look now.\n{OSLO}",
         f"{OSLO}\nIt is 3 degrees.",
+        pytest.param(
+            '[{"arguments": {"city": ""}, "name": "weather", "parameters": {}}]',
+            id="as granite-3.3-2b-instruct sent it through llama.cpp",
+        ),
     ],
 )
 async def test_markup_with_more_than_one_reading_is_not_run_and_is_no_answer(models, server, text):

@@ -39,6 +39,8 @@ _QUOTED_CLOSE = re.compile(rf"""[`"']{THINK_CLOSE}|\w {THINK_CLOSE} \w""")
 _RESPONSE = re.compile(r"<response>(.*)</response>\s*", re.DOTALL)
 _PYTHON_CALL = re.compile(r"(?:^\[?|\n\[)\s?([\w.-]+)\((?:\w+ ?=|\))")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_ARGUMENTS = re.compile(rf'"({"|".join(_ARGUMENT_KEYS)}|input)"\s*:')
+_NAME = re.compile(r'"name"\s*:\s*"([^"]+)"')
 _decode_first = json.JSONDecoder().raw_decode
 
 
@@ -104,7 +106,8 @@ def _has_call_at_an_end(text: str, offered: Collection[str]) -> bool:
     if text.endswith((")", ")]")) and any(name in offered for name in _PYTHON_CALL.findall(text)):
         return True
     ends = [text[span] for span in bracketed(text) if span.start == 0 or span.stop == len(text)]
-    return any(call.name in offered for piece in ends for call in _parse_calls(piece, offered))
+    # A call with keys to spare cannot be read, and is no answer either.
+    return any(name in offered for piece in ends if _ARGUMENTS.search(piece) for name in _NAME.findall(piece))
 
 
 def _has_unquoted_markup(text: str) -> bool:
