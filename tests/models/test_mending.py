@@ -94,6 +94,11 @@ async def test_calls_that_come_as_text_are_made(models, server, text):
             '[{"arguments": {"city": ""}, "name": "weather", "parameters": {}}]',
             id="as granite-3.3-2b-instruct sent it through llama.cpp",
         ),
+        pytest.param(
+            '[{"type": "function", "arguments": {"city": "Oslo"}}, '
+            '{"type": "function", "arguments": {"city": "Rome"}}]',
+            id="as that model sent parallel calls, with no names",
+        ),
     ],
 )
 async def test_markup_with_more_than_one_reading_is_not_run_and_is_no_answer(models, server, text):

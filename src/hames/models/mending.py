@@ -41,6 +41,7 @@ _PYTHON_CALL = re.compile(r"(?:^\[?|\n\[)\s?([\w.-]+)\((?:\w+ ?=|\))")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _ARGUMENTS = re.compile(rf'"({"|".join(_ARGUMENT_KEYS)}|input)"\s*:')
 _NAME = re.compile(r'"name"\s*:\s*"([^"]+)"')
+_FUNCTION_TYPE = re.compile(r'"type"\s*:\s*"function"')
 _decode_first = json.JSONDecoder().raw_decode
 
 
@@ -102,12 +103,19 @@ def _read_text_calls(completion: Completion, offered: Collection[str]) -> None:
 
 
 def _has_call_at_an_end(text: str, offered: Collection[str]) -> bool:
-    """With no markup, only an offered tool's name tells a call from an answer."""
+    """With no markup, only an offered tool's name or a call's type tells a call from an answer."""
     if text.endswith((")", ")]")) and any(name in offered for name in _PYTHON_CALL.findall(text)):
         return True
     ends = [text[span] for span in bracketed(text) if span.start == 0 or span.stop == len(text)]
-    # A call with keys to spare cannot be read, and is no answer either.
-    return any(name in offered for piece in ends if _ARGUMENTS.search(piece) for name in _NAME.findall(piece))
+    return any(_is_bent_call(piece, offered) for piece in ends)
+
+
+def _is_bent_call(piece: str, offered: Collection[str]) -> bool:
+    """A call with keys to spare, or with no name, cannot be read, and is no answer either."""
+    if not _ARGUMENTS.search(piece):
+        return False
+    names = _NAME.findall(piece)
+    return any(name in offered for name in names) if names else bool(offered and _FUNCTION_TYPE.search(piece))
 
 
 def _has_unquoted_markup(text: str) -> bool:
