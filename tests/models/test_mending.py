@@ -293,6 +293,12 @@ def test_calls_go_back_as_text_to_a_template_that_would_drop_them(model, expecte
     assert sent == {"role": "assistant", "content": expected.format('{"name":"weather","arguments":{}}')}
 
 
+def test_smollm3_can_tell_a_result_from_the_users_words():
+    result = {"role": "tool", "content": "Cold", "tool_call_id": "1", "name": "weather"}
+    [sent] = adapt_history([result], quirks_of(ModelSpec(provider="local", model="SmolLM3-3B")), has_tools=True)
+    assert sent == result | {"content": "<tool_response>\nCold\n</tool_response>"}
+
+
 def test_granite_is_told_how_to_call_even_if_the_agent_has_instructions():
     quirks, asked = (
         quirks_of(ModelSpec(provider="local", model="granite-3.3-2b-instruct")),

@@ -104,7 +104,7 @@ def adapt_history(messages: Sequence[Message], quirks: Collection[Quirk], *, has
     if "history_needs_tools" in quirks and not has_tools:
         return [_without_calls(message) for message in messages]
     if "calls_in_tags" in quirks:
-        return [_with_calls_as_text(message, _in_tags) for message in messages]
+        return [_with_result_in_tags(_with_calls_as_text(message, _in_tags)) for message in messages]
     if "calls_after_token" in quirks:
         return [_with_calls_as_text(message, lambda calls: f"<|tool_call|>{json_text(calls)}") for message in messages]
     if shape := next((shape for quirk, shape in _ID_SHAPES.items() if quirk in quirks), None):
@@ -129,6 +129,13 @@ def _with_calls_as_text(message: Message, spell: Callable[[list[JsonObject]], st
 
 def _in_tags(calls: list[JsonObject]) -> str:
     return "\n".join(f"<tool_call>\n{json_text(call)}\n</tool_call>" for call in calls)
+
+
+def _with_result_in_tags(message: Message) -> Message:
+    """The template shows a result as a user's turn. Without its tags, the model takes it for the user's words."""
+    if message["role"] != "tool":
+        return message
+    return message | {"content": f"<tool_response>\n{message['content']}\n</tool_response>"}
 
 
 def _with_ids_like(shape: re.Pattern[str], message: Message) -> Message:
