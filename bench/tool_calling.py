@@ -34,8 +34,6 @@ MODELS: dict[str, dict[str, Any]] = {
     "smollm2": {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct"},
     "granite": {"model": "ibm-granite/granite-3.3-2b-instruct", "tool_calls": "native"},
     "smollm3": {"model": "HuggingFaceTB/SmolLM3-3B", "tool_calls": "native", "extra_body": NO_THINKING},
-    "granite-json": {"model": "ibm-granite/granite-3.3-2b-instruct"},
-    "smollm3-json": {"model": "HuggingFaceTB/SmolLM3-3B", "extra_body": NO_THINKING},
 }
 PATIENCE = {"timeout": "2h", "stall_timeout": "2h"}  # A busy machine must not make a model fail a case.
 ROLES = {

@@ -1,5 +1,6 @@
 """Run seeds from the tests folder: python -m simulation FIRST [COUNT [WORLD]]. One seed alone prints its journals."""
 
+import gc
 import importlib
 import logging
 import sys
@@ -10,6 +11,8 @@ from pathlib import Path
 logging.disable(logging.WARNING)
 first, count = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 1
 simulate = importlib.import_module(f"simulation.{sys.argv[3] if sys.argv[3:] else 'world'}").simulate
+gc.freeze()  # With these, collecting garbage no longer takes a tenth of the time.
+gc.set_threshold(100_000)
 faults, failed = Counter(), 0
 with tempfile.TemporaryDirectory() as folder:
     for seed in range(first, first + count):

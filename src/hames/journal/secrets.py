@@ -248,10 +248,10 @@ def _token_pattern(names: Iterable[str]) -> re.Pattern[str]:
 
 def _spelled(text: str, filters: Iterable[str]) -> str:
     for name in filters:
-        if cut := re.fullmatch(r"(first|last)(\d+)", name):
-            text = text[: int(cut[2])] if cut[1] == "first" else text[-int(cut[2]) :]
-        elif name in _ENCODINGS:
+        if name in _ENCODINGS:
             text = _ENCODINGS[name](text)
+        elif cut := re.fullmatch(r"(first|last)(\d+)", name):
+            text = text[: int(cut[2])] if cut[1] == "first" else text[-int(cut[2]) :]
     return text
 
 
