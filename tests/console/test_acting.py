@@ -148,6 +148,47 @@ class ItHappened(Answer):
         return {("send", order): 1, ("pay", order): 1, ("send", f"{order}-below"): 1}
 
 
+class UndoAgain(Answer):
+    """The undo fails again at once, so a second press would find a wait to answer."""
+
+    workflow, label = "botched", "Try again"
+
+    def effects(self, order):
+        return {("try", order): 2, ("try", f"{order}-below"): 1}
+
+
+class UndoneByHand(Answer):
+    workflow, label = "botched", "I have undone it"
+
+    def effects(self, order):
+        return {("try", order): 1, ("try", f"{order}-below"): 1}
+
+    async def check(self, client, order):
+        runs = [await client.ok("GET", f"/v1/runs/{each}") for each in (order, f"{order}-below")]
+        assert [run["status"] for run in runs] == ["failed", "blocked"]
+
+
+class TryADivergedRun(Answer):
+    """The code has run twice before the press: at the start, and when the signal woke it."""
+
+    workflow, label = "drift", "Try again"
+
+    async def prepare(self, client, order):
+        await super().prepare(client, order)
+        for each in (order, f"{order}-below"):
+            await client.ok("POST", f"/v1/runs/{each}/signals/go", {}, wait=60)
+
+    def effects(self, order):
+        return {("run", order): 3, ("run", f"{order}-below"): 2}
+
+
+class FailADivergedRun(TryADivergedRun):
+    label, check = "Fail the run", UndoneByHand.check
+
+    def effects(self, order):
+        return {("run", order): 2, ("run", f"{order}-below"): 2}
+
+
 class Start(Action):
     is_shared = False
 
@@ -222,6 +263,7 @@ class CancelInBulk(RetryInBulk):
 
 
 ACTIONS = [Approve, Reject, ApproveWithChanges, AnswerAQuestion, SignalTheThirdItem, SendAgain, ItHappened]
+ACTIONS += [UndoAgain, UndoneByHand, TryADivergedRun, FailADivergedRun]
 ACTIONS += [Start, Chat, Retry, Cancel, Fork, RetryInBulk, CancelInBulk]
 
 

@@ -183,3 +183,17 @@ async def test_a_command_sends_before_it_exits_and_a_killed_sender_loses_nothing
     (await shop.engine()).worker.take_all_runs()
     await until_sent(shop)
     assert [each.headers["webhook-id"] for each in site.received[2:]] == [site.received[1].headers["webhook-id"]]
+
+
+async def test_a_trial_of_a_prompt_notifies_nobody(shop, site, notify):
+    notify(all=f"on = {EVERY}")
+    shop.objects.append(hames.Agent("greeter", model="default"))
+    shop.models["default"] = ScriptedModel("Hello.", "Ahoy.")
+    async with Served(shop) as server:
+        admin = await server.client("ana", "admin")
+        await admin.start("greeter", message="Hi", id="real")
+        timeline = (await admin.ok("GET", "/v1/runs/real/timeline"))["items"]
+        seq = next(event["seq"] for event in timeline if event.get("type") == "model")
+        assert (await admin.ok("POST", "/v1/runs/real/trials", {"seq": seq}, wait=60))["status"] == "succeeded"
+        await until_sent(shop)
+    assert [each.json["data"]["id"] for each in site.at("/all")] == ["real"]

@@ -20,7 +20,7 @@ SCREENS = {
 }
 
 CODE = """
-    import datetime, decimal, enum, http.client, json
+    import asyncio, datetime, decimal, enum, http.client, json, time
     from typing import Annotated, Literal
 
     import pydantic
@@ -63,6 +63,13 @@ CODE = """
         return ScriptedModel.call("pay", order=last["content"])
 
     clerk = hames.Agent("clerk", model=ScriptedModel(pay_what_was_said), tools=[pay, repay], builtins=["ask_user"])
+
+    @hames.workflow
+    async def drift(ctx: hames.Context, order: str) -> None:
+        # The ledger counts each time that a worker runs this code, and the step's argument never comes twice.
+        await asyncio.to_thread(count, "run", order)
+        await ctx.step("stamp", str, time.time_ns(), effect="read")
+        await ctx.wait("go")
 
     class Speed(enum.Enum):
         SLOW = "slow"
@@ -110,6 +117,8 @@ WORKFLOWS = {
     "declined": '{name: check, type: tool, tool: decline, args: {order: "{{ params.order }}"}, approval: true}',
     "hold": '{name: book, type: value, value: 1, undo: {tool: pay, args: {order: "{{ params.order }}"}}}, '
     "{name: confirmed, type: wait, depends_on: [book]}",
+    "botched": '{name: book, type: value, value: 1, undo: {tool: decline, args: {order: "{{ params.order }}"}}}, '
+    '{name: confirm, type: value, value: "{{ book.gone }}"}',
     "draft": '{name: text, type: value, value: "{{ params.order }}"}, '
     '{name: again, type: tool, tool: decline, args: {order: "{{ text }}"}}',
     "parcel": "{name: back, type: wait, for_each: [red, green, blue], schema: {type: string}}",

@@ -28,6 +28,7 @@ from hames.journal.summary import describe_error, describe_wait
 from hames.journal.values import JsonObject
 from hames.kernel.host import Host
 from hames.retries import Backoff
+from hames.runtime.catalog import TRIAL
 from hames.runtime.signatures import standard_headers
 from hames.store.records import RunRecord
 from hames.store.tables.notices import CAUSES, Notice, Notices, occasion_of
@@ -91,7 +92,9 @@ class Notifier:
             await self._session.close()
 
     def _subscribers(self, run: RunRecord, occasion: str) -> set[str]:
-        return {target for target, spec in self._subscriptions if occasion in spec.on and not is_trial(run)}
+        if is_trial(run) or run.kind == TRIAL.kind:
+            return set()
+        return {target for target, spec in self._subscriptions if occasion in spec.on}
 
     def _observe(self, run: RunRecord, events: list[Event]) -> None:
         for event in events:
