@@ -154,7 +154,8 @@ async def perform(examples: Examples, task: Task) -> bool:
     runtime = await examples.runtime(task.example)
     session = runtime.acting_as(task.user, ROLES[task.example], tenant=f"task-{TASKS.index(task)}")
     if task.example == "supplier_contracts":
-        run = await session.start("contracts", {"supplier": task.request})
+        message = f"Get the {task.request}'s contract signed."  # The example's README asks in these words.
+        run = await session.start("contracts", {"supplier": task.request}, message=message)
     else:
         run = await session.start("support", message=task.request)
     while waits := (await run.settled())["waits"]:

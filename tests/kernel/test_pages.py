@@ -55,3 +55,27 @@ def test_a_copy_of_a_frozen_message_may_be_changed():
 @pytest.mark.parametrize("text", ["", "你好 \ud83d" * 500])
 def test_an_event_reads_back_whether_or_not_it_is_compressed(text):
     assert decode_event(compress_event(encode({"output": text}))) == {"output": text}
+
+
+ASKED = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "assistant", "content": "", "tool_calls": [{"id": "1", "name": "shop.find", "args": {"名": [1.5, None]}}]},
+    {"role": "tool", "content": "Found", "tool_call_id": "1", "name": "shop.find"},
+]
+FUNCTION = {"name": "shop__find", "arguments": '{"名":[1.5,null]}'}
+SENT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "type": "function", "function": FUNCTION}]},
+    {"role": "tool", "content": "Found", "tool_call_id": "1"},
+]
+
+
+@pytest.mark.parametrize(
+    ("sent", "is_shared"), [(SENT * 40, True), (SENT * 39, False), ([each | {"x": 1} for each in SENT * 40], False)]
+)
+def test_what_was_sent_reads_back_exactly_and_shares_pages_only_in_its_usual_form(sent, is_shared):
+    data = {"request": {"messages": ASKED * 40}, "detail": {"sent": sent}}
+    small, new = pages.split(data, ["messages", "sent"])
+    contents = {page.digest: page.data for page in new}
+    assert encode(blobs.restore(blobs.only(small, "detail"), contents)) == encode({"detail": {"sent": sent}})
+    assert (contents == stored(ASKED * 40)[1]) == is_shared

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from hames.journal.chat_form import SUFFIX, chat_form
 from hames.journal.secrets import MARKER
 from hames.journal.values import File, Json, JsonObject, copy, decode, encode, refuse, to_json
 
@@ -87,9 +88,10 @@ def restore(data: JsonObject, contents: Mapping[str, bytes]) -> JsonObject:
     whole |= {name: decode(contents[digest]) for name, digest in references.items() if isinstance(digest, str)}
     for name, pages in references.items():
         if isinstance(pages, list):
-            holder, _, key = name.partition(".")
+            holder, _, key = name.removesuffix(SUFFIX).partition(".")
             lists = (decode(contents[page]) if isinstance(page, str) else copy(page) for page in pages)
-            whole[holder] = whole[holder] | {key: list(itertools.chain.from_iterable(lists))}
+            items = itertools.chain.from_iterable(lists)
+            whole[holder] = whole[holder] | {key: list(map(chat_form, items) if name.endswith(SUFFIX) else items)}
     return whole
 
 

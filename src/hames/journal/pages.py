@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hames.journal.blobs import REFERENCES, Blob
+from hames.journal.chat_form import SUFFIX, chat_form
 from hames.journal.frozen import Frozen, once_if_frozen
 from hames.journal.values import Json, JsonObject, encode_item, encode_items
 
@@ -42,6 +43,9 @@ def split(data: JsonObject, itemized: Sequence[str]) -> Split:
         if small.get(holder, {}).get(name):
             small[holder] = dict(small[holder])
             items = small[holder].pop(name)
+            if name == "sent" and items == list(map(chat_form, data.get("request", {}).get("messages", ()))):
+                references[f"{holder}.{name}{SUFFIX}"] = references["request.messages"]
+                continue
             pages, newest = ([Blob.of(encode_items(items))], []) if name in _STEADY else _paginate(items)
             # Copies keep the event from holding all that was worked out from these items.
             newest = [dict(item) if type(item) is Frozen else item for item in newest]
