@@ -154,8 +154,7 @@ async def perform(examples: Examples, task: Task) -> bool:
     runtime = await examples.runtime(task.example)
     session = runtime.acting_as(task.user, ROLES[task.example], tenant=f"task-{TASKS.index(task)}")
     if task.example == "supplier_contracts":
-        message = f"Get the {task.request}'s contract signed."  # The example's README asks in these words.
-        run = await session.start("contracts", {"supplier": task.request}, message=message)
+        run = await session.start("contracts", {"supplier": task.request})
     else:
         run = await session.start("support", message=task.request)
     while waits := (await run.settled())["waits"]:

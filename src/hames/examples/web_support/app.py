@@ -31,13 +31,13 @@ async def load_deps(run: hames.RunInfo) -> Deps:
 
 @hames.tool(effect="read")
 def my_orders(call: hames.ToolCall[Deps]) -> dict[str, str]:
-    """List the customer's orders: each id, and what was ordered."""
+    """List the customer's orders."""
     return ORDERS.get(call.deps.token, {})
 
 
 @hames.tool(effect="once", key="{{ run.user }}/{{ args.order }}", approval={"message": "Refund {{ args.order }}?"})
 def refund(order: str, call: hames.ToolCall[Deps]) -> str:
-    """Refund one of the customer's orders. `order` is an id from my_orders."""
+    """Refund one of the customer's orders."""
     if order not in ORDERS.get(call.deps.token, {}):
         raise hames.ToolError(f"this customer has no order {order}")
     with (HERE / "refunds.log").open("a") as log:
@@ -45,8 +45,7 @@ def refund(order: str, call: hames.ToolCall[Deps]) -> str:
     return f"refunded {order}"
 
 
-INSTRUCTIONS = "Help the customer with their orders. Unless they give an order's id, call my_orders first to find it."
-support = hames.Agent("support", tools=[my_orders, refund], instructions=INSTRUCTIONS)
+support = hames.Agent("support", tools=[my_orders, refund], instructions="Help the customer with their orders.")
 runtime = hames.Runtime(HERE, include=[support], deps=load_deps, worker=True)
 
 
