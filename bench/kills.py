@@ -127,9 +127,9 @@ async def finish(folder, store, numbers):
 
 
 async def warm_up(folder, store):
-    """A forked worker then has nothing left to import."""
+    """A forked worker then has nothing left to import. A script would start threads that do not survive a fork."""
     async with opened(folder, store) as runtime:
-        for kind in KINDS:
+        for kind in (kind for kind in KINDS if kind != "script"):
             await (await start(runtime, kind, f"{kind}-first")).settled()
 
 
