@@ -80,8 +80,9 @@ def app(tmp_path, model):
             self.process.kill()
             self.process.wait()
 
-    with (App.folder / "hames.toml").open("a") as settings:
-        settings.write(f'[models.default]\nmodel = "m"\nbase_url = "{model.url}"\n')
+    settings = App.folder / "hames.toml"
+    _, roles = settings.read_text().split("\n\n")
+    settings.write_text(f'[models.default]\nmodel = "m"\nbase_url = "{model.url}"\n{roles}')
     (app := App()).start()
     yield app
     app.kill()
