@@ -10,7 +10,9 @@ import hames
 from hames.definitions.models import ModelSpec
 from hames.definitions.schema.decoding import decode_mistyped
 from hames.errors import ModelError
+from hames.models.mending import mend
 from hames.models.messages import user_message
+from hames.models.provider import Completion, Request, first_dialect
 from hames.models.quirks import adapt_history, quirks_of
 from support.chat_server import call, raw, says
 from support.model_rig import WEATHER
@@ -297,6 +299,21 @@ def test_smollm3_can_tell_a_result_from_the_users_words():
     result = {"role": "tool", "content": "Cold", "tool_call_id": "1", "name": "weather"}
     [sent] = adapt_history([result], quirks_of(ModelSpec(provider="local", model="SmolLM3-3B")), has_tools=True)
     assert sent == result | {"content": "<tool_response>\nCold\n</tool_response>"}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (f"\nI will look.\n\n<tool_call>\n{OSLO}\n</tool_call>", "I will look."),
+        (f"<tool_call>\n{OSLO}\n</tool_call>", ""),
+        (f"I will look.\n<tool_call>\n{OSLO}\n</tool_call>\nIt is cold.", None),
+        (f"A call looks like this:\n```\n<tool_call>\n{OSLO}\n</tool_call>\n```", None),
+    ],
+)
+def test_smollm3_may_say_something_before_its_calls(text, words):
+    dialect = first_dialect(ModelSpec(provider="local", model="SmolLM3-3B", tool_calls="native"))
+    mend(reply := Completion(text), Request([user_message("Weather?")], [WEATHER], None, dialect, None, None, {}))
+    assert (reply.text, len(reply.calls)) == ((text, 0) if words is None else (words, 1))
 
 
 def test_granite_is_told_how_to_call_even_if_the_agent_has_instructions():

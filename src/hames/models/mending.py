@@ -1,7 +1,8 @@
 """Mends a model's reply where it has one reading, and marks it as unusable where it has not. It does no I/O.
 
 - Reasoning in think tags is no part of the answer, even if the chat template wrote the opening tag.
-- A call that came as text is made only if the reply holds nothing else, and only offered tools.
+- A call that came as text is made only if the reply holds nothing else, and only offered tools. If tags are the
+  model's own way to call, words may come before them, as they may before any native call.
 - Markup in the middle of prose, or in code, is a quotation. That reply is an answer.
 - Any other reply with such markup or with a call at either end, and an empty one, is unusable. The model is told
   why, and asked again.
@@ -52,7 +53,8 @@ def mend(completion: Completion, request: Request) -> None:
     if completion.calls or completion.unusable or completion.stop_reason not in ("stop", "tool_calls"):
         return
     if request.dialect.native_tools and (request.tools or any(each["role"] == "tool" for each in request.messages)):
-        _read_text_calls(completion, {spell(tool["name"]) for tool in request.tools for spell in (str, wire_name)})
+        offered = {spell(tool["name"]) for tool in request.tools for spell in (str, wire_name)}
+        _read_text_calls(completion, offered, has_native_tags="calls_in_tags" in request.dialect.quirks)
     if not (completion.calls or completion.unusable):
         if completion.stop_reason == "tool_calls" and request.tools:
             completion.unusable = MALFORMED_CALL
@@ -88,13 +90,14 @@ def _quotes_closing_tag(text: str, position: int) -> bool:
     return bool(_QUOTED_CLOSE.search(around)) or text.count("```", 0, position) % 2 == 1
 
 
-def _read_text_calls(completion: Completion, offered: Collection[str]) -> None:
+def _read_text_calls(completion: Completion, offered: Collection[str], *, has_native_tags: bool) -> None:
     text = completion.text.strip()
     if text.startswith("```") and (fenced := _FENCED.fullmatch(text)):
         text = fenced[1].strip()
-    calls = _parse_calls(text, offered)
+    start = max(text.find("\n<tool_call>"), 0) if has_native_tags and not text.startswith("<tool_call>") else 0
+    calls = _parse_calls(text[start:].lstrip(), offered)
     if calls and all(call.name in offered for call in calls):
-        completion.text, completion.calls, completion.was_rewritten = "", calls, True
+        completion.text, completion.calls, completion.was_rewritten = text[:start].rstrip(), calls, True
         completion.mended.append("the reply's text is a tool call")
     elif _has_unquoted_markup(text) or any(isinstance(call.arguments, dict) for call in calls):
         completion.unusable = CALL_AS_TEXT if offered else CALL_WITHOUT_TOOLS
