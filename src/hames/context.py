@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, Generic, NoReturn, Self, TypeAlias, TypedDict, Unpack, cast, get_args, overload
 from uuid import UUID
 
@@ -118,11 +119,8 @@ class Context(Generic[Deps_co]):
         }
         if kwargs:
             request["kwargs"] = _as_json({key: self._unless_deps(value) for key, value in kwargs.items()})
-
-        def execute(attempt: Attempt) -> Awaitable[object]:
-            return attempt.call(function, *args, **kwargs)
-
-        step = Step("function", request, execute, effect, _timeout_s(timeout), retries)
+        step = Step("function", request, partial(_call_function, function, args, kwargs), effect)
+        step.timeout_s, step.retries = _timeout_s(timeout), retries
         step.needs_thread = not is_async(function)
         return await self._scope.step(_step_name(name), step)
 
@@ -484,6 +482,12 @@ def _render_prompt(prompt: str, values: Mapping[str, Any] | None) -> str:
     if not isinstance(names := to_json(values, "values"), dict):
         raise UsageError(f"a prompt's values must be a dict of names, not a {type(values).__name__}")
     return render_text(prompt, names)
+
+
+def _call_function(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], attempt: Attempt
+) -> Awaitable[object]:
+    return attempt.call(function, *args, **kwargs)
 
 
 def _step_name(name: str) -> str:

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from hames.journal import blobs, pages
 from hames.journal.compression import compress_event, decode_event
+from hames.journal.events import Event, Kind, PackedEvent, stored_data, unmasked
 from hames.journal.frozen import Frozen
+from hames.journal.secrets import Secrets
 from hames.journal.values import decode, encode, to_json
 
 
@@ -79,3 +81,12 @@ def test_what_was_sent_reads_back_exactly_and_shares_pages_only_in_its_usual_for
     contents = {page.digest: page.data for page in new}
     assert encode(blobs.restore(blobs.only(small, "detail"), contents)) == encode({"detail": {"sent": sent}})
     assert (contents == stored(ASKED * 40)[1]) == is_shared
+
+
+@pytest.mark.parametrize("said", ["hello", "the key is hunter2-secret", "${KEY} only looks like one"])
+def test_a_packed_event_reads_as_it_would_after_a_resume(said):
+    secrets = Secrets({"KEY": "hunter2-secret"})
+    masked = secrets.mask({"type": "model", "output": said})
+    packed = PackedEvent(unmasked(Event(7, Kind.STEP_DONE, "turn#1", 1.0, masked), secrets), secrets)
+    assert (packed.data, stored_data(packed)) == ({"type": "model", "output": said}, masked)
+    assert not hasattr(packed, "other")

@@ -118,7 +118,7 @@ class Runtime(Session):
             require_label(tenant, "a tenant"),
             checked_roles(roles),
         )
-        return _Embedded(self, lambda engine: end_user(engine.settings, user, given, tenant))
+        return _EndUser(self, user, given, tenant)
 
     async def mint_key(
         self, user: str, roles: Sequence[str], tenant: str = "default", *, expires_in: float = minted.DEFAULT_LIFE_S
@@ -269,10 +269,7 @@ class Runtime(Session):
         return await evaluate(engine, plan, LOCAL, items=items, concurrency=concurrency, fresh=not resume, junit=report)
 
     def _trusted(self, user: str | None, roles: Sequence[str] | None = None) -> Session:
-        """`roles` limit the runs that the session starts. Code that holds a handle needs no role to steer its run."""
-        return _Embedded(
-            self, lambda _: Caller(user or LOCAL.user), lambda engine: local_caller(engine.settings, user, roles)
-        )
+        return _Trusted(self, user, roles)
 
     def _runs(self) -> RunService:
         return _EmbeddedRuns(self._current_engine())
@@ -315,12 +312,13 @@ async def _open(new_engine: Callable[[], Engine], *, takes_all: bool) -> AsyncIt
 class _Embedded(Session):
     """One caller's view of a runtime. Callers are made for each request, so that they have today's permissions."""
 
-    def __init__(
-        self, runtime: Runtime, caller: Callable[[Engine], Caller], starter: Callable[[Engine], Caller] | None = None
-    ) -> None:
-        self._runtime = runtime
-        self._caller = caller
-        self._starter = starter or caller
+    _runtime: Runtime
+
+    def _caller(self, engine: Engine) -> Caller:
+        raise NotImplementedError
+
+    def _starter(self, engine: Engine) -> Caller:
+        return self._caller(engine)
 
     def _runs(self) -> RunService:
         engine = self._runtime._current_engine()
@@ -342,6 +340,27 @@ class _Embedded(Session):
 
     def _call_blocking(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         return self._runtime._call_blocking(work)
+
+
+class _EndUser(_Embedded):
+    def __init__(self, runtime: Runtime, user: str, roles: tuple[str, ...], tenant: str) -> None:
+        self._runtime, self._user, self._roles, self._tenant = runtime, user, roles, tenant
+
+    def _caller(self, engine: Engine) -> Caller:
+        return end_user(engine.settings, self._user, self._roles, self._tenant)
+
+
+class _Trusted(_Embedded):
+    """`roles` limit the runs that the session starts. Code that holds a handle needs no role to steer its run."""
+
+    def __init__(self, runtime: Runtime, user: str | None, roles: Sequence[str] | None) -> None:
+        self._runtime, self._user, self._roles = runtime, user, roles
+
+    def _caller(self, engine: Engine) -> Caller:
+        return Caller(self._user) if self._user else LOCAL
+
+    def _starter(self, engine: Engine) -> Caller:
+        return local_caller(engine.settings, self._user, self._roles)
 
 
 class _EmbeddedRuns(RunService):

@@ -6,7 +6,7 @@ first, as it mostly is, the two share their pages.
 
 import json
 
-from hames.journal.frozen import once_if_frozen
+from hames.journal.frozen import Frozen, once_if_frozen
 from hames.journal.values import JsonObject
 
 SUFFIX = ":chat"  # It ends the name of a reference whose items must be converted.
@@ -19,7 +19,7 @@ def chat_form(message: JsonObject) -> JsonObject:
         converted["tool_call_id"] = message["tool_call_id"]
     if calls := message.get("tool_calls"):
         converted |= {"content": converted["content"] or None, "tool_calls": list(map(_call, calls))}
-    return converted
+    return Frozen(converted) if type(message) is Frozen else converted
 
 
 def _call(call: JsonObject) -> JsonObject:

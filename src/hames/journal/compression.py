@@ -8,7 +8,7 @@ import zlib
 
 from hames.journal.values import JsonObject, decode
 
-SMALLEST_COMPRESSED_BYTES = 1536
+SMALLEST_COMPRESSED_BYTES = 384
 _LEVEL = 3
 _WINDOW_BITS = 13  # With this and the memory level, setting up the compressor costs little.
 _MEMORY_LEVEL = 5

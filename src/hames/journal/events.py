@@ -6,7 +6,7 @@ from typing import TypedDict
 
 from hames.errors import HamesError, ModelError, StepError, ToolError, WaitTimeout
 from hames.journal.secrets import Secrets, shorten
-from hames.journal.values import JsonObject, to_json
+from hames.journal.values import JsonObject, decode, encode, to_json
 
 FORMAT = 2
 MAX_MESSAGE_CHARS = 4000
@@ -58,6 +58,23 @@ class UnmaskedEvent(Event):
     """An event with its secrets restored, as a program sees it. `stored` is the masked data."""
 
     stored: JsonObject
+
+
+class PackedEvent(UnmaskedEvent):
+    """An event that is kept as JSON text until it is next read. That is smaller, and costs the collector nothing."""
+
+    __slots__ = ("_body", "_secrets")
+
+    def __init__(self, event: Event, secrets: Secrets) -> None:
+        self.seq, self.kind, self.path, self.at = event.seq, event.kind, event.path, event.at
+        self._body, self._secrets = encode(stored_data(event)), secrets
+
+    def __getattr__(self, name: str) -> object:
+        """Python calls this only while `data` and `stored` are unset."""
+        if name in ("data", "stored"):
+            whole = unmasked(Event(self.seq, self.kind, self.path, self.at, decode(self._body)), self._secrets)
+            self.data, self.stored = whole.data, stored_data(whole)
+        return object.__getattribute__(self, name)
 
 
 class JournalEvent(TypedDict):

@@ -15,6 +15,10 @@ from hames.errors import StepError
 T = TypeVar("T")
 
 
+def _never() -> bool:
+    return False
+
+
 class Activity:
     """All branches of one run."""
 
@@ -23,7 +27,7 @@ class Activity:
         self.branches: dict[Branch[Any], None] = {}  # This is an ordered set.
         self.awake = 0
         self.on_quiet: Callable[[], None] | None = on_quiet
-        self.is_replaying_sagas: Callable[[], bool] = lambda: False
+        self.is_replaying_sagas: Callable[[], bool] = _never
 
     def one_less_awake(self) -> None:
         self.awake -= 1

@@ -9,7 +9,7 @@ from typing import cast
 from hames.errors import NotFound
 from hames.journal import blobs, pages
 from hames.journal.blobs import Blob
-from hames.journal.events import Event, Kind, UnmaskedEvent, stored_data, unmasked
+from hames.journal.events import Event, Kind, PackedEvent, UnmaskedEvent, stored_data, unmasked
 from hames.journal.payloads import Payload
 from hames.journal.secrets import Secrets
 from hames.journal.state import RunState
@@ -169,6 +169,11 @@ class Recorder:
         await self.commit()
         data = await self._host.store.blobs.restore(self._run.tenant, blobs.only(stored_data(event), *names))
         return data if event.kind == Kind.RUN_STARTED else self.secrets.unmask(data, even_changed=even_changed)
+
+    def pack(self, path: str) -> None:
+        """Shrink the outcome of a read whose value the program has had, and is unlikely to ask for again."""
+        if self.state.requests.get(path) is (outcome := self.state.outcomes[path]):
+            self.state.outcomes[path] = self.state.requests[path] = PackedEvent(outcome, self.secrets)
 
     def staged(self, digest: str) -> Blob | None:
         return next((blob for blob in (*self._staged, *self.pending.blobs) if blob.digest == digest), None)

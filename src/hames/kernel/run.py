@@ -204,7 +204,7 @@ class ActiveRun:
     async def output_of(self, outcome: Event) -> Json:
         data = outcome.data
         is_changed = isinstance(outcome, UnmaskedEvent) and self.require_unchanged(outcome.path, outcome.stored)
-        if is_changed or blobs.REFERENCES in data:
+        if is_changed or "output" not in data:
             data = await self.recorder.load(outcome, "output", even_changed=is_changed)
         return copy(data["output"])  # The program may mutate the value that it gets.
 

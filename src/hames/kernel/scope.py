@@ -75,7 +75,10 @@ class Scope:
             raise
         finally:
             self._branch.exposed = False
-        return await self._value_at(path, cause)
+        value = await self._value_at(path, cause)
+        if step.itemized:  # Such records are most of what a long conversation holds in memory.
+            self._active.recorder.pack(path)
+        return value
 
     def decide(self, name: str, choose: Callable[[], Json]) -> Json:
         """Record a small choice that is made on the spot, such as the time. It is the same on resume."""

@@ -7,6 +7,9 @@ for each hook                                                           ModelPip
                 reserve the budget, wait for the rate limits, send
 """
 
+# The annotations of nested functions would otherwise be built again at each call.
+from __future__ import annotations
+
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -87,10 +90,10 @@ class ModelPipeline:
     hooks: tuple[ModelHook, ...] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
 
-    def with_hook(self, hook: ModelHook) -> "ModelPipeline":
+    def with_hook(self, hook: ModelHook) -> ModelPipeline:
         return replace(self, hooks=(*self.hooks, hook))
 
-    def with_model(self, name: str, given: GivenModel) -> "ModelPipeline":
+    def with_model(self, name: str, given: GivenModel) -> ModelPipeline:
         """Return a pipeline in which `name` means `given`. Other runs may use that name for another model."""
         return replace(self, aliases={**self.aliases, name: self.router.name_of(given, name)})
 
@@ -175,14 +178,14 @@ class ModelPipeline:
         question.detail, question.review = detail or {}, review
         return await self._chat_step(scope, name, model, question)
 
-    async def perform(self, call: RoutedCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
+    async def perform(self, call: RoutedCall, ask: Callable[[EndpointCall], Awaitable[T]]) -> T:
         """Run the hooks around the call, and call `ask` for each endpoint in turn until one answers."""
         proceed: Callable[[], Awaitable[T]] = partial(self._first_answer, call, ask)
         for hook in reversed(self.hooks):
             proceed = partial(hook.around, call, proceed)
         return await proceed()
 
-    async def _first_answer(self, call: RoutedCall, ask: Callable[["EndpointCall"], Awaitable[T]]) -> T:
+    async def _first_answer(self, call: RoutedCall, ask: Callable[[EndpointCall], Awaitable[T]]) -> T:
         """If every endpoint fails, the error lists every reason and has the code of the last failure."""
         chain, reasons = self.router.chain(call.model, call.work), []
         if call.work.endswith("embedding"):  # The vectors of two models cannot be compared.

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from hames.definitions.schema.decoding import alternatives, decode_mistyped, map_subschemas, resolve
+from hames.journal.frozen import once_if_frozen
 from hames.journal.secrets import shorten
 from hames.journal.values import Json, JsonObject, decode, encode
 from hames.models.digits import with_all_digits
@@ -140,16 +141,18 @@ def plain_property(name: str) -> str:
 
 def property_aliases(tools: Sequence[ToolDefinition]) -> dict[str, str]:
     """For each property name that `plain_property` changes, the name that is sent."""
-    aliases: dict[str, str] = {}
+    return {name: alias for tool in tools for name, alias in _aliases_of(tool).items()}
 
-    def collect(schema: Json) -> None:
+
+@once_if_frozen
+def _aliases_of(tool: ToolDefinition) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    schemas = [tool["input_schema"]]
+    for schema in schemas:
         if isinstance(schema, dict):
             names = schema.get("properties", ())
-            aliases.update({name: plain_property(name) for name in names if not _PLAIN_PROPERTY.fullmatch(name)})
-            map_subschemas(schema, collect)
-
-    for tool in tools:
-        collect(tool["input_schema"])
+            aliases |= {name: plain_property(name) for name in names if not _PLAIN_PROPERTY.fullmatch(name)}
+            map_subschemas(schema, schemas.append)
     return aliases
 
 

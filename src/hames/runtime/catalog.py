@@ -265,14 +265,11 @@ def from_agent_object(agent: PythonAgent) -> Runnable:
 
 
 def from_function(workflow: PythonWorkflow) -> Runnable:
-    async def run(services: Services, scope: Scope, request: JsonObject) -> Finish:
-        return Finish(await workflow.run(services, scope, request["params"]))
-
     params = workflow.signature.input_schema
     return Runnable(
         workflow.name,
         "python",
-        run,
+        workflow.run,
         workflow.version,
         workflow.description,
         params,

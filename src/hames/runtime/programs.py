@@ -1,6 +1,7 @@
 """Builds the program that the kernel advances for a stored run, from the definitions that the run started with."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import partial
 
 from hames.definitions.base import label_of
 from hames.definitions.settings import Settings
@@ -79,11 +80,12 @@ class _Permissions:
 
 
 def body_of(runnable: Runnable, services: Services) -> Body[Finish]:
-    async def body(scope: Scope) -> Finish:
-        current_run.set(scope.run)
-        return await runnable.run(services, scope, scope.run.request)
+    return partial(_begin, runnable, services)
 
-    return body
+
+def _begin(runnable: Runnable, services: Services, scope: Scope) -> Awaitable[Finish]:
+    current_run.set(scope.run)
+    return runnable.run(services, scope, scope.run.request)
 
 
 def stop_reason_if_cancelled(run: RunRecord, started: JsonObject) -> str | None:

@@ -12,7 +12,8 @@ from hames.context import Context, Duration
 from hames.definitions.flow import FlowKeys
 from hames.definitions.keywords import from_keywords
 from hames.errors import HamesError, UsageError
-from hames.journal.values import Json, JsonObject
+from hames.journal.values import JsonObject
+from hames.kernel.halts import Finish
 from hames.kernel.scope import Scope
 from hames.services import Services
 from hames.tools.contract import BadArguments, describe_call
@@ -81,12 +82,12 @@ class PythonWorkflow(Generic[P, R]):
         stand_in.__annotations__ = {each.name: each.annotation for each in params if each.annotation is not each.empty}
         return Signature(stand_in)
 
-    async def run(self, services: Services, scope: Scope, params: JsonObject) -> Json:
-        run, signature = scope.run, self.signature
+    async def run(self, services: Services, scope: Scope, request: JsonObject) -> Finish:
+        run, signature, params = scope.run, self.signature, request["params"]
         try:
             values = await load_files(params, run.read_file) if signature.takes_files else params
             keywords = signature.keywords(values, describe_call(run, self.name, params))
-            return await self.function(Context(services, scope, signature.input_schema), **keywords)
+            return Finish(await self.function(Context(services, scope, signature.input_schema), **keywords))
         except Exception as error:
             is_bug = isinstance(error, BadArguments) or not isinstance(error, HamesError)
             if is_bug and not run.state.retries and scope.has_history():

@@ -12,6 +12,7 @@ from hames.clock import Clock
 from hames.definitions import proxies
 from hames.definitions.models import ModelSpec
 from hames.errors import ModelError
+from hames.journal.chat_form import chat_form
 from hames.journal.frozen import Frozen, once_if_frozen
 from hames.journal.secrets import shorten
 from hames.journal.values import File, Json, JsonObject, encode, encode_items
@@ -229,7 +230,9 @@ def _message(message: Message, quirks: frozenset[Quirk]) -> JsonObject:
         wire |= {"reasoning_content": ""} if "reasoning_on_calls" in quirks else {}
         wire["content"] = wire["content"] or None
         wire["tool_calls"] = [_call(call) | extra for call, extra in zip(calls, extras, strict=True)]
-    return Frozen(wire | private.get("fields", {}))
+    wire |= private.get("fields", {})
+    # The journal compares every message with its usual form at each turn, which is quick if they are one object.
+    return usual if wire == (usual := chat_form(message)) else Frozen(wire)
 
 
 def _with_files(wire: JsonObject, message: Message, files: Mapping[str, File]) -> JsonObject:
