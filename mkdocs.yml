@@ -19,11 +19,14 @@ plugins:
         python:
           paths: [src]
           options:
-            filters: ["!^_"]
+            extensions: [unpack_typeddict]  # It spells out the keywords that a TypedDict holds.
+            filters: ["!^_", "!^(own_turn|own_tools|spec)$"]
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
+            show_docstring_parameters: false
             show_if_no_docstring: true
             show_root_heading: true
             show_signature_annotations: true

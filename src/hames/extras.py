@@ -14,6 +14,6 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise UsageError(
             f"{purpose} needs the package {error.name}. Install the '{extra}' extra: "
-            f'pip install ".[{extra}]" in the Hames checkout, or else "WHEEL[{extra}]" or "hames[{extra}] @ git+URL"',
+            f'pip install ".[{extra}]" in the Hames checkout, or add [{extra}] to the wheel or URL that you installed',
             code="missing_extra",
         ) from error

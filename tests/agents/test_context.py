@@ -190,3 +190,44 @@ async def test_instructions_that_leave_no_room_fail_with_the_cause(shop):
     shop.define(keys=f'[[stages]]\nname = "a"\ninstructions = "{"word " * 2000}"', context_window=2000)
     error = (await shop.say())["error"]
     assert error["code"] == "context_overflow" and "instructions" in error["message"]
+
+
+def reading(pages, window):
+    """A model that reads so many pages, and is never sent more than its share of `window`."""
+    turns = itertools.count()
+
+    def reply(request):
+        assert estimate_request(request.messages, request.tools) <= 0.6 * window
+        if not is_the_agents(request):
+            return "They read pages."
+        return call("page", number=window + turn) if (turn := next(turns)) < pages else "Done."
+
+    return ScriptedModel(reply, context_window=window)
+
+
+@pytest.fixture
+def library(shop):
+    shop.project.objects.append(hames.tool(name="page", effect="read")(lambda number: f"page {number} " * 150))
+    shop.define(keys="max_steps = 60\n" + KEYWORDS, tools=["page", "refund"])
+    return shop
+
+
+@pytest.mark.parametrize("at", ["turn#1", "turn#15"])
+async def test_a_fork_to_a_model_with_a_smaller_window_keeps_within_it(library, at):
+    project = library.project
+    project.models |= {"default": reading(20, 100_000), "small": reading(20, 4000), "tiny": reading(5, 3000)}
+    run = await library.say()
+    for model in ("small", "tiny"):  # The second is a fork of the first, at the turn where its window changed.
+        run = await project.settle((await (await project.runs()).fork(run["id"], {"at": at, "model": model})).id)
+        assert (run["output"], await library.replays(run)) == ("Done.", True)
+
+
+async def test_a_parked_run_keeps_within_a_window_that_a_deploy_has_made_smaller(library):
+    project = library.project
+    reads = [call("page", number=number) for number in range(15)]
+    project.models["default"] = ScriptedModel(*reads, call("refund", amount=500), context_window=100_000)
+    run = await library.say()
+    await project.restart()
+    project.models["default"] = reading(5, 4000)
+    run = await project.approve(run)
+    assert (run["output"], library.calls, await library.replays(run)) == ("Done.", [("refund", 500)], True)

@@ -33,6 +33,7 @@ def test_from_a_failed_run_to_a_regression_test(project):
         hames("run", "route", "-p", "ticket=kim@example.org paid twice", "--id", "t1", code=1)
         [step] = hames("show", "t1", "--at", "team", "--json").json["at"]["steps"]
         assert step["output"]["message"]["content"] == "Well, it depends."
+        assert step["sent"] == server.requests
         write("2", "Which team? One word.")
         assert "{+One word. +}" in hames("replay", "t1", "--version", "2", code=1).stdout
         assert hames("fork", "t1", "--at", "team", "--version", "2", "--id", "fixed").stdout == "billing\n"

@@ -12,9 +12,10 @@ from pathlib import Path
 import apsw
 import pytest
 
+from hames.errors import UsageError
 from hames.journal.events import Kind
 from hames.journal.state import RunState
-from hames.store.store import open_store
+from hames.store.store import _connect_postgres, _connect_sqlite, open_store
 from hames.testing import replay
 from release.frozen import EXPORT, STORE_FILE, STORES, figures, finish, ledger, look_at, move_to_postgres, thaw
 from support.server import Served
@@ -107,6 +108,34 @@ async def test_a_migration_that_is_killed_after_any_script_loses_nothing(on_each
     kills = int(subprocess.run(command, cwd=project.folder, capture_output=True, check=True).stdout)
     assert kills > 6
     assert {id: await finish(project, id) for id in expected["runs"]} == expected["endings"]
+
+
+@pytest.mark.parametrize("frozen", sorted(STORES.iterdir())[:1], ids=lambda folder: folder.name)
+async def test_it_is_not_migrated_under_a_live_worker(on_each_store, store_url):
+    project, is_postgres = on_each_store, store_url.startswith("postgres")
+    # These open the store as its own release does, with no migration.
+    old = (
+        await _connect_postgres(store_url, project.clock)
+        if is_postgres
+        else _connect_sqlite(f"sqlite:///{STORE_FILE}", project.folder, project.clock)
+    )
+    async with old:
+        await old.liveness.join("old", lease_s=6)
+        with pytest.raises(UsageError, match="an earlier release is still using it"):
+            await project.engine()
+        assert list(map(tuple, await old.database.read("SELECT version FROM schema_versions"))) == [(1,)]
+        await old.liveness.leave("old")
+    assert (await finish(project, "file-finished"))["status"] == "succeeded"
+
+
+def test_a_backup_leaves_it_as_its_release_can_open_it(project):
+    def versions(file):
+        with closing(apsw.Connection(str(project.folder / file))) as database:
+            return database.execute("SELECT version FROM schema_versions").fetchall()
+
+    before = versions(STORE_FILE)
+    assert project.cli("backup", "before.db").returncode == 0
+    assert versions("before.db") == versions(STORE_FILE) == before
 
 
 async def test_its_mail_is_used_once_and_nothing_is_asked_again(on_each_store):

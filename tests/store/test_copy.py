@@ -54,7 +54,7 @@ async def test_a_backup_taken_under_writes_is_whole_and_resumes(rig):
 
     waiting = await rig.run(lambda scope: scope.wait_for_signal("go", "go"))
     started = await asyncio.gather(*(rig.start(busy, name="busy") for _ in range(3)))
-    await back_up(rig.store, rig.folder / "backups" / "copy.db")
+    await back_up(rig.store.database.path, rig.folder / "backups" / "copy.db")
     assert [path.name for path in (rig.folder / "backups").iterdir()] == ["copy.db"]
     async with Rig(rig.folder, "sqlite:///backups/copy.db") as restored:
         restored.bodies = rig.bodies
@@ -64,6 +64,6 @@ async def test_a_backup_taken_under_writes_is_whole_and_resumes(rig):
 
 async def test_a_backup_overwrites_nothing(rig):
     with pytest.raises(Conflict, match="exists"):
-        await back_up(rig.store, rig.folder / "hames.db")
+        await back_up(rig.store.database.path, rig.folder / "hames.db")
     with pytest.raises(UsageError, match="cannot write"):
-        await back_up(rig.store, rig.folder / "hames.db" / "copy.db")
+        await back_up(rig.store.database.path, rig.folder / "hames.db" / "copy.db")

@@ -141,14 +141,19 @@ class Invocation:
     async def existing_store(self) -> AsyncIterator[tuple["Store", "Settings"]]:
         """Open the store for maintenance, without loading definitions or starting a worker."""
         from hames.definitions.settings import load_settings
-        from hames.store.store import open_store, sqlite_file
+        from hames.store.store import open_store
 
-        settings = load_settings(self.folder)
-        # In the wrong folder, a backup of a new, empty store would look like success.
-        if (file := sqlite_file(settings.store, self.folder)) and not file.exists():
-            raise NotFound(f"there is no store at {file}")
+        self.store_file(settings := load_settings(self.folder))
         async with await open_store(settings.store, self.folder, Clock(), settings.archive) as store:
             yield store, settings
+
+    def store_file(self, settings: "Settings") -> Path | None:
+        """The file of a SQLite store. It must exist, or work in the wrong folder would look like success."""
+        from hames.store.store import sqlite_file
+
+        if (file := sqlite_file(settings.store, self.folder)) and not file.exists():
+            raise NotFound(f"there is no store at {file}")
+        return file
 
     def spell(self, name: str, *arguments: str, options: Sequence[str] = ()) -> str:
         """Build a command line for the user to paste. It reaches the same runs, and never includes the key."""

@@ -9,6 +9,7 @@ from hames.journal.events import Event, JournalEvent
 from hames.journal.state import RunState
 from hames.journal.summary import summarize
 from hames.journal.values import JsonObject
+from hames.models.record import exact_request
 
 
 def state_at(described: list[JournalEvent], path: str) -> JsonObject:
@@ -43,4 +44,7 @@ def events_at(events: list[Event], path: str) -> list[Event]:
 def _step(state: RunState, path: str, asked: Event) -> JsonObject:
     outcome = state.outcomes[path].data if path in state.outcomes else {}
     ending = {name: outcome[name] for name in ("output", "error") if name in outcome}
-    return {"path": path, "type": asked.data["type"], "request": asked.data["request"]} | ending
+    step = {"path": path, "type": asked.data["type"], "request": asked.data["request"]} | ending
+    if step["type"] == "model" and (detail := outcome.get("detail")):
+        step["sent"] = [body for attempt in detail.get("attempts", ()) if (body := exact_request(detail, attempt))]
+    return step

@@ -92,7 +92,7 @@ async def open_store(url: str, folder: Path, clock: Clock, archive: "ArchiveSett
     if archive and archive.url:
         store.archive.open_bucket = partial(open_bucket, archive, folder)
     try:
-        await migrate(store.database, store.commits)
+        await migrate(store.database, store.commits, liveness=store.liveness)
         if store.channel:
             await store.channel.start()
     except BaseException:

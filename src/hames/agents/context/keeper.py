@@ -10,7 +10,7 @@ from hames.agents.context.window import BLOCK_SHARE, Window, clip, page
 from hames.agents.hooks import HookedModel
 from hames.agents.toolbox import Toolbox
 from hames.definitions.agents import AgentSpec
-from hames.errors import StepError
+from hames.errors import StepError, UsageError
 from hames.kernel.scope import Scope
 from hames.kernel.steps import Step
 from hames.models.messages import ToolDefinition
@@ -33,22 +33,41 @@ class ContextKeeper:
         self._settings = settings = spec.agent.context
         self._conversation = conversation
         self._memory = conversation.memory
-        models, summariser = services.models, settings.summary_model or spec.model
-        # The window sizes are recorded, because a run's requests must stay the same even if hames.toml changes.
-        windows = scope.decide(":window", lambda: [models.context_window(name) for name in (spec.model, summariser)])
-        self.budget = int(settings.share * windows[0])
-        if spec.agent.max_tokens:
-            self.budget = min(self.budget, windows[0] - spec.agent.max_tokens)
-        # Most turns have the last one's instructions and tools, so they reuse the windows that have measured those.
-        self._empty = self._bare = Window(self.budget, "")
+        self._models, self._model_names = services.models, (spec.model, settings.summary_model or spec.model)
+        self._reply_tokens = spec.agent.max_tokens or 0
+        self._summariser = HookedModel(services, spec.name, self._model_names[1], is_summary=True)
         self.archive = Recall(conversation, settings, services.retrieval)
-        summary_budget = min(self.budget, int(settings.share * windows[1]))
-        self._compactor = Compactor(
-            HookedModel(services, spec.name, summariser, is_summary=True), summary_budget, conversation
-        )
+        self._record_sizes(scope)
 
     async def prepare(self, scope: Scope, turn: Scope, instructions: str, toolbox: Toolbox | None) -> Window:
         """Without a toolbox, the model must answer in text. Compaction steps go in `scope`, not in `turn`."""
+        # The recorded sizes come first, since the journal may already hold a compaction for this turn.
+        window, changes = await self._fit(scope, turn, instructions, toolbox), 0
+        while turn.was_reached(f":window#{changes + 1}" if changes else ":window") or self._has_new_sizes(turn):
+            self._record_sizes(turn)
+            window, changes = await self._fit(scope, turn, instructions, toolbox), changes + 1
+        return window
+
+    def _todays_sizes(self) -> list[int]:
+        return [self._models.context_window(name) for name in self._model_names]
+
+    def _has_new_sizes(self, turn: Scope) -> bool:
+        """Whether a fork or a deploy has given a model another window, and this turn's request is yet to be made."""
+        try:
+            return not turn.was_reached("") and self._todays_sizes() != self._sizes and not turn.has_history()
+        except UsageError:  # An entry has gone, which the call to it reports.
+            return False
+
+    def _record_sizes(self, scope: Scope) -> None:
+        """The sizes of the windows are recorded, because a request that was made must stay the same on resume."""
+        self._sizes: list[int] = scope.decide(":window", self._todays_sizes)
+        (own, summarisers), share = self._sizes, self._settings.share
+        self.budget = min(int(share * own), own - self._reply_tokens)
+        # Most turns have the last one's instructions and tools, so they reuse the windows that have measured those.
+        self._empty = self._bare = Window(self.budget, "")
+        self._compactor = Compactor(self._summariser, min(self.budget, int(share * summarisers)), self._conversation)
+
+    async def _fit(self, scope: Scope, turn: Scope, instructions: str, toolbox: Toolbox | None) -> Window:
         offered: list[ToolDefinition] = []
         if toolbox:
             if self._empty.instructions != instructions:

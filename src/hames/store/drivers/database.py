@@ -57,3 +57,6 @@ class Liveness(Protocol):
     async def leave(self, worker: str) -> None: ...
 
     async def is_alive(self, worker: str, lease_s: float) -> bool: ...
+
+    async def has_workers(self) -> bool:
+        """Whether any worker, of any release, is using the store."""

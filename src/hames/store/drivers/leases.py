@@ -13,6 +13,7 @@ LEAVE_TIMEOUT_S = 2
 
 _RENEW = "INSERT INTO worker_leases VALUES ($1, now()) ON CONFLICT (worker) DO UPDATE SET renewed_at = now()"
 _FORGET_OLD = "DELETE FROM worker_leases WHERE renewed_at < now() - interval '1 day'"
+_RENEWED_LATELY = "SELECT 1 FROM worker_leases WHERE renewed_at > now() - interval '6 seconds' LIMIT 1"
 # No worker can renew while the database is down, so afterwards each gets a full lease. A clean restart shows in the
 # server's start time. A crash or a failover empties the unlogged table, and the first liveness check refills the row.
 _IS_ALIVE = """
@@ -52,6 +53,9 @@ class LeaseLiveness:
     async def is_alive(self, worker: str, lease_s: float) -> bool:
         rows = await self._database.read(_IS_ALIVE, worker, lease_s)
         return not rows or bool(rows[0][0])
+
+    async def has_workers(self) -> bool:
+        return bool(await self._database.read(_RENEWED_LATELY))
 
     async def _renew(self, worker: str) -> None:
         async with self._session as connection:

@@ -1,6 +1,7 @@
 """Liveness on one machine: lock files for a SQLite file, and a set for a store in memory."""
 
 import contextlib
+import math
 import os
 import time
 from pathlib import Path
@@ -46,9 +47,12 @@ class FileLiveness:
         file.unlink(missing_ok=True)
         return False
 
-    def workers(self) -> list[str]:
-        """All workers that have joined and not left, including dead ones."""
-        return [file.stem for file in self._folder.glob("*.lock")]
+    async def has_workers(self) -> bool:
+        """A frozen worker counts, since it may go on at any time."""
+        for file in self._folder.glob("*.lock"):
+            if await self.is_alive(file.stem, lease_s=math.inf):
+                return True
+        return False
 
     def _file(self, worker: str) -> Path:
         return self._folder / f"{worker}.lock"
@@ -71,6 +75,9 @@ class MemoryLiveness:
 
     async def is_alive(self, worker: str, lease_s: float) -> bool:
         return worker in self._workers
+
+    async def has_workers(self) -> bool:
+        return bool(self._workers)
 
 
 def _lock(file: Path, flags: int = 0) -> apsw.Connection:

@@ -3,13 +3,14 @@
 `0002_name.sql` runs on every database. `0002_name.sqlite.sql` and `0002_name.postgres.sql` run only on the named one.
 """
 
+import logging
 import re
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 
 from hames.errors import UsageError
 from hames.store.commits import GroupCommit
-from hames.store.drivers.database import Database, Transaction
+from hames.store.drivers.database import Database, Liveness, Transaction
 
 _MIGRATIONS = files("hames.store") / "migrations"
 _IS_SET_UP = {
@@ -31,12 +32,21 @@ _COLUMNS = {
         ORDER BY table_name, ordinal_position
     """,
 }
+_IN_USE = (
+    "the store must be migrated, and a process of an earlier release is still using it. "
+    "Stop every such server, worker and application, and try again"
+)
+
+log = logging.getLogger("hames.store")
 
 
-async def migrate(database: Database, commits: GroupCommit, folder: Traversable | None = None) -> None:
+async def migrate(
+    database: Database, commits: GroupCommit, folder: Traversable | None = None, liveness: Liveness | None = None
+) -> None:
+    """With `liveness`, it refuses while an earlier release is at work, whose runs the new tables would fail."""
     scripts = _scripts(folder or _MIGRATIONS, database.dialect)
 
-    async def apply_missing(transaction: Transaction) -> None:
+    async def apply_missing(transaction: Transaction) -> bool:
         if database.dialect == "postgres":
             await transaction.execute(_MIGRATION_LOCK)
         await transaction.execute_script("CREATE TABLE IF NOT EXISTS schema_versions (version BIGINT PRIMARY KEY)")
@@ -46,15 +56,22 @@ async def migrate(database: Database, commits: GroupCommit, folder: Traversable 
                 f"this store has schema version {max(unknown)}, and this Hames knows up to {max(scripts)}: upgrade it",
                 code="newer_store",
             )
+        is_upgrade = bool(applied and scripts.keys() - applied)
+        # Under the lock, a worker cannot be one of today's release that has just migrated the store itself.
+        if is_upgrade and liveness and await liveness.has_workers():
+            raise UsageError(_IN_USE, code="store_in_use")
         for version in sorted(scripts.keys() - applied):
             for script in scripts[version]:
                 await transaction.execute_script(script.read_text("utf-8"))
             await transaction.execute("INSERT INTO schema_versions VALUES ($1)", version)
+        return is_upgrade
 
     # An up-to-date store opens without the write lock.
     set_up = await database.read(_IS_SET_UP[database.dialect])
-    if not set_up or {row[0] for row in await database.read("SELECT version FROM schema_versions")} != scripts.keys():
-        await commits.write(apply_missing)
+    if set_up and {row[0] for row in await database.read("SELECT version FROM schema_versions")} == scripts.keys():
+        return
+    if await commits.write(apply_missing):
+        log.warning("the store was migrated to schema version %d; earlier releases cannot open it", max(scripts))
 
 
 def _scripts(folder: Traversable, dialect: str) -> dict[int, list[Traversable]]:

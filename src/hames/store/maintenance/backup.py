@@ -12,7 +12,7 @@ from hames.store.archive.buckets import sync_folder
 from hames.store.drivers.database import Transaction
 from hames.store.drivers.liveness import FileLiveness
 from hames.store.drivers.schema import describe_tables
-from hames.store.drivers.sqlite import BUSY_TIMEOUT_MS, SqliteDatabase
+from hames.store.drivers.sqlite import BUSY_TIMEOUT_MS
 from hames.store.store import Store
 
 ROWS_AT_ONCE = 2000
@@ -21,10 +21,11 @@ BLOBS_AT_ONCE = 20
 _MAY_HAVE_ROWS = ("blobs", "blob_holders", "shared_values")
 
 
-async def back_up(store: Store, destination: Path) -> None:
-    """Write one consistent state of the store to a new file, while other processes go on writing."""
-    if not (isinstance(store.database, SqliteDatabase) and (source := store.database.path)):
-        raise UsageError("only a SQLite store is backed up this way; for PostgreSQL, use pg_dump or pg_basebackup")
+async def back_up(source: Path, destination: Path) -> None:
+    """Write one consistent state of a store to a new file, while other processes go on writing.
+
+    The store is not opened as a `Store`, which would migrate it. A backup is the way back to the earlier release.
+    """
     if destination.exists():
         raise Conflict(f"{destination} exists; a backup goes to a new file")
     try:
@@ -52,9 +53,8 @@ async def copy_to_postgres(source: Store, target: Store, now: float) -> dict[str
     """Copy every table in one transaction, while nothing can write to the source. Returns each table's row count."""
     if not isinstance(source.liveness, FileLiveness):
         raise UsageError("only a SQLite store can be copied")
-    for worker in source.liveness.workers():
-        if await source.liveness.is_alive(worker, lease_s=float("inf")):
-            raise Conflict("a Hames process is using this store. Stop it first, or its runs would go on in both stores")
+    if await source.liveness.has_workers():
+        raise Conflict("a Hames process is using this store. Stop it first, or its runs would go on in both stores")
     for dead_owner in await source.runs.owners():
         await source.runs.take_from(dead_owner, now)
     tables, target_tables = await describe_tables(source.database), await describe_tables(target.database)
