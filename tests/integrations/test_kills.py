@@ -22,18 +22,18 @@ DRIVER = """
 
     agent = shop(sys.argv[1], world := World("."), own_pause=True)
 
-    async def live(id, moments_left):
-        def pass_moment(*_):
+    async def live(id, fatal=None, moments_left=0):
+        def pass_moment(kind):
             nonlocal moments_left
-            if (moments_left := moments_left - 1) == 0:
+            if kind == fatal and (moments_left := moments_left - 1) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         async def transact(work):
             result = await sound(work)
-            pass_moment()
+            pass_moment("commit")
             return result
 
-        world.on_entry = lambda entry: entry.startswith("effect") and pass_moment()
+        world.on_entry = lambda entry: entry.startswith("effect") and pass_moment("effect")
         async with Engine(".", clock=MovableClock(), objects=[agent]) as engine:
             sound, engine.store.database.transact = engine.store.database.transact, transact
             runs, doubts = RunService(engine), 0
@@ -63,13 +63,15 @@ DRIVER = """
         assert status in (0, -signal.SIGKILL)
         return status != 0
 
-    asyncio.run(live("unharmed", 0))
+    asyncio.run(live("unharmed"))
     gc.freeze()
-    for moment in range(1, 1000):
-        world.file.unlink()
-        if not is_killed(f"run{moment}", moment):
-            break
-        assert not is_killed(f"run{moment}", 0)
+    # They are counted apart, since the number of commits before an effect varies from life to life.
+    for kind in ("commit", "effect"):
+        for moment in range(1, 1000):
+            world.file.unlink()
+            if not is_killed(f"{kind}{moment}", kind, moment):
+                break
+            assert not is_killed(f"{kind}{moment}")
 """
 
 

@@ -1,7 +1,7 @@
 """Freeze a store that today's Hames wrote: `python -m release.freeze`, in tests/.
 
 Run it last before a release. It replaces stores/VERSION of the installed version, and never touches another. A new
-version starts from the project of the one before; add to that project, and to cases.py, whatever is newly stored.
+version starts from the project of the one before; add to that project, cases.py and records.py whatever is newly stored.
 """
 
 import asyncio
@@ -24,6 +24,7 @@ from hames.journal.compression import decompress_event
 from hames.journal.events import Kind
 from release.cases import start_runs
 from release.frozen import DEPOT, EXPORT, STORE_FILE, STORES, figures, finish, look_at, open_project, thaw
+from release.records import add_records, read_records
 
 LEFT_BY_RUNS = shutil.ignore_patterns("__pycache__", ".hames", "archive", "ledger.txt", EXPORT)
 NOT_KEPT = shutil.ignore_patterns("__pycache__", ".hames", ".env")
@@ -38,6 +39,7 @@ async def freeze(scratch):
     frozen = scratch / "frozen"
     try:
         ids = await start_runs(project)
+        await add_records(project)
         expected = {
             "api_key": await (await project.engine()).store.keys.create("default", "ana", ["buyer"]),
             "frozen_at": project.clock.now(),
@@ -54,6 +56,7 @@ async def freeze(scratch):
     try:
         expected["endings"] = {id: await finish(project, id) for id in ids}
         expected["model_calls"] = len(project.models["default"].requests)
+        expected["records"] = await read_records(project)
     finally:
         await project.restart()
     (frozen / "expected.json").write_text(json.dumps(expected, indent=1, ensure_ascii=False) + "\n", "utf-8")

@@ -18,6 +18,7 @@ from hames.journal.state import RunState
 from hames.store.store import _connect_postgres, _connect_sqlite, open_store
 from hames.testing import replay
 from release.frozen import EXPORT, STORE_FILE, STORES, figures, finish, ledger, look_at, move_to_postgres, thaw
+from release.records import read_records
 from support.server import Served
 
 # Spelled out, so that a fault of the release that froze a store cannot pass as expected.
@@ -177,6 +178,14 @@ async def test_its_eval_and_rollout_are_whole_and_a_user_keeps_their_version(on_
     [note] = await project.events("file-failed-twice", Kind.NOTE)
     run = await project.run("courier", caller=await project.caller("ana"))
     assert run["version"] == note.data["version"]
+
+
+@pytest.mark.parametrize("frozen", sorted(STORES.iterdir())[1:], ids=lambda folder: folder.name)
+async def test_what_it_holds_beside_journals_is_whole(on_each_store, expected):
+    records = await read_records(on_each_store)
+    assert shaped_like(expected["records"], records) == expected["records"]
+    assert (records["debounced"], records["parent"]) == (["digest-first", "last"], "签好了")
+    assert [found["heading"] for [found] in records["passages"]] == ["Leave", "报销"]
 
 
 async def start_charge(project, order):
