@@ -1,7 +1,7 @@
 """Freeze a store that today's Hames wrote: `python -m release.freeze`, in tests/.
 
 Run it last before a release. It replaces stores/VERSION of the installed version, and never touches another. A new
-version starts from the project of the one before; add to that project, cases.py and records.py whatever is newly stored.
+version starts from the project of the one before; add what is newly stored to it, and to cases.py or records.py.
 """
 
 import asyncio
