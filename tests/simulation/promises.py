@@ -77,9 +77,9 @@ class Promises:
 
     def check_parked(self, record, run):
         self.require(run["waits"] or record.wake_at, 5, f"run {record.id} is parked and shows no wait")
-        done = {
-            path for (path,) in self._query("SELECT path FROM events WHERE run = ? AND kind = 'step.done'", record.uid)
-        }
+        # The run may have gone on since its record was read.
+        sql = "SELECT path FROM events WHERE run = ? AND kind = 'step.done' AND seq < ?"
+        done = {path for (path,) in self._query(sql, record.uid, record.next_seq)}
         for wait in run["waits"]:
             is_over = wait["kind"] == "approval" and wait["path"] in done
             self.require(not is_over, 2, f"{wait['path']} has finished, and asks for approval")

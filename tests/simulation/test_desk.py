@@ -28,6 +28,10 @@ def test_the_promises_hold_for_a_few_seeds(tmp_path):
     assert broken == [] and reached.keys() >= FEATURES
 
 
+def test_an_answer_that_comes_with_a_cancel_reaches_the_next_turn_as_text(tmp_path):
+    assert play([2763], tmp_path)[0] == []
+
+
 @pytest.mark.heavy
 def test_the_promises_hold_for_more_seeds(tmp_path):
     broken, reached = play(range(10, 50), tmp_path)

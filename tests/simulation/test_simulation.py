@@ -44,6 +44,10 @@ def test_the_promises_hold_for_a_few_seeds(tmp_path):
     assert first_failure(range(50), tmp_path) is None
 
 
+def test_an_effect_that_is_withdrawn_during_a_replay_does_not_block_its_siblings(tmp_path):
+    assert first_failure([27646], tmp_path) is None
+
+
 @pytest.mark.heavy
 def test_the_promises_hold_for_more_seeds(tmp_path):
     assert first_failure(range(50, 200), tmp_path) is None

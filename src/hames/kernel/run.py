@@ -104,7 +104,9 @@ class ActiveRun:
 
     def require_no_bypass(self, branch: Branch[Any], path: str) -> None:
         """Sagas are undone side by side, so an undo may start before the replay has reached another saga's."""
-        if not branch.undoing and (bypassed := self.order.bypassed_effects()):
+        # Mail may have withdrawn an effect since the replay began, and one that did not happen cannot be bypassed.
+        bypassed = [each for each in self.order.bypassed_effects() if each in self.state.effects]
+        if bypassed and not branch.undoing:
             self.diverge(
                 path,
                 f"the code would start the new effect {paths.shown(path)} without having reached the recorded "

@@ -236,7 +236,9 @@ async def _late_results(
         elif ending.path == path and gate.hooks("after", call.name):
             results[number] = MADE  # The output is withheld, because the hooks that may redact it have not run.
         else:
-            results[number] = clip(as_text(await filed.output_of(ending)), LATE_RESULT_TOKENS)
+            output = await filed.output_of(ending)
+            is_answer = call.name == "ask_user" and ending.data["type"] == "wait"
+            results[number] = clip(as_text(output["text"] if is_answer else output), LATE_RESULT_TOKENS)
     return results
 
 
