@@ -127,6 +127,38 @@ async def test_nothing_is_concluded_while_the_sending_thread_lives(project, bank
     assert ((await project.settle(id))["output"], bank.charges) == ("receipt", [1])
 
 
+async def test_a_worker_that_loses_the_run_leaves_its_thread_in_doubt(project, bank):
+    id = await project.start("flow")
+    await asyncio.to_thread(bank.entered.wait)
+    engine = await project.engine()
+    project.clock.advance("1h")
+    await engine.store.runs.take_from(engine.worker.id, project.clock.now())
+    run = await project.settle(id)
+    assert (kinds(run), bank.started) == (["in_doubt"], [1])
+    assert "its thread may still send" in run["waits"][0]["message"]
+
+
+async def test_a_thread_that_has_failed_is_sent_again_once_its_target_denies_it(project):
+    charges = []
+
+    @hames.tool(effect="once", reconcile="look", timeout=60)
+    def charge() -> str:
+        charges.append(1)
+        if len(charges) == 1:
+            raise ConnectionResetError
+        return "receipt"
+
+    @hames.tool(effect="read")
+    def look(key: str, args: dict) -> dict:
+        return {"happened": False}
+
+    project.objects = [charge, look, calling("charge")]
+    run = await project.run("flow")
+    assert (run["status"], charges) == ("waiting", [1])
+    project.clock.advance("1h")
+    assert ((await project.settle(run))["output"], charges) == ("receipt", [1, 1])
+
+
 async def test_a_retry_after_a_forced_cancel_does_not_race_the_thread(project, bank):
     id = await project.start("flow")
     await asyncio.to_thread(bank.entered.wait)

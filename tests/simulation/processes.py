@@ -123,6 +123,10 @@ class Presence:
         lapsed = process.frozen_at is not None and self._world.clock.now() - process.frozen_at > lease_s
         return not (process.is_dead or lapsed)
 
+    async def may_go_on(self, worker):
+        """As on PostgreSQL, where a frozen worker looks dead."""
+        return await self.is_alive(worker, SETTINGS.lease_s)
+
 
 class NoHeartbeat:
     """The real one is a thread on the real clock. Here `Presence` knows whose lease has lapsed."""

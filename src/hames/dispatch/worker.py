@@ -19,7 +19,7 @@ from hames.kernel.halts import Finish, HandOver, Lost
 from hames.kernel.host import Host
 from hames.kernel.scope import Scope
 from hames.store.notifications.hub import DUE
-from hames.store.records import RunRecord
+from hames.store.records import LEASE_S, RunRecord
 
 # A failed or cancelled run may be retried, so the Python objects of this many such runs are kept.
 MAX_RETRIABLE_BINDINGS = 1000
@@ -106,7 +106,7 @@ class WorkerSettings:
     max_runs: int = 2000
     max_runs_per_tenant: int = 2000
     poll_s: float = 0.25
-    lease_s: float = 6.0
+    lease_s: float = LEASE_S
     hung_after_s: float = 120.0
     shutdown_grace_s: float = 25.0
 

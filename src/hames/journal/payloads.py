@@ -92,6 +92,7 @@ class ScopeDone(TypedDict):
 class ScopeFailed(TypedDict):
     error: JsonObject
     mail: NotRequired[int]
+    tolerated: NotRequired[bool]  # The scope around it goes on without its value.
 
 
 class ScopeRetried(ScopeFailed, total=False):
@@ -108,6 +109,7 @@ class Intent(TypedDict):
     shared: NotRequired[bool]  # The key is the same across a tenant's runs.
     shared_key: NotRequired[str]  # What the runs share, if an undo has made `key` differ from it.
     until: NotRequired[float]  # The call cannot take effect after this time.
+    sender: NotRequired[str]  # While this worker lives, a thread of its may still send, even after `until`.
 
 
 class Withdrawn(TypedDict):

@@ -3,7 +3,8 @@
 - An intent is on disk before anything is sent. While it is open, the effect is in doubt.
 - Only a `StepError` says that nothing happened, and it never clears earlier doubt. It comes from one of our own
   transports, or from a user's function that raises it on purpose.
-- Nothing is concluded about a `once` effect while the thread that sends it is still running.
+- Nothing is concluded about a `once` effect while the thread that sends it may still be running. A worker that loses
+  the run cannot record that, so the intent names the worker until it has recorded what became of the thread.
 - In doubt, an `idempotent` effect is sent again with its key. A `once` effect asks `reconcile`. When neither is
   possible, a person decides. Doubt never becomes an error.
 """
@@ -15,7 +16,7 @@ import math
 from functools import partial
 from typing import Unpack
 
-from hames.errors import UNCERTAIN, StepError
+from hames.errors import UNCERTAIN, OutcomeUnknown, StepError
 from hames.journal import paths
 from hames.journal.events import as_step_error
 from hames.journal.payloads import Ending, Intent, Withdrawn
@@ -211,6 +212,7 @@ class EffectInProgress:
             self._attempt.on_overdue = None
             self._run.sending -= not self._branch.undoing
             self._branch.unshield()
+            self._drop_sender()
         self._run.waits.close(self._path, kind="timer")
 
     def _note_overdue(self) -> None:
@@ -222,6 +224,12 @@ class EffectInProgress:
         """A thread that cannot be stopped may send at any time, so "not happened" from `reconcile` proves nothing."""
         if self._step.reconcile and "until" in self._state.intents[self._path].data:
             intend(self._recorder, self._path, self._intent())
+
+    def _drop_sender(self) -> None:
+        """The thread has ended and left the effect in doubt, so from now on the deadline alone decides."""
+        intent = self._state.intents.get(self._path)
+        if intent and "sender" in intent.data and not isinstance(self._run.halted, Lost):
+            intend(self._recorder, self._path, self._intent() | {"until": intent.data["until"]})
 
     def _intent(self) -> Intent:
         intent = Intent(type=self._step.type, request=self._request, effect=self._step.effect, key=self._key)
@@ -242,6 +250,8 @@ class EffectInProgress:
                 intent = self._intent()
                 if step.timeout_s is not None:
                     intent["until"] = send_by + step.timeout_s
+                    if step.reconcile and step.needs_thread and step.effect == "once" and run.record.owner:
+                        intent["sender"] = run.record.owner
                 intend(self._recorder, self._path, intent)
                 self._intents_recorded += 1
                 await self._recorder.commit()
@@ -282,6 +292,8 @@ class EffectInProgress:
         until: float = intent.data.get("until", math.inf)
         while True:
             asked_at = run.clock.now()
+            # This comes first, or the thread could send and its worker die between the answer and the check.
+            may_still_send = "sender" in intent.data and await run.store.liveness.may_go_on(intent.data["sender"])
             verdict = await self._ask_target()
             if self._state.intents.get(self._path) is not intent:
                 return True  # A person resolved the effect in the meantime.
@@ -291,6 +303,9 @@ class EffectInProgress:
             if verdict["happened"]:
                 await self._happened(verdict.get("output"))
                 return True
+            if asked_at >= until and may_still_send:
+                self._error = OutcomeUnknown("the worker that sent it lost the run, and its thread may still send")
+                return False
             if asked_at >= until:
                 withdraw(self._recorder, self._path, Withdrawn(reason="its target says that it did not happen"))
                 return True

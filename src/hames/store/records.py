@@ -10,6 +10,7 @@ from hames.errors import Conflict, UsageError
 from hames.journal.events import FORMAT
 
 DEFAULT_TENANT = "default"
+LEASE_S = 6.0  # A worker that shows no sign of life for this long loses its runs.
 SCHEDULED_ID_PREFIX = "schedule:"
 RESERVED_ID_PREFIXES = {SCHEDULED_ID_PREFIX: "scheduled runs", "webhook:": "the runs of webhooks"}
 TRIAL_OF = "trial_of"  # The tag of a trial that names the run whose prompt it holds.

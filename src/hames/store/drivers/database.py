@@ -47,7 +47,7 @@ class NotificationChannel(Protocol):
 
 
 class Liveness(Protocol):
-    """Tells which workers are alive. Only progress depends on this. Safety comes from the epoch that appends check."""
+    """Tells which workers are alive. The journal does not depend on this, since every append checks its epoch."""
 
     async def join(self, worker: str, lease_s: float) -> None: ...
 
@@ -57,6 +57,9 @@ class Liveness(Protocol):
     async def leave(self, worker: str) -> None: ...
 
     async def is_alive(self, worker: str, lease_s: float) -> bool: ...
+
+    async def may_go_on(self, worker: str) -> bool:
+        """Whether the worker may still act. A frozen one may, but only its own machine can tell it from a dead one."""
 
     async def has_workers(self) -> bool:
         """Whether any worker, of any release, is using the store."""

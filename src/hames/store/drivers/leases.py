@@ -7,13 +7,14 @@ import threading
 from hames.errors import StoreUnavailable
 from hames.store.drivers.database import Database
 from hames.store.drivers.postgres import OwnConnection
+from hames.store.records import LEASE_S
 
 RENEW_TIMEOUT_S = 3
 LEAVE_TIMEOUT_S = 2
 
 _RENEW = "INSERT INTO worker_leases VALUES ($1, now()) ON CONFLICT (worker) DO UPDATE SET renewed_at = now()"
 _FORGET_OLD = "DELETE FROM worker_leases WHERE renewed_at < now() - interval '1 day'"
-_RENEWED_LATELY = "SELECT 1 FROM worker_leases WHERE renewed_at > now() - interval '6 seconds' LIMIT 1"
+_RENEWED_LATELY = "SELECT 1 FROM worker_leases WHERE renewed_at > now() - make_interval(secs => $1) LIMIT 1"
 # No worker can renew while the database is down, so afterwards each gets a full lease. A clean restart shows in the
 # server's start time. A crash or a failover empties the unlogged table, and the first liveness check refills the row.
 _IS_ALIVE = """
@@ -31,8 +32,10 @@ class LeaseLiveness:
         self._session = OwnConnection(url)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_in_use = threading.Lock()
+        self._lease_s = LEASE_S
 
     async def join(self, worker: str, lease_s: float) -> None:
+        self._lease_s = lease_s
         await self._database.read(_FORGET_OLD)
         await self._database.read(_RENEW, worker)
 
@@ -54,8 +57,11 @@ class LeaseLiveness:
         rows = await self._database.read(_IS_ALIVE, worker, lease_s)
         return not rows or bool(rows[0][0])
 
+    async def may_go_on(self, worker: str) -> bool:
+        return await self.is_alive(worker, self._lease_s)
+
     async def has_workers(self) -> bool:
-        return bool(await self._database.read(_RENEWED_LATELY))
+        return bool(await self._database.read(_RENEWED_LATELY, self._lease_s))
 
     async def _renew(self, worker: str) -> None:
         async with self._session as connection:

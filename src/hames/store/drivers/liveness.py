@@ -47,10 +47,12 @@ class FileLiveness:
         file.unlink(missing_ok=True)
         return False
 
+    async def may_go_on(self, worker: str) -> bool:
+        return await self.is_alive(worker, lease_s=math.inf)
+
     async def has_workers(self) -> bool:
-        """A frozen worker counts, since it may go on at any time."""
         for file in self._folder.glob("*.lock"):
-            if await self.is_alive(file.stem, lease_s=math.inf):
+            if await self.may_go_on(file.stem):
                 return True
         return False
 
@@ -74,6 +76,9 @@ class MemoryLiveness:
         self._workers.discard(worker)
 
     async def is_alive(self, worker: str, lease_s: float) -> bool:
+        return worker in self._workers
+
+    async def may_go_on(self, worker: str) -> bool:
         return worker in self._workers
 
     async def has_workers(self) -> bool:
