@@ -48,6 +48,14 @@ def test_an_effect_that_is_withdrawn_during_a_replay_does_not_block_its_siblings
     assert first_failure([27646], tmp_path) is None
 
 
+def test_a_thread_that_outlives_its_workers_lease_is_not_raced(tmp_path):
+    assert first_failure([67459, 72659, 102565, 143146], tmp_path) is None
+
+
+def test_a_retry_keeps_a_tolerated_failure_that_a_later_task_has_used(tmp_path):
+    assert first_failure([44238], tmp_path) is None
+
+
 @pytest.mark.heavy
 def test_the_promises_hold_for_more_seeds(tmp_path):
     assert first_failure(range(50, 200), tmp_path) is None

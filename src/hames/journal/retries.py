@@ -22,7 +22,8 @@ def unhandled(cause: Event, failures: list[Event], steps: Iterable[Event]) -> li
         # A task that failed before its sibling did was handled, or else it would have been the cause itself.
         if failure.kind == Kind.SCOPE_FAILED and failure.seq < reached_at.get(paths.parent(failure.path), 0):
             return True
-        own_scopes = (scope for scope in paths.ancestors(failure.path) if scope not in around_cause)
+        own_scopes = [scope for scope in paths.ancestors(failure.path) if scope not in around_cause]
+        own_scopes += [paths.parent(failure.path)] if failure.data.get("tolerated") else []
         return any(continued_at.get(scope, 0) > failure.seq for scope in own_scopes)
 
     # If another item failed the same way as the cause, its later steps are only the same clean-up, so forget it too.

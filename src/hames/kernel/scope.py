@@ -60,7 +60,7 @@ class Scope:
         request = self._active.recorder.to_json(step.request, f"{path}: request", shares_frozen=bool(step.itemized))
         cause = None
         try:
-            if not await self._recall(path, step.type, request, step):
+            if is_live := not await self._recall(path, step.type, request, step):
                 if step.effect == "read" and path not in self._active.state.intents:
                     cause = await perform_read(Attempt(self._place, path), step, request)
                 else:
@@ -76,7 +76,7 @@ class Scope:
         finally:
             self._branch.exposed = False
         value = await self._value_at(path, cause)
-        if step.itemized:  # Such records are most of what a long conversation holds in memory.
+        if step.itemized and is_live:  # Such records are most of what a long conversation holds in memory.
             self._active.recorder.pack(path)
         return value
 
@@ -91,6 +91,10 @@ class Scope:
     def was_reached(self, name: str) -> bool:
         """Whether the journal holds a step or a wait of this name. Call it before that step or wait is taken."""
         return paths.join(self.path, name) in self._active.state.requests
+
+    def next_was_reached(self, name: str) -> bool:
+        """As `was_reached`, for the next use of a name that this scope may have used already."""
+        return self._path_of(name, self._uses.get(name, 0) + 1) in self._active.state.requests
 
     def note(self, note: Note) -> None:
         """Add a note to the journal without taking a step. A resumed scope may add the same note again."""
@@ -200,10 +204,13 @@ class Scope:
         """A scope at this one's path, for code that runs on the branch of `other`."""
         return self._inner(self.path, other._branch)
 
-    async def child(self, name: str, body: Body[Json], *, type: str = "task", retries: int = 0) -> Finished:
+    async def child(
+        self, name: str, body: Body[Json], *, type: str = "task", retries: int = 0, tolerated: bool = False
+    ) -> Finished:
         """A scope whose result is recorded. Once it has finished, a resume skips its body.
 
-        Each of its `retries` keeps the steps that succeeded and repeats the steps that failed.
+        Each of its `retries` keeps the steps that succeeded and repeats the steps that failed. `tolerated` says that
+        the caller goes on after a failure, which a retry of the run must then keep if later work may rest on it.
         """
         path, run = self._take(name), self._active
         await run.order.take_turns(self._branch, path)
@@ -213,7 +220,7 @@ class Scope:
             run.recorder.record(Kind.SCOPE_STARTED, path, ScopeStarted(type=type))
         cause = None
         while path not in run.state.outcomes:
-            cause = await self._try_child(path, body, retries)
+            cause = await self._try_child(path, body, retries, tolerated)
         outcome = run.state.outcomes[path]
         if "error" in outcome.data:
             await run.await_resolutions(self._branch, path)
@@ -357,7 +364,10 @@ class Scope:
 
     def _next_path(self, name: str) -> str:
         uses = self._uses[name] = self._uses.get(name, 0) + 1
-        return paths.join(self.path, name if uses == 1 else f"{name}#{uses}")
+        return self._path_of(name, uses)
+
+    def _path_of(self, name: str, use: int) -> str:
+        return paths.join(self.path, name if use == 1 else f"{name}#{use}")
 
     async def _recall(self, path: str, type: str, request: JsonObject, step: Step | None = None) -> bool:
         """Wait for this path's turn in the journal, and return whether the path has an outcome."""
@@ -448,7 +458,7 @@ class Scope:
         finally:
             self._branch.exposed = False
 
-    async def _try_child(self, path: str, body: Body[Json], retries: int) -> Exception | None:
+    async def _try_child(self, path: str, body: Body[Json], retries: int, tolerated: bool) -> Exception | None:
         run = self._active
         scope = self._inner(path)
         scope._recorded_scope = None
@@ -460,8 +470,11 @@ class Scope:
             run.ensure_open(self._branch)
             since_seq = run.state.retries[""][-1].seq if "" in run.state.retries else 0
             used = sum(event.seq > since_seq for event in run.state.retries.get(path, ()))
-            kind = Kind.SCOPE_RETRIED if used < retries else Kind.SCOPE_FAILED
-            run.recorder.record(kind, path, ScopeFailed(error=error_to_json(error, path)))
+            failed = ScopeFailed(error=error_to_json(error, path))
+            if used < retries:
+                run.recorder.record(Kind.SCOPE_RETRIED, path, failed)
+            else:
+                run.recorder.record(Kind.SCOPE_FAILED, path, failed | {"tolerated": True} if tolerated else failed)
             return error
         run.ensure_open(self._branch)
         run.recorder.record(Kind.SCOPE_DONE, path, ScopeDone(status=scope._status, output=output))

@@ -49,10 +49,11 @@ class TaskRun:
         return self._in_child_scope(scope, name, self._with_fallback if self.task.for_each is None else self._for_each)
 
     async def _in_child_scope(self, scope: Scope, name: str, body: Body[Json]) -> Finished:
+        tolerated = self.task.on_error == "continue"
         try:
-            return await scope.child(name, body, type=self.task.type)
+            return await scope.child(name, body, type=self.task.type, tolerated=tolerated)
         except StepError:
-            if self.task.on_error != "continue":
+            if not tolerated:
                 raise
             scope.mark("degraded")
             return Finished(None, "failed")
