@@ -217,6 +217,7 @@ async def _late_results(
     Such a call ended in the cancel's grace period, or a person resolved it. Unless told, the model would repeat it.
     """
     endings = {event.path: event for event in events if event.kind in (Kind.INTENT, *_ENDINGS)}
+    questions = {event.path for event in events if event.kind == Kind.WAIT_OPENED and event.data["kind"] == "question"}
     results = {}
     for number, call in block.calls.items():
         path = f"{turn}/tool#{number}"
@@ -237,7 +238,7 @@ async def _late_results(
             results[number] = MADE  # The output is withheld, because the hooks that may redact it have not run.
         else:
             output = await filed.output_of(ending)
-            is_answer = call.name == "ask_user" and ending.data["type"] == "wait"
+            is_answer = ending.path in questions  # Its output also says who answered, which a model is not told.
             results[number] = clip(as_text(output["text"] if is_answer else output), LATE_RESULT_TOKENS)
     return results
 

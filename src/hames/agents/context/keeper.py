@@ -42,10 +42,10 @@ class ContextKeeper:
     async def prepare(self, scope: Scope, turn: Scope, instructions: str, toolbox: Toolbox | None) -> Window:
         """Without a toolbox, the model must answer in text. Compaction steps go in `scope`, not in `turn`."""
         # The recorded sizes come first, since the journal may already hold a compaction for this turn.
-        window, changes = await self._fit(scope, turn, instructions, toolbox), 0
-        while turn.was_reached(f":window#{changes + 1}" if changes else ":window") or self._has_new_sizes(turn):
+        window = await self._fit(scope, turn, instructions, toolbox)
+        while turn.next_was_reached(":window") or self._has_new_sizes(turn):
             self._record_sizes(turn)
-            window, changes = await self._fit(scope, turn, instructions, toolbox), changes + 1
+            window = await self._fit(scope, turn, instructions, toolbox)
         return window
 
     def _todays_sizes(self) -> list[int]:
