@@ -24,7 +24,7 @@ from hames.journal.compression import decompress_event
 from hames.journal.events import Kind
 from release.cases import start_runs
 from release.frozen import DEPOT, EXPORT, STORE_FILE, STORES, figures, finish, look_at, open_project, thaw
-from release.records import add_records, read_records
+from release.records import add_records, add_sent_bodies, read_records
 
 LEFT_BY_RUNS = shutil.ignore_patterns("__pycache__", ".hames", "archive", "ledger.txt", EXPORT)
 NOT_KEPT = shutil.ignore_patterns("__pycache__", ".hames", ".env")
@@ -38,6 +38,7 @@ async def freeze(scratch):
     project = open_project(shutil.copytree(latest / "project", scratch / "live", ignore=LEFT_BY_RUNS))
     frozen = scratch / "frozen"
     try:
+        sent = await add_sent_bodies(project)
         ids = await start_runs(project)
         await add_records(project)
         expected = {
@@ -45,6 +46,7 @@ async def freeze(scratch):
             "frozen_at": project.clock.now(),
             "runs": {id: await look_at(project, id) for id in ids},
             "figures": await figures(project),
+            "sent": sent,
         }
         refuse_gaps(project.folder / STORE_FILE)
         shutil.copytree(project.folder, frozen / "project", ignore=NOT_KEPT)

@@ -18,7 +18,7 @@ from hames.journal.state import RunState
 from hames.store.store import _connect_postgres, _connect_sqlite, open_store
 from hames.testing import replay
 from release.frozen import EXPORT, STORE_FILE, STORES, figures, finish, ledger, look_at, move_to_postgres, thaw
-from release.records import read_records
+from release.records import deliver_notices, read_records, read_sent_bodies
 from support.server import Served
 
 # Spelled out, so that a fault of the release that froze a store cannot pass as expected.
@@ -186,6 +186,13 @@ async def test_what_it_holds_beside_journals_is_whole(on_each_store, expected):
     assert shaped_like(expected["records"], records) == expected["records"]
     assert (records["debounced"], records["parent"]) == (["digest-first", "last"], "签好了")
     assert [found["heading"] for [found] in records["passages"]] == ["Leave", "报销"]
+    assert ([found["heading"] for found in records["by_meaning"]], records["embedded"]) == (["Leave"], ["holiday"])
+
+
+@pytest.mark.parametrize("frozen", sorted(STORES.iterdir())[1:], ids=lambda folder: folder.name)
+async def test_it_shows_what_a_provider_was_sent_and_delivers_its_notice(on_each_store, expected):
+    assert await read_sent_bodies(on_each_store) == expected["sent"]
+    assert await deliver_notices(on_each_store) == ["run.succeeded"]
 
 
 async def start_charge(project, order):
