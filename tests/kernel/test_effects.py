@@ -100,6 +100,26 @@ async def test_not_happened_counts_only_after_the_intents_timeout(rig):
     assert len(finder.keys) == 2
 
 
+@pytest.mark.parametrize(("effect", "retries"), [("once", 0), ("once", 2), ("idempotent", 1)])
+async def test_an_effect_that_keeps_failing_uses_up_its_retries_across_parks(rig, effect, retries):
+    target, finder = Target(*[KeyError("a plain bug")] * 9), Target(*[{"happened": False}] * 9)
+    run = await rig.run(target.program(effect, reconcile=finder, timeout_s=60, retries=retries))
+    while run["status"] == "waiting":
+        assert run["waits"][0]["error"] == "KeyError: 'a plain bug'"
+        await rig.restart()
+        rig.clock.advance(70)
+        run = await rig.settle(run)
+    assert (run["output"], len(target.keys)) == ("handled exception", retries + 1)
+    [failed] = await rig.events(run, "step.failed")
+    assert "raise entry" in failed.data["detail"]["traceback"]
+
+
+async def test_a_cancel_keeps_the_error_of_an_effect_that_awaits_its_deadline(rig):
+    run = await rig.run(Target(KeyError("bug")).program("once", reconcile=Target({"happened": False}), timeout_s=60))
+    [wait] = (await rig.cancel(run))["waits"]
+    assert (wait["kind"], "KeyError" in wait["message"], "raise entry" in wait["traceback"]) == ("in_doubt", True, True)
+
+
 async def test_a_shared_key_makes_an_effect_happen_once_across_runs(rig):
     target = Target("paid")
     runs = await asyncio.gather(*(rig.run(target.program("once", key="order-1"), name="pay") for _ in range(5)))

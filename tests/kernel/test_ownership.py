@@ -3,6 +3,8 @@ import subprocess
 import sys
 import threading
 
+import pytest
+
 from hames.dispatch.worker import WorkerSettings
 from hames.kernel.execution import MAX_CRASHES
 from support.rig import Rig, call
@@ -13,8 +15,12 @@ POISONED_WORKER = """
 import asyncio, os, pathlib, sys
 from support.rig import Rig, call
 
+async def deny(attempt):
+    return {"happened": False}
+
 async def poison(scope):
-    await scope.step("die", call(os._exit, 9))
+    fields = {"effect": "once", "reconcile": deny, "timeout_s": 600} if sys.argv[2] == "once" else {}
+    await scope.step("die", call(os._exit, 9, **fields))
 
 async def innocent(scope):
     return await scope.step("slow", call(asyncio.sleep, 0.3, "done"))
@@ -26,7 +32,8 @@ async def main():
         rig.worker.take_all_runs()
         await asyncio.gather(*(rig.start(body, name=name, id=name) for name, body in rig.bodies.items()))
         for name in rig.bodies:
-            run = await rig.settle(name)
+            while (run := await rig.settle(name))["status"] == "waiting":
+                rig.clock.advance(700)
             print(run["status"], *(wait["kind"] for wait in run["waits"]))
 
 asyncio.run(main())
@@ -75,8 +82,9 @@ async def test_a_worker_that_lost_its_run_starts_no_effect(tmp_path):
         assert (charges, len(await second.events(record.id))) == ([5], events)
 
 
-def test_a_run_that_keeps_killing_its_worker_is_blocked_and_its_neighbour_is_not(tmp_path, request):
-    command = [sys.executable, "-c", POISONED_WORKER, tmp_path]
+@pytest.mark.parametrize("effect", ["read", "once"])  # The effect parks between its attempts.
+def test_a_run_that_keeps_killing_its_worker_is_blocked_and_its_neighbour_is_not(tmp_path, request, effect):
+    command = [sys.executable, "-c", POISONED_WORKER, tmp_path, effect]
     for _ in range(MAX_CRASHES + 2):
         done = subprocess.run(command, cwd=request.config.rootpath / "tests", capture_output=True, text=True)
         if done.returncode != 9:

@@ -87,6 +87,26 @@ async def test_a_minted_key_sees_nothing_of_what_went_wrong_inside(shop, cause):
             assert any("hunter2" in each.text for each in answers) == (client is admin)
 
 
+async def test_a_minted_key_does_not_see_the_error_of_an_effect_that_will_be_tried_again(shop):
+    @hames.tool(effect="once", reconcile="look")
+    def broken() -> str:
+        raise RuntimeError("hunter2")
+
+    @hames.tool(effect="read")
+    def look(key: str, args: dict) -> dict:
+        return {"happened": False}
+
+    shop.objects = [hames.Agent("fragile", tools=[broken]), look]
+    shop.reply = lambda request: ScriptedModel.call("broken")
+    async with Served(shop) as server:
+        admin = await server.client()
+        minted = await admin.post("/v1/keys", json={"user": "ann", "roles": ["member"]})
+        ann = await server.client_with(minted.json()["key"])
+        started = await ann.post("/v1/runs?wait=60", json={"name": "fragile"})
+        assert (started.json()["waits"][0]["kind"], "hunter2" in started.text) == ("timer", False)
+        assert "hunter2" in (await admin.get(f"/v1/runs/{started.json()['id']}")).text
+
+
 @pytest.mark.parametrize("ending", ["expires", "is revoked"])
 async def test_a_stream_outlives_its_minted_key_but_not_the_key_that_minted_it(shop, server, monkeypatch, ending):
     monkeypatch.setattr(watch, "QUIET_S", 0)

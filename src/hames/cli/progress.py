@@ -91,7 +91,8 @@ def _detail(data: JsonObject, took_s: float) -> str:
 
 def _describe_wait(wait: JsonObject) -> str:
     if wait["kind"] == "timer" and wait.get("until"):
-        return f"for {_duration(max(wait['until'] - time.time(), 0))}"
+        after = f", after {one_line(wait['shown']['error'])}" if "error" in wait["shown"] else ""
+        return f"for {_duration(max(wait['until'] - time.time(), 0))}{after}"
     if wait["kind"] == "timer":
         return one_line(wait["shown"].get("message", ""))
     awaited = {"signal": "a signal", "approval": "approval", "question": "an answer", "child": "a child run"}

@@ -138,9 +138,11 @@ class StepEnded(Ending):
 
 
 class WaitStep(TypedDict, total=False):
-    """The fields of a wait that the program asked for. The kernel's own may have an `until` or an `error`."""
+    """The fields of a wait that the program asked for. The kernel's own may have an `until`, or tell of a failure."""
 
-    error: JsonObject  # Why an undo failed.
+    error: JsonObject  # Why an undo, or the latest attempt at an effect, failed.
+    attempts: int  # How many attempts the effect has had.
+    retryable: bool
     type: str
     request: JsonObject
     until: float | None

@@ -13,13 +13,14 @@ import asyncio
 import hashlib
 import json
 import math
+import traceback
 from functools import partial
 from typing import Unpack
 
 from hames.errors import UNCERTAIN, OutcomeUnknown, StepError
 from hames.journal import paths
-from hames.journal.events import as_step_error
-from hames.journal.payloads import Ending, Intent, Withdrawn
+from hames.journal.events import as_step_error, error_from_json, error_to_json
+from hames.journal.payloads import Ending, Intent, WaitStep, Withdrawn
 from hames.journal.values import JsonObject, decode
 from hames.kernel.halts import Lost
 from hames.kernel.intents import finish_effect, intend, release_key, shared_key_of, withdraw
@@ -65,6 +66,9 @@ class EffectInProgress:
         self._key = attempt.key = intent.data["key"] if intent else self._shared_key
         if step.output_schema:
             self._run.waits.output_schemas[self._path] = step.output_schema
+        if failed := self._run.waits.after_failure(self._path):
+            self._error = error = error_from_json(failed.data["error"])
+            error.retryable, attempt.number = failed.data["retryable"], failed.data["attempts"]
 
     def _new_key(self, salt: str) -> str:
         record, generation, redone = self._run.record, self._state.generation, self._state.redone[self._path]
@@ -307,12 +311,25 @@ class EffectInProgress:
                 self._error = OutcomeUnknown("the worker that sent it lost the run, and its thread may still send")
                 return False
             if asked_at >= until:
+                if not self._may_retry() and (failed := run.waits.after_failure(self._path)):
+                    self._attempt.detail["traceback"] = failed.data["shown"]["traceback"]
                 withdraw(self._recorder, self._path, Withdrawn(reason="its target says that it did not happen"))
                 return True
-            # A stalled request may still arrive, so "not happened" counts only after the intent's deadline.
-            run.waits.open(self._path, "timer", {"message": "will ask again whether the effect happened"}, until=until)
-            while run.clock.now() < until:
-                await run.waits.rest(self._branch, self._path, until)
+            await self._await_deadline(until)
+
+    async def _await_deadline(self, until: float) -> None:
+        """A stalled request may still arrive, so "not happened" counts only after the intent's deadline.
+
+        The run may park meanwhile, so the wait keeps the attempt's error and number. Otherwise it would retry for ever.
+        """
+        shown, fields = {"message": "will ask again whether the effect happened"}, WaitStep(until=until)
+        if error := self._error:
+            fields["error"] = error_to_json(as_step_error(error, self._step.error_class), self._path)
+            shown |= {"error": fields["error"]["message"], "traceback": "".join(traceback.format_exception(error))}
+            fields["attempts"], fields["retryable"] = self._attempt.number, is_retryable(error)
+        self._run.waits.open(self._path, "timer", shown, **fields)
+        while self._run.clock.now() < until:
+            await self._run.waits.rest(self._branch, self._path, until)
 
     async def _ask_target(self) -> JsonObject | None:
         reconcile, asking = self._step.reconcile, self._attempt.beside()
@@ -327,7 +344,9 @@ class EffectInProgress:
             return None
 
     async def _ask_a_person(self) -> None:
-        reason = as_step_error(self._error).message if self._error else "it was interrupted"
+        reason = "it was interrupted" + ", and its thread may still send if its process lives" * self._step.needs_thread
+        if self._error:
+            reason = as_step_error(self._error).message
         if failure := self._attempt.detail.get("reconcile_error"):
             reason += f", and reconcile failed: {failure}"
         await self._run.await_resolution(self._branch, self._path, reason, self._error)

@@ -268,7 +268,9 @@ async def _record_halt(run: ActiveRun, program: Program) -> None:
 
 async def _end(run: ActiveRun, payload: RunEnded) -> None:
     for path in run.state.intents:
-        await run.waits.open_doubt(path, "the run ended while it was in flight")
+        reason = "the run ended while it was in flight" + ", and its thread may still send" * (path in run.unstopped)
+        failed = run.waits.after_failure(path)
+        await run.waits.open_doubt(path, failed.data["error"]["message"] if failed else reason)
     if run.state.sagas and run.state.open_sagas and "error" in payload:
         payload["error"]["message"] += "; its saga was cut short, so what it did may not have been undone"
     ended = run.recorder.record(Kind.RUN_ENDED, "", payload)
@@ -290,9 +292,11 @@ async def _continue(run: ActiveRun, start: JsonObject) -> None:
 async def _park(run: ActiveRun, wake_at: float | None) -> None:
     if ended := run.state.ended:
         await _release(run, Release(ended.data["status"], ended_at=ended.at))
+    elif any(wait.data["kind"] in BLOCKING_WAITS for wait in run.state.waits.values()):
+        await _release(run, Release("blocked", wake_at))
     else:
-        blocked = any(wait.data["kind"] in BLOCKING_WAITS for wait in run.state.waits.values())
-        await _release(run, Release("blocked" if blocked else "waiting", wake_at))
+        # An effect that kills its worker parks before each new attempt, to wait for its deadline.
+        await _release(run, Release("waiting", wake_at, keeps_crashes=bool(run.state.intents)))
 
 
 async def _release(run: ActiveRun, release: Release) -> None:

@@ -52,9 +52,16 @@ class Waits:
                 shown = {**request, "key": intent.data["key"], "message": message}
                 if path in self.output_schemas:
                     shown["schema"] = self.output_schemas[path]
-                if error:
+                if failed := self.after_failure(path):
+                    shown["traceback"] = failed.data["shown"]["traceback"]
+                elif error:
                     shown["traceback"] = "".join(traceback.format_exception(error))
                 self.open(path, "in_doubt", shown)
+
+    def after_failure(self, path: str) -> Event | None:
+        """The wait of an effect whose attempt has failed, and whose target will be asked again what happened."""
+        wait = self._state.waits.get(path)
+        return wait if wait and "attempts" in wait.data else None
 
     def close(self, path: str, *, kind: str | None = None) -> None:
         """Close the wait at `path`, if one is open and is of this kind."""

@@ -1,7 +1,7 @@
 """What the holder of a minted key sees of a run. They are an end user, so they get no word of what went wrong inside.
 
-An error keeps its code. Its message may hold an exception's text or a provider's reply, and a wait that blocks a run
-has a traceback or a recorded request.
+An error keeps its code. Its message may hold an exception's text or a provider's reply, and a wait that blocks a run or
+follows a failure has a traceback or a recorded request.
 """
 
 from starlette.datastructures import MutableHeaders
@@ -48,5 +48,8 @@ def of_run(run: JsonObject) -> JsonObject:
 
 
 def _of_wait(wait: JsonObject) -> JsonObject:
-    is_blocking = wait.get("kind") in BLOCKING_WAITS
-    return {name: wait[name] for name in _OF_A_BLOCKING_WAIT if name in wait} if is_blocking else wait
+    if wait.get("kind") in BLOCKING_WAITS:
+        return {name: wait[name] for name in _OF_A_BLOCKING_WAIT if name in wait}
+    if wait.get("kind") == "timer":
+        return {name: value for name, value in wait.items() if name not in ("error", "traceback")}
+    return wait

@@ -72,7 +72,10 @@ class Wait(BaseModel):
     blocked_by: str | None = Field(None, description="For a timer or a child: the run that needs someone first")
     is_stuck: bool = Field(False, description="For a child: `blocked_by` is blocked, and not merely waiting")
     child: str | None = Field(None, description="For a child: its id")
-    traceback: str | None = Field(None, description="For a doubt: where the call raised, or was when it timed out")
+    error: str | None = Field(
+        None, description="For a timer after which `reconcile` is asked again: why the call failed"
+    )
+    traceback: str | None = Field(None, description="For an effect: where the call raised, or was when it timed out")
     recorded: Any = Field(None, description="For a diverged run: the request in its journal")
     current: Any = Field(None, description="For a diverged run: the request that the code now makes")
 

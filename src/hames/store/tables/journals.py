@@ -70,6 +70,7 @@ class Release(NamedTuple):
     status: str
     wake_at: float | None = None
     ended_at: float | None = None
+    keeps_crashes: bool = False  # The run may still be what killed its last workers.
 
 
 class Appended(Enum):
@@ -224,7 +225,7 @@ async def _append_all(transaction: Transaction, appends: list[Append]) -> list[A
         if next_seq == end_seq:
             continue  # This same append was committed before, and the reply was lost.
         accepted.append(append)
-        crashes = 0 if append.finished_a_step or append.release else crashes
+        crashes = 0 if append.finished_a_step or (append.release and not append.release.keeps_crashes) else crashes
         if append.release or append.summary or append.mail_read:
             shown = (append.summary, append.needs_answer)
             changed.append((uid, end_seq, crashes, mail_read, *shown, *_scheduling_columns(append, results[-1])))
@@ -262,7 +263,7 @@ def _scheduling_columns(append: Append, result: Appended) -> tuple[str, str | No
     due_at = append.rows[-1][4] if result is Appended.MAIL else None
     if append.release is None:
         return "running", append.run.owner, due_at, None
-    status, wake_at, ended_at = append.release
+    status, wake_at, ended_at, _ = append.release
     if due_at is None:
         return status, None, wake_at, ended_at
     return "queued" if status in PARKED else status, None, due_at, ended_at
