@@ -13,6 +13,7 @@ from hames.errors import DefinitionError, ModelError
 from hames.server import watch
 from hames.testing import ScriptedModel
 from support.server import Served
+from support.stores import eventually
 
 SITE = "https://app.example.com"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,content-type"}
@@ -102,9 +103,13 @@ async def test_a_minted_key_does_not_see_the_error_of_an_effect_that_will_be_tri
         admin = await server.client()
         minted = await admin.post("/v1/keys", json={"user": "ann", "roles": ["member"]})
         ann = await server.client_with(minted.json()["key"])
-        started = await ann.post("/v1/runs?wait=60", json={"name": "fragile"})
-        assert (started.json()["waits"][0]["kind"], "hunter2" in started.text) == ("timer", False)
-        assert "hunter2" in (await admin.get(f"/v1/runs/{started.json()['id']}")).text
+        path = f"/v1/runs/{(await ann.post('/v1/runs', json={'name': 'fragile'})).json()['id']}"
+
+        async def shows_the_error(client):
+            return "hunter2" in (await client.get(path)).text
+
+        await eventually(lambda: shows_the_error(admin))
+        assert ((await ann.get(path)).json()["waits"][0]["kind"], await shows_the_error(ann)) == ("timer", False)
 
 
 @pytest.mark.parametrize("ending", ["expires", "is revoked"])
