@@ -26,7 +26,7 @@ from release.cases import start_runs
 from release.frozen import DEPOT, EXPORT, STORE_FILE, STORES, figures, finish, look_at, open_project, thaw
 from release.records import add_records, add_sent_bodies, read_records
 
-LEFT_BY_RUNS = shutil.ignore_patterns("__pycache__", ".hames", "archive", "ledger.txt", EXPORT)
+LEFT_BY_RUNS = shutil.ignore_patterns("__pycache__", ".hames", "archive", "ledger.txt", "refunds.txt", EXPORT)
 NOT_KEPT = shutil.ignore_patterns("__pycache__", ".hames", ".env")
 # FTS5 makes its own tables, and triggers fill the keyword index again as the passages are loaded.
 OURS = "name NOT GLOB 'passage_terms_*'"

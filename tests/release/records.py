@@ -108,6 +108,7 @@ async def add_records(project):
     for text in ("first", "last"):  # They are debounced into one run, which is left queued.
         await runs.start("digest", {"text": text}, id=f"digest-{text}", tags={"team": "北"})
     await runs.settled(await project.start("budgeted", id="budgeted"))
+    await project.run("refund", id="refund")  # It has gone on past a failed task, and waits after its first attempt.
     with counting_words():
         await runs.threads.append("imported", HISTORY)
         await runs.workspaces.write("imported", "notes/收据.txt", b"paid")
@@ -133,4 +134,13 @@ async def read_records(project):
     [child] = [run.id async for run in runs.find_all(Wanted(name="papers"))]
     await project.signal(child, "papers", "签好了")
     parent = await project.settle("budgeted")
+    found["refund"] = await give_up_on_the_refund(project)
     return found | {"debounced": [repeated["id"], repeated["output"]], "parent": parent["output"]}
+
+
+async def give_up_on_the_refund(project):
+    await project.settle("refund")
+    project.clock.advance("2h")
+    run = await project.settle("refund")
+    keys = (project.folder / "refunds.txt").read_text().split()
+    return {"tasks": run["tasks"], "error": run["error"], "attempts": len(keys), "keys": len(set(keys))}

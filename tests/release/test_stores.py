@@ -185,6 +185,7 @@ async def test_what_it_holds_beside_journals_is_whole(on_each_store, expected):
     records = await read_records(on_each_store)
     assert shaped_like(expected["records"], records) == expected["records"]
     assert (records["debounced"], records["parent"]) == (["digest-first", "last"], "签好了")
+    assert (records["refund"]["attempts"], records["refund"]["tasks"]["refund"]) == (2, "failed")
     assert [found["heading"] for [found] in records["passages"]] == ["Leave", "报销"]
     assert ([found["heading"] for found in records["by_meaning"]], records["embedded"]) == (["Leave"], ["holiday"])
 
