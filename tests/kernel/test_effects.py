@@ -120,6 +120,17 @@ async def test_a_cancel_keeps_the_error_of_an_effect_that_awaits_its_deadline(ri
     assert (wait["kind"], "KeyError" in wait["message"], "raise entry" in wait["traceback"]) == ("in_doubt", True, True)
 
 
+async def test_an_effect_that_a_sibling_stops_before_its_deadline_says_why_it_is_in_doubt(rig):
+    async def fail(scope):
+        await scope.wait_for_signal("go", "go")
+        raise StepError("sold out")
+
+    paying = Target(KeyError("bug")).program("once", reconcile=Target(*[{"happened": False}] * 2), timeout_s=60)
+    run = await rig.run(lambda scope: scope.gather_without_doubt([paying, fail]))
+    [wait] = (await rig.signal(run, "go"))["waits"]
+    assert wait["message"].endswith("KeyError: 'bug', and it was stopped before reconcile could tell")
+
+
 async def test_a_shared_key_makes_an_effect_happen_once_across_runs(rig):
     target = Target("paid")
     runs = await asyncio.gather(*(rig.run(target.program("once", key="order-1"), name="pay") for _ in range(5)))

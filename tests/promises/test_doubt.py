@@ -12,6 +12,7 @@ import hames
 from hames.store.maintenance.erasure import prune
 from hames.testing import ScriptedModel
 from support.server import Served
+from support.stores import eventually
 
 call = ScriptedModel.call
 
@@ -157,6 +158,32 @@ async def test_a_thread_that_has_failed_is_sent_again_once_its_target_denies_it(
     assert (run["status"], charges) == ("waiting", [1])
     project.clock.advance("1h")
     assert ((await project.settle(run))["output"], charges) == ("receipt", [1, 1])
+
+
+async def test_a_thread_that_fails_after_its_timeout_gets_a_deadline_from_then_on(project):
+    entered, release, charges = threading.Event(), threading.Event(), []
+
+    @hames.tool(effect="once", reconcile="look", timeout=60)
+    def charge() -> str:
+        charges.append(1)
+        entered.set()
+        if len(charges) == 1 and release.wait(60):
+            raise ConnectionResetError
+        return "receipt"
+
+    @hames.tool(effect="read")
+    def look(key: str, args: dict) -> dict:
+        return {"happened": False}
+
+    project.objects = [charge, look, calling("charge")]
+    id = await project.start("flow")
+    await asyncio.to_thread(entered.wait)
+    project.clock.advance("1h")
+    await eventually(lambda: project.events(id, "wait.opened"))
+    release.set()
+    assert (kinds(await project.settle(id)), charges) == (["timer"], [1])
+    project.clock.advance(61)
+    assert ((await project.settle(id))["output"], charges) == ("receipt", [1, 1])
 
 
 async def test_a_retry_after_a_forced_cancel_does_not_race_the_thread(project, bank):

@@ -135,6 +135,16 @@ async def test_a_failed_undo_blocks_the_run_until_someone_acts(ordering, shop, w
     assert run["tasks"]["undo charge"] == ("failed" if way_out == "fail" else "succeeded")
 
 
+@pytest.mark.parametrize("resolution", ["done", "fail", "retry"])
+async def test_a_run_whose_undo_failed_replays_before_and_after_a_person_answers(ordering, shop, resolution):
+    shop.refuse("ship")
+    shop.refuse("refund")
+    run = await ordering.signal(await ordering.run("order"), "go")
+    assert (run["waits"][0]["kind"], await replays(ordering, run)) == ("undo_failed", True)
+    run = await ordering.resolve(run, resolution)
+    assert (run["status"], await replays(ordering, run)) == ("failed", True)
+
+
 async def test_a_rejected_undo_blocks_and_is_asked_for_again_on_a_retry(ordering, shop):
     ordering.objects.append(hames.tool(shop.tools[3].function, name="refund", effect="once", approval=True))
     ordering.objects.remove(shop.tools[3])

@@ -114,6 +114,26 @@ async def test_the_handler_runs_once_for_each_failure_and_sees_what_happened(flo
     assert run["status"] == "succeeded"
 
 
+async def test_a_handlers_effect_is_reconciled_and_tried_again_after_a_restart(flows, project):
+    @tool(effect="once", reconcile="find")
+    async def alert() -> None:
+        flows.ledger.append("alert")
+        if flows.ledger.count("alert") == 1:
+            raise ConnectionResetError
+
+    @tool(effect="read")
+    async def find(key: str, args: dict) -> dict:
+        return {"happened": False}
+
+    project.objects += [alert, find]
+    flows.broken.add("bad")
+    run = await flows.run({"bad": note("bad"), "tell": {"tool": "alert"}}, on_failure="tell")
+    await project.restart()
+    project.clock.advance("1h")
+    run = await project.settle(run)
+    assert (run["status"], run["tasks"]["tell"], flows.ledger) == ("failed", "succeeded", ["bad", "alert", "alert"])
+
+
 async def test_a_handler_that_waits_resumes_and_its_own_failure_hides_nothing(flows, project):
     flows.broken |= {"bad", "bad cancelled"}
     tell = note("{{ run.error.path }} {{ run.tasks.nap.status }}", approval=True)

@@ -138,13 +138,20 @@ async def _prepare(host: Host, recording: Recording, program: Program) -> Execut
 
 
 def _reopen(state: RunState) -> None:
-    """Forget that the run and its scopes ended. Scopes that a fork inherited stay ended: the fork never ran them."""
+    """Forget that the run and its scopes ended, but for the scopes that its code did not end.
+
+    A fork never ran those that it inherited, and a failed undo is ended by a person's answer.
+    """
     inherited = inherited_events(state.started.data)
     state.ended, state.status, state.mail = None, "running", {}
     state.outcomes = {
-        path: outcome for path, outcome in state.outcomes.items() if path not in state.scopes or outcome.seq < inherited
+        path: outcome
+        for path, outcome in state.outcomes.items()
+        if path not in state.scopes or outcome.seq < inherited or "mail" in outcome.data
     }
-    state.waits = {path: wait for path, wait in state.waits.items() if wait.data["kind"] not in _CODE_FAULT_WAITS}
+    # An undo that has failed is entered again too, and opens its wait anew.
+    reopened = (*_CODE_FAULT_WAITS, "undo_failed")
+    state.waits = {path: wait for path, wait in state.waits.items() if wait.data["kind"] not in reopened}
 
 
 def _changed_request(run: Execution) -> Difference | None:

@@ -216,7 +216,7 @@ class EffectInProgress:
             self._attempt.on_overdue = None
             self._run.sending -= not self._branch.undoing
             self._branch.unshield()
-            self._drop_sender()
+            self._note_thread_ended()
         self._run.waits.close(self._path, kind="timer")
 
     def _note_overdue(self) -> None:
@@ -229,11 +229,15 @@ class EffectInProgress:
         if self._step.reconcile and "until" in self._state.intents[self._path].data:
             intend(self._recorder, self._path, self._intent())
 
-    def _drop_sender(self) -> None:
-        """The thread has ended and left the effect in doubt, so from now on the deadline alone decides."""
-        intent = self._state.intents.get(self._path)
-        if intent and "sender" in intent.data and not isinstance(self._run.halted, Lost):
+    def _note_thread_ended(self) -> None:
+        """If the thread has left the effect in doubt, then from now on a deadline alone decides."""
+        run, step, intent = self._run, self._step, self._state.intents.get(self._path)
+        if intent is None or self._path in run.unstopped or isinstance(run.halted, Lost):
+            return
+        if "sender" in intent.data:
             intend(self._recorder, self._path, self._intent() | {"until": intent.data["until"]})
+        elif "until" not in intent.data and step.timeout_s is not None:  # It was overdue, and may only just have sent.
+            intend(self._recorder, self._path, self._intent() | {"until": run.clock.now() + step.timeout_s})
 
     def _intent(self) -> Intent:
         intent = Intent(type=self._step.type, request=self._request, effect=self._step.effect, key=self._key)

@@ -252,7 +252,7 @@ async def _record_halt(run: ActiveRun, program: Program) -> None:
             # The program may never reach these again, and no fork can be made until they are resolved.
             for path in [path for path, intent in run.state.intents.items() if intent.data["effect"] == "once"]:
                 if halt.kind == "diverged" and run.state.waits.get(path) is None:
-                    await run.waits.open_doubt(path, "it was interrupted")
+                    await run.waits.open_doubt(path)
             await _park(run, None)
         case Park():
             await _park(run, halt.wake_at)
@@ -269,8 +269,7 @@ async def _record_halt(run: ActiveRun, program: Program) -> None:
 async def _end(run: ActiveRun, payload: RunEnded) -> None:
     for path in run.state.intents:
         reason = "the run ended while it was in flight" + ", and its thread may still send" * (path in run.unstopped)
-        failed = run.waits.after_failure(path)
-        await run.waits.open_doubt(path, failed.data["error"]["message"] if failed else reason)
+        await run.waits.open_doubt(path, None if run.waits.after_failure(path) else reason)
     if run.state.sagas and run.state.open_sagas and "error" in payload:
         payload["error"]["message"] += "; its saga was cut short, so what it did may not have been undone"
     ended = run.recorder.record(Kind.RUN_ENDED, "", payload)

@@ -1,7 +1,7 @@
 """The state that all scopes of a run share while a worker advances it. Only the kernel may use it."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
 from hames.errors import StepError
@@ -128,17 +128,18 @@ class ActiveRun:
                 self.waits.expire(wait)
 
     async def await_resolution(
-        self, branch: Branch[Any], path: str, reason: str, error: Exception | None = None
+        self, branch: Branch[Any], path: str, reason: str | None = None, error: Exception | None = None
     ) -> None:
         """Rest until a person has resolved an effect that is in doubt."""
         await self.waits.open_doubt(path, reason, error)
         while path in self.state.intents:
             await self.waits.rest(branch, path)
 
-    async def await_resolutions(self, branch: Branch[Any], scope: str) -> None:
+    async def await_resolutions(self, branch: Branch[Any], scope: str, besides: Collection[str] = ()) -> None:
         """Wait while an interrupted effect in `scope` is in doubt, so that no error handler acts on a guess."""
         for path in [path for path in self.state.intents if paths.is_inside(path, scope)]:
-            await self.await_resolution(branch, path, "it was interrupted")
+            if not paths.is_at_or_inside_any(path, besides):
+                await self.await_resolution(branch, path)
 
     def notice_mail(self) -> None:
         self.has_mail = True

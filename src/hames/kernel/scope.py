@@ -173,9 +173,12 @@ class Scope:
             if not run.halted:
                 run.waits.close(path)
 
-    async def wait_for_resolutions(self) -> None:
-        """Wait while any effect inside this scope is in doubt, so that what comes next does not act on a guess."""
-        await self._active.await_resolutions(self._branch, self.path)
+    async def wait_for_resolutions(self, *, before: str | None = None) -> None:
+        """Wait while any effect inside this scope is in doubt, so that what comes next does not act on a guess.
+
+        `before` names what comes next, if that is in this scope too. A resume leaves its own effects for it to settle.
+        """
+        await self._active.await_resolutions(self._branch, self.path, [paths.join(self.path, before)] if before else [])
 
     async def has_signal(self, signal: str) -> bool:
         """Whether such a signal is queued. This is not a step, so the answer may differ on resume."""
@@ -387,7 +390,7 @@ class Scope:
             # Code that goes on after an interruption, as a `finally` does, must not act while an effect is in doubt.
             while self._branch.abandoned:
                 if (abandoned := self._branch.abandoned.pop()) != path:
-                    await run.await_resolution(self._branch, abandoned, "it was interrupted")
+                    await run.await_resolution(self._branch, abandoned)
             run.ensure_open(self._branch)
             if self._interceptor and path not in run.state.outcomes:
                 pending = PendingStep(

@@ -44,15 +44,20 @@ class Waits:
             wait = self._recorder.record(Kind.WAIT_OPENED, path, opened)
         return wait
 
-    async def open_doubt(self, path: str, reason: str, error: Exception | None = None) -> None:
+    async def open_doubt(self, path: str, reason: str | None = None, error: Exception | None = None) -> None:
+        """Without a `reason`, the effect was stopped from outside."""
         if intent := self._state.intents.get(path):
             request = (await self._recorder.load(intent, "request"))["request"]
             if path in self._state.intents:
-                message = f"it is unknown whether this effect happened: {reason}"
+                if failed := self.after_failure(path):
+                    reason = (
+                        reason or f"{failed.data['error']['message']}, and it was stopped before reconcile could tell"
+                    )
+                message = f"it is unknown whether this effect happened: {reason or 'it was interrupted'}"
                 shown = {**request, "key": intent.data["key"], "message": message}
                 if path in self.output_schemas:
                     shown["schema"] = self.output_schemas[path]
-                if failed := self.after_failure(path):
+                if failed:
                     shown["traceback"] = failed.data["shown"]["traceback"]
                 elif error:
                     shown["traceback"] = "".join(traceback.format_exception(error))

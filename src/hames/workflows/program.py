@@ -142,8 +142,8 @@ class _WorkflowRun:
     async def handle_failure(self, name: str, error: HamesError) -> None:
         """Run the `on_failure` task. If it fails too, that is recorded, but the workflow keeps its original error."""
         scope, node = self._root, self._graph.nodes[name]
-        await scope.wait_for_resolutions()
         name = self._name_since_retry(name)
+        await scope.wait_for_resolutions(before=name)
 
         def snapshot() -> JsonObject:
             return {"error": describe_error(error_to_json(error, scope.path)), "tasks": self._tasks(self._graph.nodes)}
