@@ -182,9 +182,9 @@ class World:
         unstarted = dict.fromkeys(["output", "error", "stop_reason", "tasks", "usage"]) | {"waits": []}
         summary = unstarted | (decode(record.summary) if record.summary else {})
         if record.summary and decode(record.summary).get("waits") is None:  # Many waits are left out of it.
-            rows = self.connection.execute(
-                "SELECT seq, kind, path, at, plain(data) FROM events WHERE run = ? ORDER BY seq", [record.uid]
-            )
+            # The run may have gone on since its record was read.
+            sql = "SELECT seq, kind, path, at, plain(data) FROM events WHERE run = ? AND seq < ? ORDER BY seq"
+            rows = self.connection.execute(sql, [record.uid, record.next_seq])
             summary["waits"] = summarize(RunState(Event(*row[:4], decode(row[4])) for row in rows))["waits"]
         return describe(record, summary)
 
