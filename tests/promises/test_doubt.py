@@ -139,21 +139,22 @@ async def test_a_worker_that_loses_the_run_leaves_its_thread_in_doubt(project, b
     assert "its thread may still send" in run["waits"][0]["message"]
 
 
+@hames.tool(effect="read")
+def deny(key: str, args: dict) -> dict:
+    return {"happened": False}
+
+
 async def test_a_thread_that_has_failed_is_sent_again_once_its_target_denies_it(project):
     charges = []
 
-    @hames.tool(effect="once", reconcile="look", timeout=60)
+    @hames.tool(effect="once", reconcile="deny", timeout=60)
     def charge() -> str:
         charges.append(1)
         if len(charges) == 1:
             raise ConnectionResetError
         return "receipt"
 
-    @hames.tool(effect="read")
-    def look(key: str, args: dict) -> dict:
-        return {"happened": False}
-
-    project.objects = [charge, look, calling("charge")]
+    project.objects = [charge, deny, calling("charge")]
     run = await project.run("flow")
     assert (run["status"], charges) == ("waiting", [1])
     project.clock.advance("1h")
@@ -163,7 +164,7 @@ async def test_a_thread_that_has_failed_is_sent_again_once_its_target_denies_it(
 async def test_a_thread_that_fails_after_its_timeout_gets_a_deadline_from_then_on(project):
     entered, release, charges = threading.Event(), threading.Event(), []
 
-    @hames.tool(effect="once", reconcile="look", timeout=60)
+    @hames.tool(effect="once", reconcile="deny", timeout=60)
     def charge() -> str:
         charges.append(1)
         entered.set()
@@ -171,11 +172,7 @@ async def test_a_thread_that_fails_after_its_timeout_gets_a_deadline_from_then_o
             raise ConnectionResetError
         return "receipt"
 
-    @hames.tool(effect="read")
-    def look(key: str, args: dict) -> dict:
-        return {"happened": False}
-
-    project.objects = [charge, look, calling("charge")]
+    project.objects = [charge, deny, calling("charge")]
     id = await project.start("flow")
     await asyncio.to_thread(entered.wait)
     project.clock.advance("1h")
